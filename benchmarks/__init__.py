@@ -1,0 +1,1 @@
+"""Benchmarks of Stapes, run from the repository root with `python -m benchmarks.<name>`."""
