@@ -1,0 +1,1 @@
+"""Bytes into samples: decoding, channels, resampling and cutting at pauses."""

@@ -1,0 +1,117 @@
+"""Samples of any type, channel count and rate, written out as 16 kHz mono float32."""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import IO, Any, NamedTuple
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from stapes.audio.recording import SAMPLE_RATE, Samples
+from stapes.errors import InvalidRequestError, StapesError
+
+MIN_RATE, MAX_RATE = 1000, 768_000
+MAX_CHANNELS = 64
+# Float recorders do pass full scale, but not by 60 dB.
+MAX_AMPLITUDE = 1000.0
+
+# Codec frames last some 20 ms. Gathering them spreads the cost of each call, and gives the test for opposed
+# channels enough to go on.
+BLOCK_SAMPLES = 32768
+_OPPOSED_CORRELATION = -0.5
+
+
+class Chunk(NamedTuple):
+    samples: NDArray[Any]  # (channels, time), float or integer PCM
+    rate: int
+
+
+def write_mono(chunks: Iterable[Chunk], output: IO[bytes], max_seconds: float | None) -> None:
+    """Convert `chunks`, whose format may change from one to the next, holding only a block at a time."""
+    written = 0
+    for (rate, channels, _), run in groupby(chunks, lambda c: (c.rate, len(c.samples), c.samples.dtype)):
+        _check_format(rate, channels)
+        for block in _resample(_mix(map(_to_float, _gather(run)), channels), rate):
+            written += len(block)
+            if max_seconds is not None and written > max_seconds * SAMPLE_RATE:
+                message = f"the audio is longer than the limit of {max_seconds:g} seconds"
+                raise InvalidRequestError(message, param="file")
+            _write(block, output)
+    if not written:
+        raise InvalidRequestError("the audio is empty: it has no samples", param="file")
+
+
+def _check_format(rate: int, channels: int) -> None:
+    if not MIN_RATE <= rate <= MAX_RATE:
+        message = f"the sample rate must be from {MIN_RATE} to {MAX_RATE} Hz, not {rate}"
+        raise InvalidRequestError(message, param="file")
+    if channels > MAX_CHANNELS:
+        message = f"the audio has {channels} channels, and the limit is {MAX_CHANNELS}"
+        raise InvalidRequestError(message, param="file")
+
+
+def _gather(chunks: Iterable[Chunk]) -> Iterator[NDArray[Any]]:
+    pending, length = [], 0
+    for samples, _ in chunks:
+        pending.append(samples)
+        length += samples.shape[1]
+        if length >= BLOCK_SAMPLES:
+            yield np.concatenate(pending, axis=1)
+            pending, length = [], 0
+    if length:
+        yield np.concatenate(pending, axis=1)
+
+
+def _to_float(block: NDArray[Any]) -> Samples:
+    if block.dtype.kind != "f":
+        scaled = block.astype(np.float32, order="C") / np.float32(2.0 ** (8 * block.itemsize - 1))
+        return scaled - np.float32(1) if block.dtype.kind == "u" else scaled
+    peak = float(np.abs(block).max())
+    if not np.isfinite(peak):
+        raise InvalidRequestError("the audio has samples that are not finite (NaN or infinity)", param="file")
+    if peak > MAX_AMPLITUDE:
+        message = f"the audio has samples as large as {peak:g}; scale float samples to between -1 and 1"
+        raise InvalidRequestError(message, param="file")
+    return np.ascontiguousarray(block, np.float32)
+
+
+def _mix(blocks: Iterable[Samples], channels: int) -> Iterator[Samples]:
+    """Average the channels, inverting any that would cancel those before it."""
+    # A sign holds until the signal speaks against it, since every change of sign is a click.
+    signs = [1] * channels
+    for block in blocks:
+        total = block[0]
+        for channel in range(1, channels):
+            if signs[channel] * _correlation(total, block[channel]) < _OPPOSED_CORRELATION:
+                signs[channel] *= -1
+            total = total + block[channel] if signs[channel] > 0 else total - block[channel]
+        yield total / np.float32(channels)
+
+
+def _correlation(first: Samples, second: Samples) -> float:
+    first, second = first - first.mean(), second - second.mean()
+    # Not `@`, which would wake a pool of BLAS threads.
+    scale = (float((first * first).sum()) * float((second * second).sum())) ** 0.5
+    return float((first * second).sum()) / scale if scale else 0.0
+
+
+def _resample(blocks: Iterable[Samples], rate: int) -> Iterator[NDArray[Any]]:
+    if rate == SAMPLE_RATE:
+        yield from blocks
+        return
+    resampler = av.AudioResampler(rate=SAMPLE_RATE, threads=1)
+    for block in blocks:
+        frame = av.AudioFrame.from_ndarray(block[None], format="flt", layout="mono")
+        frame.sample_rate = rate
+        yield from (resampled.to_ndarray()[0] for resampled in resampler.resample(frame))
+    yield from (resampled.to_ndarray()[0] for resampled in resampler.resample(None))
+
+
+def _write(block: Samples, output: IO[bytes]) -> None:
+    try:
+        output.write(block.data)
+        output.flush()
+    except OSError as error:
+        message = f"the decoded audio cannot be stored ({error.strerror}); set TMPDIR to a folder with room"
+        raise StapesError(message) from error

@@ -1,0 +1,33 @@
+"""What a decoding worker tells the pool, as one line of JSON each.
+
+The pool's only message is one byte with two descriptors: the file to decode, and the file for its samples.
+"""
+
+import msgspec
+
+
+class Ready(msgspec.Struct, tag=True):
+    """The worker has started."""
+
+
+class Accepted(msgspec.Struct, tag=True):
+    """The worker is about to read the file. Only a crash after this can be the file's doing."""
+
+
+class Decoded(msgspec.Struct, tag=True):
+    warnings: list[str]
+
+
+class Refused(msgspec.Struct, tag=True):
+    """The file is at fault."""
+
+    reason: str
+
+
+class Failed(msgspec.Struct, tag=True):
+    """The machine is at fault."""
+
+    reason: str
+
+
+Message = Ready | Accepted | Decoded | Refused | Failed
