@@ -1,0 +1,40 @@
+"""faster-whisper (CTranslate2) in int8, behind our HTTP wrapper."""
+
+from benchmarks.engines.engine import Launch
+from benchmarks.engines.environment import WRAPPER_PACKAGES, WRAPPER_VARIABLES, PeerEnvironment
+from benchmarks.engines.replicas import divide_cores
+from benchmarks.machine import Machine
+
+PACKAGES = ("faster-whisper==1.2.1", "ctranslate2==4.9.4", "transformers==5.27.1", *WRAPPER_PACKAGES)
+
+
+class FasterWhisper:
+    name = "faster-whisper"
+    is_peer = True
+
+    def __init__(self, model: str, machine: Machine) -> None:
+        self._model = model
+        self._machine = machine
+        self._environment = PeerEnvironment(self.name)
+
+    def prepare(self) -> None:
+        self._environment.install(PACKAGES)
+        self._environment.convert(self._model, self._convert_command)
+
+    def launch(self, clients: int) -> Launch:
+        replicas, threads = divide_cores(clients, self._machine)
+        command = [
+            *(self._environment.program("python"), "-m", "benchmarks.wrappers.serve_faster_whisper"),
+            str(self._environment.converted_model(self._model)),
+            *("--replicas", str(replicas), "--threads", str(threads)),
+        ]
+        return Launch(
+            command, f"int8, workers {replicas}, threads each {threads}", WRAPPER_VARIABLES, replicas
+        )
+
+    def _convert_command(self, checkpoint: str, output: str) -> list[str]:
+        return [
+            self._environment.program("ct2-transformers-converter"),
+            *("--model", checkpoint, "--output_dir", output, "--quantization", "int8"),
+            *("--copy_files", "tokenizer.json", "preprocessor_config.json"),
+        ]

@@ -1,0 +1,1 @@
+"""HTTP servers for the peers that are only libraries. They run in the peers' own environments."""
