@@ -13,7 +13,7 @@ VERSION = "0.32.0"
 AUDIO_PACKAGES = ("av", "pandas", "scipy", "soundfile", "soxr")
 # PyTorch is already there. Its companions and OpenCV serve other models, and their wheels assume CUDA.
 SKIPPED_REQUIREMENTS = re.compile(r"torch|opencv")
-KV_CACHE_GIB = 4  # holds 32 clips of whisper-small at once, even in float32
+KV_CACHE_GIB = {"bfloat16": 4, "float32": 6}  # enough for 32 clips of whisper-small at once
 
 
 class Vllm:
@@ -38,13 +38,12 @@ class Vllm:
         variables = NO_CALLS_OUT | {
             "VLLM_HOST_IP": HOST,
             "GLOO_SOCKET_IFNAME": "lo",
-            "VLLM_CPU_KVCACHE_SPACE": str(KV_CACHE_GIB),
+            "VLLM_CPU_KVCACHE_SPACE": str(KV_CACHE_GIB[dtype]),
             "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, self._machine.cores)),
         }
         threads = len(self._machine.cores)
-        return Launch(
-            command, f"{dtype}, threads {threads}, continuous batching, {KV_CACHE_GIB} GiB cache", variables
-        )
+        settings = f"{dtype}, threads {threads}, continuous batching, {KV_CACHE_GIB[dtype]} GiB cache"
+        return Launch(command, settings, variables)
 
     def _complete_install(self) -> None:
         (metadata,) = self._environment.venv.glob(f"lib/*/site-packages/vllm_cpu-{VERSION}.dist-info")
