@@ -1,0 +1,67 @@
+#include <immintrin.h>
+
+#define STAPES_LANES 8
+#define STAPES_REGISTERS 16
+#include "../kernels/all.h"
+
+namespace stapes {
+namespace {
+
+Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+Floats from_float16(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
+Halves to_float16(Floats floats) { return (Halves)_mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT); }
+
+void store_int8(int8_t* to, Ints values) {
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values), _mm256_extracti128_si256((__m256i)values, 1));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi16(shorts, shorts));
+}
+
+// The usual AVX2 product widens after every multiply, which takes a second multiply. Here a whole chunk is
+// summed in 16 bits and widened once. That is exact: the quantiser's limits keep vpmaddubsw from saturating
+// and keep each lane's true sum within 16 bits, so wrapping along the way does no harm.
+struct Tile {
+  static constexpr int kRows = 6, kVectors = 2;
+  static constexpr bool kUnsignedWeights = true;
+
+  template <int Rows>
+  static STAPES_INLINE void multiply(const int8_t* x, const Correction* corrections, const int8_t* panel,
+                                     int64_t chunks, Ints (&sums)[Rows][kVectors]) {
+    // In memory, because there are too few registers for both kinds of sum.
+    volatile Ints wide[Rows][kVectors];
+    for (int r = 0; r < Rows; ++r) wide[r][0] = Ints{}, wide[r][1] = Ints{};
+    for (int64_t chunk = 0; chunk < chunks; ++chunk, x += kRows * kChunk, corrections += kRows) {
+      __m256i narrow[Rows][kVectors];
+      STAPES_UNROLL
+      for (int r = 0; r < Rows; ++r) narrow[r][0] = narrow[r][1] = _mm256_set1_epi32(load<int32_t>(corrections[r].lanes));
+      _Pragma("GCC unroll 4")
+      for (int column = 0; column < kChunk; column += 4, panel += 64) {
+        prefetch_weights(panel);
+        const __m256i left = load<__m256i>(panel), right = load<__m256i>(panel + 32);
+        STAPES_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          __m256i four = _mm256_set1_epi32(load<int32_t>(x + r * kChunk + column)), product;
+          // Spelled out, because GCC regroups the intrinsics and then spills registers.
+          asm volatile(
+              "vpmaddubsw %2, %4, %3; vpmaddubsw %2, %5, %2; vpaddw %3, %0, %0; vpaddw %2, %1, %1"
+              : "+x"(narrow[r][0]), "+x"(narrow[r][1]), "+x"(four), "=&x"(product)
+              : "x"(left), "x"(right));
+        }
+      }
+      STAPES_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        STAPES_UNROLL
+        for (int v = 0; v < kVectors; ++v)
+          wide[r][v] = wide[r][v] + (Ints)_mm256_madd_epi16(narrow[r][v], _mm256_set1_epi16(1));
+      }
+    }
+    for (int r = 0; r < Rows; ++r) sums[r][0] = wide[r][0], sums[r][1] = wide[r][1];
+  }
+};
+
+}  // namespace
+
+extern const Kernels avx2_kernels;
+constexpr Kernels avx2_kernels = make_kernels<Tile>("avx2");
+
+}  // namespace stapes

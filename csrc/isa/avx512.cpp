@@ -1,0 +1,68 @@
+#include <immintrin.h>
+
+#define STAPES_LANES 16
+#define STAPES_REGISTERS 32
+#include "../kernels/all.h"
+
+namespace stapes {
+namespace {
+
+Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+Floats from_float16(Halves halves) { return _mm512_cvtph_ps((__m256i)halves); }
+Halves to_float16(Floats floats) { return (Halves)_mm512_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT); }
+void store_int8(int8_t* to, Ints values) { store(to, _mm512_cvtepi32_epi8((__m512i)values)); }
+
+STAPES_INLINE void add_dot_products(Ints& sums, Ints unsigned_bytes, Ints signed_bytes) {
+#ifdef __AVX512VNNI__
+  // With the intrinsic, GCC 12 copies every running sum to another register and back.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
+#else
+  sums = (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
+#endif
+}
+
+// Tall rather than wide, so that a step takes only 128 bytes of weights from the second-level cache.
+struct Tile {
+  static constexpr int kRows = 12, kVectors = 2;
+  static constexpr bool kUnsignedWeights = true;
+
+  template <int Rows>
+  static STAPES_INLINE void multiply(const int8_t* x, const Correction* corrections, const int8_t* panel,
+                                     int64_t chunks, Ints (&sums)[Rows][kVectors]) {
+    Ints running[Rows][kVectors];
+    STAPES_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      STAPES_UNROLL
+      for (int v = 0; v < kVectors; ++v) running[r][v] = Ints{} + corrections[(chunks - 1) * kRows + r].total;
+    }
+    for (int64_t chunk = 0; chunk < chunks; ++chunk, x += kRows * kChunk) {
+      _Pragma("GCC unroll 2")
+      for (int column = 0; column < kChunk; column += 4, panel += 64 * kVectors) {
+        Ints weights[kVectors];
+        STAPES_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          prefetch_weights(panel + 64 * v);
+          weights[v] = load<Ints>(panel + 64 * v);
+        }
+        STAPES_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const Ints four = Ints{} + load<int32_t>(x + r * kChunk + column);
+          STAPES_UNROLL
+          for (int v = 0; v < kVectors; ++v) add_dot_products(running[r][v], weights[v], four);
+        }
+      }
+    }
+    STAPES_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      STAPES_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = running[r][v];
+    }
+  }
+};
+
+}  // namespace
+
+extern const Kernels avx512_kernels;
+constexpr Kernels avx512_kernels = make_kernels<Tile>("avx512");
+
+}  // namespace stapes

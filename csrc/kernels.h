@@ -1,0 +1,88 @@
+// The contract between the bindings and the kernels, which are compiled once per instruction set.
+// Kernels trust their arguments: python/ checks shapes and bounds.
+#pragma once
+
+#include <cstdint>
+
+namespace stapes {
+
+// Int8 rows are zero-padded to a multiple of this and rotated in blocks of this.
+constexpr int64_t kRotationBlock = 128;
+// Tokens in one page of the key/value pool.
+constexpr int64_t kPageTokens = 64;
+// Head sizes must be a multiple of this.
+constexpr int64_t kHeadMultiple = 16;
+
+template <class T>
+struct Matrix {
+  T* data = nullptr;
+  int64_t rows = 0, columns = 0, stride = 0;
+};
+using Input = Matrix<const float>;
+using Output = Matrix<float>;
+
+// What happens to a row on its way to int8.
+struct Prologue {
+  bool normalize = false;  // to zero mean and unit variance
+  float epsilon = 0;
+  const float* channel_scale = nullptr;  // then times this
+};
+
+enum class Activation { none, gelu };
+
+// What happens to a product on its way out: activation(product + bias) + residual.
+struct Epilogue {
+  const float* bias = nullptr;
+  Activation activation = Activation::none;
+  Input residual;
+};
+
+enum class Storage { float32, float16, bfloat16 };
+
+// One layer of the pool. Per page and head, keys are [head_size][kPageTokens] and values are
+// [kPageTokens][head_size], so that both products run along memory.
+struct PagedCache {
+  void* data = nullptr;  // [pages][keys, values][heads][kPageTokens * head_size]
+  Storage storage = Storage::float32;
+  int64_t page_stride = 0, heads = 0, head_size = 0;
+};
+
+// Query row i attends to the first lengths[i] tokens on the pages listed from pages[page_starts[i]] on.
+struct PagedKeys {
+  const int64_t* pages = nullptr;
+  const int64_t* page_starts = nullptr;
+  const int64_t* lengths = nullptr;
+  const float* bias = nullptr;  // optional: [pool pages][kPageTokens], added to the scores
+};
+
+struct Kernels {
+  const char* name;
+  // Packed weights are panels of this many output channels; the last is padded.
+  int64_t int8_panel, float_panel;
+
+  void (*quantize_weight)(Input weight, const float* channel_scale, Matrix<int8_t> out, float* scales);
+  void (*pack_int8)(Matrix<const int8_t> weight, int8_t* packed);
+  void (*int8_linear)(Input x, const Prologue&, const int8_t* packed, const float* weight_scales,
+                      const Epilogue&, Output out);
+
+  // The two ends of int8_linear, for when another library does the product between them.
+  void (*quantize_rows)(Input x, const Prologue&, Matrix<int8_t> out, float* scales);
+  void (*dequantize)(Matrix<const int32_t> sums, const float* row_scales, const float* weight_scales,
+                     const Epilogue&, Output out);
+
+  // `packed` is [panels][x.columns][float_panel].
+  void (*float_linear)(Input x, const float* packed, const Epilogue&, Output out);
+
+  // Sequence s is rows offsets[s] to offsets[s + 1], and attends to all of itself.
+  void (*attention)(Input q, Input k, Input v, const int64_t* offsets, int64_t sequences,
+                    const float* key_bias, int64_t head_size, Output out);
+
+  // Row i goes to slot slots[i], which is page * kPageTokens + place.
+  void (*write_cache)(Input k, Input v, const int64_t* slots, const PagedCache&);
+  void (*paged_attention)(Input q, const PagedCache&, const PagedKeys&, Output out);
+};
+
+// The instruction sets that this build has and this CPU runs, fastest first, ending in nullptr.
+const Kernels* const* supported_kernels();
+
+}  // namespace stapes

@@ -1,0 +1,30 @@
+// All kernels, for one instruction set. The including file first defines STAPES_LANES (floats in a vector)
+// and STAPES_REGISTERS, and afterwards the primitives that vector.h declares and an int8 tile.
+#pragma once
+
+#include "attention.h"
+#include "float_linear.h"
+#include "int8_linear.h"
+#include "paged_attention.h"
+
+namespace stapes {
+namespace {
+
+template <class Tile>
+constexpr Kernels make_kernels(const char* name) {
+  return {name,
+          Tile::kVectors * kLanes,
+          kFloatPanel,
+          quantize_weight,
+          pack_int8<Tile>,
+          int8_linear<Tile>,
+          quantize_matrix<true>,
+          dequantize,
+          float_linear,
+          attention,
+          write_cache,
+          paged_attention};
+}
+
+}  // namespace
+}  // namespace stapes

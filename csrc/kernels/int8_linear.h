@@ -1,0 +1,148 @@
+// Int8 products. An instruction set supplies the register tile as a struct:
+//
+//   kRows, kVectors    the tile's size: rows of x by vectors of output channels
+//   kUnsignedWeights   whether its multiply wants weights stored plus 128
+//   multiply<Rows>(x, corrections, panel, chunks, sums)
+//
+// x is [chunks][kRows][kChunk] and a panel is [columns / 4][output channels][4].
+#pragma once
+
+#include "epilogue.h"
+#include "quantize.h"
+
+namespace stapes {
+namespace {
+
+// What cancels the 128 added to weights, for one row and chunk.
+struct Correction {
+  int16_t lanes[2];  // for each 16-bit lane of this chunk, wrapping as the lane does
+  int32_t total;     // for the row up to and including this chunk
+};
+
+// Asks for the weights that a tile will need a little later. With few rows they come from main memory.
+STAPES_INLINE void prefetch_weights(const int8_t* weights) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(weights) + 2048));
+}
+
+template <class Tile>
+void pack_int8(Matrix<const int8_t> weight, int8_t* packed) {
+  constexpr int kPanel = Tile::kVectors * kLanes;
+  parallel_for(ceil_div(weight.rows, kPanel), [&](int64_t panel) {
+    int8_t* to = packed + panel * kPanel * weight.columns;
+    for (int64_t column = 0; column < weight.columns; column += 4) {
+      for (int64_t row = panel * kPanel; row < (panel + 1) * kPanel; ++row, to += 4) {
+        const uint32_t four = row < weight.rows ? load<uint32_t>(row_of(weight, row) + column) : 0;
+        store(to, Tile::kUnsignedWeights ? four ^ 0x80808080u : four);
+      }
+    }
+  });
+}
+
+// Scales one row's sums for columns `first` to `end` and finishes them. `sums` starts at `first`.
+__attribute__((noinline)) void finish_int8(const int32_t* sums, float row_scale, const float* weight_scales,
+                                           const Epilogue epilogue, const Output out, int64_t row, int64_t first,
+                                           int64_t end) {
+  const auto finish_vector = [&](int64_t column, int64_t count) __attribute__((always_inline)) {
+    const Floats scales = load_some(weight_scales + column, count) * row_scale;
+    finish(to_floats(load_some<Ints>(sums + (column - first), count)) * scales, epilogue, out, row, column, count);
+  };
+  int64_t column = first;
+  _Pragma("GCC unroll 2")
+  for (; column + kLanes <= end; column += kLanes) finish_vector(column, kLanes);
+  if (column < end) finish_vector(column, end - column);
+}
+
+// The quantised rows of one call, in tiles.
+template <class Tile>
+struct TiledRows {
+  int64_t tiles, chunks;
+  int8_t* values;
+  Correction* corrections;  // [tiles][chunks][kRows]
+  float* scales;
+
+  explicit TiledRows(const Input& x)
+      : tiles(ceil_div(x.rows, Tile::kRows)), chunks(round_up(x.columns, kRotationBlock) / kChunk) {
+    const int64_t rows = tiles * Tile::kRows;
+    values = static_cast<int8_t*>(
+        scratch(Lifetime::call, rows * (chunks * (kChunk + sizeof(Correction)) + sizeof(float))));
+    corrections = reinterpret_cast<Correction*>(values + rows * chunks * kChunk);
+    scales = reinterpret_cast<float*>(corrections + rows * chunks);
+  }
+
+  void fill(const Input& x, const Prologue& prologue, int64_t row) const {
+    const int64_t first = row / Tile::kRows * Tile::kRows * chunks + row % Tile::kRows;
+    int32_t total = 0;
+    scales[row] = quantize_row<true>(
+        row_of(x, row), x.columns, prologue, values + first * kChunk, Tile::kRows * kChunk,
+        [&](int64_t chunk, int32_t one, int32_t other) {
+          if constexpr (Tile::kUnsignedWeights)
+            corrections[first + chunk * Tile::kRows] = {{int16_t(-128 * one), int16_t(-128 * other)},
+                                                        total -= 128 * (one + other)};
+        });
+  }
+};
+
+// One tile of rows against a run of panels. `sums` has room for the tile's rows over the whole run.
+template <class Tile, int Rows>
+__attribute__((noinline)) void multiply_panels(const TiledRows<Tile>& x, int64_t row, const int8_t* packed,
+                                               int64_t first_column, int64_t end_column, int32_t* sums) {
+  const int64_t width = end_column - first_column;
+  for (int64_t column = 0; column < width; column += Tile::kVectors * kLanes) {
+    Ints tile[Rows][Tile::kVectors];
+    Tile::template multiply<Rows>(x.values + row * x.chunks * kChunk, x.corrections + row * x.chunks,
+                                  packed + (first_column + column) * x.chunks * kChunk, x.chunks, tile);
+    STAPES_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      STAPES_UNROLL
+      for (int v = 0; v < Tile::kVectors; ++v) store(sums + r * width + column + v * kLanes, tile[r][v]);
+    }
+  }
+}
+
+template <class Tile>
+void int8_linear(Input x, const Prologue& prologue, const int8_t* packed, const float* weight_scales,
+                 const Epilogue& epilogue, Output out) {
+  constexpr int64_t kPanel = Tile::kVectors * kLanes;
+  // A task's weights stay in the second-level cache while its rows pass by.
+  constexpr int64_t kTaskWeightBytes = 192 * 1024, kTaskRows = 192, kQuantizeRows = 12;
+
+  const TiledRows<Tile> tiled(x);
+  parallel_for(ceil_div(x.rows, kQuantizeRows), [&](int64_t task) {
+    for (int64_t row = task * kQuantizeRows; row < at_most((task + 1) * kQuantizeRows, x.rows); ++row)
+      tiled.fill(x, prologue, row);
+  });
+
+  const int64_t threads = thread_count(), panels = ceil_div(out.columns, kPanel);
+  const int64_t row_blocks = ceil_div(x.rows, kTaskRows);
+  const int64_t cached_panels = at_least(kTaskWeightBytes / (kPanel * tiled.chunks * kChunk), 1);
+  // A multiple of the thread count, so that equal tasks end together.
+  const int64_t column_blocks = at_most(round_up(ceil_div(panels, cached_panels), threads), panels);
+  parallel_for(row_blocks * column_blocks, [&](int64_t task) {
+    const int64_t across = task % column_blocks, down = task / column_blocks;
+    const int64_t first_column = panels * across / column_blocks * kPanel;
+    const int64_t end_column = panels * (across + 1) / column_blocks * kPanel;
+    const int64_t width = end_column - first_column;
+    auto* sums = static_cast<int32_t*>(scratch(Lifetime::task, sizeof(int32_t) * Tile::kRows * width));
+    for (int64_t tile = tiled.tiles * down / row_blocks; tile < tiled.tiles * (down + 1) / row_blocks; ++tile) {
+      const int64_t row = tile * Tile::kRows;
+      with_count<Tile::kRows>(x.rows - row, [&](auto rows) {
+        multiply_panels<Tile, decltype(rows)::value>(tiled, row, packed, first_column, end_column, sums);
+      });
+      for (int64_t r = 0; r < at_most(x.rows - row, Tile::kRows); ++r)
+        finish_int8(sums + r * width, tiled.scales[row + r], weight_scales, epilogue, out, row + r, first_column,
+                    at_most(end_column, out.columns));
+    }
+  });
+}
+
+void dequantize(Matrix<const int32_t> sums, const float* row_scales, const float* weight_scales,
+                const Epilogue& epilogue, Output out) {
+  constexpr int64_t kTaskRows = 16;
+  parallel_for(ceil_div(out.rows, kTaskRows), [&](int64_t task) {
+    for (int64_t row = task * kTaskRows; row < at_most((task + 1) * kTaskRows, out.rows); ++row)
+      finish_int8(row_of(sums, row), row_scales[row], weight_scales, epilogue, out, row, 0, out.columns);
+  });
+}
+
+}  // namespace
+}  // namespace stapes

@@ -1,0 +1,170 @@
+// Writing to the paged pool, and attention over it. Each query row is worked out by itself, so a token
+// gets the same result whether it comes in a prompt or in a decoding step.
+#pragma once
+
+#include "vector.h"
+
+namespace stapes {
+namespace {
+
+struct Float32 {
+  using Element = float;
+  static STAPES_INLINE Floats read(const float* from) { return load(from); }
+  static STAPES_INLINE Floats narrow(Floats x) { return x; }
+};
+
+struct Float16 {
+  using Element = uint16_t;
+  static STAPES_INLINE Floats read(const uint16_t* from) { return from_float16(load<Halves>(from)); }
+  static STAPES_INLINE Halves narrow(Floats x) { return to_float16(x); }
+};
+
+struct BFloat16 {
+  using Element = uint16_t;
+  static STAPES_INLINE Floats read(const uint16_t* from) {
+    return (Floats)(__builtin_convertvector(load<Halves>(from), Bits) << 16);
+  }
+  static STAPES_INLINE Halves narrow(Floats x) {
+    const Bits bits = (Bits)x, nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+    return __builtin_convertvector(x == x ? nearest_even : Bits{} + 0x7fc0, Halves);
+  }
+};
+
+template <class Body>
+STAPES_INLINE void with_storage(Storage storage, const Body& body) {
+  if (storage == Storage::float32) body(Float32{});
+  else if (storage == Storage::float16) body(Float16{});
+  else body(BFloat16{});
+}
+
+template <class Format>
+struct HeadPages {
+  using Element = typename Format::Element;
+  const PagedCache& cache;
+  int64_t head;
+
+  Element* keys(int64_t page) const {
+    return static_cast<Element*>(cache.data) + page * cache.page_stride + head * cache.head_size * kPageTokens;
+  }
+  Element* values(int64_t page) const { return keys(page) + cache.heads * cache.head_size * kPageTokens; }
+};
+
+template <class Format>
+void write_token(const float* key, const float* value, int64_t slot, const HeadPages<Format>& pages) {
+  const int64_t page = slot / kPageTokens, place = slot % kPageTokens, size = pages.cache.head_size;
+  auto *keys = pages.keys(page) + place, *values = pages.values(page) + place * size;
+  for (int64_t d = 0; d < size; d += kLanes) {
+    const auto narrowed = Format::narrow(load(key + d));
+    STAPES_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) keys[(d + lane) * kPageTokens] = narrowed[lane];
+    store(values + d, Format::narrow(load(value + d)));
+  }
+}
+
+void write_cache(Input k, Input v, const int64_t* slots, const PagedCache& cache) {
+  with_storage(cache.storage, [&](auto format) {
+    parallel_for(ceil_div(k.rows, kPageTokens) * cache.heads, [&](int64_t task) {
+      const HeadPages<decltype(format)> pages{cache, task % cache.heads};
+      const int64_t first = task / cache.heads * kPageTokens, column = pages.head * cache.head_size;
+      for (int64_t row = first; row < at_most(first + kPageTokens, k.rows); ++row)
+        write_token(row_of(k, row) + column, row_of(v, row) + column, slots[row], pages);
+    });
+  });
+}
+
+// Pages are scattered, so the hardware cannot guess the next one. While one block is read, the same
+// place in the next is fetched.
+template <int Elements, class Element>
+STAPES_INLINE void prefetch_span(const Element* from) {
+  STAPES_UNROLL
+  for (int i = 0; i < Elements; i += 64 / sizeof(Element)) __builtin_prefetch(from + i);
+}
+
+template <class Format, class Element>
+STAPES_INLINE void score_page(const float* query, int64_t size, const Element* keys, const Element* next,
+                              Floats (&scores)[kPageTokens / kLanes]) {
+  for (int64_t d = 0; d < size; ++d) {
+    prefetch_span<kPageTokens>(next + d * kPageTokens);
+    const Floats scalar = splat(query[d]);
+    STAPES_UNROLL
+    for (int i = 0; i < kPageTokens / kLanes; ++i)
+      scores[i] = multiply_add(scalar, Format::read(keys + d * kPageTokens + i * kLanes), scores[i]);
+  }
+}
+
+// Averages Width columns of the values, from column `d` on.
+template <int Width, class Format>
+inline void average_values(const HeadPages<Format>& pool, const int64_t* pages, int64_t length,
+                           const float* weights, float share, int64_t d, float* out) {
+  const int64_t size = pool.cache.head_size;
+  Floats sums[Width / kLanes] = {};
+  for (int64_t first = 0; first < length; first += kPageTokens, ++pages) {
+    const auto* values = pool.values(pages[0]) + d;
+    const auto* next = pool.values(pages[first + kPageTokens < length]) + d;
+    for (int64_t place = 0; place < at_most(length - first, kPageTokens); ++place) {
+      prefetch_span<Width>(next + place * size);
+      const Floats weight = splat(weights[first + place]);
+      STAPES_UNROLL
+      for (int i = 0; i < Width / kLanes; ++i)
+        sums[i] = multiply_add(weight, Format::read(values + place * size + i * kLanes), sums[i]);
+    }
+  }
+  STAPES_UNROLL
+  for (int i = 0; i < Width / kLanes; ++i) store(out + d + i * kLanes, sums[i] * share);
+}
+
+template <class Format>
+void attend_pages(const float* query, const HeadPages<Format>& pool, const int64_t* pages, int64_t length,
+                  const float* bias, float* out) {
+  const int64_t size = pool.cache.head_size, page_count = ceil_div(length, kPageTokens);
+  auto* weights = static_cast<float*>(scratch(Lifetime::task, sizeof(float) * page_count * kPageTokens));
+  const float scale = 1 / __builtin_sqrtf(float(size));
+
+  Floats peak = splat(-kInfinity);
+  for (int64_t p = 0; p < page_count; ++p) {
+    Floats scores[kPageTokens / kLanes] = {};
+    score_page<Format>(query, size, pool.keys(pages[p]),
+                       p + 1 < page_count ? pool.keys(pages[p + 1]) : pool.values(pages[0]), scores);
+    STAPES_UNROLL
+    for (int i = 0; i < kPageTokens / kLanes; ++i) {
+      const int64_t first = p * kPageTokens + i * kLanes;
+      Floats score = scores[i] * scale;
+      if (bias) score += load(bias + pages[p] * kPageTokens + i * kLanes);
+      // Select rather than add: past its length a page holds whatever its last owner left, NaN included.
+      score = lane_numbers() < int32_t(length - first) ? score * kLog2E : splat(-kInfinity);
+      store(weights + first, score);
+      peak = larger(peak, score);
+    }
+  }
+
+  const float highest = largest_lane(peak);
+  Floats total = {};
+  for (int64_t first = 0; first < length; first += kLanes) {
+    const Floats weight = power_of_two(load(weights + first) - highest);
+    store(weights + first, weight);
+    total += weight;
+  }
+
+  const float share = 1 / sum_lanes(total)[0];
+  int64_t d = 0;
+  for (; d + 64 <= size; d += 64) average_values<64>(pool, pages, length, weights, share, d, out);
+  for (; d < size; d += kHeadMultiple) average_values<kHeadMultiple>(pool, pages, length, weights, share, d, out);
+}
+
+void paged_attention(Input q, const PagedCache& cache, const PagedKeys& keys, Output out) {
+  // Neighbouring rows of a prompt read the same pages, which then come from cache.
+  constexpr int64_t kTaskRows = 8;
+  const int64_t heads = q.columns / cache.head_size, heads_per_key = heads / cache.heads;
+  with_storage(cache.storage, [&](auto format) {
+    parallel_for(ceil_div(q.rows, kTaskRows) * heads, [&](int64_t task) {
+      const int64_t head = task % heads, first = task / heads * kTaskRows, column = head * cache.head_size;
+      const HeadPages<decltype(format)> pool{cache, head / heads_per_key};
+      for (int64_t row = first; row < at_most(first + kTaskRows, q.rows); ++row)
+        attend_pages(row_of(q, row) + column, pool, keys.pages + keys.page_starts[row], keys.lengths[row],
+                     keys.bias, row_of(out, row) + column);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace stapes

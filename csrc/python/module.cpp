@@ -1,0 +1,187 @@
+// stapes.ops._native: checks shapes and bounds, then runs a kernel without the interpreter lock.
+// src/stapes/ops/_native.pyi lists the signatures.
+#include "../parallel.h"
+#include "array.h"
+
+namespace stapes {
+namespace {
+
+using Object = nb::handle;
+using Unlocked = nb::gil_scoped_release;
+
+int64_t round_up(int64_t size, int64_t multiple) { return (size + multiple - 1) / multiple * multiple; }
+
+const float* optional_floats(Object object, const char* name, int64_t size) {
+  return object.is_none() ? nullptr : Array(object, name).vector<const float>(size);
+}
+
+// `parts` is (epsilon, or None for no norm; channel scale).
+Prologue read_prologue(const nb::tuple& parts, int64_t columns) {
+  require(parts.size() == 2, "prologue", "must have two parts");
+  const bool normalize = !parts[0].is_none();
+  return {normalize, normalize ? nb::cast<float>(parts[0]) : 0.0f,
+          Array(parts[1], "channel scale").vector<const float>(columns)};
+}
+
+// `parts` is (bias or None, whether to apply GELU, residual or None).
+Epilogue read_epilogue(const nb::tuple& parts, const Output& out) {
+  require(parts.size() == 3, "epilogue", "must have three parts");
+  return {optional_floats(parts[0], "bias", out.columns),
+          nb::cast<bool>(parts[1]) ? Activation::gelu : Activation::none,
+          parts[2].is_none() ? Input{} : Array(parts[2], "residual").matrix<const float>(out.rows, out.columns)};
+}
+
+PagedCache read_cache(const Array& cache) {
+  cache.check(cache.axes == 4 && cache.shape[1] == 2 && cache.shape[3] % (kPageTokens * kHeadMultiple) == 0,
+              "must be [pages, 2, heads, page tokens * head size], with a head size that 16 divides");
+  const nb::dlpack::dtype float16{uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
+  const nb::dlpack::dtype bfloat16{uint8_t(nb::dlpack::dtype_code::Bfloat), 16, 1};
+  const Storage storage = cache.dtype == float16    ? Storage::float16
+                          : cache.dtype == bfloat16 ? Storage::bfloat16
+                                                    : Storage::float32;
+  cache.check(storage != Storage::float32 || cache.dtype == nb::dtype<float>(), "has the wrong element type");
+  return {cache.data, storage, cache.strides[0], cache.shape[2], cache.shape[3] / kPageTokens};
+}
+
+const int64_t* indices_below(const Array& array, int64_t size, int64_t limit) {
+  const int64_t* indices = array.vector<const int64_t>(size);
+  for (int64_t i = 0; i < array.shape[0]; ++i) array.check(indices[i] >= 0 && indices[i] < limit, "is out of range");
+  return indices;
+}
+
+void quantize_weight(const Kernels& kernels, Object weight, Object channel_scale, Object out, Object scales) {
+  const Input from = Array(weight, "weight").matrix<const float>();
+  const float* factors = Array(channel_scale, "channel scale").vector<const float>(from.columns);
+  const auto to = Array(out, "out").matrix<int8_t>(from.rows, round_up(from.columns, kRotationBlock));
+  float* row_scales = Array(scales, "scales").vector<float>(from.rows);
+  Unlocked unlocked;
+  kernels.quantize_weight(from, factors, to, row_scales);
+}
+
+void pack_int8(const Kernels& kernels, Object weight, Object packed) {
+  const auto from = Array(weight, "weight").matrix<const int8_t>();
+  require(from.columns % kRotationBlock == 0, "weight", "must be padded to whole rotation blocks");
+  int8_t* to = Array(packed, "packed").vector<int8_t>(round_up(from.rows, kernels.int8_panel) * from.columns);
+  Unlocked unlocked;
+  kernels.pack_int8(from, to);
+}
+
+void int8_linear(const Kernels& kernels, Object x, nb::tuple prologue, Object packed, Object weight_scales,
+                 nb::tuple epilogue, Object out) {
+  const Input from = Array(x, "x").matrix<const float>();
+  const Output to = Array(out, "out").matrix<float>(from.rows);
+  const int64_t bytes = round_up(to.columns, kernels.int8_panel) * round_up(from.columns, kRotationBlock);
+  const int8_t* weights = Array(packed, "packed").vector<const int8_t>(bytes);
+  const float* scales = Array(weight_scales, "weight scales").vector<const float>(to.columns);
+  const Prologue before = read_prologue(prologue, from.columns);
+  const Epilogue after = read_epilogue(epilogue, to);
+  Unlocked unlocked;
+  kernels.int8_linear(from, before, weights, scales, after, to);
+}
+
+void quantize_rows(const Kernels& kernels, Object x, nb::tuple prologue, Object out, Object scales) {
+  const Input from = Array(x, "x").matrix<const float>();
+  const auto to = Array(out, "out").matrix<int8_t>(from.rows, round_up(from.columns, kRotationBlock));
+  float* row_scales = Array(scales, "scales").vector<float>(from.rows);
+  const Prologue before = read_prologue(prologue, from.columns);
+  Unlocked unlocked;
+  kernels.quantize_rows(from, before, to, row_scales);
+}
+
+void dequantize(const Kernels& kernels, Object sums, Object row_scales, Object weight_scales, nb::tuple epilogue,
+                Object out) {
+  const auto from = Array(sums, "sums").matrix<const int32_t>();
+  const Output to = Array(out, "out").matrix<float>(from.rows, from.columns);
+  const float* per_row = Array(row_scales, "row scales").vector<const float>(to.rows);
+  const float* per_column = Array(weight_scales, "weight scales").vector<const float>(to.columns);
+  const Epilogue after = read_epilogue(epilogue, to);
+  Unlocked unlocked;
+  kernels.dequantize(from, per_row, per_column, after, to);
+}
+
+void float_linear(const Kernels& kernels, Object x, Object packed, nb::tuple epilogue, Object out) {
+  const Input from = Array(x, "x").matrix<const float>();
+  const Output to = Array(out, "out").matrix<float>(from.rows);
+  const float* weights =
+      Array(packed, "packed").vector<const float>(round_up(to.columns, kernels.float_panel) * from.columns);
+  const Epilogue after = read_epilogue(epilogue, to);
+  Unlocked unlocked;
+  kernels.float_linear(from, weights, after, to);
+}
+
+void attention(const Kernels& kernels, Object q, Object k, Object v, Object offsets, Object key_bias,
+               int64_t head_size, Object out) {
+  const Input queries = Array(q, "q").matrix<const float>();
+  const int64_t rows = queries.rows, columns = queries.columns;
+  require(head_size > 0 && head_size % kHeadMultiple == 0 && columns % head_size == 0, "head size",
+          "must be a multiple of 16 that divides the row");
+  const Input keys = Array(k, "k").matrix<const float>(rows, columns);
+  const Input values = Array(v, "v").matrix<const float>(rows, columns);
+  const Output to = Array(out, "out").matrix<float>(rows, columns);
+  const float* bias = optional_floats(key_bias, "key bias", rows);
+  const Array bounds(offsets, "offsets");
+  const int64_t *starts = bounds.vector<const int64_t>(), sequences = bounds.shape[0] - 1;
+  bounds.check(starts[0] == 0 && starts[sequences] == rows, "must run from 0 to the number of rows");
+  for (int64_t i = 0; i < sequences; ++i) bounds.check(starts[i] < starts[i + 1], "must rise");
+  Unlocked unlocked;
+  kernels.attention(queries, keys, values, starts, sequences, bias, head_size, to);
+}
+
+void write_cache(const Kernels& kernels, Object k, Object v, Object slots, Object cache) {
+  const Array pool(cache, "cache");
+  const PagedCache paged = read_cache(pool);
+  const Input keys = Array(k, "k").matrix<const float>(-1, paged.heads * paged.head_size);
+  const Input values = Array(v, "v").matrix<const float>(keys.rows, keys.columns);
+  const int64_t* places = indices_below(Array(slots, "slots"), keys.rows, pool.shape[0] * kPageTokens);
+  Unlocked unlocked;
+  kernels.write_cache(keys, values, places, paged);
+}
+
+void paged_attention(const Kernels& kernels, Object q, Object cache, Object pages, Object page_starts,
+                     Object lengths, Object key_bias, Object out) {
+  const Array pool(cache, "cache"), table(pages, "pages");
+  const PagedCache paged = read_cache(pool);
+  const Input queries = Array(q, "q").matrix<const float>();
+  require(queries.columns % (paged.heads * paged.head_size) == 0, "q", "does not match the cache's heads");
+  const Output to = Array(out, "out").matrix<float>(queries.rows, queries.columns);
+  const PagedKeys keys{indices_below(table, -1, pool.shape[0]),
+                       indices_below(Array(page_starts, "page starts"), queries.rows, table.shape[0]),
+                       Array(lengths, "lengths").vector<const int64_t>(queries.rows),
+                       optional_floats(key_bias, "key bias", pool.shape[0] * kPageTokens)};
+  for (int64_t row = 0; row < queries.rows; ++row)
+    require(keys.lengths[row] > 0 && keys.lengths[row] <= (table.shape[0] - keys.page_starts[row]) * kPageTokens,
+            "lengths", "is out of range");
+  Unlocked unlocked;
+  kernels.paged_attention(queries, paged, keys, to);
+}
+
+}  // namespace
+}  // namespace stapes
+
+NB_MODULE(_native, module) {
+  using namespace stapes;
+  const auto arg = nb::arg();
+  const auto optional = nb::arg().none();
+
+  nb::class_<Kernels>(module, "Kernels")
+      .def_ro("name", &Kernels::name)
+      .def_ro("int8_panel", &Kernels::int8_panel)
+      .def_ro("float_panel", &Kernels::float_panel)
+      .def("quantize_weight", quantize_weight)
+      .def("pack_int8", pack_int8)
+      .def("int8_linear", int8_linear)
+      .def("quantize_rows", quantize_rows)
+      .def("dequantize", dequantize)
+      .def("float_linear", float_linear)
+      .def("attention", attention, arg, arg, arg, arg, optional, arg, arg)
+      .def("write_cache", write_cache)
+      .def("paged_attention", paged_attention, arg, arg, arg, arg, arg, optional, arg);
+
+  module.def("supported_kernels", [] {
+    nb::list found;
+    for (auto* next = supported_kernels(); *next; ++next) found.append(nb::cast(*next, nb::rv_policy::reference));
+    return found;
+  });
+  module.def("share_threads_with", share_threads_with);
+  module.def("thread_count", thread_count);
+}

@@ -1,0 +1,1 @@
+"""Sequences into tokens. It knows no model family by name and no HTTP."""

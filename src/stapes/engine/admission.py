@@ -1,0 +1,64 @@
+"""Checks on a request, made before it can share a step with any other."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from stapes.engine.messages import Request
+from stapes.engine.sequence import Sequence
+from stapes.errors import InvalidRequestError
+from stapes.models.family import ModelSpec
+from stapes.models.prompt import Audio, Choice, Embeddings, Part, Tokens
+
+
+def admit(request: Request, spec: ModelSpec, max_length: int) -> Sequence:
+    for part in request.prompt:
+        _check_part(part, spec)
+    for name in ("stop_tokens", "suppressed", "suppressed_first", "forced"):
+        _check_ids(getattr(request, name), spec, name)
+    if request.max_tokens <= len(request.forced):
+        raise InvalidRequestError("max_tokens leaves nothing to generate", param="max_tokens")
+    sequence = Sequence(request, spec)
+    if spec.cross_attention and len(sequence.clips) != 1:
+        raise InvalidRequestError(f"this model takes one clip, not {len(sequence.clips)}", param="prompt")
+    if len(sequence.tokens) >= max_length:
+        raise InvalidRequestError(
+            f"the prompt takes {len(sequence.tokens)} positions, which leaves no room for output within "
+            f"the model's length of {max_length}",
+            param="prompt",
+        )
+    return sequence
+
+
+def _check_part(part: Part, spec: ModelSpec) -> None:
+    match part:
+        case Tokens(ids):
+            _check_ids(ids, spec, "prompt")
+        case Choice(candidates):
+            _require(bool(candidates), "a choice needs at least one candidate")
+            _check_ids(candidates, spec, "prompt")
+        case Audio(pcm):
+            _require(
+                len(pcm) % 4 == 0 and 0 < len(part.samples) <= spec.window_samples,
+                f"a clip must hold from 1 to {spec.window_samples} samples, not {len(pcm) / 4:.10g}",
+            )
+            _require(bool(np.isfinite(part.samples).all()), "the audio holds NaN or infinity")
+        case Embeddings(data, width):
+            _require(
+                width == spec.hidden_size and bool(data) and len(data) % (4 * width) == 0,
+                f"embeddings must be one or more rows of {spec.hidden_size} values",
+            )
+            _require(bool(np.isfinite(part.rows).all()), "the embeddings hold NaN or infinity")
+
+
+def _require(holds: bool, complaint: str) -> None:
+    if not holds:
+        raise InvalidRequestError(complaint, param="prompt")
+
+
+def _check_ids(ids: Iterable[int], spec: ModelSpec, param: str) -> None:
+    for token in ids:
+        if not 0 <= token < spec.vocab_size:
+            raise InvalidRequestError(
+                f"token {token} is outside the vocabulary of {spec.vocab_size}", param=param
+            )

@@ -1,0 +1,156 @@
+"""From settings to an engine that has run an inference."""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from stapes.engine import selfcheck, verdicts
+from stapes.engine.core import Engine
+from stapes.engine.messages import Failure, Ready, Request
+from stapes.engine.probe import probe_clips
+from stapes.engine.resources import default_threads, memory_limit
+from stapes.engine.runner import Runner
+from stapes.engine.scheduler import Limits
+from stapes.errors import StartupError
+from stapes.models.checkpoint import DummyCheckpoint, StoredCheckpoint
+from stapes.models.family import Family, ModelSpec
+from stapes.models.files import ModelFiles
+from stapes.models.model import Model
+from stapes.models.prompt import Audio, Tokens
+from stapes.models.registry import open_family
+from stapes.ops.backend import Backend, Precision
+from stapes.ops.cache import PagedCache
+from stapes.ops.pages import pages_for
+from stapes.ops.select import make_backend, native_kernels
+from stapes.settings import EngineSettings
+
+log = logging.getLogger(__name__)
+
+_SHORTEST_MODEL_LEN = 8
+
+
+def load_engine(settings: EngineSettings) -> tuple[Engine, Ready]:
+    threads = settings.threads or default_threads()
+    torch.set_num_threads(threads)
+    files = ModelFiles(settings.model, settings.revision)
+    family = open_family(files)
+    max_length = settings.max_model_len or family.spec.max_positions
+    if not _SHORTEST_MODEL_LEN <= max_length <= family.spec.max_positions:
+        raise StartupError(
+            f"max_model_len must be from {_SHORTEST_MODEL_LEN} to {family.spec.max_positions} for "
+            f"{settings.model}, not {max_length}"
+        )
+
+    model, ops, fold = _choose_model(settings, files, family)
+    pages = _pool_pages(
+        settings, family.spec, max_length, model.cache_shape.page_bytes(ops.precision.dtype), threads
+    )
+    runner = Runner(model, PagedCache(model.cache_shape, pages, ops.precision.dtype))
+    limits = Limits(pages, settings.max_num_seqs, max(512, settings.max_num_seqs), 128 * threads)
+    engine = Engine(family.spec, runner.run, limits, max_length)
+    _warm_up(engine, family.spec)
+
+    ready = Ready(ops.name, ops.isa, str(ops.precision), fold, threads, max_length, settings.max_num_seqs)
+    _announce(settings, ready)
+    return engine, ready
+
+
+def _precision(settings: EngineSettings, int8: bool) -> Precision:
+    automatic = "float16" if int8 else "float32"
+    return Precision(getattr(torch, automatic if settings.dtype == "auto" else settings.dtype), int8)
+
+
+def _choose_model(settings: EngineSettings, files: ModelFiles, family: Family) -> tuple[Model, Backend, bool]:
+    """The model in the fastest form that the settings allow and that the checkpoint has earned."""
+    checkpoint = DummyCheckpoint() if settings.load_format == "dummy" else StoredCheckpoint(files)
+
+    @cache
+    def build(precision: Precision) -> tuple[Model, Backend]:
+        ops = make_backend(precision)
+        return family.build(checkpoint, ops), ops
+
+    # The reference back end's int8 is only a twin for testing: it is slower than float32.
+    automatic_int8 = settings.dtype == "auto" and make_backend(Precision()).name != "reference"
+    int8_options = {"int8": [True], "none": [False], "auto": [True, False] if automatic_int8 else [False]}
+    fold_options = {"on": [True], "off": [False], "auto": [True, False]}
+    # Fastest first: folding gives more than int8.
+    options = [
+        (int8, fold) for fold in fold_options[settings.fold] for int8 in int8_options[settings.quantization]
+    ]
+
+    int8, fold = options[0]
+    if len(options) > 1 and isinstance(checkpoint, StoredCheckpoint):
+        found = _divergences(family, checkpoint, lambda: build(Precision(torch.float16, int8=True))[0])
+        passed = (o for o in options if found.of(int8=o[0], fold=o[1]) <= selfcheck.TOLERANCE)
+        int8, fold = next(passed, options[-1])
+        _log_verdict(found, options[0], (int8, fold))
+        if _precision(settings, int8) != Precision(torch.float16, int8=True):
+            build.cache_clear()
+    return *build(_precision(settings, int8)), fold
+
+
+def _divergences(
+    family: Family, checkpoint: StoredCheckpoint, quantised: Callable[[], Model]
+) -> selfcheck.Divergences:
+    key = verdicts.verdict_key(checkpoint.fingerprint())
+    found = verdicts.recall(key)
+    if found is None:
+        log.info("Checking int8 and folding against this checkpoint's exact output; this happens once")
+        found = selfcheck.measure(family, checkpoint, quantised())
+        verdicts.remember(key, found)
+    return found
+
+
+def _log_verdict(found: selfcheck.Divergences, fastest: tuple[bool, bool], chosen: tuple[bool, bool]) -> None:
+    measured = f"divergence {found.of(int8=fastest[0], fold=fastest[1]):.4f}, limit {selfcheck.TOLERANCE}"
+    if chosen == fastest:
+        log.info("Self-check passed (%s)", measured)
+        return
+    names = ("int8 (--quantization int8 forces it)", "folding (--fold on forces it)")
+    dropped = [name for name, wanted, kept in zip(names, fastest, chosen, strict=True) if wanted and not kept]
+    log.warning("Self-check failed (%s), so this checkpoint runs without %s", measured, " or ".join(dropped))
+
+
+def _pool_pages(
+    settings: EngineSettings, spec: ModelSpec, max_length: int, page_bytes: int, threads: int
+) -> int:
+    cross_rows = spec.audio_rows(spec.window_samples, fold=False) if spec.cross_attention else 0
+    longest = pages_for(cross_rows) + pages_for(max_length)
+    if settings.kv_cache_memory_bytes is None:
+        # Beyond a few full windows per core, a larger batch no longer decodes faster.
+        wanted = longest * min(settings.max_num_seqs, 3 * max(threads, 2))
+        return max(longest, min(wanted, memory_limit() // 4 // page_bytes))
+    if not longest * page_bytes <= settings.kv_cache_memory_bytes <= memory_limit():
+        raise StartupError(
+            f"kv_cache_memory_bytes must be from {longest * page_bytes}, which holds one sequence, to "
+            f"{memory_limit()}, which is all the memory there is"
+        )
+    return settings.kv_cache_memory_bytes // page_bytes
+
+
+def _warm_up(engine: Engine, spec: ModelSpec) -> None:
+    shortest = min(probe_clips(), key=lambda clip: len(clip.text))
+    engine.add(Request([Audio(shortest.pcm(spec.window_samples), fold=True), Tokens((0,))], max_tokens=2))
+    while engine.busy:
+        for report in engine.step():
+            if isinstance(report, Failure):
+                raise StartupError(f"the first inference failed: {report.reason}")
+
+
+def _announce(settings: EngineSettings, ready: Ready) -> None:
+    kernels = f"{ready.backend} back end" + (f" with {ready.isa} kernels" if ready.isa else "")
+    folding = "on" if ready.fold else "off"
+    log.info(
+        "%s: %s, %s, folding %s, %d threads", settings.model, kernels, ready.precision, folding, ready.threads
+    )
+    if not native_kernels():
+        log.warning(
+            "The native kernels are not installed, so Stapes runs on plain PyTorch, several times slower. "
+            "Install a C++ compiler and Python's headers, then reinstall Stapes with pip's --no-cache-dir"
+        )
+    elif settings.quantization == "none" or (settings.dtype != "auto" and settings.quantization == "auto"):
+        log.info("--quantization int8 would be faster")
+    if settings.fold == "off":
+        log.info("--fold auto would be faster on clips under 30 s")

@@ -1,0 +1,26 @@
+"""A little synthetic speech, for the warm-up and the self-check. tools/make_probe_speech.py makes it."""
+
+import json
+import wave
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class ProbeClip:
+    path: Path
+    text: str
+
+    def pcm(self, max_samples: int) -> bytes:
+        with wave.open(str(self.path)) as file:
+            return (np.frombuffer(file.readframes(max_samples), "<i2") / np.float32(32768)).tobytes()
+
+
+def probe_clips() -> list[ProbeClip]:
+    folder = Path(__file__).parent
+    return [
+        ProbeClip(folder / row["audio"], row["text"])
+        for row in json.loads((folder / "clips.json").read_text())
+    ]

@@ -1,0 +1,54 @@
+"""The cores and memory that this process may really use, inside a container too."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+_ROOT = Path("/")
+
+
+def default_threads(root: Path = _ROOT) -> int:
+    """OMP_NUM_THREADS if set; otherwise the physical cores allowed by affinity and quota."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked) > 0:
+        return int(asked)
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    cores = {
+        _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus
+    }
+    # A core's second thread adds little, except on a machine so small that every bit counts.
+    threads = max(len(cores), min(len(cpus), 4))
+    for group in _control_groups(root, "cpu"):
+        quota, _, period = _read(group / "cpu.max").partition(" ")
+        quota, period = (
+            quota or _read(group / "cpu.cfs_quota_us"),
+            period or _read(group / "cpu.cfs_period_us"),
+        )
+        if quota.isdecimal() and period.isdecimal():
+            threads = min(threads, max(1, int(quota) // int(period)))
+    return threads
+
+
+def memory_limit(root: Path = _ROOT) -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _control_groups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdecimal():
+            limits.append(int(limit))
+    return min(limits)
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's groups and their ancestors, in either version of the hierarchy."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / group for group in (own, *own.parents))
+
+
+def _read(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text().strip()
+    return ""

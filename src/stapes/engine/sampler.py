@@ -1,0 +1,89 @@
+"""One token per row of logits, each by its own request's settings."""
+
+import hashlib
+from functools import lru_cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stapes.engine.sampling import Sampling
+from stapes.engine.sequence import Sequence
+
+
+def sample(logits: Tensor, sequences: list[Sequence]) -> list[tuple[int, float]]:
+    """Tokens and their log probabilities at temperature 1, which are NaN for non-finite logits.
+
+    `logits` is overwritten. No row's result depends on another row.
+    """
+    if not sequences:
+        return []
+    for row, sequence in enumerate(sequences):
+        if not sequence.open_choices and sequence.request.sampling.penalises:
+            _penalise(logits[row], sequence)
+    vocabulary = logits.shape[1]
+    banned = [_banned(sequence, vocabulary) + row * vocabulary for row, sequence in enumerate(sequences)]
+    logits.view(-1).index_fill_(0, torch.from_numpy(np.concatenate(banned)), -torch.inf)
+
+    tokens = logits.numpy().argmax(1)  # Ten times faster than PyTorch's on a CPU.
+    logprobs = logits.log_softmax(1).numpy()
+    drawn = [i for i, s in enumerate(sequences) if s.request.sampling.temperature > 0 and not s.open_choices]
+    if drawn:
+        settings = [sequences[row].request.sampling for row in drawn]
+        tokens[drawn] = _draw(logits[drawn], settings, [_uniform(sequences[row]) for row in drawn]).numpy()
+    return [(token, float(logprobs[row, token])) for row, token in enumerate(tokens.tolist())]
+
+
+def _penalise(logits: Tensor, sequence: Sequence) -> None:
+    sampling = sequence.request.sampling
+    seen, counts = torch.tensor(sequence.tokens[sequence.prompt_length :], dtype=torch.int64).unique(
+        return_counts=True
+    )
+    scores = logits[seen]
+    # Bounded, so that an extreme penalty cannot overflow.
+    penalty = max(sampling.repetition_penalty, 1e-20)
+    scores = torch.where(scores > 0, scores / penalty, scores * penalty)
+    logits[seen] = scores - sampling.frequency_penalty * counts - sampling.presence_penalty
+
+
+def _banned(sequence: Sequence, vocabulary: int) -> NDArray[np.int64]:
+    if sequence.open_choices:
+        return _all_but(sequence.open_choices[sequence.known].candidates, vocabulary)
+    request = sequence.request
+    return _as_array(request.suppressed + (request.suppressed_first if sequence.generated == 0 else ()))
+
+
+@lru_cache(maxsize=16)
+def _as_array(tokens: tuple[int, ...]) -> NDArray[np.int64]:
+    return np.array(tokens, np.int64)
+
+
+@lru_cache(maxsize=4)
+def _all_but(tokens: tuple[int, ...], vocabulary: int) -> NDArray[np.int64]:
+    return np.delete(np.arange(vocabulary, dtype=np.int64), tokens)
+
+
+def _uniform(sequence: Sequence) -> float:
+    """A number in [0, 1) that stays the same in any batch and after any recomputation."""
+    key = (sequence.request.sampling.seed, *sequence.request.draw_key, sequence.generated)
+    return (int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 11) / 2**53
+
+
+def _draw(logits: Tensor, settings: list[Sampling], uniforms: list[float]) -> Tensor:
+    def column(values: list[float]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float64)[:, None]
+
+    relative = logits.double() - logits.amax(1, keepdim=True)
+    # The likeliest token has weight 1.
+    weights = (relative / column([sampling.temperature for sampling in settings])).exp()
+    for row, sampling in zip(weights, settings, strict=True):
+        if 0 < sampling.top_k < len(row):
+            row[row < row.topk(sampling.top_k).values[-1]] = 0
+        if sampling.top_p < 1:
+            ordered = row.sort(descending=True).values
+            running = ordered.cumsum(0)
+            row[row < ordered[(running < sampling.top_p * running[-1]).sum()]] = 0
+    weights[weights < column([sampling.min_p for sampling in settings])] = 0
+    running = weights.cumsum(1)
+    return (running <= column(uniforms) * running[:, -1:]).sum(1).clamp(max=logits.shape[1] - 1)

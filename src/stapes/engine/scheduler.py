@@ -1,0 +1,121 @@
+"""Who runs in each step, and on which pages. It holds no tensors."""
+
+import heapq
+from collections import deque
+from dataclasses import dataclass
+
+from stapes.engine.sequence import Sequence
+from stapes.ops.pages import pages_for
+
+
+@dataclass(frozen=True)
+class Limits:
+    pages: int
+    max_sequences: int
+    tokens_per_step: int
+    # An average: a clip is encoded whole, and the next waits until the steps since have paid for it.
+    encoder_rows_per_step: int
+
+
+@dataclass(frozen=True)
+class Work:
+    """Positions `start` to `stop` of one sequence. Its audio is encoded when `start` is 0."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+
+    @property
+    def needs_token(self) -> bool:
+        return self.stop == self.sequence.known
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        # A heap, so that low pages are reused and the rest of the pool stays untouched.
+        self._free = list(range(limits.pages))
+        self._waiting: dict[int, deque[Sequence]] = {}  # by group, in the order of their turns
+        self._running: list[Sequence] = []  # oldest first
+        self._encoder_debt = 0
+        self.preemptions = 0
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._free)
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.setdefault(sequence.request.group, deque()).append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self._running:
+            self._stop(sequence)
+            return
+        queue = self._waiting[sequence.request.group]
+        queue.remove(sequence)
+        if not queue:
+            del self._waiting[sequence.request.group]
+
+    def schedule(self) -> list[Work]:
+        """Running sequences first, then as many waiting ones as fit."""
+        step: list[Work] = []
+        budget = self._limits.tokens_per_step
+        for sequence in list(self._running):
+            # One without pages has just been preempted for an older one.
+            if budget and sequence.pages and self._make_room(sequence):
+                step.append(work := _next_work(sequence, budget))
+                budget -= work.stop - work.start
+
+        allowance = self._limits.encoder_rows_per_step
+        self._encoder_debt = (max(self._encoder_debt, 0) if step else 0) - allowance
+        while budget and self._encoder_debt < 0 and (admitted := self._admit_next()):
+            self._encoder_debt += admitted.encoder_rows
+            step.append(work := _next_work(admitted, budget))
+            budget -= work.stop - work.start
+        return step
+
+    def _admit_next(self) -> Sequence | None:
+        if not self._waiting or len(self._running) >= self._limits.max_sequences:
+            return None
+        group, queue = next(iter(self._waiting.items()))
+        sequence = queue[0]
+        cross, own = pages_for(sequence.cross_rows), pages_for(len(sequence.tokens))
+        # A page in hand for every other running sequence makes preemption rare. Nothing overtakes a
+        # sequence that does not fit, or small ones could starve it.
+        if cross + own + (len(self._running) + 1) // 2 > len(self._free):
+            return None
+        queue.popleft()
+        del self._waiting[group]
+        if queue:
+            self._waiting[group] = queue
+        sequence.cross_pages, sequence.pages = self._take(cross), self._take(own)
+        self._running.append(sequence)
+        return sequence
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Preempt the youngest until `sequence` has its pages. False if that was `sequence` itself."""
+        missing = pages_for(len(sequence.tokens)) - len(sequence.pages)
+        while missing > len(self._free):
+            youngest = self._running[-1]
+            self._stop(youngest)
+            queue = self._waiting.pop(youngest.request.group, deque())
+            queue.appendleft(youngest)
+            self._waiting = {youngest.request.group: queue, **self._waiting}
+            self.preemptions += 1
+            if youngest is sequence:
+                return False
+        sequence.pages += self._take(missing)
+        return True
+
+    def _take(self, count: int) -> list[int]:
+        return [heapq.heappop(self._free) for _ in range(count)]
+
+    def _stop(self, sequence: Sequence) -> None:
+        self._running.remove(sequence)
+        for page in sequence.pages + sequence.cross_pages:
+            heapq.heappush(self._free, page)
+        sequence.pages, sequence.cross_pages, sequence.computed = [], [], 0
+
+
+def _next_work(sequence: Sequence, budget: int) -> Work:
+    return Work(sequence, sequence.computed, min(sequence.known, sequence.computed + budget))

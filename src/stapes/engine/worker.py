@@ -1,0 +1,88 @@
+"""The engine behind a socket. The server runs this in a process of its own; the Python API, in a thread."""
+
+import logging
+import os
+import queue
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from stapes.engine.messages import HEADER_BYTES, Cancel, CannotStart, Request, frame
+from stapes.errors import StartupError
+from stapes.logs import log_to_stderr
+from stapes.settings import EngineSettings
+
+log = logging.getLogger(__name__)
+
+_COMMANDS: msgspec.msgpack.Decoder[Request | Cancel] = msgspec.msgpack.Decoder(Request | Cancel)
+
+Inbox = queue.SimpleQueue[Request | Cancel | None]
+
+
+def serve(
+    connection: socket.socket, settings: EngineSettings, on_hang_up: Callable[[], None] | None = None
+) -> None:
+    """Load the model and answer requests until the client hangs up."""
+    inbox = Inbox()
+    threading.Thread(target=_receive, args=(connection, inbox, on_hang_up), daemon=True).start()
+    try:
+        with suppress(ConnectionError):
+            _run(connection, settings, inbox)
+    finally:
+        with connection, suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+
+def _run(connection: socket.socket, settings: EngineSettings, inbox: Inbox) -> None:
+    # Read when PyTorch is imported. By default a waiting thread spins for milliseconds, and one busy
+    # neighbour on our cores then makes every step many times slower.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "4000")
+    try:
+        from stapes.engine.loader import load_engine  # Importing PyTorch can fail too.
+
+        engine, ready = load_engine(settings)
+    except Exception as error:
+        if not isinstance(error, StartupError):
+            log.exception("The engine could not start")
+        connection.sendall(frame(CannotStart(str(error) or repr(error))))
+        return
+    connection.sendall(frame(ready))
+
+    while True:
+        while not engine.busy or not inbox.empty():
+            match inbox.get():
+                case Request() as request:
+                    engine.add(request)
+                case Cancel(request_id):
+                    engine.cancel(request_id)
+                case None:
+                    return
+        if reports := engine.step():
+            connection.sendall(frame(reports))
+
+
+def _receive(connection: socket.socket, inbox: Inbox, on_hang_up: Callable[[], None] | None) -> None:
+    try:
+        with suppress(OSError, msgspec.DecodeError), connection.makefile("rb") as stream:
+            while header := stream.read(HEADER_BYTES):
+                inbox.put(_COMMANDS.decode(stream.read(int.from_bytes(header))))
+    finally:
+        inbox.put(None)
+        if on_hang_up:
+            on_hang_up()
+
+
+if __name__ == "__main__":
+    descriptor, log_level, encoded_settings = sys.argv[1:]
+    log_to_stderr(int(log_level))
+    serve(
+        socket.socket(fileno=int(descriptor)),
+        msgspec.json.decode(encoded_settings, type=EngineSettings),
+        # At once, even in the middle of a download: this process must not outlive its parent.
+        on_hang_up=lambda: os._exit(0),
+    )

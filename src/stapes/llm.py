@@ -1,0 +1,151 @@
+"""The public Python API."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any, BinaryIO, Self, overload
+
+from numpy.typing import NDArray
+
+from stapes.audio.decode import decode, from_array
+from stapes.audio.recording import Recording
+from stapes.engine.client import EngineClient
+from stapes.engine.hosts import ThreadHost
+from stapes.errors import EngineError, InvalidRequestError, StapesError
+from stapes.models.files import ModelFiles
+from stapes.models.registry import open_family
+from stapes.settings import DEFAULT_MODEL, make_settings
+from stapes.speech.options import SpeechOptions, make_options
+from stapes.speech.pipeline import Transcriber
+from stapes.speech.transcript import Transcript
+
+AudioInput = str | os.PathLike[str] | bytes | BinaryIO | NDArray[Any] | tuple[NDArray[Any], int]
+
+
+class LLM:
+    """A speech model, loaded in this process. Its methods may be called from several threads at once.
+
+    `settings` are the engine flags of `stapes serve`, with underscores: `dtype`, `quantization`, `fold`,
+    `max_num_seqs` and so on.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
+        chosen = make_settings(model=os.fspath(model), **settings)
+        family = open_family(ModelFiles(chosen.model, chosen.revision))
+        engine = EngineClient(partial(ThreadHost, chosen))
+        # A loop of its own, so that this also works where one is already running, as in a notebook.
+        self._loop = asyncio.new_event_loop()
+        thread = threading.Thread(target=self._loop.run_forever, name="stapes-requests", daemon=True)
+        thread.start()
+        self._close = weakref.finalize(self, _shut_down, self._loop, thread, engine)
+        try:
+            self._transcriber = Transcriber(engine, family)
+            asyncio.run_coroutine_threadsafe(engine.start(), self._loop).result()
+        except Exception:
+            self.close()
+            raise
+
+    @overload
+    def transcribe(self, audio: AudioInput, **options: Any) -> Transcript: ...
+
+    @overload
+    def transcribe(self, audio: list[AudioInput], **options: Any) -> list[Transcript]: ...
+
+    def transcribe(
+        self, audio: AudioInput | list[AudioInput], **options: Any
+    ) -> Transcript | list[Transcript]:
+        """Transcribe one recording, or a list of them in shared batches.
+
+        A recording is a path, a file's bytes, an open binary file, an array of 16 kHz samples or a pair
+        (array, sample rate). `options` are `language`, `task`, `prompt`, `max_completion_tokens` and the
+        sampling fields of the HTTP API. The first recording that fails raises its error.
+        """
+        transcripts = []
+        with closing(
+            self.transcribe_each(audio if isinstance(audio, list) else [audio], **options)
+        ) as results:
+            for result in results:
+                if isinstance(result, StapesError):
+                    raise result
+                transcripts.append(result)
+        return transcripts if isinstance(audio, list) else transcripts[0]
+
+    def transcribe_each(
+        self, audio: Iterable[AudioInput], **options: Any
+    ) -> Generator[Transcript | StapesError]:
+        """Yield each recording's transcript in order, or its error, while later ones are being worked on."""
+        if not self._close.alive:
+            raise EngineError("this LLM has been closed")
+        chosen = make_options(**options)
+        self._transcriber.check(chosen)
+        running: deque[Future[Transcript | StapesError]] = deque()
+        try:
+            for source in audio:
+                running.append(asyncio.run_coroutine_threadsafe(self._transcribe(source, chosen), self._loop))
+                while running and (
+                    running[0].done() or len(running) > self._transcriber.engine.info.max_num_seqs
+                ):
+                    yield running[0].result()
+                    running.popleft()
+            while running:
+                yield running[0].result()
+                running.popleft()
+        finally:
+            for future in running:
+                with suppress(RuntimeError):  # The loop has been closed.
+                    future.cancel()
+
+    def close(self) -> None:
+        """Stop the engine and free its memory."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def _transcribe(self, source: AudioInput, options: SpeechOptions) -> Transcript | StapesError:
+        try:
+            with await asyncio.to_thread(_read, source) as recording:
+                return await self._transcriber.transcribe(recording, options)
+        except StapesError as error:
+            if isinstance(error, InvalidRequestError) and isinstance(source, str | os.PathLike):
+                return InvalidRequestError(f"{os.fspath(source)}: {error}", error.param)
+            return error
+
+
+def _read(source: Any) -> Recording:
+    if isinstance(source, tuple) and len(source) == 2:
+        return from_array(*source)
+    if hasattr(source, "__array__") and getattr(source, "ndim", 1) > 0:
+        return from_array(source)
+    if isinstance(source, bytearray | memoryview):
+        return decode(bytes(source))
+    if isinstance(source, str | os.PathLike | bytes) or hasattr(source, "read"):
+        return decode(source)
+    raise InvalidRequestError(
+        f"audio must be a path, bytes, a binary file, an array or (array, rate), not {type(source).__name__}",
+        param="file",
+    )
+
+
+def _shut_down(loop: asyncio.AbstractEventLoop, thread: threading.Thread, engine: EngineClient) -> None:
+    async def finish() -> None:
+        await engine.close()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        await asyncio.gather(*others, return_exceptions=True)
+        loop.call_soon(loop.stop)
+
+    asyncio.run_coroutine_threadsafe(finish(), loop)
+    # The garbage collector may call this from one of our own threads, which must not wait for itself.
+    if not threading.current_thread().name.startswith("stapes-"):
+        thread.join()
+        loop.close()
+        engine.host.wait()

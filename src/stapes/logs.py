@@ -1,0 +1,8 @@
+"""The log format that the commands and the engine process share."""
+
+import logging
+
+
+def log_to_stderr(level: int) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("stapes").setLevel(level)

@@ -1,0 +1,1 @@
+"""One home per model family, and checkpoint loading."""

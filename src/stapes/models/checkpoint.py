@@ -1,0 +1,92 @@
+"""Reading weights one tensor at a time, so that a whole float checkpoint is never in memory."""
+
+import hashlib
+import zlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from stapes.errors import StartupError
+from stapes.models.files import ModelFiles
+
+_LAYOUTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+class Checkpoint(Protocol):
+    def get(self, name: str, *shape: int) -> Tensor:
+        """The named tensor, which must have this shape."""
+
+
+class StoredCheckpoint:
+    """Safetensors or pickled files, whole or sharded."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        self._model = files.name
+        paths = [files.require(*_LAYOUTS)]
+        if paths[0].suffix == ".json":
+            shards = files.read_json(paths[0].name).get("weight_map", {}).values()
+            paths = [files.require(shard) for shard in sorted(set(shards))]
+        self._readers: dict[str, Callable[[], Tensor]] = {}
+        for path in paths:
+            try:
+                self._readers |= _safetensors_readers(path) if ".safe" in path.name else _pickle_readers(path)
+            except Exception as error:  # Both readers raise many kinds for a damaged file.
+                reason = str(error).partition("\n")[0]
+                raise StartupError(f"{path} cannot be read ({reason}); download it again") from None
+
+    def get(self, name: str, *shape: int) -> Tensor:
+        if name not in self._readers:
+            raise StartupError(f"{self._model} has no tensor named {name}")
+        tensor = self._readers[name]()
+        if tensor.shape != shape:
+            raise StartupError(
+                f"{self._model}: {name} is {tuple(tensor.shape)}, but the config implies {shape}"
+            )
+        if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise StartupError(f"{self._model}: {name} is {tensor.dtype}; give the unquantised checkpoint")
+        return tensor
+
+    def fingerprint(self) -> str:
+        """Identifies the weights by 64 values from every tensor, which training cannot leave alone."""
+        digest = hashlib.sha256()
+        for name in sorted(self._readers):
+            values = self._readers[name]().flatten()
+            middle = values[len(values) // 2 :][:64]
+            digest.update(f"{name}:{len(values)}".encode() + middle.float().numpy().tobytes())
+        return digest.hexdigest()[:32]
+
+
+def _safetensors_readers(path: Path) -> dict[str, Callable[[], Tensor]]:
+    def read(name: str) -> Tensor:
+        # A mapping of its own, so that its pages leave this process together with the tensor.
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+            return tensor
+
+    with safe_open(path, "pt") as file:
+        return {name: partial(read, name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+
+
+def _pickle_readers(path: Path) -> dict[str, Callable[[], Tensor]]:
+    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    return {name: tensor.detach().contiguous for name, tensor in tensors.items()}
+
+
+class DummyCheckpoint:
+    """Random weights, for timing a shape without downloading it."""
+
+    def get(self, name: str, *shape: int) -> Tensor:
+        if name.endswith("norm.weight"):
+            return torch.ones(shape)
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        return torch.empty(shape).uniform_(-0.03, 0.03, generator=generator)

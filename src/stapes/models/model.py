@@ -1,0 +1,43 @@
+"""The forward passes that the engine runs."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from stapes.models.prompt import Audio
+from stapes.ops.cache import CacheShape, PagedCache, PagedKeys
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Clips' rows, end to end."""
+
+    rows: Tensor
+    key_bias: Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The new positions of several sequences, end to end."""
+
+    inputs: Tensor  # [rows, hidden]: embedded tokens, audio or the caller's embeddings
+    positions: Tensor
+    slots: Tensor  # where each row's key and value go in the pool
+    own_keys: PagedKeys
+    audio_keys: PagedKeys | None
+    scored_rows: Tensor  # the rows whose logits are wanted
+
+
+class Model(Protocol):
+    cache_shape: CacheShape
+
+    def embed(self, tokens: Tensor) -> Tensor: ...
+
+    def encode(self, clips: list[Audio]) -> Encoded: ...
+
+    def store_audio(self, encoded: Encoded, slots: Tensor, cache: PagedCache) -> None:
+        """Write cross-attention keys and values. Called only on models that have cross-attention."""
+
+    def forward(self, batch: Batch, cache: PagedCache) -> Tensor:
+        """Logits, [scored rows, vocabulary]."""

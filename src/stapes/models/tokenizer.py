@@ -1,0 +1,44 @@
+"""Byte-level BPE, as Whisper and the Qwen models use it."""
+
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from stapes.errors import StartupError
+from stapes.models.files import ModelFiles
+
+# The vocabulary writes bytes as printable characters: these as themselves, the rest as 256, 257, ...
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class ByteTokenizer:
+    def __init__(self, files: ModelFiles) -> None:
+        path = files.require("tokenizer.json", "vocab.json")
+        merges = None if path.name == "tokenizer.json" else files.require("merges.txt")
+        try:
+            if merges is None:
+                full = Tokenizer.from_file(str(path))
+                model = full.model
+                self.added = {t.content: i for i, t in full.get_added_tokens_decoder().items()}
+            else:
+                model = models.BPE.from_file(str(path), str(merges))
+        except Exception as error:  # The library raises plain Exception.
+            raise StartupError(f"{path.name} of {files.name} cannot be read: {error}") from None
+        if merges is not None:
+            self.added = files.read_json("added_tokens.json", optional=True)
+        self._added_ids = frozenset(self.added.values())
+        # Without the added tokens, so that nothing a user types can become one.
+        self._plain = Tokenizer(model)
+        self._plain.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+
+    def id_of(self, token: str) -> int | None:
+        return self.added.get(token, self._plain.token_to_id(token))
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self._plain.encode(text).ids
+        return ids
+
+    def token_bytes(self, token: int) -> bytes:
+        written = None if token in self._added_ids else self._plain.id_to_token(token)
+        return bytes(_BYTE_OF[character] for character in written or "")

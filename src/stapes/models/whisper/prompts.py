@@ -1,0 +1,72 @@
+"""Whisper's decoder prompt and special tokens."""
+
+import re
+
+from stapes.errors import InvalidRequestError, StartupError
+from stapes.models.family import Task
+from stapes.models.files import ModelFiles
+from stapes.models.prompt import Audio, Choice, Part, Tokens
+from stapes.models.tokenizer import ByteTokenizer
+from stapes.models.whisper.config import WhisperConfig
+
+_LANGUAGE_TOKEN = re.compile(r"<\|([a-z]{2,3})\|>")
+_SMALLEST_MULTILINGUAL_VOCABULARY = 51865
+
+
+class WhisperPrompts:
+    def __init__(self, files: ModelFiles, config: WhisperConfig) -> None:
+        self._model = files.name
+        self._tokenizer = ByteTokenizer(files)
+        generation = files.read_json("generation_config.json", optional=True)
+
+        self._end = self._special("endoftext")
+        self._start = self._special("startoftranscript")
+        self._previous = self._special("startofprev")
+        self._no_timestamps = self._special("notimestamps")
+        self._tasks = {task: self._special(task) for task in ("transcribe", "translate")}
+        self._languages = {
+            match[1]: token
+            for text, token in self._tokenizer.added.items()
+            if (match := _LANGUAGE_TOKEN.fullmatch(text))
+        }
+        multilingual = generation.get(
+            "is_multilingual", config.vocab_size >= _SMALLEST_MULTILINGUAL_VOCABULARY
+        )
+        self.only_language = None if multilingual else "en"
+
+        self.stop_tokens: tuple[int, ...] = (self._end,)
+        self.suppressed = tuple(generation.get("suppress_tokens", config.suppress_tokens) or ())
+        self.suppressed_first = tuple(
+            generation.get("begin_suppress_tokens", config.begin_suppress_tokens) or ()
+        )
+
+    def _special(self, name: str) -> int:
+        token = self._tokenizer.id_of(f"<|{name}|>")
+        if token is None:
+            raise StartupError(f"the tokenizer of {self._model} has no <|{name}|> token")
+        return token
+
+    def check(self, task: Task, language: str | None) -> None:
+        known = [self.only_language] if self.only_language else sorted(self._languages)
+        if language is not None and language not in known:
+            raise InvalidRequestError(
+                f"this model has no language {language!r}; it knows {', '.join(known)}", param="language"
+            )
+        if task == "translate" and self.only_language:
+            raise InvalidRequestError("this model knows only English and cannot translate", param="task")
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(" " + text.strip())
+
+    def build(self, audio: Audio, task: Task, language: str | None, context: list[int]) -> list[Part]:
+        opening = Tokens((self._previous, *context, self._start) if context else (self._start,))
+        if self.only_language:
+            return [audio, opening, Tokens((self._no_timestamps,))]
+        spoken = Tokens((self._languages[language],)) if language else Choice(tuple(self._languages.values()))
+        return [audio, opening, spoken, Tokens((self._tasks[task], self._no_timestamps))]
+
+    def language_of(self, chosen: int) -> str:
+        return next(code for code, token in self._languages.items() if token == chosen)
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._tokenizer.token_bytes(token) if token < self._end else b""

@@ -1,0 +1,57 @@
+from torch import Tensor
+
+# Norm epsilon (None for no norm), scale per channel.
+_Prologue = tuple[float | None, Tensor]
+# Bias, whether to apply GELU, residual.
+_Epilogue = tuple[Tensor | None, bool, Tensor | None]
+
+class Kernels:
+    name: str
+    int8_panel: int
+    float_panel: int
+    def quantize_weight(
+        self, weight: Tensor, channel_scale: Tensor, out: Tensor, scales: Tensor, /
+    ) -> None: ...
+    def pack_int8(self, weight: Tensor, packed: Tensor, /) -> None: ...
+    def int8_linear(
+        self,
+        x: Tensor,
+        prologue: _Prologue,
+        packed: Tensor,
+        weight_scales: Tensor,
+        epilogue: _Epilogue,
+        out: Tensor,
+        /,
+    ) -> None: ...
+    def quantize_rows(self, x: Tensor, prologue: _Prologue, out: Tensor, scales: Tensor, /) -> None: ...
+    def dequantize(
+        self, sums: Tensor, row_scales: Tensor, weight_scales: Tensor, epilogue: _Epilogue, out: Tensor, /
+    ) -> None: ...
+    def float_linear(self, x: Tensor, packed: Tensor, epilogue: _Epilogue, out: Tensor, /) -> None: ...
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        offsets: Tensor,
+        key_bias: Tensor | None,
+        head_size: int,
+        out: Tensor,
+        /,
+    ) -> None: ...
+    def write_cache(self, k: Tensor, v: Tensor, slots: Tensor, cache: Tensor, /) -> None: ...
+    def paged_attention(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        pages: Tensor,
+        page_starts: Tensor,
+        lengths: Tensor,
+        key_bias: Tensor | None,
+        out: Tensor,
+        /,
+    ) -> None: ...
+
+def supported_kernels() -> list[Kernels]: ...
+def share_threads_with(library: str, /) -> bool: ...
+def thread_count() -> int: ...

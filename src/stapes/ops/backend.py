@@ -1,0 +1,66 @@
+"""What a model may ask of a back end. Activations are float32 matrices with one row per position."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from stapes.ops.cache import PagedCache, PagedKeys
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: torch.dtype = torch.float32  # of the cache, and of weights that are not quantised
+    int8: bool = False
+
+    def __str__(self) -> str:
+        name = str(self.dtype).removeprefix("torch.")
+        return f"int8 with a {name} cache" if self.int8 else name
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    weight: Tensor
+    bias: Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class LinearWeights:
+    """One fused layer, as read from a checkpoint: gelu(norm(x) @ weight.T + bias)."""
+
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+    norm: LayerNorm | None = None
+    gelu: bool = False
+    keep_float32: bool = False  # for small layers at the input, where rounding would cost most
+    many_rows: bool = False  # a hint: the layer runs on hundreds of rows at a time
+
+
+class Linear(Protocol):
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
+
+
+class Backend(Protocol):
+    """Layers are built from loaders, not tensors, so that the back end decides when weights are read
+    and in what form they are kept."""
+
+    name: str
+    isa: str | None
+    precision: Precision
+
+    def linear(self, load: Callable[[], LinearWeights]) -> Linear: ...
+
+    def embedding(self, load: Callable[[], Tensor]) -> Callable[[Tensor], Tensor]:
+        """A look-up from indices to rows."""
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_bias: Tensor | None, head_size: int
+    ) -> Tensor:
+        """Full attention within each sequence, where sequence i is rows offsets[i] to offsets[i + 1]."""
+
+    def write_cache(self, k: Tensor, v: Tensor, slots: Tensor, cache: PagedCache, layer: int) -> None: ...
+
+    def paged_attention(self, q: Tensor, keys: PagedKeys, cache: PagedCache, layer: int) -> Tensor: ...

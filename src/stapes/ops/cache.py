@@ -1,0 +1,43 @@
+"""The one pool of keys and values, for self-attention and cross-attention alike."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from stapes.ops.memory import reserve_bytes
+from stapes.ops.pages import PAGE_TOKENS
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    layers: int
+    heads: int
+    head_size: int
+
+    def page_bytes(self, dtype: torch.dtype) -> int:
+        return self.layers * 2 * self.heads * PAGE_TOKENS * self.head_size * dtype.itemsize
+
+
+class PagedCache:
+    """A page holds all layers of PAGE_TOKENS positions in one stretch of memory.
+
+    `layers[i]` is [pages, (keys, values), heads, PAGE_TOKENS * head_size]. Within a head, keys are
+    [head_size, PAGE_TOKENS] and values [PAGE_TOKENS, head_size].
+    """
+
+    def __init__(self, shape: CacheShape, pages: int, dtype: torch.dtype) -> None:
+        self.shape = shape
+        storage = reserve_bytes(pages * shape.page_bytes(dtype)).view(dtype)
+        self.layers = storage.view(pages, shape.layers, 2, shape.heads, -1).unbind(1)
+        self.key_bias = torch.zeros(pages * PAGE_TOKENS)
+
+
+@dataclass(frozen=True)
+class PagedKeys:
+    """Query row i attends to the first lengths[i] positions on the pages from pages[page_starts[i]] on."""
+
+    pages: Tensor
+    page_starts: Tensor
+    lengths: Tensor
+    biased: bool = False  # whether the cache's key_bias is added to the scores

@@ -1,0 +1,50 @@
+"""The native back end. Float products other than the small input layers stay with PyTorch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from stapes.ops._native import Kernels
+from stapes.ops.backend import Linear, LinearWeights, Precision
+from stapes.ops.cache import PagedCache, PagedKeys
+from stapes.ops.cpu_linear import NativeFloatLinear, NativeInt8Linear, OneDnnRace
+from stapes.ops.memory import Arena
+from stapes.ops.reference import FloatLinear, ReferenceBackend
+
+
+class CpuBackend(ReferenceBackend):
+    name = "cpu"
+
+    def __init__(self, precision: Precision, kernels: Kernels, *, try_onednn: bool = False) -> None:
+        super().__init__(precision)
+        self.isa = kernels.name
+        self._kernels = kernels
+        self._arena = Arena()
+        self._race = OneDnnRace() if try_onednn else None
+
+    def linear(self, load: Callable[[], LinearWeights]) -> Linear:
+        weights = load()
+        if weights.keep_float32:
+            return NativeFloatLinear(self._kernels, weights)
+        if self.precision.int8:
+            return NativeInt8Linear(self._kernels, weights, self._arena, self._race)
+        return FloatLinear(weights, self.precision.dtype)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_bias: Tensor | None, head_size: int
+    ) -> Tensor:
+        out = q.new_empty(q.shape)
+        self._kernels.attention(q, k, v, offsets, key_bias, head_size, out)
+        return out
+
+    def write_cache(self, k: Tensor, v: Tensor, slots: Tensor, cache: PagedCache, layer: int) -> None:
+        self._kernels.write_cache(k, v, slots, cache.layers[layer])
+
+    def paged_attention(self, q: Tensor, keys: PagedKeys, cache: PagedCache, layer: int) -> Tensor:
+        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+        bias = cache.key_bias if keys.biased else None
+        self._kernels.paged_attention(
+            q, cache.layers[layer], keys.pages, keys.page_starts, keys.lengths, bias, out
+        )
+        return out

@@ -1,0 +1,22 @@
+"""What this CPU has hardware for, as PyTorch reports it."""
+
+from functools import cache
+
+import torch
+
+_FLAGS = {
+    torch.int8: ("amx_int8", "avx512_vnni", "avx_vnni"),
+    torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"),
+    torch.float16: ("amx_fp16", "avx512_fp16", "fp16_arith"),
+}
+
+
+@cache
+def cpu_flags() -> frozenset[str]:
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    return frozenset(name for name, present in capabilities.items() if present is True)
+
+
+def multiplies_natively(dtype: torch.dtype) -> bool:
+    """Whether PyTorch's products in `dtype` run on instructions made for it."""
+    return dtype == torch.float32 or not cpu_flags().isdisjoint(_FLAGS[dtype])

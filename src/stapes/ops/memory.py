@@ -1,0 +1,31 @@
+"""Memory for weights and the cache, which every decoding step reads from end to end."""
+
+import mmap
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+_SLAB_BYTES = 64 << 20
+
+
+def reserve_bytes(size: int) -> Tensor:
+    """Zeros that take up memory only once touched, on huge pages where the system has them."""
+    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(AttributeError, OSError):
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(region, dtype=torch.int8)
+
+
+class Arena:
+    """Lays small arrays end to end, so that they share huge pages."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.int8)
+
+    def take(self, size: int) -> Tensor:
+        aligned = -(-size // 64) * 64
+        if aligned > len(self._free):
+            self._free = reserve_bytes(max(aligned, _SLAB_BYTES))
+        taken, self._free = self._free[:size], self._free[aligned:]
+        return taken

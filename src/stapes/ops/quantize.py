@@ -1,0 +1,84 @@
+"""The int8 scheme in plain PyTorch. csrc/kernels/quantize.h is its fast twin.
+
+Weights and activations both get one scale per row. First each block of 128 columns is rotated by a
+Hadamard matrix. The two rotations cancel in the product, and meanwhile an outlier is spread over its block
+instead of setting the scale for the whole row.
+
+The scale then keeps three limits, which let a CPU without VNNI sum in 16 bits and still be exact:
+no value passes 127; no pair of activations sums past 128, so `vpmaddubsw` cannot saturate; and the 32
+values that share a 16-bit lane have a norm under 181, so by Cauchy-Schwarz their dot product fits.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stapes.ops.backend import LinearWeights
+
+ROTATION_BLOCK = 128
+_LARGEST_VALUE = 127
+_LARGEST_LANE_NORM = 178  # rounding 32 values adds at most 2.83
+
+
+def padded_columns(columns: int) -> int:
+    return -(-columns // ROTATION_BLOCK) * ROTATION_BLOCK
+
+
+@dataclass(frozen=True)
+class Balance:
+    """Factors per input channel that leave the product unchanged and make both sides easier to round."""
+
+    activation_scale: Tensor
+    weight_scale: Tensor
+    bias: Tensor | None
+
+
+def balance(weights: LinearWeights) -> Balance:
+    """Fold the norm's weight and bias into the layer, then share the channels' sizes between both sides.
+
+    The sums are NumPy's, because PyTorch's depend on the thread count.
+    """
+    weight, bias = weights.weight.float().numpy(), weights.bias
+    gain = np.ones(weight.shape[1], np.float32)
+    if weights.norm is not None:
+        gain = weights.norm.weight.float().numpy()
+        shift = torch.from_numpy(np.einsum("oi,i->o", weight, weights.norm.bias.float().numpy()))
+        bias = shift if bias is None else shift + bias
+    sizes = np.sqrt(np.einsum("oi,oi->i", weight, weight)) * np.abs(gain)
+    shares = np.sqrt(sizes / (sizes.mean() + 1e-30)).clip(min=1e-2)
+    # Mixed signs, or the rotation would gather a row's mean into one outlier.
+    shares *= np.random.RandomState(0).choice(np.array([-1, 1], np.float32), len(shares))
+    return Balance(
+        torch.from_numpy(shares), torch.from_numpy(gain / shares), None if bias is None else bias.float()
+    )
+
+
+@cache
+def _hadamard() -> Tensor:
+    indices = range(ROTATION_BLOCK)
+    return torch.tensor([[(-1.0) ** (i & j).bit_count() for j in indices] for i in indices])
+
+
+def _quantize(x: Tensor, *, limit_pairs: bool) -> tuple[Tensor, Tensor]:
+    rows, columns = x.shape
+    blocks = F.pad(x, (0, padded_columns(columns) - columns)).view(rows, -1, ROTATION_BLOCK)
+    rotated = (blocks @ _hadamard()).flatten(1)
+    peak = rotated.abs().amax(1)
+    if limit_pairs:
+        peak = peak.maximum(rotated.view(rows, -1, 2).sum(2).abs().amax(1))
+    lane_norms = rotated.view(rows, -1, 16, 2, 2).square().sum((2, 4)).sqrt()
+    scales = (peak / _LARGEST_VALUE).maximum(lane_norms.amax((1, 2)) / _LARGEST_LANE_NORM).clamp(min=1e-15)
+    return (rotated / scales[:, None]).round().to(torch.int8), scales
+
+
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    return _quantize(x, limit_pairs=True)
+
+
+def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    values, scales = _quantize(weight, limit_pairs=False)
+    return values, scales / ROTATION_BLOCK

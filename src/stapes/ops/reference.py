@@ -1,0 +1,124 @@
+"""Every operation in plain PyTorch: the twin that the kernels are tested against, and the fallback."""
+
+from collections.abc import Callable
+from itertools import groupby, pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stapes.ops import quantize
+from stapes.ops.backend import Linear, LinearWeights, Precision
+from stapes.ops.cache import PagedCache, PagedKeys
+from stapes.ops.cpu_features import multiplies_natively
+from stapes.ops.pages import PAGE_TOKENS, pages_for
+
+
+def _finish(product: Tensor, gelu: bool, residual: Tensor | None) -> Tensor:
+    result = F.gelu(product) if gelu else product
+    return result if residual is None else result.add_(residual)
+
+
+class FloatLinear:
+    def __init__(self, weights: LinearWeights, dtype: torch.dtype) -> None:
+        arithmetic = dtype if multiplies_natively(dtype) else torch.float32
+        self._weight = weights.weight.to(dtype).to(arithmetic)
+        self._bias = None if weights.bias is None else weights.bias.to(dtype).to(arithmetic)
+        self._gelu = weights.gelu
+        norm = weights.norm
+        self._norm = None if norm is None else (norm.weight.float(), norm.bias.float(), norm.epsilon)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self._norm is not None:
+            x = F.layer_norm(x, x.shape[1:], *self._norm)
+        product = F.linear(x.to(self._weight.dtype), self._weight, self._bias)
+        return _finish(product.float(), self._gelu, residual)
+
+
+class Int8Linear:
+    def __init__(self, weights: LinearWeights) -> None:
+        self._balance = quantize.balance(weights)
+        self._weight, self._scales = quantize.quantize_weight(weights.weight * self._balance.weight_scale)
+        self._epsilon = None if weights.norm is None else weights.norm.epsilon
+        self._gelu = weights.gelu
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self._epsilon is not None:
+            x = F.layer_norm(x, x.shape[1:], eps=self._epsilon)
+        values, scales = quantize.quantize_rows(x * self._balance.activation_scale)
+        # Exact: the quantiser's limits keep every sum under 2^24 for up to 16,384 columns.
+        product = (values.float() @ self._weight.float().T) * (scales[:, None] * self._scales)
+        if self._balance.bias is not None:
+            product += self._balance.bias
+        return _finish(product, self._gelu, residual)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    """q is [rows, heads * size]; k and v are [key heads, positions, size]."""
+    queries = q.unflatten(1, (-1, k.shape[2])).transpose(0, 1)
+    result = F.scaled_dot_product_attention(queries[None], k[None], v[None], bias, enable_gqa=True)
+    return result[0].transpose(0, 1).flatten(1)
+
+
+def _keys_and_values(cache: PagedCache, layer: int) -> tuple[Tensor, Tensor]:
+    """Views of one layer, both as [pages, heads, PAGE_TOKENS, head_size]."""
+    keys, values = cache.layers[layer].unbind(1)
+    return keys.unflatten(2, (-1, PAGE_TOKENS)).transpose(2, 3), values.unflatten(2, (PAGE_TOKENS, -1))
+
+
+class ReferenceBackend:
+    name = "reference"
+    isa: str | None = None
+
+    def __init__(self, precision: Precision) -> None:
+        self.precision = precision
+
+    def linear(self, load: Callable[[], LinearWeights]) -> Linear:
+        weights = load()
+        if weights.keep_float32:
+            return FloatLinear(weights, torch.float32)
+        return Int8Linear(weights) if self.precision.int8 else FloatLinear(weights, self.precision.dtype)
+
+    def embedding(self, load: Callable[[], Tensor]) -> Callable[[Tensor], Tensor]:
+        table = load().to(self.precision.dtype)
+        return lambda indices: table.index_select(0, indices).float()
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_bias: Tensor | None, head_size: int
+    ) -> Tensor:
+        k, v = (x.unflatten(1, (-1, head_size)).transpose(0, 1) for x in (k, v))
+        spans = [slice(start, stop) for start, stop in pairwise(offsets.tolist())]
+        return torch.cat(
+            [_attend(q[s], k[:, s], v[:, s], None if key_bias is None else key_bias[None, s]) for s in spans]
+        )
+
+    def write_cache(self, k: Tensor, v: Tensor, slots: Tensor, cache: PagedCache, layer: int) -> None:
+        for stored, rows in zip(_keys_and_values(cache, layer), (k, v), strict=True):
+            by_head = rows.unflatten(1, (cache.shape.heads, -1))
+            stored[slots // PAGE_TOKENS, :, slots % PAGE_TOKENS] = by_head.to(stored.dtype)
+
+    def paged_attention(self, q: Tensor, keys: PagedKeys, cache: PagedCache, layer: int) -> Tensor:
+        stored = _keys_and_values(cache, layer)
+        results, row = [], 0
+        for first_page, run in groupby(keys.page_starts.tolist()):
+            rows = slice(row, row := row + len(list(run)))
+            lengths = keys.lengths[rows]
+            longest = int(lengths.max())
+            pages = keys.pages[first_page : first_page + pages_for(longest)]
+            k, v = (x[pages].transpose(0, 1).flatten(1, 2)[:, :longest].float() for x in stored)
+            bias = torch.where(torch.arange(longest) < lengths[:, None], 0.0, -torch.inf)
+            if keys.biased:
+                bias += cache.key_bias.view(-1, PAGE_TOKENS)[pages].flatten()[:longest]
+            results.append(_attend(q[rows], k, v, bias))
+        return torch.cat(results)
+
+
+class TransientBackend(ReferenceBackend):
+    """Reads each layer's weights when it runs and drops them after, so it needs memory for one layer."""
+
+    def linear(self, load: Callable[[], LinearWeights]) -> Linear:
+        build = super().linear
+        return lambda x, residual=None: build(load)(x, residual)
+
+    def embedding(self, load: Callable[[], Tensor]) -> Callable[[Tensor], Tensor]:
+        return lambda indices: load().index_select(0, indices).to(self.precision.dtype).float()

@@ -1,0 +1,39 @@
+"""Choosing a back end and an instruction set for this machine."""
+
+import os
+from typing import TYPE_CHECKING
+
+import torch
+
+from stapes.errors import StartupError
+from stapes.ops.backend import Backend, Precision
+from stapes.ops.cpu_features import multiplies_natively
+from stapes.ops.reference import ReferenceBackend
+
+if TYPE_CHECKING:
+    from stapes.ops._native import Kernels
+
+
+def native_kernels() -> dict[str, "Kernels"]:
+    """The instruction sets that can run here, fastest first. Empty if the kernels were not built."""
+    try:
+        from stapes.ops import _native
+    except ImportError:
+        return {}
+    _native.share_threads_with(torch._C.__file__)
+    return {kernels.name: kernels for kernels in _native.supported_kernels()}
+
+
+def make_backend(precision: Precision) -> Backend:
+    available = native_kernels()
+    forced = os.environ.get("STAPES_ISA", "").strip().lower()
+    if forced and forced not in (choices := [*available, "reference"]):
+        raise StartupError(f"STAPES_ISA={forced} cannot run here; choose from {', '.join(choices)}")
+    if forced == "reference" or not available:
+        return ReferenceBackend(precision)
+
+    from stapes.ops.cpu import CpuBackend
+
+    kernels = available[forced or next(iter(available))]
+    # oneDNN picks its own instructions, so it stays out when the user has named a set.
+    return CpuBackend(precision, kernels, try_onednn=not forced and multiplies_natively(torch.int8))

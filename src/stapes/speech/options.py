@@ -1,0 +1,45 @@
+"""What a caller may ask of one transcription."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+from stapes.engine.sampling import Sampling
+from stapes.errors import InvalidRequestError
+from stapes.models.family import Task
+
+
+@dataclass(frozen=True)
+class SpeechOptions:
+    task: Task = "transcribe"
+    language: str | None = None  # detected when None
+    prompt: str = ""
+    max_tokens: int | None = None  # per window
+    sampling: Sampling = field(default_factory=Sampling)
+
+    def __post_init__(self) -> None:
+        if self.task not in ("transcribe", "translate"):
+            raise InvalidRequestError(
+                f"task must be transcribe or translate, not {self.task!r}", param="task"
+            )
+        if self.max_tokens is not None and not (isinstance(self.max_tokens, int) and self.max_tokens >= 1):
+            raise InvalidRequestError(
+                f"max_completion_tokens must be a whole number of at least 1, not {self.max_tokens!r}",
+                param="max_completion_tokens",
+            )
+        if not isinstance(self.prompt, str):
+            raise InvalidRequestError("prompt must be text", param="prompt")
+
+
+def make_options(**fields: Any) -> SpeechOptions:
+    """Options from flat fields, named as in the HTTP API. None stands for the default."""
+    own = {"task": "task", "language": "language", "prompt": "prompt", "max_completion_tokens": "max_tokens"}
+    for name in fields:
+        if name not in own and name not in Sampling.__struct_fields__:
+            known = ", ".join([*own, *Sampling.__struct_fields__])
+            raise InvalidRequestError(f"unknown option {name!r}; the options are {known}", param=name)
+    given = {name: value for name, value in fields.items() if value is not None}
+    sampling = {"seed": secrets.randbits(63)} | {name: given[name] for name in given if name not in own}
+    return SpeechOptions(
+        sampling=Sampling(**sampling), **{own[name]: given[name] for name in given if name in own}
+    )

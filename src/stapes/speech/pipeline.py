@@ -1,0 +1,106 @@
+"""A recording's windows, decoded side by side and delivered in order."""
+
+import asyncio
+import itertools
+from collections import deque
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from stapes.audio.pauses import cut_at_pauses
+from stapes.audio.recording import Recording
+from stapes.engine.client import EngineClient
+from stapes.models.family import Family
+from stapes.speech.options import SpeechOptions
+from stapes.speech.text import TextJoiner
+from stapes.speech.transcript import Delta, Transcript
+from stapes.speech.window import Job, Window
+
+
+class Transcriber:
+    def __init__(self, engine: EngineClient, family: Family) -> None:
+        self.engine = engine
+        self._spec = family.spec
+        self._prompts = family.prompts()
+        self._groups = itertools.count()
+
+    def check(self, options: SpeechOptions) -> None:
+        """Refuse what this model cannot do, before any audio is decoded."""
+        self._prompts.check(options.task, options.language)
+
+    async def transcribe(self, recording: Recording, options: SpeechOptions) -> Transcript:
+        async with aclosing(self.stream(recording, options, token_by_token=False)) as events:
+            async for event in events:
+                if isinstance(event, Transcript):
+                    return event
+        raise AssertionError("a stream ends with its transcript")
+
+    async def stream(
+        self, recording: Recording, options: SpeechOptions, *, token_by_token: bool = True
+    ) -> AsyncGenerator[Delta | Transcript]:
+        """Deltas, then the whole transcript. Closing the generator stops all of its work."""
+        self.check(options)
+        warnings = list(recording.warnings)
+        language = options.language or self._prompts.only_language
+        context = self._context(options.prompt, warnings)
+        group = next(self._groups)
+        job = Job(
+            self.engine,
+            self._spec,
+            self._prompts,
+            recording,
+            options,
+            context,
+            group,
+            token_by_token,
+            language,
+        )
+        spans = enumerate(cut_at_pauses(recording, self._spec.window_samples))
+        # Enough to fill a batch, while the memory held stays the same for any length of recording.
+        most_windows = min(self.engine.info.max_num_seqs, 4 * max(self.engine.info.threads, 2))
+        windows: deque[Window] = deque()
+
+        def start_windows() -> None:
+            # The first window runs alone until it has found the language for the rest.
+            room = (most_windows if job.language else 1) - len(windows)
+            windows.extend(Window(job, index, *span) for index, span in itertools.islice(spans, room))
+
+        joiner = TextJoiner()
+        tokens: list[int] = []
+        prompt_tokens = 0
+        try:
+            start_windows()
+            while windows:
+                window = windows[0]
+                async for fresh in window.settled_tokens():
+                    start_windows()
+                    tokens += fresh
+                    for token in fresh:
+                        if text := joiner.add(self._prompts.token_bytes(token)):
+                            yield Delta(text, prompt_tokens + window.prompt_tokens, len(tokens))
+                assert job.language is not None
+                joiner.end_window("en" if options.task == "translate" else job.language)
+                prompt_tokens += window.prompt_tokens
+                warnings += window.warnings
+                windows.popleft()
+                start_windows()
+        finally:
+            for window in windows:
+                window.task.cancel()
+            await asyncio.gather(*(window.task for window in windows), return_exceptions=True)
+        assert job.language is not None
+        yield Transcript(
+            text=joiner.text,
+            language=job.language,
+            duration=recording.duration,
+            tokens=tokens,
+            prompt_tokens=prompt_tokens,
+            warnings=warnings,
+        )
+
+    def _context(self, prompt: str, warnings: list[str]) -> list[int]:
+        """The prompt's tokens. They may take half of the model's length, which leaves the rest for output."""
+        tokens = self._prompts.encode(prompt) if prompt.strip() else []
+        room = max(self.engine.info.max_model_len // 2 - 4, 0)
+        if len(tokens) > room:
+            warnings.append(f"the prompt has {len(tokens)} tokens; only its last {room} were used")
+        return tokens[max(len(tokens) - room, 0) :]

@@ -1,0 +1,23 @@
+"""What a transcription gives."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transcript:
+    text: str
+    language: str  # the code of the language spoken, as given or detected
+    duration: float  # seconds
+    tokens: list[int] = field(repr=False)  # all that the model wrote, stop tokens included
+    prompt_tokens: int = field(repr=False)  # how many it was given
+    warnings: list[str]  # whatever was skipped, trimmed or doubtful
+
+
+@dataclass(frozen=True)
+class Delta:
+    """Text that is final. A transcript's text is its deltas, joined."""
+
+    text: str
+    # Running counts.
+    prompt_tokens: int
+    output_tokens: int
