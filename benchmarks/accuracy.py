@@ -36,6 +36,10 @@ def transcribe(arguments: argparse.Namespace, mode: str, manifest: Path, clips: 
     return list(texts.values())
 
 
+def report(mode: str, name: str, references: list[str], hypotheses: list[str]) -> None:
+    print(f"{mode:10}{name:20}{len(references):5} clips  WER {word_error_rate(references, hypotheses):.2f}%")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("manifests", nargs="+", type=Path, help="JSON Lines of English clips")
@@ -52,14 +56,10 @@ def main() -> None:
         for manifest in arguments.manifests:
             clips = load_manifest(manifest)
             wanted, found = [clip.text for clip in clips], transcribe(arguments, mode, manifest, clips)
-            print(
-                f"{mode:10}{manifest.name:20}{len(clips):5} clips  WER {word_error_rate(wanted, found):.2f}%"
-            )
+            report(mode, manifest.name, wanted, found)
             references += wanted
             hypotheses += found
-        print(
-            f"{mode:10}{'together':20}{len(references):5} clips  WER {word_error_rate(references, hypotheses):.2f}%"
-        )
+        report(mode, "together", references, hypotheses)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Each native kernel beside PyTorch's float32 twin, at whisper-small's shapes: python -m benchmarks.kernels"""
+"""Each native kernel beside its float32 twin, at whisper-small's shapes: python -m benchmarks.kernels"""
 
 import time
 from collections.abc import Callable, Iterator

@@ -22,7 +22,7 @@ from stapes.models.files import ModelFiles
 from stapes.models.registry import open_family
 from stapes.settings import DEFAULT_MODEL, make_settings
 from stapes.speech.options import SpeechOptions, make_options
-from stapes.speech.pipeline import Transcriber
+from stapes.speech.pipeline import OnProgress, Transcriber
 from stapes.speech.transcript import Transcript
 
 AudioInput = str | os.PathLike[str] | bytes | BinaryIO | NDArray[Any] | tuple[NDArray[Any], int]
@@ -77,9 +77,12 @@ class LLM:
         return transcripts if isinstance(audio, list) else transcripts[0]
 
     def transcribe_each(
-        self, audio: Iterable[AudioInput], **options: Any
+        self, audio: Iterable[AudioInput], *, on_progress: OnProgress | None = None, **options: Any
     ) -> Generator[Transcript | StapesError]:
-        """Yield each recording's transcript in order, or its error, while later ones are being worked on."""
+        """Yield each recording's transcript in order, or its error, while later ones are being worked on.
+
+        `on_progress(seconds, duration)` is called from another thread as each window is finished.
+        """
         if not self._close.alive:
             raise EngineError("this LLM has been closed")
         chosen = make_options(**options)
@@ -87,7 +90,11 @@ class LLM:
         running: deque[Future[Transcript | StapesError]] = deque()
         try:
             for source in audio:
-                running.append(asyncio.run_coroutine_threadsafe(self._transcribe(source, chosen), self._loop))
+                running.append(
+                    asyncio.run_coroutine_threadsafe(
+                        self._transcribe(source, chosen, on_progress), self._loop
+                    )
+                )
                 while running and (
                     running[0].done() or len(running) > self._transcriber.engine.info.max_num_seqs
                 ):
@@ -111,13 +118,15 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    async def _transcribe(self, source: AudioInput, options: SpeechOptions) -> Transcript | StapesError:
+    async def _transcribe(
+        self, source: AudioInput, options: SpeechOptions, on_progress: OnProgress | None
+    ) -> Transcript | StapesError:
         try:
             with await asyncio.to_thread(_read, source) as recording:
-                return await self._transcriber.transcribe(recording, options)
+                return await self._transcriber.transcribe(recording, options, on_progress)
         except StapesError as error:
-            if isinstance(error, InvalidRequestError) and isinstance(source, str | os.PathLike):
-                return InvalidRequestError(f"{os.fspath(source)}: {error}", error.param)
+            if isinstance(source, str | os.PathLike):
+                error.args = (f"{os.fspath(source)}: {error}",)
             return error
 
 

@@ -1,6 +1,5 @@
 """How one request's tokens are drawn."""
 
-import math
 from numbers import Integral, Real
 
 from msgspec import Struct
@@ -36,7 +35,7 @@ class Sampling(Struct):
         for name, (low, high, closed) in _RANGES.items():
             value = getattr(self, name)
             whole = name in ("top_k", "seed")
-            is_number = isinstance(value, Integral if whole else Real) and abs(value) < math.inf
+            is_number = isinstance(value, Integral if whole else Real)
             if not (is_number and low <= value <= high and (closed or value != low)):
                 kind = "a whole number" if whole else "a number"
                 span = f"from {low} to {high}" if closed else f"above {low} and at most {high}"

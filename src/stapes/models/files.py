@@ -52,7 +52,7 @@ class ModelFiles:
         if self._folder is not None:
             raise StartupError(f"{self.name} has no {wanted}")
         raise StartupError(
-            f"{self.name} is not a folder here, and its {wanted} could not be downloaded{self._last_failure}. "
+            f"{self.name} is not a folder, and its {wanted} could not be downloaded{self._last_failure}. "
             "Check the name, the network and, for a private model, HF_TOKEN"
         )
 

@@ -13,7 +13,7 @@ _FLAGS = {
 
 @cache
 def cpu_flags() -> frozenset[str]:
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return frozenset(name for name, present in capabilities.items() if present is True)
 
 

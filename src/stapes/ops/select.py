@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 def native_kernels() -> dict[str, "Kernels"]:
     """The instruction sets that can run here, fastest first. Empty if the kernels were not built."""
     try:
-        from stapes.ops import _native
+        from stapes.ops._native import share_threads_with, supported_kernels
     except ImportError:
         return {}
-    _native.share_threads_with(torch._C.__file__)
-    return {kernels.name: kernels for kernels in _native.supported_kernels()}
+    share_threads_with(torch._C.__file__)
+    return {kernels.name: kernels for kernels in supported_kernels()}
 
 
 def make_backend(precision: Precision) -> Backend:

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 from stapes.audio.pauses import cut_at_pauses
@@ -14,6 +14,9 @@ from stapes.speech.options import SpeechOptions
 from stapes.speech.text import TextJoiner
 from stapes.speech.transcript import Delta, Transcript
 from stapes.speech.window import Job, Window
+
+# Given the seconds just finished and the duration of the recording that they belong to.
+OnProgress = Callable[[float, float], None]
 
 
 class Transcriber:
@@ -27,15 +30,22 @@ class Transcriber:
         """Refuse what this model cannot do, before any audio is decoded."""
         self._prompts.check(options.task, options.language)
 
-    async def transcribe(self, recording: Recording, options: SpeechOptions) -> Transcript:
-        async with aclosing(self.stream(recording, options, token_by_token=False)) as events:
+    async def transcribe(
+        self, recording: Recording, options: SpeechOptions, on_progress: OnProgress | None = None
+    ) -> Transcript:
+        async with aclosing(self.stream(recording, options, on_progress, token_by_token=False)) as events:
             async for event in events:
                 if isinstance(event, Transcript):
                     return event
         raise AssertionError("a stream ends with its transcript")
 
     async def stream(
-        self, recording: Recording, options: SpeechOptions, *, token_by_token: bool = True
+        self,
+        recording: Recording,
+        options: SpeechOptions,
+        on_progress: OnProgress | None = None,
+        *,
+        token_by_token: bool = True,
     ) -> AsyncGenerator[Delta | Transcript]:
         """Deltas, then the whole transcript. Closing the generator stops all of its work."""
         self.check(options)
@@ -66,7 +76,7 @@ class Transcriber:
 
         joiner = TextJoiner()
         tokens: list[int] = []
-        prompt_tokens = 0
+        prompt_tokens, cut_off = 0, False
         try:
             start_windows()
             while windows:
@@ -81,6 +91,9 @@ class Transcriber:
                 joiner.end_window("en" if options.task == "translate" else job.language)
                 prompt_tokens += window.prompt_tokens
                 warnings += window.warnings
+                cut_off |= window.cut_off
+                if on_progress is not None:
+                    on_progress(window.seconds, recording.duration)
                 windows.popleft()
                 start_windows()
         finally:
@@ -95,6 +108,7 @@ class Transcriber:
             tokens=tokens,
             prompt_tokens=prompt_tokens,
             warnings=warnings,
+            finish_reason="length" if cut_off else "stop",
         )
 
     def _context(self, prompt: str, warnings: list[str]) -> list[int]:

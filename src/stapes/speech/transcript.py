@@ -1,6 +1,7 @@
 """What a transcription gives."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,6 +12,7 @@ class Transcript:
     tokens: list[int] = field(repr=False)  # all that the model wrote, stop tokens included
     prompt_tokens: int = field(repr=False)  # how many it was given
     warnings: list[str]  # whatever was skipped, trimmed or doubtful
+    finish_reason: Literal["stop", "length"] = field(repr=False)  # "length" if any window was cut off
 
 
 @dataclass(frozen=True)

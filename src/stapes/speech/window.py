@@ -44,6 +44,8 @@ class Window:
         self._settled = 0  # tokens that no retry will change
         self._changed = asyncio.Event()
         self.prompt_tokens = 0
+        self.seconds = (stop - start) / SAMPLE_RATE
+        self.cut_off = False
         self.warnings: list[str] = []
         self.task = asyncio.create_task(self._decode())
         self.task.add_done_callback(lambda _: self._changed.set())
@@ -107,11 +109,12 @@ class Window:
                     trusted = guard.trusted_length(self.tokens, self._logprobs)
                     self._settle(trusted if audio.fold else len(self.tokens))
 
+        self.cut_off = finish == "length"
         if looped:
             return "the model repeated itself, so words may be invented or missing"
-        if finish == "length" and len(self.tokens) == options.max_tokens:
+        if self.cut_off and len(self.tokens) == options.max_tokens:
             self._warn(f"the text was cut off at max_completion_tokens ({options.max_tokens})")
-        elif finish == "length":
+        elif self.cut_off:
             return f"the text was cut off at the model's length ({job.engine.info.max_model_len} tokens)"
         elif guard.is_unsure(self._logprobs):
             return "the model was unsure of its words"

@@ -15,7 +15,8 @@ class ProbeClip:
 
     def pcm(self, max_samples: int) -> bytes:
         with wave.open(str(self.path)) as file:
-            return (np.frombuffer(file.readframes(max_samples), "<i2") / np.float32(32768)).tobytes()
+            integers = np.frombuffer(file.readframes(max_samples), "<i2")
+        return bytes(integers.astype(np.float32) / 32768)
 
 
 def probe_clips() -> list[ProbeClip]:

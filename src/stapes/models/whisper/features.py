@@ -15,7 +15,7 @@ _FLOOR = 1e-10
 
 
 def mel_filters(bins: int) -> Tensor:
-    """Triangles of equal area on Slaney's scale, which is linear up to 1 kHz (15 mels) and then logarithmic."""
+    """Triangles of equal area on Slaney's scale: linear up to 1 kHz (15 mels), then logarithmic."""
     log_step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(_NYQUIST / 1000) / log_step, bins + 2)
     corners = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp((mels - 15) * log_step))

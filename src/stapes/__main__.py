@@ -1,0 +1,5 @@
+import sys
+
+from stapes.cli.main import main
+
+sys.exit(main())

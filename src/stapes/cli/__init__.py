@@ -1,0 +1,1 @@
+"""Flags into typed settings; progress bars; exit codes."""

@@ -1,0 +1,60 @@
+"""Progress on standard error: a bar on a terminal, and a line per file in a log."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from rich import progress
+from rich.console import Console
+
+
+class Progress:
+    def __init__(self, files: int) -> None:
+        self._files = files
+        self._finished = 0
+        self._heard = 0.0
+        self._start = time.monotonic()
+        self._interactive = sys.stderr.isatty()
+        self._bar = progress.Progress(
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TextColumn("{task.description}"),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=2,
+            disable=not self._interactive,
+        )
+        self._task = self._bar.add_task("", total=files)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._interactive:
+            self._bar.stop()
+            print(self._status(), file=sys.stderr)
+
+    def hear(self, seconds: float, duration: float) -> None:
+        """Count `seconds` more of a recording that lasts `duration`."""
+        self._heard += seconds
+        self._bar.update(self._task, advance=seconds / duration, description=self._status())
+
+    @contextmanager
+    def between_files(self) -> Iterator[None]:
+        """Takes the bar away while a file's result is printed."""
+        self._finished += 1
+        if not self._interactive:
+            yield
+            print(self._status(), file=sys.stderr)
+            return
+        self._bar.stop()
+        yield
+        self._bar.start()
+
+    def _status(self) -> str:
+        elapsed = time.monotonic() - self._start
+        return f"{self._finished}/{self._files} files, {self._heard:.1f} s of audio in {elapsed:.1f} s"

@@ -1,0 +1,99 @@
+"""A transcript as a reply: whole, or as a stream that both OpenAI's and vLLM's clients can read."""
+
+import json
+import math
+import time
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
+
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
+
+from stapes.server.errors import error_body
+from stapes.server.form import SpeechForm
+from stapes.speech.transcript import Delta, Transcript
+
+# Proxies refuse long headers.
+_WARNINGS_HEADER_BYTES = 2000
+
+
+def whole_reply(transcript: Transcript, response_format: str) -> Response:
+    if response_format == "text":
+        headers = {"X-Stapes-Warnings": _header_json(transcript.warnings)} if transcript.warnings else None
+        return PlainTextResponse(transcript.text + "\n", headers=headers)
+    usage = {"type": "duration", "seconds": math.ceil(transcript.duration)}
+    return JSONResponse({**_summary(transcript), "usage": usage})
+
+
+def _summary(transcript: Transcript) -> dict[str, Any]:
+    return {
+        "text": transcript.text,
+        "languages": [{"code": transcript.language}],
+        "warnings": transcript.warnings,
+    }
+
+
+def _header_json(warnings: list[str]) -> str:
+    shown = len(warnings)
+    while len(json.dumps(warnings[:shown])) > _WARNINGS_HEADER_BYTES:
+        shown //= 2
+    rest = (
+        [f"{len(warnings) - shown} more; response_format=json lists them all"]
+        if shown < len(warnings)
+        else []
+    )
+    return json.dumps(warnings[:shown] + rest)
+
+
+async def event_frames(
+    events: AsyncIterator[Delta | Transcript], form: SpeechForm, model: str
+) -> AsyncGenerator[bytes]:
+    """Only `data:` lines, each written whole: vLLM's benchmark loses a reply that has anything else."""
+    noun = "translation" if form.options.task == "translate" else "transcription"
+    head = {
+        "id": f"{form.options.task}-{uuid.uuid4().hex}",
+        "object": f"{noun}.chunk",
+        "created": int(time.time()),
+        "model": model,
+    }
+
+    def delta_frame(delta: Delta, **ending: Any) -> bytes:
+        body = {"type": "transcript.text.delta", "delta": delta.text}
+        choice = {"index": 0, "delta": {"content": delta.text}, **ending}
+        usage = {"usage": _usage(delta)} if form.continuous_usage else {}
+        return _frame({**head, **body, "choices": [choice], **usage})
+
+    try:
+        async for event in events:
+            if isinstance(event, Delta):
+                yield delta_frame(event)
+                continue
+            end = Delta("", event.prompt_tokens, len(event.tokens))
+            yield delta_frame(end, finish_reason=event.finish_reason, stop_reason=None)
+            yield _frame(
+                {
+                    **head,
+                    "type": "transcript.text.done",
+                    **_summary(event),
+                    "choices": [],
+                    "usage": _usage(end),
+                }
+            )
+    except Exception as error:  # The status line has already gone out.
+        yield _frame(error_body(error))
+    yield b"data: [DONE]\n\n"
+
+
+def _usage(counts: Delta) -> dict[str, Any]:
+    return {
+        "type": "tokens",
+        "input_tokens": counts.prompt_tokens,
+        "prompt_tokens": counts.prompt_tokens,
+        "output_tokens": counts.output_tokens,
+        "completion_tokens": counts.output_tokens,
+        "total_tokens": counts.prompt_tokens + counts.output_tokens,
+    }
+
+
+def _frame(body: dict[str, Any]) -> bytes:
+    return f"data: {json.dumps(body)}\n\n".encode()

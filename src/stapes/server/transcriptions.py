@@ -1,0 +1,86 @@
+"""POST /v1/audio/transcriptions and /v1/audio/translations."""
+
+import asyncio
+from contextlib import aclosing
+
+from fastapi import APIRouter, Request, Response
+from starlette.types import Receive, Scope, Send
+
+from stapes.models.family import Task
+from stapes.server.errors import UnknownModelError
+from stapes.server.form import SpeechForm, read_form
+from stapes.server.replies import event_frames, whole_reply
+from stapes.server.service import Service
+
+# Clients written for OpenAI and for FunASR send these whatever the server runs.
+_ALIASES = ("whisper-1", "fun-asr-nano")
+
+
+def transcription_routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v1/audio")
+
+    @router.post("/transcriptions")
+    async def transcribe(request: Request) -> Response:
+        return _Exchange(service, request, "transcribe")
+
+    @router.post("/translations")
+    async def translate(request: Request) -> Response:
+        return _Exchange(service, request, "translate")
+
+    return router
+
+
+class _Exchange(Response):
+    """Does a request's work while watching its connection, so that a client's leaving stops the work."""
+
+    def __init__(self, service: Service, request: Request, task: Task) -> None:
+        super().__init__()
+        self._service = service
+        self._request = request
+        self._task = task
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._request.form() as fields:
+            form = read_form(fields, self._task)
+            if form.model not in (None, *self._service.names, *_ALIASES):
+                served = self._service.names[0]
+                raise UnknownModelError(
+                    f"the model {form.model!r} is not served here; this server runs {served!r}"
+                )
+            self._service.transcriber.check(form.options)
+
+            work = asyncio.create_task(self._answer(form, scope, receive, send))
+            watch = asyncio.create_task(_until_disconnected(receive))
+            try:
+                await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                work.cancel()
+                watch.cancel()
+                await asyncio.wait([work, watch])
+            if not work.cancelled():
+                work.result()
+
+    async def _answer(self, form: SpeechForm, scope: Scope, receive: Receive, send: Send) -> None:
+        transcriber = self._service.transcriber
+        with await self._service.decoders.decode(form.file) as recording:
+            if not form.stream:
+                transcript = await transcriber.transcribe(recording, form.options)
+                await whole_reply(transcript, form.response_format)(scope, receive, send)
+                return
+            headers = [
+                (b"content-type", b"text/event-stream; charset=utf-8"),
+                (b"cache-control", b"no-cache"),
+            ]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            async with (
+                aclosing(transcriber.stream(recording, form.options)) as events,
+                aclosing(event_frames(events, form, self._service.names[0])) as frames,
+            ):
+                async for frame in frames:
+                    await send({"type": "http.response.body", "body": frame, "more_body": True})
+            await send({"type": "http.response.body"})
+
+
+async def _until_disconnected(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+# As the engine sets it. Here PyTorch is imported before any engine starts.
+os.environ.setdefault("GOMP_SPINCOUNT", "4000")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STAPES_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """whisper-tiny with default settings."""
+    from stapes import LLM
+
+    with LLM("openai/whisper-tiny") as llm:
+        yield llm

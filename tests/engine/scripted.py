@@ -1,0 +1,90 @@
+"""A model without tensors, which checks what the scheduler hands it."""
+
+from dataclasses import dataclass
+
+from stapes.engine.core import Engine
+from stapes.engine.messages import Failure, Request
+from stapes.engine.scheduler import Limits
+from stapes.models.prompt import Audio, Tokens
+from stapes.ops.pages import slots_of
+
+MAX_LENGTH = 200
+
+
+@dataclass
+class Spec:
+    """One encoder row per sample."""
+
+    cross_attention: bool = True
+    vocab_size: int = 1000
+    hidden_size: int = 16
+    max_positions: int = MAX_LENGTH
+    window_samples: int = 128
+
+    def audio_rows(self, samples, fold):
+        return samples
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 1000
+
+
+def expected_tokens(request):
+    tokens = list(request.prompt[1].ids)
+    for _ in range(min(request.max_tokens, MAX_LENGTH - len(tokens))):
+        tokens.append(next_token(tokens))
+    return tokens[len(request.prompt[1].ids) :]
+
+
+class ScriptedModel:
+    """Reads every sequence back from the pool, so a page handed out twice changes the output."""
+
+    def __init__(self):
+        self.pool = {}
+        self.steps = []
+
+    def __call__(self, step):
+        self.steps.append(step)
+        for work in step:
+            sequence = work.sequence
+            if work.start == 0:
+                self.pool |= dict.fromkeys(slots_of(sequence.cross_pages, 0, sequence.cross_rows), sequence)
+            slots = slots_of(sequence.pages, work.start, work.stop)
+            self.pool |= zip(slots, sequence.tokens[work.start : work.stop], strict=True)
+        results = []
+        for work in step:
+            sequence = work.sequence
+            assert all(
+                self.pool[s] is sequence for s in slots_of(sequence.cross_pages, 0, sequence.cross_rows)
+            )
+            if work.needs_token:
+                results.append(
+                    (next_token(self.pool[s] for s in slots_of(sequence.pages, 0, work.stop)), -0.5)
+                )
+        return results
+
+
+def make_engine(model, pages=100, sequences=8, tokens=512, rows=10**6):
+    return Engine(Spec(), model, Limits(pages, sequences, tokens, rows), MAX_LENGTH)
+
+
+def request(id, prompt=3, output=5, rows=10, group=0):
+    return Request([Audio(bytes(4 * rows)), Tokens((id,) * prompt)], output, group=group, id=id)
+
+
+def collect(reports, results):
+    for report in reports:
+        if isinstance(report, Failure):
+            results[report.id] = report
+        else:
+            results.setdefault(report.id, []).extend(report.tokens)
+
+
+def drain(engine, results=None):
+    """Each request's tokens, or its failure."""
+    results = {} if results is None else results
+    for _ in range(20000):
+        if not engine.busy:
+            return results
+        collect(engine.step(), results)
+    raise AssertionError("the engine makes no progress")

@@ -1,0 +1,58 @@
+from itertools import accumulate
+
+import pytest
+
+from stapes.models.whisper.folding import plan_rows
+from stapes.ops.backend import Precision
+from stapes.ops.select import make_backend
+from tests.models.forced import forced_logits
+from tests.spoken import KEYS, samples_of
+
+
+def test_every_row_is_stood_for_once_and_all_audio_is_kept():
+    for heard in range(1, 1501):
+        rows, weights = plan_rows(heard, 1500)
+        assert sum(weights) == 1500
+        assert all(
+            end - weight <= row < end
+            for row, weight, end in zip(rows, weights, accumulate(weights), strict=True)
+        )
+        assert weights[:heard] == [1] * heard
+        assert len(rows) == min(heard + 125, 1500)
+
+
+def test_folding_keeps_the_distribution_and_needs_its_weights(monkeypatch):
+    tokens = [
+        50258,
+        50259,
+        50359,
+        50363,
+        1240,
+        1411,
+        720,
+        9317,
+        322,
+        264,
+        6525,
+        3199,
+    ]  # She left her keys ...
+
+    def logprobs(fold):
+        logits = forced_logits(
+            "openai/whisper-tiny", make_backend(Precision()), [samples_of(KEYS)], tokens, fold=fold
+        )
+        return logits[0, 3:].log_softmax(1)
+
+    def divergence():
+        return float((exact.exp() * (exact - logprobs(fold=True))).sum(1).mean())
+
+    exact = logprobs(fold=False)
+    weighted = divergence()
+    assert weighted == pytest.approx(0, abs=0.005)
+
+    def unweighted(heard, window):
+        rows, _ = plan_rows(heard, window)
+        return rows, [1] * len(rows)
+
+    monkeypatch.setattr("stapes.models.whisper.config.plan_rows", unweighted)
+    assert divergence() > 5 * weighted

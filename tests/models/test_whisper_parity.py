@@ -1,0 +1,48 @@
+"""The exact mode gives transformers' tokens, on real weights and real speech."""
+
+import pytest
+from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration
+
+from stapes import LLM
+from stapes.audio.decode import decode
+from stapes.models.files import ModelFiles
+from tests.shared_speech import manifest, needs_speech
+from tests.spoken import DOOR, KEYS
+
+
+def assert_parity(name, paths, **options):
+    clips = []
+    for path in paths:
+        with decode(path) as recording:
+            clips.append(recording.read(0, 480000))
+    with LLM(name, dtype="float32", fold="off") as llm:
+        batched = llm.transcribe(clips, **options)
+        alone = [llm.transcribe(clip, **options) for clip in clips]
+
+    model = WhisperForConditionalGeneration.from_pretrained(ModelFiles(name).require("config.json").parent)
+    for clip, *results in zip(clips, batched, alone, strict=True):
+        mel = WhisperFeatureExtractor()(clip, sampling_rate=16000, return_tensors="pt").input_features
+        wanted = model.generate(
+            mel, return_dict_in_generate=True, **{"task": "transcribe", **options}
+        ).sequences[0]
+        language = model.generation_config.lang_to_id[f"<|{results[0].language}|>"]
+        assert [[language, *result.tokens] for result in results] == [[wanted[1], *wanted[4:].tolist()]] * 2
+
+
+def test_on_the_probe_speech():
+    assert_parity("openai/whisper-tiny", [DOOR.path, KEYS.path])
+
+
+@needs_speech
+@pytest.mark.parametrize("size", ["tiny", "base"])
+@pytest.mark.parametrize("count", [5, pytest.param(32, marks=pytest.mark.slow)])
+def test_on_english(size, count):
+    rows = manifest("librispeech/clips32.jsonl")[:count]
+    assert_parity(f"openai/whisper-{size}", [row["audio"] for row in rows], language="en")
+
+
+@needs_speech
+@pytest.mark.parametrize("task", ["transcribe", "translate"])
+def test_with_the_language_detected(task):
+    by_language = {row["language"]: row["audio"] for row in manifest("multilingual/manifest.jsonl")}
+    assert_parity("openai/whisper-tiny", [by_language[code] for code in ("de", "es", "ja", "zh")], task=task)

@@ -1,0 +1,17 @@
+cmake_minimum_required(VERSION 3.18)
+project(stapes_kernel_check LANGUAGES CXX)
+
+set(CSRC ${CMAKE_CURRENT_LIST_DIR}/../../csrc)
+add_executable(kernel_check kernel_check.cpp)
+target_include_directories(kernel_check PRIVATE ${CSRC})
+
+if(EMULATE_AVX512)
+  target_sources(kernel_check PRIVATE ${CSRC}/isa/avx512.cpp ${CSRC}/parallel.cpp)
+  target_include_directories(kernel_check PRIVATE emulated)
+  target_compile_definitions(kernel_check PRIVATE EMULATE_AVX512)
+  target_compile_options(kernel_check PRIVATE -std=c++17 -ffp-contract=off -Wno-psabi)
+  target_link_libraries(kernel_check PRIVATE ${CMAKE_DL_LIBS})
+else()
+  include(${CSRC}/kernels.cmake)
+  target_link_libraries(kernel_check PRIVATE stapes_kernels)
+endif()

@@ -1,0 +1,156 @@
+// The kernels against plain loops, with no Python, so that this runs under an emulator or a sanitiser.
+// Prints "<instruction set> passed" for each set that does.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+#include <tuple>
+#include <vector>
+
+#include "kernels.h"
+
+using namespace stapes;
+using Floats = std::vector<float>;
+
+static std::mt19937 generator;
+
+static Floats random_floats(int64_t count, float spread = 1) {
+  Floats values(count);
+  std::normal_distribution<float> normal(0, spread);
+  for (float& value : values) value = normal(generator);
+  return values;
+}
+
+static void expect_near(const char* what, double found, double wanted, double tolerance) {
+  if (std::abs(found - wanted) <= tolerance) return;
+  std::printf("%s: found %g, wanted %g\n", what, found, wanted);
+  std::exit(1);
+}
+
+static int64_t round_up(int64_t size, int64_t multiple) { return (size + multiple - 1) / multiple * multiple; }
+static double gelu(double x) { return x * std::erfc(-x / std::sqrt(2.0)) / 2; }
+static int hadamard(int64_t i, int64_t j) { return __builtin_parityll(i & j & 127) ? -1 : 1; }
+
+// After rotation, the first rows are flat or spiked, which takes sums and pairs to their limits.
+static Floats hostile_rows(int64_t rows, int64_t columns) {
+  Floats x = random_floats(rows * columns);
+  for (int64_t r = 0; r < std::min<int64_t>(rows, 4); ++r)
+    for (int64_t c = 0; c < columns; ++c) x[r * columns + c] = (r % 2 ? -1 : 1) * (r < 2 ? c % 128 == 0 : c % 2 == 0);
+  return x;
+}
+
+static void check_linear(const Kernels& kernels, int64_t rows, int64_t inputs, int64_t outputs, bool normalize) {
+  const int64_t padded = round_up(inputs, kRotationBlock);
+  const Floats x = hostile_rows(rows, inputs), weight = hostile_rows(outputs, inputs), ones(inputs, 1);
+  const Floats bias = random_floats(outputs), residual = random_floats(rows * outputs);
+  const Input input{x.data(), rows, inputs, inputs};
+  const Prologue prologue{normalize, 1e-5f, ones.data()};
+  const Epilogue epilogue{bias.data(), Activation::gelu, {residual.data(), rows, outputs, outputs}};
+
+  std::vector<int8_t> values(rows * padded), plain(outputs * padded);
+  std::vector<int8_t> packed(round_up(outputs, kernels.int8_panel) * padded);
+  Floats row_scales(rows), scales(outputs), fused(rows * outputs), apart(rows * outputs), floats(rows * outputs);
+  kernels.quantize_rows(input, prologue, {values.data(), rows, padded, padded}, row_scales.data());
+  kernels.quantize_weight({weight.data(), outputs, inputs, inputs}, ones.data(), {plain.data(), outputs, padded, padded},
+                          scales.data());
+  kernels.pack_int8({plain.data(), outputs, padded, padded}, packed.data());
+  kernels.int8_linear(input, prologue, packed.data(), scales.data(), epilogue, {fused.data(), rows, outputs, outputs});
+
+  const int64_t panel = kernels.float_panel;
+  Floats panels(round_up(outputs, panel) * inputs);
+  for (int64_t o = 0; o < outputs; ++o)
+    for (int64_t c = 0; c < inputs; ++c) panels[(o / panel * inputs + c) * panel + o % panel] = weight[o * inputs + c];
+  kernels.float_linear(input, panels.data(), epilogue, {floats.data(), rows, outputs, outputs});
+
+  std::vector<int32_t> sums(rows * outputs);
+  for (int64_t r = 0; r < rows; ++r) {
+    const float* row = &x[r * inputs];
+    double mean = 0, variance = 0;
+    for (int64_t c = 0; c < inputs; ++c) mean += normalize * row[c] / double(inputs);
+    for (int64_t c = 0; c < inputs; ++c) variance += std::pow(row[c] - mean, 2) / inputs;
+    for (int64_t c = 0; c < padded; ++c) {
+      double rotated = 0;
+      for (int64_t i = c / 128 * 128; i < std::min(c / 128 * 128 + 128, inputs); ++i)
+        rotated += hadamard(i, c) * (row[i] - mean) / (normalize ? std::sqrt(variance + 1e-5) : 1);
+      expect_near("quantize_rows", values[r * padded + c], rotated / row_scales[r], 0.501);
+    }
+    for (int64_t o = 0; o < outputs; ++o) {
+      const int64_t at = r * outputs + o;
+      double product = 0;
+      for (int64_t c = 0; c < inputs; ++c) product += double(row[c]) * weight[o * inputs + c];
+      for (int64_t c = 0; c < padded; ++c) sums[at] += values[r * padded + c] * plain[o * padded + c];
+      const double rounded = double(sums[at]) * row_scales[r] * scales[o];
+      if (!normalize) expect_near("quantize_weight", rounded, product, 0.02 * std::abs(product) + 0.1 * std::sqrt(padded));
+      expect_near("int8_linear", fused[at], gelu(rounded + bias[o]) + residual[at], 1e-3);
+      expect_near("float_linear", floats[at], gelu(product + bias[o]) + residual[at], 1e-3);
+    }
+  }
+  kernels.dequantize({sums.data(), rows, outputs, outputs}, row_scales.data(), scales.data(), epilogue,
+                     {apart.data(), rows, outputs, outputs});
+  for (int64_t i = 0; i < rows * outputs; ++i) expect_near("dequantize", apart[i], fused[i], 0);
+}
+
+static void check_attention(const Kernels& kernels, int64_t length, int64_t heads, int64_t size) {
+  const int64_t width = heads * size, count = length * width;
+  const Floats q = random_floats(count), k = random_floats(count), v = random_floats(count);
+  const Floats bias = random_floats(length);
+  const auto rows = [&](const Floats& x) { return Input{x.data(), length, width, width}; };
+
+  Floats wanted(count), found(count);
+  for (int64_t at = 0; at < count; at += size) {
+    double total = 0;
+    std::vector<double> sums(size);
+    for (int64_t key = 0; key < length; ++key) {
+      double score = 0;
+      for (int64_t d = 0; d < size; ++d) score += q[at + d] * k[key * width + at % width + d];
+      const double weight = std::exp(score / std::sqrt(size) + bias[key]);
+      for (int64_t d = 0; d < size; ++d) sums[d] += weight * v[key * width + at % width + d];
+      total += weight;
+    }
+    for (int64_t d = 0; d < size; ++d) wanted[at + d] = sums[d] / total;
+  }
+  const Output out{found.data(), length, width, width};
+  const int64_t offsets[] = {0, length};
+  kernels.attention(rows(q), rows(k), rows(v), offsets, 1, bias.data(), size, out);
+  for (int64_t i = 0; i < count; ++i) expect_near("attention", found[i], wanted[i], 1e-4);
+
+  const int64_t page_count = round_up(length, kPageTokens) / kPageTokens, page_stride = 2 * width * kPageTokens;
+  std::vector<int64_t> pages, slots, starts(length, 0), lengths(length, length);
+  Floats paged_bias(page_count * kPageTokens, NAN);
+  for (int64_t p = page_count; p-- > 0;) pages.push_back(p);
+  for (int64_t i = 0; i < length; ++i) {
+    slots.push_back(pages[i / kPageTokens] * kPageTokens + i % kPageTokens);
+    paged_bias[slots[i]] = bias[i];
+  }
+  for (auto [storage, bytes, tolerance] :
+       {std::tuple{Storage::float32, 4, 1e-4}, {Storage::float16, 2, 5e-3}, {Storage::bfloat16, 2, 4e-2}}) {
+    std::vector<uint8_t> pool(page_count * page_stride * bytes, 0xff);  // NaN in every format
+    const PagedCache cache{pool.data(), storage, page_stride, heads, size};
+    kernels.write_cache(rows(k), rows(v), slots.data(), cache);
+    std::fill(found.begin(), found.end(), NAN);
+    kernels.paged_attention(rows(q), cache, {pages.data(), starts.data(), lengths.data(), paged_bias.data()}, out);
+    for (int64_t i = 0; i < count; ++i) expect_near("paged_attention", found[i], wanted[i], tolerance);
+  }
+}
+
+#ifdef EMULATE_AVX512
+namespace stapes {
+extern const Kernels avx512_kernels;
+const Kernels* const* supported_kernels() {
+  static const Kernels* const only[] = {&avx512_kernels, nullptr};
+  return only;
+}
+}  // namespace stapes
+#endif
+
+int main() {
+  for (auto* kernels = supported_kernels(); *kernels; ++kernels) {
+    for (int64_t rows = 1; rows <= 13; ++rows) check_linear(**kernels, rows, 128 + 73 * (rows % 2), 9 * rows, rows % 3);
+    check_linear(**kernels, 205, 256, 70, false);
+    check_linear(**kernels, 7, 1280, 330, false);
+    for (int64_t length : {1, 17, 64, 131}) check_attention(**kernels, length, 2, 64);
+    check_attention(**kernels, 70, 1, 80);
+    std::printf("%s passed\n", (*kernels)->name);
+  }
+}

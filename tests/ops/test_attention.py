@@ -1,0 +1,100 @@
+from itertools import accumulate
+
+import pytest
+import torch
+
+from stapes.ops.backend import Precision
+from stapes.ops.cache import CacheShape, PagedCache, PagedKeys
+from stapes.ops.cpu import CpuBackend
+from stapes.ops.pages import pages_for, slots_of
+from stapes.ops.reference import ReferenceBackend
+
+PLAIN = ReferenceBackend(Precision())
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+@pytest.fixture
+def ops(kernels):
+    return CpuBackend(Precision(), kernels)
+
+
+@pytest.mark.parametrize("lengths", [[1], [3, 64, 65], [130, 1, 47], [517]])
+@pytest.mark.parametrize(("heads", "size"), [(3, 64), (1, 16), (2, 80)])
+@pytest.mark.parametrize("biased", [False, True])
+def test_packed_attention_matches_its_twin(ops, lengths, heads, size, biased):
+    q, k, v = (2 * torch.randn(sum(lengths), 3 * heads * size)).chunk(3, 1)
+    arguments = (
+        q,
+        k,
+        v,
+        torch.tensor([0, *accumulate(lengths)]),
+        3 * torch.rand(len(q)) if biased else None,
+        size,
+    )
+    torch.testing.assert_close(ops.attention(*arguments), PLAIN.attention(*arguments), atol=5e-5, rtol=1e-4)
+
+
+def test_a_key_with_bias_log_w_counts_as_w_copies(ops):
+    q, k, v = torch.randn(3, 5, 64)
+    copies = torch.tensor([1, 1, 7, 1, 30])
+    folded = ops.attention(q, k, v, torch.tensor([0, 5]), copies.log(), 32)
+    full = PLAIN.attention(
+        *(x.repeat_interleave(copies, 0) for x in (q, k, v)), torch.tensor([0, 40]), None, 32
+    )
+    torch.testing.assert_close(folded.repeat_interleave(copies, 0), full)
+
+
+def test_huge_scores_do_not_overflow(ops):
+    q, k, v = torch.randn(3, 100, 64)
+    arguments = (100 * q, 100 * k, v, torch.tensor([0, 100]), None, 64)
+    torch.testing.assert_close(ops.attention(*arguments), PLAIN.attention(*arguments), atol=2e-2, rtol=0)
+
+
+def test_a_sequence_has_the_same_bits_alone_and_packed(ops):
+    q, k, v = torch.randn(3, 300, 128)
+    packed = ops.attention(q, k, v, torch.tensor([0, 101, 300]), None, 64)
+    torch.set_num_threads(3)
+    assert torch.equal(
+        packed[101:], ops.attention(q[101:], k[101:], v[101:], torch.tensor([0, 199]), None, 64)
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "key_heads", "size"), [(3, 3, 64), (4, 2, 16), (1, 1, 144)])
+@pytest.mark.parametrize("biased", [False, True])
+def test_paged_attention_matches_its_twin(ops, dtype, heads, key_heads, size, biased):
+    # (positions stored, the last how many of them are queries)
+    sequences = [(1, 1), (64, 1), (65, 3), (200, 11)]
+    pages = torch.randperm(12).split([1, 1, 2, 4, 4])[:4]
+    slots = torch.tensor(
+        [s for p, (n, _) in zip(pages, sequences, strict=True) for s in slots_of(p.tolist(), 0, n)]
+    )
+    k, v = torch.randn(len(slots), 2 * key_heads * size).chunk(2, 1)
+    bias = torch.rand(len(slots))
+    starts = accumulate((pages_for(stored) for stored, _ in sequences), initial=0)
+    rows = [
+        (first, n - i) for first, (n, queries) in zip(starts, sequences, strict=False) for i in range(queries)
+    ]
+    keys = PagedKeys(torch.cat(pages), *torch.tensor(rows).T.contiguous(), biased)
+    q = torch.randn(len(rows), heads * size)
+
+    results = []
+    for backend in (ops, PLAIN):
+        cache = PagedCache(CacheShape(2, key_heads, size), 12, dtype)
+        # What a failed request may have left behind.
+        cache.layers[1].fill_(torch.nan)
+        cache.key_bias.fill_(torch.nan)
+        cache.key_bias[slots] = bias
+        backend.write_cache(k, v, slots, cache, 1)
+        results.append(backend.paged_attention(q, keys, cache, 1))
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_cache_rounds_as_pytorch_does(ops, dtype):
+    values = torch.randn(64, 64) * torch.logspace(-9, 5, 64)
+    values[0, :6] = torch.tensor([0, torch.inf, torch.nan, 65504, 65520, 1 + 2**-11])
+    cache = PagedCache(CacheShape(1, 1, 64), 1, dtype)
+    ops.write_cache(values, values, torch.arange(64), cache, 0)
+    stored = cache.layers[0][0, 1, 0].view(64, 64)
+    torch.testing.assert_close(stored, values.to(dtype), atol=0, rtol=0, equal_nan=True)

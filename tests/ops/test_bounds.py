@@ -1,0 +1,51 @@
+"""Arguments that would make a kernel read or write out of bounds are refused on entry."""
+
+import pytest
+import torch
+
+X = torch.zeros(4, 64)
+CACHE = torch.zeros(2, 2, 1, 64 * 64)
+PLAIN = (None, False, None)
+
+
+def ints(*values):
+    return torch.tensor(values)
+
+
+CALLS = {
+    "offsets must run": lambda k: k.attention(X, X, X, ints(0, 5), None, 64, X),
+    "offsets must rise": lambda k: k.attention(X, X, X, ints(0, 9, 4), None, 64, X),
+    "head size must": lambda k: k.attention(X, X, X, ints(0, 4), None, 24, X),
+    "key bias has the wrong shape": lambda k: k.attention(X, X, X, ints(0, 4), torch.zeros(3), 64, X),
+    "k has the wrong element type": lambda k: k.attention(X, X.half(), X, ints(0, 4), None, 64, X),
+    "v must be contiguous": lambda k: k.attention(X, X, torch.zeros(64, 4).T, ints(0, 4), None, 64, X),
+    "q is empty": lambda k: k.attention(X[:0], X, X, ints(0, 4), None, 64, X),
+    "q must be an array": lambda k: k.attention("text", X, X, ints(0, 4), None, 64, X),
+    "slots is out of range": lambda k: k.write_cache(X, X, ints(0, 1, 2, 128), CACHE),
+    "pages is out of range": lambda k: k.paged_attention(
+        X[:1], CACHE, ints(2), ints(0), ints(1), None, X[:1]
+    ),
+    "page starts is out": lambda k: k.paged_attention(X[:1], CACHE, ints(0), ints(-1), ints(1), None, X[:1]),
+    "lengths is out of range": lambda k: k.paged_attention(
+        X[:1], CACHE, ints(0), ints(0), ints(65), None, X[:1]
+    ),
+    "packed has the wrong shape": lambda k: k.float_linear(X, torch.zeros(5), PLAIN, X),
+    "out has the wrong shape": lambda k: k.quantize_rows(X, (None, X[0]), X.to(torch.int8), torch.zeros(4)),
+    "residual has the wrong shape": lambda k: k.dequantize(
+        X.int(), torch.zeros(4), X[0], (None, False, X[:3]), X
+    ),
+}
+
+
+@pytest.mark.parametrize("complaint", CALLS)
+def test_refused(kernels, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        CALLS[complaint](kernels)
+
+
+def test_arrays_without_the_fast_exchange_work_too(kernels):
+    arguments = [*torch.randn(3, 4, 64), ints(0, 4)]
+    fast, slow = torch.empty(2, 4, 64)
+    kernels.attention(*arguments, None, 64, fast)
+    kernels.attention(*(x.numpy() for x in arguments), None, 64, slow.numpy())
+    assert torch.equal(fast, slow)

@@ -1,0 +1,166 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+import stapes
+from stapes.ops.select import native_kernels
+from tests.shared_speech import manifest, needs_speech
+from tests.spoken import DOOR, KEYS, RIVER, long_speech, wav_bytes, words
+
+MODEL = "openai/whisper-tiny"
+
+
+def post(server, audio=None, route="transcriptions", **fields):
+    audio = DOOR.path.read_bytes() if audio is None else audio
+    return server.http.post(f"/v1/audio/{route}", files={"file": ("a.wav", audio)}, data=fields)
+
+
+@pytest.mark.parametrize("model", [MODEL, "whisper-1", "fun-asr-nano"])
+def test_the_official_client(server, model):
+    reply = server.audio.transcriptions.create(model=model, file=DOOR.path)
+    assert words(reply.text) == words(DOOR.text)
+    assert (reply.usage.type, reply.usage.seconds, reply.warnings) == ("duration", 3, [])
+    assert reply.languages[0].code == "en"
+    assert (
+        server.audio.transcriptions.create(model=model, file=DOOR.path, response_format="text")
+        == reply.text + "\n"
+    )
+
+
+def test_the_official_client_streaming(server):
+    *deltas, done = server.audio.transcriptions.create(model=MODEL, file=RIVER.path, stream=True)
+    assert {event.type for event in deltas} == {"transcript.text.delta"}
+    assert len(deltas) > 20
+    assert done.type == "transcript.text.done"
+    whole = server.audio.transcriptions.create(model=MODEL, file=RIVER.path)
+    assert "".join(event.delta for event in deltas) == done.text == whole.text
+    assert done.usage.total_tokens == done.usage.input_tokens + done.usage.output_tokens
+
+
+@pytest.mark.parametrize(
+    ("route", "kind"), [("transcriptions", "transcription"), ("translations", "translation")]
+)
+def test_a_stream_as_vllms_benchmark_asks_for_and_reads_it(server, route, kind):
+    flags = dict.fromkeys(["stream", "stream_include_usage", "stream_continuous_usage_stats"], "True")
+    reply = post(server, route=route, model=MODEL, language="en", max_completion_tokens="1024", **flags)
+    assert reply.headers["content-type"].startswith("text/event-stream")
+    *frames, end, nothing = reply.text.split("\n\n")
+    assert (end, nothing) == ("data: [DONE]", "")
+    *chunks, last = [json.loads(frame.removeprefix("data: ")) for frame in frames]
+    assert {chunk["object"] for chunk in chunks} == {f"{kind}.chunk"}
+    assert chunks[0]["choices"][0]["delta"]["content"]
+    assert words("".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks)) == words(DOOR.text)
+    assert chunks[-1]["choices"][0]["finish_reason"] == "stop"
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == list(range(1, len(chunks) + 1))
+    assert (last["choices"], last["usage"]["completion_tokens"]) == ([], len(chunks))
+
+
+@needs_speech
+def test_german_is_detected_and_can_be_translated(server):
+    audio = next(
+        row["audio"] for row in manifest("multilingual/manifest.jsonl") if "fleurs-de" in row["audio"].name
+    )
+    heard = server.audio.transcriptions.create(model=MODEL, file=audio)
+    assert heard.languages[0].code == "de"
+    assert "the" not in words(heard.text)
+    assert "the" in words(server.audio.translations.create(model=MODEL, file=audio).text)
+
+
+def test_long_audio_is_transcribed_to_its_end(server):
+    reply = post(server, wav_bytes(long_speech(5))).json()
+    assert [word for word in words(reply["text"]) if word in ("river", "door", "kitchen")] == [
+        "river",
+        "door",
+        "kitchen",
+    ] * 5
+    assert reply["usage"]["seconds"] == 80
+
+
+def test_sampling_fields_take_effect(server):
+    def text(**fields):
+        return post(server, KEYS.path.read_bytes(), max_completion_tokens="25", **fields).json()["text"]
+
+    assert (
+        text(temperature="2", seed="1") == text(temperature="2", seed="1") != text(temperature="2", seed="2")
+    )
+    assert text(temperature="2", top_k="1") == text(n="1", use_beam_search="false", prompt="") == text()
+    assert text(repetition_penalty="50") != text()
+
+
+def test_warnings_reach_text_replies_in_a_header(server):
+    reply = post(server, response_format="text", max_completion_tokens="2")
+    assert reply.text == "Please close\n"
+    assert "cut off" in json.loads(reply.headers["x-stapes-warnings"])[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("language", "klingon"),
+        ("temperature", "nan"),
+        ("temperature", "warm"),
+        ("temperature", ["0", "1"]),
+        ("repetition_penalty", "0"),
+        ("max_completion_tokens", "0"),
+        ("seed", "9" * 30),
+        ("stream", "perhaps"),
+        ("stream_include_usage", "true"),
+        ("response_format", "srt"),
+        ("use_beam_search", "true"),
+        ("to_language", "fr"),
+        ("timestamp_granularities[]", "word"),
+        ("task", "translate"),
+    ],
+)
+def test_a_field_that_cannot_be_honoured_is_refused_by_name(server, name, value):
+    reply = post(server, **{name: value})
+    error = reply.json()["error"]
+    assert (reply.status_code, error["code"], error["type"], error["param"]) == (
+        400,
+        400,
+        "BadRequestError",
+        name,
+    )
+
+
+def test_bad_requests_fail_alone(server):
+    bad = {"empty": b"", "no samples": wav_bytes([]), "not audio": b"just some text" * 99}
+    with ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(lambda audio: post(server, audio), [None, *bad.values(), None] * 2))
+    assert [reply.status_code for reply in replies] == [200, 400, 400, 400, 200] * 2
+    assert {reply.json()["text"] for reply in replies if reply.is_success} == {DOOR.text}
+    assert {reply.json()["error"]["param"] for reply in replies if reply.is_error} == {"file"}
+    assert post(server, b"", stream="true").status_code == 400
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {},
+        {"json": {"file": "a.wav"}},
+        {"data": {"file": "a.wav"}},
+        {"content": b"nonsense", "headers": {"content-type": "multipart/form-data"}},
+        {"content": b"nonsense", "headers": {"content-type": "multipart/form-data; boundary=x"}},
+    ],
+)
+def test_a_body_without_an_upload(server, body):
+    assert server.http.post("/v1/audio/transcriptions", **body).json()["error"]["code"] == 400
+
+
+def test_an_unknown_model_or_route(server):
+    with pytest.raises(openai.NotFoundError, match=MODEL):
+        server.audio.transcriptions.create(model="openai/whisper-large-v3", file=DOOR.path)
+    assert server.http.get("/v1/nothing").json()["error"]["code"] == 404
+
+
+def test_the_routes_that_describe_the_server(server):
+    assert [(model.id, model.root, model.max_model_len) for model in server.models.list()] == [
+        (MODEL, MODEL, 448)
+    ]
+    health = server.http.get("/health")
+    assert (health.status_code, health.content) == (200, b"")
+    version = server.http.get("/version").json()
+    assert (version["version"], version["backend"]) == (stapes.__version__, "cpu")
+    assert version["isa"] in native_kernels()

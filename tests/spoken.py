@@ -1,0 +1,33 @@
+"""Speech that is always at hand: the package's own probe clips."""
+
+import io
+import re
+import wave
+
+import numpy as np
+
+from stapes.engine.probe import probe_clips
+
+RIVER, DOOR, KEYS, TRAIN = probe_clips()
+
+
+def samples_of(clip):
+    return np.frombuffer(clip.pcm(480000), np.float32)
+
+
+def words(text):
+    return re.findall(r"[a-z']+", text.lower())
+
+
+def wav_bytes(samples, rate=16000):
+    buffer = io.BytesIO()
+    with wave.open(buffer, "wb") as file:
+        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.writeframes((np.asarray(samples) * 32767).astype("<i2").tobytes())
+    return buffer.getvalue()
+
+
+def long_speech(rounds):
+    """About 16 s a round, in which "river", "door" and "kitchen" are each said once."""
+    pause = np.zeros(12000, np.float32)
+    return np.concatenate([x for clip in (RIVER, DOOR, KEYS) for x in (samples_of(clip), pause)] * rounds)
