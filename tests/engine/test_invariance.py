@@ -24,7 +24,7 @@ def run(clips, **settings):
             Choice((50259, 50261)),
             Tokens((50359, 50363)),
         ]
-        engine.add(Request(prompt, 135, Sampling(temperature=id % 2, seed=id), id=id))
+        engine.add(Request(prompt, 200, Sampling(temperature=id % 2, seed=id), id=id))
     while engine.busy:
         for report in engine.step():
             results[report.id] += zip(report.tokens, report.logprobs, strict=True)
@@ -36,7 +36,7 @@ def test_batch_threads_and_recomputation_change_nothing():
     clips = [RIVER, DOOR, KEYS, TRAIN]
     alone, _ = run(clips, max_num_seqs=1, threads=1)
     assert run(clips, threads=2) == (alone, 0)
-    crowded, preemptions = run(clips, threads=3, kv_cache_memory_bytes=31 * 393216)
+    crowded, preemptions = run(clips, threads=3, kv_cache_memory_bytes=33 * 393216)
     assert crowded == alone
     assert preemptions > 0
 

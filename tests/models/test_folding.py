@@ -2,11 +2,15 @@ from itertools import accumulate
 
 import pytest
 
+from stapes.models.files import ModelFiles
+from stapes.models.tokenizer import ByteTokenizer
 from stapes.models.whisper.folding import plan_rows
 from stapes.ops.backend import Precision
 from stapes.ops.select import make_backend
 from tests.models.forced import forced_logits
-from tests.spoken import KEYS, samples_of
+from tests.spoken import DOOR, samples_of
+
+BASE = "openai/whisper-base"
 
 
 def test_every_row_is_stood_for_once_and_all_audio_is_kept():
@@ -22,25 +26,10 @@ def test_every_row_is_stood_for_once_and_all_audio_is_kept():
 
 
 def test_folding_keeps_the_distribution_and_needs_its_weights(monkeypatch):
-    tokens = [
-        50258,
-        50259,
-        50359,
-        50363,
-        1240,
-        1411,
-        720,
-        9317,
-        322,
-        264,
-        6525,
-        3199,
-    ]  # She left her keys ...
+    tokens = [50258, 50259, 50359, 50363, *ByteTokenizer(ModelFiles(BASE)).encode(" " + DOOR.text)]
 
     def logprobs(fold):
-        logits = forced_logits(
-            "openai/whisper-tiny", make_backend(Precision()), [samples_of(KEYS)], tokens, fold=fold
-        )
+        logits = forced_logits(BASE, make_backend(Precision()), [samples_of(DOOR)], tokens, fold=fold)
         return logits[0, 3:].log_softmax(1)
 
     def divergence():

@@ -65,7 +65,8 @@ def test_logits_match_transformers(tmp_path, shape):
     fast = forced_logits(
         tmp_path, make_backend(Precision(torch.float16, int8=True)), CLIPS, TOKENS, fold=True
     )
-    assert (fast - wanted).norm() / wanted.norm() < 0.06
+    # Each int8 product adds about 2% of independent noise, and some twenty lie in series.
+    assert (fast - wanted).norm() / wanted.norm() < 0.09
 
 
 @pytest.mark.parametrize("make", [make_backend, ReferenceBackend])

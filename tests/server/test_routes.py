@@ -58,6 +58,7 @@ def test_a_stream_as_vllms_benchmark_asks_for_and_reads_it(server, route, kind):
 
 
 @needs_speech
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's, about translations
 def test_german_is_detected_and_can_be_translated(server):
     audio = next(
         row["audio"] for row in manifest("multilingual/manifest.jsonl") if "fleurs-de" in row["audio"].name

@@ -49,15 +49,16 @@ def measure(
     variants = [(quantised, True), (quantised, False), (exact, True)]
     divergences: list[list[Tensor]] = [[] for _ in variants]
     start = clock()
-    for done, clip in enumerate(probe_clips(), start=1):
+    # Shortest first, and each clip counts alike: the shorter a clip, the sooner bad folding shows.
+    for done, clip in enumerate(sorted(probe_clips(), key=lambda clip: len(clip.text)), start=1):
         wanted = _forced_logprobs(family, prompts, exact, clip, fold=False, dtype=torch.float32)
         for (model, fold), results in zip(variants, divergences, strict=True):
             dtype = torch.float32 if model is exact else torch.float16
             found = _forced_logprobs(family, prompts, model, clip, fold=fold, dtype=dtype)
-            results.append((wanted.exp() * (wanted - found)).sum(1))
+            results.append((wanted.exp() * (wanted - found)).sum(1).mean())
         if (clock() - start) * (done + 1) / done > _BUDGET_SECONDS:
             break
-    return Divergences(*(float(torch.cat(results).mean().nan_to_num(nan=1e9)) for results in divergences))
+    return Divergences(*(float(torch.stack(results).mean().nan_to_num(nan=1e9)) for results in divergences))
 
 
 def _forced_logprobs(

@@ -83,8 +83,8 @@ class Transcriber:
                 window = windows[0]
                 async for fresh in window.settled_tokens():
                     start_windows()
-                    tokens += fresh
                     for token in fresh:
+                        tokens.append(token)
                         if text := joiner.add(self._prompts.token_bytes(token)):
                             yield Delta(text, prompt_tokens + window.prompt_tokens, len(tokens))
                 assert job.language is not None
