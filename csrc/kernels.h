@@ -55,6 +55,10 @@ struct PagedKeys {
   const float* bias = nullptr;  // optional: [pool pages][kPageTokens], added to the scores
 };
 
+// Sequence s is rows offsets[s] to offsets[s + 1], and attends to all of itself.
+using Attention = void (*)(Input q, Input k, Input v, const int64_t* offsets, int64_t sequences,
+                           const float* key_bias, int64_t head_size, Output out);
+
 struct Kernels {
   const char* name;
   // Packed weights are panels of this many output channels; the last is padded.
@@ -73,9 +77,8 @@ struct Kernels {
   // `packed` is [panels][x.columns][float_panel].
   void (*float_linear)(Input x, const float* packed, const Epilogue&, Output out);
 
-  // Sequence s is rows offsets[s] to offsets[s + 1], and attends to all of itself.
-  void (*attention)(Input q, Input k, Input v, const int64_t* offsets, int64_t sequences,
-                    const float* key_bias, int64_t head_size, Output out);
+  // The second may work to the precision of float16, where that is faster.
+  Attention attention, coarse_attention;
 
   // Row i goes to slot slots[i], which is page * kPageTokens + place.
   void (*write_cache)(Input k, Input v, const int64_t* slots, const PagedCache&);

@@ -3,6 +3,7 @@
 #define STAPES_LANES 8
 #define STAPES_REGISTERS 16
 #include "../kernels/all.h"
+#include "../kernels/attention_int16.h"
 
 namespace stapes {
 namespace {
@@ -15,6 +16,10 @@ void store_int8(int8_t* to, Ints values) {
   const __m128i shorts =
       _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values), _mm256_extracti128_si256((__m256i)values, 1));
   _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi16(shorts, shorts));
+}
+
+void add_pair_products(Ints& sums, Ints a, Ints b) {
+  sums += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
 // The usual AVX2 product widens after every multiply, which takes a second multiply. Here a whole chunk is
@@ -33,8 +38,9 @@ struct Tile {
     for (int64_t chunk = 0; chunk < chunks; ++chunk, x += kRows * kChunk, corrections += kRows) {
       __m256i narrow[Rows][kVectors];
       STAPES_UNROLL
-      for (int r = 0; r < Rows; ++r) narrow[r][0] = narrow[r][1] = _mm256_set1_epi32(load<int32_t>(corrections[r].lanes));
-      _Pragma("GCC unroll 4")
+      for (int r = 0; r < Rows; ++r)
+        narrow[r][0] = narrow[r][1] = _mm256_set1_epi32(load<int32_t>(corrections[r].lanes));
+      STAPES_UNROLL_BY(4)
       for (int column = 0; column < kChunk; column += 4, panel += 64) {
         prefetch_weights(panel);
         const __m256i left = load<__m256i>(panel), right = load<__m256i>(panel + 32);
@@ -42,10 +48,9 @@ struct Tile {
         for (int r = 0; r < Rows; ++r) {
           __m256i four = _mm256_set1_epi32(load<int32_t>(x + r * kChunk + column)), product;
           // Spelled out, because GCC regroups the intrinsics and then spills registers.
-          asm volatile(
-              "vpmaddubsw %2, %4, %3; vpmaddubsw %2, %5, %2; vpaddw %3, %0, %0; vpaddw %2, %1, %1"
-              : "+x"(narrow[r][0]), "+x"(narrow[r][1]), "+x"(four), "=&x"(product)
-              : "x"(left), "x"(right));
+          asm volatile("vpmaddubsw %2, %4, %3; vpmaddubsw %2, %5, %2; vpaddw %3, %0, %0; vpaddw %2, %1, %1"
+                       : "+x"(narrow[r][0]), "+x"(narrow[r][1]), "+x"(four), "=&x"(product)
+                       : "x"(left), "x"(right));
         }
       }
       STAPES_UNROLL
@@ -62,6 +67,6 @@ struct Tile {
 }  // namespace
 
 extern const Kernels avx2_kernels;
-constexpr Kernels avx2_kernels = make_kernels<Tile>("avx2");
+constexpr Kernels avx2_kernels = make_kernels<Tile>("avx2", attention_int16);
 
 }  // namespace stapes

@@ -3,6 +3,7 @@
 #define STAPES_LANES 16
 #define STAPES_REGISTERS 32
 #include "../kernels/all.h"
+#include "../kernels/attention_int16.h"
 
 namespace stapes {
 namespace {
@@ -13,12 +14,11 @@ Halves to_float16(Floats floats) { return (Halves)_mm512_cvtps_ph(floats, _MM_FR
 void store_int8(int8_t* to, Ints values) { store(to, _mm512_cvtepi32_epi8((__m512i)values)); }
 
 STAPES_INLINE void add_dot_products(Ints& sums, Ints unsigned_bytes, Ints signed_bytes) {
-#ifdef __AVX512VNNI__
-  // With the intrinsic, GCC 12 copies every running sum to another register and back.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
-#else
   sums = (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
-#endif
+}
+
+void add_pair_products(Ints& sums, Ints a, Ints b) {
+  sums = (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
 }
 
 // Tall rather than wide, so that a step takes only 128 bytes of weights from the second-level cache.
@@ -36,7 +36,7 @@ struct Tile {
       for (int v = 0; v < kVectors; ++v) running[r][v] = Ints{} + corrections[(chunks - 1) * kRows + r].total;
     }
     for (int64_t chunk = 0; chunk < chunks; ++chunk, x += kRows * kChunk) {
-      _Pragma("GCC unroll 2")
+      STAPES_UNROLL_BY(1)
       for (int column = 0; column < kChunk; column += 4, panel += 64 * kVectors) {
         Ints weights[kVectors];
         STAPES_UNROLL
@@ -63,6 +63,6 @@ struct Tile {
 }  // namespace
 
 extern const Kernels avx512_kernels;
-constexpr Kernels avx512_kernels = make_kernels<Tile>("avx512");
+constexpr Kernels avx512_kernels = make_kernels<Tile>("avx512", attention_int16);
 
 }  // namespace stapes

@@ -31,7 +31,8 @@ struct Tile {
     for (int v = 0; v < kVectors; ++v, panel += 16) {
       const int8x16_t weights = vld1q_s8(panel);
       STAPES_UNROLL
-      for (int r = 0; r < Rows; ++r) running[r][v] = vdotq_laneq_s32(running[r][v], weights, rows[r], Quarter);
+      for (int r = 0; r < Rows; ++r)
+        running[r][v] = vdotq_laneq_s32(running[r][v], weights, rows[r], Quarter);
     }
   }
 
@@ -40,7 +41,7 @@ struct Tile {
                                      Ints (&sums)[Rows][kVectors]) {
     int32x4_t running[Rows][kVectors] = {};
     for (int64_t chunk = 0; chunk < chunks; ++chunk, x += kRows * kChunk) {
-      _Pragma("GCC unroll 1")
+      STAPES_UNROLL_BY(1)
       for (int column = 0; column < kChunk; column += 16) {
         int8x16_t rows[Rows];
         STAPES_UNROLL

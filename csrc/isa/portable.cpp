@@ -44,7 +44,7 @@ struct Tile {
     std::memset(sums, 0, sizeof sums);
     for (int64_t chunk = 0; chunk < chunks; ++chunk, x += kRows * kChunk) {
       Shorts narrow[Rows] = {};
-      _Pragma("GCC unroll 1")
+      STAPES_UNROLL_BY(1)
       for (int column = 0; column < kChunk; column += 4, panel += 16) {
         const Shorts weights = load<Shorts>(panel);
         STAPES_UNROLL
@@ -53,7 +53,8 @@ struct Tile {
           narrow[r] += low_bytes(weights) * low_bytes(four) + (weights >> 8) * (four >> 8);
         }
       }
-      for (int r = 0; r < Rows; ++r) sums[r][0] += ((Ints)((Bits)narrow[r] << 16) >> 16) + ((Ints)narrow[r] >> 16);
+      for (int r = 0; r < Rows; ++r)
+        sums[r][0] += ((Ints)((Bits)narrow[r] << 16) >> 16) + ((Ints)narrow[r] >> 16);
     }
   }
 };

@@ -11,7 +11,7 @@ namespace stapes {
 namespace {
 
 template <class Tile>
-constexpr Kernels make_kernels(const char* name) {
+constexpr Kernels make_kernels(const char* name, Attention coarse_attention = attention<FloatHead>) {
   return {name,
           Tile::kVectors * kLanes,
           kFloatPanel,
@@ -21,7 +21,8 @@ constexpr Kernels make_kernels(const char* name) {
           quantize_matrix<true>,
           dequantize,
           float_linear,
-          attention,
+          attention<FloatHead>,
+          coarse_attention,
           write_cache,
           paged_attention};
 }

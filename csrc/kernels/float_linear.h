@@ -14,7 +14,7 @@ constexpr int kFloatRows = STAPES_REGISTERS / 4, kFloatVectors = 3, kFloatPanel 
 template <int Rows>
 STAPES_INLINE void accumulate_tile(const float* scalars, int64_t row_stride, int64_t step_stride,
                                    const float* panel, int64_t steps, Floats (&sums)[Rows][kFloatVectors]) {
-  _Pragma("GCC unroll 2")
+  STAPES_UNROLL_BY(2)
   for (int64_t i = 0; i < steps; ++i, scalars += step_stride, panel += kFloatPanel) {
     Floats vectors[kFloatVectors];
     STAPES_UNROLL
@@ -47,9 +47,8 @@ void float_linear(Input x, const float* packed, const Epilogue& epilogue, Output
   constexpr int64_t kTaskRows = 4 * kFloatRows;
   parallel_for(ceil_div(x.rows, kTaskRows), [&](int64_t task) {
     for (int64_t row = task * kTaskRows; row < at_most((task + 1) * kTaskRows, x.rows); row += kFloatRows)
-      with_count<kFloatRows>(x.rows - row, [&](auto rows) {
-        float_rows<decltype(rows)::value>(x, row, packed, epilogue, out);
-      });
+      with_count<kFloatRows>(
+          x.rows - row, [&](auto rows) { float_rows<decltype(rows)::value>(x, row, packed, epilogue, out); });
   });
 }
 

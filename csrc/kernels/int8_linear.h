@@ -40,14 +40,15 @@ void pack_int8(Matrix<const int8_t> weight, int8_t* packed) {
 
 // Scales one row's sums for columns `first` to `end` and finishes them. `sums` starts at `first`.
 __attribute__((noinline)) void finish_int8(const int32_t* sums, float row_scale, const float* weight_scales,
-                                           const Epilogue epilogue, const Output out, int64_t row, int64_t first,
-                                           int64_t end) {
+                                           const Epilogue epilogue, const Output out, int64_t row,
+                                           int64_t first, int64_t end) {
   const auto finish_vector = [&](int64_t column, int64_t count) __attribute__((always_inline)) {
     const Floats scales = load_some(weight_scales + column, count) * row_scale;
-    finish(to_floats(load_some<Ints>(sums + (column - first), count)) * scales, epilogue, out, row, column, count);
+    finish(to_floats(load_some<Ints>(sums + (column - first), count)) * scales, epilogue, out, row, column,
+           count);
   };
   int64_t column = first;
-  _Pragma("GCC unroll 2")
+  STAPES_UNROLL_BY(2)
   for (; column + kLanes <= end; column += kLanes) finish_vector(column, kLanes);
   if (column < end) finish_vector(column, end - column);
 }
@@ -72,13 +73,13 @@ struct TiledRows {
   void fill(const Input& x, const Prologue& prologue, int64_t row) const {
     const int64_t first = row / Tile::kRows * Tile::kRows * chunks + row % Tile::kRows;
     int32_t total = 0;
-    scales[row] = quantize_row<true>(
-        row_of(x, row), x.columns, prologue, values + first * kChunk, Tile::kRows * kChunk,
-        [&](int64_t chunk, int32_t one, int32_t other) {
-          if constexpr (Tile::kUnsignedWeights)
-            corrections[first + chunk * Tile::kRows] = {{int16_t(-128 * one), int16_t(-128 * other)},
-                                                        total -= 128 * (one + other)};
-        });
+    scales[row] = quantize_row<true>(row_of(x, row), x.columns, prologue, values + first * kChunk,
+                                     Tile::kRows * kChunk, [&](int64_t chunk, int32_t one, int32_t other) {
+                                       if constexpr (Tile::kUnsignedWeights)
+                                         corrections[first + chunk * Tile::kRows] = {
+                                             {int16_t(-128 * one), int16_t(-128 * other)},
+                                             total -= 128 * (one + other)};
+                                     });
   }
 };
 
@@ -123,14 +124,15 @@ void int8_linear(Input x, const Prologue& prologue, const int8_t* packed, const 
     const int64_t end_column = panels * (across + 1) / column_blocks * kPanel;
     const int64_t width = end_column - first_column;
     auto* sums = static_cast<int32_t*>(scratch(Lifetime::task, sizeof(int32_t) * Tile::kRows * width));
-    for (int64_t tile = tiled.tiles * down / row_blocks; tile < tiled.tiles * (down + 1) / row_blocks; ++tile) {
+    for (int64_t tile = tiled.tiles * down / row_blocks; tile < tiled.tiles * (down + 1) / row_blocks;
+         ++tile) {
       const int64_t row = tile * Tile::kRows;
       with_count<Tile::kRows>(x.rows - row, [&](auto rows) {
         multiply_panels<Tile, decltype(rows)::value>(tiled, row, packed, first_column, end_column, sums);
       });
       for (int64_t r = 0; r < at_most(x.rows - row, Tile::kRows); ++r)
-        finish_int8(sums + r * width, tiled.scales[row + r], weight_scales, epilogue, out, row + r, first_column,
-                    at_most(end_column, out.columns));
+        finish_int8(sums + r * width, tiled.scales[row + r], weight_scales, epilogue, out, row + r,
+                    first_column, at_most(end_column, out.columns));
     }
   });
 }

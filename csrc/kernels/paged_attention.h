@@ -32,9 +32,12 @@ struct BFloat16 {
 
 template <class Body>
 STAPES_INLINE void with_storage(Storage storage, const Body& body) {
-  if (storage == Storage::float32) body(Float32{});
-  else if (storage == Storage::float16) body(Float16{});
-  else body(BFloat16{});
+  if (storage == Storage::float32)
+    body(Float32{});
+  else if (storage == Storage::float16)
+    body(Float16{});
+  else
+    body(BFloat16{});
 }
 
 template <class Format>
@@ -44,7 +47,8 @@ struct HeadPages {
   int64_t head;
 
   Element* keys(int64_t page) const {
-    return static_cast<Element*>(cache.data) + page * cache.page_stride + head * cache.head_size * kPageTokens;
+    return static_cast<Element*>(cache.data) + page * cache.page_stride +
+           head * cache.head_size * kPageTokens;
   }
   Element* values(int64_t page) const { return keys(page) + cache.heads * cache.head_size * kPageTokens; }
 };
@@ -148,7 +152,8 @@ void attend_pages(const float* query, const HeadPages<Format>& pool, const int64
   const float share = 1 / sum_lanes(total)[0];
   int64_t d = 0;
   for (; d + 64 <= size; d += 64) average_values<64>(pool, pages, length, weights, share, d, out);
-  for (; d < size; d += kHeadMultiple) average_values<kHeadMultiple>(pool, pages, length, weights, share, d, out);
+  for (; d < size; d += kHeadMultiple)
+    average_values<kHeadMultiple>(pool, pages, length, weights, share, d, out);
 }
 
 void paged_attention(Input q, const PagedCache& cache, const PagedKeys& keys, Output out) {

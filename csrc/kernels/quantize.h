@@ -53,8 +53,10 @@ template <bool LimitPairs, bool Ragged>
 inline float rotate_row(const float* x, int64_t columns, const Prologue& prologue, float* rotated) {
   const int64_t padded = round_up(columns, kRotationBlock);
   const auto read = [&](const float* from, int64_t column) {
-    if constexpr (Ragged) return column < columns ? load_some(from + column, columns - column) : Floats{};
-    else return load(from + column);
+    if constexpr (Ragged)
+      return column < columns ? load_some(from + column, columns - column) : Floats{};
+    else
+      return load(from + column);
   };
 
   float mean = 0, gain = 1;

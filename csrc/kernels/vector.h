@@ -12,7 +12,9 @@
 #include "../parallel.h"
 
 #define STAPES_INLINE inline __attribute__((always_inline))
-#define STAPES_UNROLL _Pragma("GCC unroll 32")
+#define STAPES_PRAGMA(words) _Pragma(#words)
+#define STAPES_UNROLL_BY(count) STAPES_PRAGMA(GCC unroll count)
+#define STAPES_UNROLL STAPES_UNROLL_BY(32)
 
 namespace stapes {
 namespace {
@@ -100,22 +102,24 @@ STAPES_INLINE Vector swap_lanes(Vector x) {
 // Every lane gets the sum of the lanes that lie a multiple of Distance from it.
 template <int Distance = 1, class Vector>
 STAPES_INLINE Vector sum_lanes(Vector x) {
-  if constexpr (Distance < kLanes) return sum_lanes<2 * Distance>(x + swap_lanes<Distance>(x));
-  else return x;
+  if constexpr (Distance < kLanes)
+    return sum_lanes<2 * Distance>(x + swap_lanes<Distance>(x));
+  else
+    return x;
 }
 
 template <int Distance = 1>
 STAPES_INLINE float largest_lane(Floats x) {
-  if constexpr (Distance < kLanes) return largest_lane<2 * Distance>(larger(x, swap_lanes<Distance>(x)));
-  else return x[0];
+  if constexpr (Distance < kLanes)
+    return largest_lane<2 * Distance>(larger(x, swap_lanes<Distance>(x)));
+  else
+    return x[0];
 }
 
 // Adding this to a small float leaves the nearest integer in its low bits.
 constexpr float kRounder = 12582912.0f;
 
-STAPES_INLINE Ints round_to_ints(Floats x) {
-  return (Ints)((Bits)(x + kRounder) - (Bits)splat(kRounder));
-}
+STAPES_INLINE Ints round_to_ints(Floats x) { return (Ints)((Bits)(x + kRounder) - (Bits)splat(kRounder)); }
 
 template <int Terms>
 STAPES_INLINE Floats polynomial(Floats x, const float (&highest_first)[Terms]) {
@@ -133,15 +137,16 @@ STAPES_INLINE Floats power_of_two(Floats x) {
   x = larger(splat(-80.0f), x);
   const Floats rounded = x + (kRounder + 127.0f);
   const Floats fraction = x - (rounded - (kRounder + 127.0f));
-  return polynomial(fraction, {0.00132647423f, 0.00967151798f, 0.0555073376f, 0.24022242f, 0.693146978f, 1.0f}) *
+  return polynomial(fraction,
+                    {0.00132647423f, 0.00967151798f, 0.0555073376f, 0.24022242f, 0.693146978f, 1.0f}) *
          (Floats)((Bits)rounded << 23);
 }
 
 // x * Phi(x), within 1e-6. The polynomial is a minimax fit of log2 of the normal tail on [0, 6].
 STAPES_INLINE Floats gelu(Floats x) {
   const Floats distance = smaller(splat(6.0f), magnitude(x));
-  const Floats tail = power_of_two(polynomial(
-      distance, {-0.000476966195f, 0.00711324558f, -0.0519093278f, -0.459887683f, -1.15084639f, -1.00002658f}));
+  const Floats tail = power_of_two(polynomial(distance, {-0.000476966195f, 0.00711324558f, -0.0519093278f,
+                                                         -0.459887683f, -1.15084639f, -1.00002658f}));
   return multiply_add(-distance, tail, larger(Floats{}, x));
 }
 
@@ -152,8 +157,10 @@ struct Count {
 };
 template <int Most, class Body>
 STAPES_INLINE void with_count(int64_t n, const Body& body) {
-  if (n >= Most) body(Count<Most>{});
-  else if constexpr (Most > 1) with_count<Most - 1>(n, body);
+  if (n >= Most)
+    body(Count<Most>{});
+  else if constexpr (Most > 1)
+    with_count<Most - 1>(n, body);
 }
 
 }  // namespace

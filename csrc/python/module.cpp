@@ -26,9 +26,10 @@ Prologue read_prologue(const nb::tuple& parts, int64_t columns) {
 // `parts` is (bias or None, whether to apply GELU, residual or None).
 Epilogue read_epilogue(const nb::tuple& parts, const Output& out) {
   require(parts.size() == 3, "epilogue", "must have three parts");
-  return {optional_floats(parts[0], "bias", out.columns),
-          nb::cast<bool>(parts[1]) ? Activation::gelu : Activation::none,
-          parts[2].is_none() ? Input{} : Array(parts[2], "residual").matrix<const float>(out.rows, out.columns)};
+  return {
+      optional_floats(parts[0], "bias", out.columns),
+      nb::cast<bool>(parts[1]) ? Activation::gelu : Activation::none,
+      parts[2].is_none() ? Input{} : Array(parts[2], "residual").matrix<const float>(out.rows, out.columns)};
 }
 
 PagedCache read_cache(const Array& cache) {
@@ -45,7 +46,8 @@ PagedCache read_cache(const Array& cache) {
 
 const int64_t* indices_below(const Array& array, int64_t size, int64_t limit) {
   const int64_t* indices = array.vector<const int64_t>(size);
-  for (int64_t i = 0; i < array.shape[0]; ++i) array.check(indices[i] >= 0 && indices[i] < limit, "is out of range");
+  for (int64_t i = 0; i < array.shape[0]; ++i)
+    array.check(indices[i] >= 0 && indices[i] < limit, "is out of range");
   return indices;
 }
 
@@ -88,8 +90,8 @@ void quantize_rows(const Kernels& kernels, Object x, nb::tuple prologue, Object 
   kernels.quantize_rows(from, before, to, row_scales);
 }
 
-void dequantize(const Kernels& kernels, Object sums, Object row_scales, Object weight_scales, nb::tuple epilogue,
-                Object out) {
+void dequantize(const Kernels& kernels, Object sums, Object row_scales, Object weight_scales,
+                nb::tuple epilogue, Object out) {
   const auto from = Array(sums, "sums").matrix<const int32_t>();
   const Output to = Array(out, "out").matrix<float>(from.rows, from.columns);
   const float* per_row = Array(row_scales, "row scales").vector<const float>(to.rows);
@@ -110,7 +112,7 @@ void float_linear(const Kernels& kernels, Object x, Object packed, nb::tuple epi
 }
 
 void attention(const Kernels& kernels, Object q, Object k, Object v, Object offsets, Object key_bias,
-               int64_t head_size, Object out) {
+               int64_t head_size, bool coarse, Object out) {
   const Input queries = Array(q, "q").matrix<const float>();
   const int64_t rows = queries.rows, columns = queries.columns;
   require(head_size > 0 && head_size % kHeadMultiple == 0 && columns % head_size == 0, "head size",
@@ -124,7 +126,8 @@ void attention(const Kernels& kernels, Object q, Object k, Object v, Object offs
   bounds.check(starts[0] == 0 && starts[sequences] == rows, "must run from 0 to the number of rows");
   for (int64_t i = 0; i < sequences; ++i) bounds.check(starts[i] < starts[i + 1], "must rise");
   Unlocked unlocked;
-  kernels.attention(queries, keys, values, starts, sequences, bias, head_size, to);
+  (coarse ? kernels.coarse_attention : kernels.attention)(queries, keys, values, starts, sequences, bias,
+                                                          head_size, to);
 }
 
 void write_cache(const Kernels& kernels, Object k, Object v, Object slots, Object cache) {
@@ -149,8 +152,9 @@ void paged_attention(const Kernels& kernels, Object q, Object cache, Object page
                        Array(lengths, "lengths").vector<const int64_t>(queries.rows),
                        optional_floats(key_bias, "key bias", pool.shape[0] * kPageTokens)};
   for (int64_t row = 0; row < queries.rows; ++row)
-    require(keys.lengths[row] > 0 && keys.lengths[row] <= (table.shape[0] - keys.page_starts[row]) * kPageTokens,
-            "lengths", "is out of range");
+    require(
+        keys.lengths[row] > 0 && keys.lengths[row] <= (table.shape[0] - keys.page_starts[row]) * kPageTokens,
+        "lengths", "is out of range");
   Unlocked unlocked;
   kernels.paged_attention(queries, paged, keys, to);
 }
@@ -173,13 +177,14 @@ NB_MODULE(_native, module) {
       .def("quantize_rows", quantize_rows)
       .def("dequantize", dequantize)
       .def("float_linear", float_linear)
-      .def("attention", attention, arg, arg, arg, arg, optional, arg, arg)
+      .def("attention", attention, arg, arg, arg, arg, optional, arg, arg, arg)
       .def("write_cache", write_cache)
       .def("paged_attention", paged_attention, arg, arg, arg, arg, arg, optional, arg);
 
   module.def("supported_kernels", [] {
     nb::list found;
-    for (auto* next = supported_kernels(); *next; ++next) found.append(nb::cast(*next, nb::rv_policy::reference));
+    for (auto* next = supported_kernels(); *next; ++next)
+      found.append(nb::cast(*next, nb::rv_policy::reference));
     return found;
   });
   module.def("share_threads_with", share_threads_with);

@@ -36,7 +36,7 @@ def test_batch_threads_and_recomputation_change_nothing():
     clips = [RIVER, DOOR, KEYS, TRAIN]
     alone, _ = run(clips, max_num_seqs=1, threads=1)
     assert run(clips, threads=2) == (alone, 0)
-    crowded, preemptions = run(clips, threads=3, kv_cache_memory_bytes=33 * 393216)
+    crowded, preemptions = run(clips, threads=3, kv_cache_memory_bytes=36 * 393216)
     assert crowded == alone
     assert preemptions > 0
 

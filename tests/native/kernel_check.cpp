@@ -28,7 +28,9 @@ static void expect_near(const char* what, double found, double wanted, double to
   std::exit(1);
 }
 
-static int64_t round_up(int64_t size, int64_t multiple) { return (size + multiple - 1) / multiple * multiple; }
+static int64_t round_up(int64_t size, int64_t multiple) {
+  return (size + multiple - 1) / multiple * multiple;
+}
 static double gelu(double x) { return x * std::erfc(-x / std::sqrt(2.0)) / 2; }
 static int hadamard(int64_t i, int64_t j) { return __builtin_parityll(i & j & 127) ? -1 : 1; }
 
@@ -36,11 +38,13 @@ static int hadamard(int64_t i, int64_t j) { return __builtin_parityll(i & j & 12
 static Floats hostile_rows(int64_t rows, int64_t columns) {
   Floats x = random_floats(rows * columns);
   for (int64_t r = 0; r < std::min<int64_t>(rows, 4); ++r)
-    for (int64_t c = 0; c < columns; ++c) x[r * columns + c] = (r % 2 ? -1 : 1) * (r < 2 ? c % 128 == 0 : c % 2 == 0);
+    for (int64_t c = 0; c < columns; ++c)
+      x[r * columns + c] = (r % 2 ? -1 : 1) * (r < 2 ? c % 128 == 0 : c % 2 == 0);
   return x;
 }
 
-static void check_linear(const Kernels& kernels, int64_t rows, int64_t inputs, int64_t outputs, bool normalize) {
+static void check_linear(const Kernels& kernels, int64_t rows, int64_t inputs, int64_t outputs,
+                         bool normalize) {
   const int64_t padded = round_up(inputs, kRotationBlock);
   const Floats x = hostile_rows(rows, inputs), weight = hostile_rows(outputs, inputs), ones(inputs, 1);
   const Floats bias = random_floats(outputs), residual = random_floats(rows * outputs);
@@ -50,17 +54,20 @@ static void check_linear(const Kernels& kernels, int64_t rows, int64_t inputs, i
 
   std::vector<int8_t> values(rows * padded), plain(outputs * padded);
   std::vector<int8_t> packed(round_up(outputs, kernels.int8_panel) * padded);
-  Floats row_scales(rows), scales(outputs), fused(rows * outputs), apart(rows * outputs), floats(rows * outputs);
+  Floats row_scales(rows), scales(outputs), fused(rows * outputs), apart(rows * outputs),
+      floats(rows * outputs);
   kernels.quantize_rows(input, prologue, {values.data(), rows, padded, padded}, row_scales.data());
-  kernels.quantize_weight({weight.data(), outputs, inputs, inputs}, ones.data(), {plain.data(), outputs, padded, padded},
-                          scales.data());
+  kernels.quantize_weight({weight.data(), outputs, inputs, inputs}, ones.data(),
+                          {plain.data(), outputs, padded, padded}, scales.data());
   kernels.pack_int8({plain.data(), outputs, padded, padded}, packed.data());
-  kernels.int8_linear(input, prologue, packed.data(), scales.data(), epilogue, {fused.data(), rows, outputs, outputs});
+  kernels.int8_linear(input, prologue, packed.data(), scales.data(), epilogue,
+                      {fused.data(), rows, outputs, outputs});
 
   const int64_t panel = kernels.float_panel;
   Floats panels(round_up(outputs, panel) * inputs);
   for (int64_t o = 0; o < outputs; ++o)
-    for (int64_t c = 0; c < inputs; ++c) panels[(o / panel * inputs + c) * panel + o % panel] = weight[o * inputs + c];
+    for (int64_t c = 0; c < inputs; ++c)
+      panels[(o / panel * inputs + c) * panel + o % panel] = weight[o * inputs + c];
   kernels.float_linear(input, panels.data(), epilogue, {floats.data(), rows, outputs, outputs});
 
   std::vector<int32_t> sums(rows * outputs);
@@ -81,7 +88,8 @@ static void check_linear(const Kernels& kernels, int64_t rows, int64_t inputs, i
       for (int64_t c = 0; c < inputs; ++c) product += double(row[c]) * weight[o * inputs + c];
       for (int64_t c = 0; c < padded; ++c) sums[at] += values[r * padded + c] * plain[o * padded + c];
       const double rounded = double(sums[at]) * row_scales[r] * scales[o];
-      if (!normalize) expect_near("quantize_weight", rounded, product, 0.02 * std::abs(product) + 0.1 * std::sqrt(padded));
+      if (!normalize)
+        expect_near("quantize_weight", rounded, product, 0.02 * std::abs(product) + 0.1 * std::sqrt(padded));
       expect_near("int8_linear", fused[at], gelu(rounded + bias[o]) + residual[at], 1e-3);
       expect_near("float_linear", floats[at], gelu(product + bias[o]) + residual[at], 1e-3);
     }
@@ -114,8 +122,12 @@ static void check_attention(const Kernels& kernels, int64_t length, int64_t head
   const int64_t offsets[] = {0, length};
   kernels.attention(rows(q), rows(k), rows(v), offsets, 1, bias.data(), size, out);
   for (int64_t i = 0; i < count; ++i) expect_near("attention", found[i], wanted[i], 1e-4);
+  std::fill(found.begin(), found.end(), NAN);
+  kernels.coarse_attention(rows(q), rows(k), rows(v), offsets, 1, bias.data(), size, out);
+  for (int64_t i = 0; i < count; ++i) expect_near("coarse_attention", found[i], wanted[i], 3e-3);
 
-  const int64_t page_count = round_up(length, kPageTokens) / kPageTokens, page_stride = 2 * width * kPageTokens;
+  const int64_t page_count = round_up(length, kPageTokens) / kPageTokens,
+                page_stride = 2 * width * kPageTokens;
   std::vector<int64_t> pages, slots, starts(length, 0), lengths(length, length);
   Floats paged_bias(page_count * kPageTokens, NAN);
   for (int64_t p = page_count; p-- > 0;) pages.push_back(p);
@@ -129,7 +141,8 @@ static void check_attention(const Kernels& kernels, int64_t length, int64_t head
     const PagedCache cache{pool.data(), storage, page_stride, heads, size};
     kernels.write_cache(rows(k), rows(v), slots.data(), cache);
     std::fill(found.begin(), found.end(), NAN);
-    kernels.paged_attention(rows(q), cache, {pages.data(), starts.data(), lengths.data(), paged_bias.data()}, out);
+    kernels.paged_attention(rows(q), cache, {pages.data(), starts.data(), lengths.data(), paged_bias.data()},
+                            out);
     for (int64_t i = 0; i < count; ++i) expect_near("paged_attention", found[i], wanted[i], tolerance);
   }
 }
@@ -146,7 +159,8 @@ const Kernels* const* supported_kernels() {
 
 int main() {
   for (auto* kernels = supported_kernels(); *kernels; ++kernels) {
-    for (int64_t rows = 1; rows <= 13; ++rows) check_linear(**kernels, rows, 128 + 73 * (rows % 2), 9 * rows, rows % 3);
+    for (int64_t rows = 1; rows <= 13; ++rows)
+      check_linear(**kernels, rows, 128 + 73 * (rows % 2), 9 * rows, rows % 3);
     check_linear(**kernels, 205, 256, 70, false);
     check_linear(**kernels, 7, 1280, 330, false);
     for (int64_t length : {1, 17, 64, 131}) check_attention(**kernels, length, 2, 64);

@@ -34,6 +34,42 @@ def test_packed_attention_matches_its_twin(ops, lengths, heads, size, biased):
     torch.testing.assert_close(ops.attention(*arguments), PLAIN.attention(*arguments), atol=5e-5, rtol=1e-4)
 
 
+@pytest.fixture
+def coarse(kernels):
+    return CpuBackend(Precision(torch.float16, int8=True), kernels)
+
+
+@pytest.mark.parametrize("lengths", [[1], [3, 64, 65], [517]])
+@pytest.mark.parametrize("size", [16, 64, 128, 144])
+def test_coarse_attention_has_the_error_of_float16(coarse, lengths, size):
+    q, k, v = torch.randn(sum(lengths), 6 * size).chunk(3, 1)
+    rest = (torch.tensor([0, *accumulate(lengths)]), 3 * torch.rand(len(q)), size)
+    wanted = PLAIN.attention(q, k, v, *rest)
+    in_float16 = PLAIN.attention(*(x.half().float() for x in (q, k, v)), *rest)
+    assert (coarse.attention(q, k, v, *rest) - wanted).norm() < 2 * (in_float16 - wanted).norm()
+
+
+def test_coarse_attention_at_the_extremes(coarse):
+    ones, offsets = torch.ones(1500, 128), torch.tensor([0, 1500])
+    for q, v in [(ones, ones), (-1e4 * ones, -ones), (0 * ones, 0 * ones)]:
+        torch.testing.assert_close(coarse.attention(q, q, v, offsets, None, 128), v)
+    # One key takes nearly all the weight, and the 1499 others together still count.
+    sink, v = torch.zeros(1500), ones.clone()
+    sink[0], v[0] = 10, 0
+    wanted = PLAIN.attention(ones, ones, v, offsets, sink, 128)
+    torch.testing.assert_close(coarse.attention(ones, ones, v, offsets, sink, 128), wanted, atol=0, rtol=0.05)
+
+
+@pytest.mark.parametrize("precision", ["ops", "coarse"])
+@pytest.mark.parametrize("operand", range(3))
+def test_nan_shows_in_its_own_sequence_only(request, kernels, precision, operand):
+    qkv = torch.randn(3, 40, 64)
+    qkv[operand, 5, 9] = torch.nan
+    found = request.getfixturevalue(precision).attention(*qkv, torch.tensor([0, 21, 40]), None, 64)
+    assert found[5].isnan().any()
+    assert found[21:].isfinite().all()
+
+
 def test_a_key_with_bias_log_w_counts_as_w_copies(ops):
     q, k, v = torch.randn(3, 5, 64)
     copies = torch.tensor([1, 1, 7, 1, 30])
@@ -50,7 +86,9 @@ def test_huge_scores_do_not_overflow(ops):
     torch.testing.assert_close(ops.attention(*arguments), PLAIN.attention(*arguments), atol=2e-2, rtol=0)
 
 
-def test_a_sequence_has_the_same_bits_alone_and_packed(ops):
+@pytest.mark.parametrize("precision", ["ops", "coarse"])
+def test_a_sequence_has_the_same_bits_alone_and_packed(request, kernels, precision):
+    ops = request.getfixturevalue(precision)
     q, k, v = torch.randn(3, 300, 128)
     packed = ops.attention(q, k, v, torch.tensor([0, 101, 300]), None, 64)
     torch.set_num_threads(3)

@@ -36,6 +36,7 @@ class Kernels:
         offsets: Tensor,
         key_bias: Tensor | None,
         head_size: int,
+        coarse: bool,
         out: Tensor,
         /,
     ) -> None: ...

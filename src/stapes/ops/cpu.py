@@ -35,7 +35,8 @@ class CpuBackend(ReferenceBackend):
         self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_bias: Tensor | None, head_size: int
     ) -> Tensor:
         out = q.new_empty(q.shape)
-        self._kernels.attention(q, k, v, offsets, key_bias, head_size, out)
+        coarse = self.precision.int8 or self.precision.dtype != torch.float32
+        self._kernels.attention(q, k, v, offsets, key_bias, head_size, coarse, out)
         return out
 
     def write_cache(self, k: Tensor, v: Tensor, slots: Tensor, cache: PagedCache, layer: int) -> None:

@@ -12,6 +12,7 @@ typedef VECTOR(_Float16, 32) __m256i;
 typedef VECTOR(int8_t, 16) __m128i;
 typedef VECTOR(uint8_t, 64) UnsignedBytes;
 typedef VECTOR(int8_t, 64) SignedBytes;
+typedef VECTOR(int16_t, 64) Shorts;
 #define _MM_FROUND_TO_NEAREST_INT 0
 #define EMULATED static __attribute__((noinline))
 
@@ -24,5 +25,9 @@ EMULATED __m256i _mm512_cvtps_ph(__m512 floats, int) { return __builtin_convertv
 EMULATED __m128i _mm512_cvtepi32_epi8(__m512i ints) { return __builtin_convertvector(ints, __m128i); }
 EMULATED __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
   for (int i = 0; i < 64; ++i) sums[i / 4] += ((UnsignedBytes)a)[i] * ((SignedBytes)b)[i];
+  return sums;
+}
+EMULATED __m512i _mm512_dpwssd_epi32(__m512i sums, __m512i a, __m512i b) {
+  for (int i = 0; i < 32; ++i) sums[i / 2] += ((Shorts)a)[i] * ((Shorts)b)[i];
   return sums;
 }
