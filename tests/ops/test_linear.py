@@ -114,10 +114,11 @@ def test_zeros_give_the_bias(kernels):
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(40, 201, 40), (1100, 256, 72)])
 def test_onednn_gives_the_same_bits(kernels, rows, inputs, outputs):
-    layer = NativeInt8Linear(kernels, random_weights(inputs, outputs, gelu=True), Arena(), Rigged())
+    weights = random_weights(inputs, outputs, gelu=True)
+    layer = NativeInt8Linear(kernels, weights, Arena(), Rigged())
     x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
     assert layer.uses_onednn
-    assert torch.equal(layer(x, residual), layer.with_kernels(x, residual))
+    assert torch.equal(layer(x, residual), NativeInt8Linear(kernels, weights, Arena())(x, residual))
 
 
 @pytest.mark.parametrize(

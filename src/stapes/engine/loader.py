@@ -22,6 +22,7 @@ from stapes.models.prompt import Audio, Tokens
 from stapes.models.registry import open_family
 from stapes.ops.backend import Backend, Precision
 from stapes.ops.cache import PagedCache
+from stapes.ops.memory import settle_heap
 from stapes.ops.pages import pages_for
 from stapes.ops.select import make_backend, native_kernels
 from stapes.settings import EngineSettings
@@ -50,6 +51,7 @@ def load_engine(settings: EngineSettings) -> tuple[Engine, Ready]:
     runner = Runner(model, PagedCache(model.cache_shape, pages, ops.precision.dtype))
     limits = Limits(pages, settings.max_num_seqs, max(512, settings.max_num_seqs), 128 * threads)
     engine = Engine(family.spec, runner.run, limits, max_length)
+    settle_heap()
     _warm_up(engine, family.spec)
 
     ready = Ready(ops.name, ops.isa, str(ops.precision), fold, threads, max_length, settings.max_num_seqs)
@@ -120,7 +122,7 @@ def _pool_pages(
     longest = pages_for(cross_rows) + pages_for(max_length)
     if settings.kv_cache_memory_bytes is None:
         # Beyond a few full windows per core, a larger batch no longer decodes faster.
-        wanted = longest * min(settings.max_num_seqs, 3 * max(threads, 2))
+        wanted = longest * min(settings.max_num_seqs, 2 * max(threads, 2) + 1)
         return max(longest, min(wanted, memory_limit() // 4 // page_bytes))
     if not longest * page_bytes <= settings.kv_cache_memory_bytes <= memory_limit():
         raise StartupError(

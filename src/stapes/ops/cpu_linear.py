@@ -48,27 +48,30 @@ class NativeInt8Linear:
         self._scales = torch.empty(self._outputs, dtype=torch.float32)
         kernels.quantize_weight(weights.weight.float(), factors.weight_scale, self._plain, self._scales)
         panel_rows = self._outputs + -self._outputs % kernels.int8_panel
-        self._packed = arena.take(panel_rows * self._plain.shape[1])
+        self._packed = torch.empty(panel_rows * self._plain.shape[1], dtype=torch.int8)
         kernels.pack_int8(self._plain, self._packed)
 
         self.uses_onednn = (
             race is not None
             and weights.many_rows
-            and race.won_by_onednn(self.with_onednn, self.with_kernels, self._outputs, inputs)
+            and race.won_by_onednn(self._with_onednn, self._with_kernels, self._outputs, inputs)
         )
-        if not self.uses_onednn:
+        if self.uses_onednn:
+            del self._packed
+        else:
             del self._plain
+            self._packed = arena.take(len(self._packed)).copy_(self._packed)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.with_onednn(x, residual) if self.uses_onednn else self.with_kernels(x, residual)
+        return self._with_onednn(x, residual) if self.uses_onednn else self._with_kernels(x, residual)
 
-    def with_kernels(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def _with_kernels(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         out = x.new_empty(x.shape[0], self._outputs)
         epilogue = (self._bias, self._gelu, residual)
         self._kernels.int8_linear(x, self._prologue, self._packed, self._scales, epilogue, out)
         return out
 
-    def with_onednn(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def _with_onednn(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         values = torch.empty(len(x), self._plain.shape[1], dtype=torch.int8)
         scales, out = x.new_empty(len(x)), x.new_empty(len(x), self._outputs)
         self._kernels.quantize_rows(x, self._prologue, values, scales)
@@ -90,8 +93,8 @@ class OneDnnRace:
     def won_by_onednn(self, onednn: Linear, kernels: Linear, outputs: int, inputs: int) -> bool:
         if (outputs, inputs) not in self._results:
             x = torch.randn(_ONEDNN_ROWS, inputs, generator=torch.Generator().manual_seed(0))
-            # Some of oneDNN's paths saturate. It must also win clearly, since it keeps a second copy of
-            # the weights and compiles for every new row count.
+            # Some of oneDNN's paths saturate. It must also win clearly, since it compiles anew for each
+            # row count.
             exact = torch.equal(onednn(x), kernels(x))
             times = [(_seconds(onednn, x), _seconds(kernels, x)) for _ in range(4)]
             theirs, ours = map(min, zip(*times, strict=True))

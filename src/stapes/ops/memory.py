@@ -1,5 +1,6 @@
-"""Memory for weights and the cache, which every decoding step reads from end to end."""
+"""Where weights, the cache and activations live."""
 
+import ctypes
 import mmap
 from contextlib import suppress
 
@@ -15,6 +16,19 @@ def reserve_bytes(size: int) -> Tensor:
     with suppress(AttributeError, OSError):
         region.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(region, dtype=torch.int8)
+
+
+def settle_heap() -> None:
+    """After loading: return its leftovers to the system, and from now on keep freed activations for reuse.
+
+    By default glibc unmaps them after each layer, and the next layer pays to fault them in again.
+    """
+    trim_threshold, mmap_threshold = -1, -3
+    with suppress(AttributeError, OSError):  # Another C library.
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(trim_threshold, 128 << 20)
 
 
 class Arena:
