@@ -24,7 +24,7 @@ _LAYOUTS = (
 
 class Checkpoint(Protocol):
     def get(self, name: str, *shape: int) -> Tensor:
-        """The named tensor, which must have this shape."""
+        """The named tensor, which must have this shape. A matrix may map its file: copy it to keep it."""
 
 
 class StoredCheckpoint:
@@ -54,7 +54,7 @@ class StoredCheckpoint:
             )
         if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise StartupError(f"{self._model}: {name} is {tensor.dtype}; give the unquantised checkpoint")
-        return tensor
+        return tensor.clone() if tensor.ndim == 1 else tensor
 
     def fingerprint(self) -> str:
         """Identifies the weights by 64 values from every tensor, which training cannot leave alone."""

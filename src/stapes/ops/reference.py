@@ -22,7 +22,7 @@ def _finish(product: Tensor, gelu: bool, residual: Tensor | None) -> Tensor:
 class FloatLinear:
     def __init__(self, weights: LinearWeights, dtype: torch.dtype) -> None:
         arithmetic = dtype if multiplies_natively(dtype) else torch.float32
-        self._weight = weights.weight.to(dtype).to(arithmetic)
+        self._weight = weights.weight.to(dtype).to(arithmetic, copy=True)
         self._bias = None if weights.bias is None else weights.bias.to(dtype).to(arithmetic)
         self._gelu = weights.gelu
         norm = weights.norm
@@ -80,7 +80,7 @@ class ReferenceBackend:
         return Int8Linear(weights) if self.precision.int8 else FloatLinear(weights, self.precision.dtype)
 
     def embedding(self, load: Callable[[], Tensor]) -> Callable[[Tensor], Tensor]:
-        table = load().to(self.precision.dtype)
+        table = load().to(self.precision.dtype, copy=True)
         return lambda indices: table.index_select(0, indices).float()
 
     def attention(
