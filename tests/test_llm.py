@@ -28,6 +28,9 @@ def test_every_kind_of_input(tiny):
         ("absent.wav", {}, "^absent.wav: "),
         (np.zeros(0), {}, "empty"),
         (np.array([0, np.nan]), {}, "finite|NaN"),
+        (("a.wav", "b.wav"), {}, "or a list of those"),
+        (DOOR.path, {"prompt": "caf\udce9"}, "valid Unicode"),
+        ("a\0.wav", {}, "null"),
         (7, {}, "must be a path, bytes"),
         (DOOR.path, {"langauge": "en"}, "unknown option 'langauge'"),
         (DOOR.path, {"task": "summarise"}, "task must be"),
@@ -41,9 +44,9 @@ def test_bad_input_names_its_cause(tiny, audio, options, complaint):
 @pytest.mark.parametrize(
     ("settings", "complaint"),
     [
-        ({"dtype": "int4"}, "'int4' - at `dtype`"),
+        ({"dtype": "int4"}, "dtype must be one of auto, .* not 'int4'"),
         ({"max_num_seqs": 0}, "max_num_seqs"),
-        ({"flod": "on"}, "unknown field `flod`"),
+        ({"flod": "on"}, "unknown setting 'flod'"),
         ({"kv_cache_memory_bytes": 1}, "holds one sequence"),
     ],
 )
@@ -55,7 +58,7 @@ def test_bad_settings_name_their_cause(settings, complaint):
 def test_each_result_comes_in_order_with_errors_in_place(tiny):
     heard = []
     results = list(
-        tiny.transcribe_each([long_speech(3), b"", DOOR.path], on_progress=lambda s, _: heard.append(s))
+        tiny.transcribe_each([long_speech(3), b"", DOOR.path], _on_progress=lambda s, _: heard.append(s))
     )
     assert [type(result) for result in results] == [Transcript, InvalidRequestError, Transcript]
     assert sum(heard) == pytest.approx(results[0].duration + results[2].duration)
@@ -66,6 +69,28 @@ def test_a_prompt_guides_the_style(tiny):
         KEYS.path, prompt="it was raining and i wrote everything in lower case with no stops so"
     )
     assert guided.text.startswith("she left her keys")
+
+
+def test_numbers_of_any_integer_type(tiny):
+    assert [len(tiny.transcribe(DOOR.path, max_completion_tokens=n).tokens) for n in (True, np.int64(3))] == [
+        1,
+        3,
+    ]
+
+
+def test_a_forked_child_gets_an_error_instead_of_a_hang(tiny, monkeypatch):
+    monkeypatch.setattr("os.getpid", lambda: -1)
+    with pytest.raises(EngineError, match="fork"):
+        tiny.transcribe(DOOR.path)
+
+
+def test_the_hosts_default_dtype_does_not_matter():
+    torch.set_default_dtype(torch.float64)
+    try:
+        with LLM("openai/whisper-tiny") as llm:
+            assert llm.transcribe(DOOR.path).text == DOOR.text
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_from_threads_and_from_inside_an_event_loop(tiny):
@@ -88,7 +113,7 @@ def test_closing_fails_running_work_and_ends_the_engine():
     with ThreadPoolExecutor(1) as pool:
         with LLM("openai/whisper-tiny") as llm:
             running = pool.submit(
-                list, llm.transcribe_each([long_speech(40)], on_progress=lambda *_: started.set())
+                list, llm.transcribe_each([long_speech(40)], _on_progress=lambda *_: started.set())
             )
             assert started.wait(120)
         assert [type(result) for result in running.result(60)] == [EngineError]

@@ -5,8 +5,8 @@ python tools/measure_verdicts.py openai/whisper-tiny openai/whisper-base openai/
 
 import json
 import sys
+from dataclasses import asdict
 
-import msgspec
 import torch
 
 from stapes.engine import selfcheck, verdicts
@@ -25,7 +25,7 @@ def main(models: list[str]) -> None:
         quantised = family.build(checkpoint, make_backend(Precision(torch.float16, int8=True)))
         # A clock that stands still, so that every clip is used on any machine.
         found = selfcheck.measure(family, checkpoint, quantised, clock=lambda: 0.0)
-        rounded = {setting: round(value, 5) for setting, value in msgspec.structs.asdict(found).items()}
+        rounded = {setting: round(value, 5) for setting, value in asdict(found).items()}
         results[verdicts.verdict_key(checkpoint.fingerprint())] = {"model": name, **rounded}
         print(name, rounded)
     verdicts.SHIPPED.write_text(json.dumps(results, indent=2) + "\n")

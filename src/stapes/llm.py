@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterable
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from functools import partial
+from numbers import Real
 from typing import Any, BinaryIO, Self, overload
 
 from numpy.typing import NDArray
@@ -43,12 +44,15 @@ class LLM:
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, name="stapes-requests", daemon=True)
         thread.start()
-        self._close = weakref.finalize(self, _shut_down, self._loop, thread, engine)
+        self._process = os.getpid()
+        shut_down = partial(_shut_down, self._process, self._loop, thread, engine)
+        self._close = weakref.finalize(self, shut_down)
         try:
             self._transcriber = Transcriber(engine, family)
             asyncio.run_coroutine_threadsafe(engine.start(), self._loop).result()
-        except Exception:
-            self.close()
+        except BaseException as error:
+            self._close.detach()
+            shut_down(wait=isinstance(error, Exception))  # Ctrl-C should not have to wait for a download.
             raise
 
     @overload
@@ -77,14 +81,17 @@ class LLM:
         return transcripts if isinstance(audio, list) else transcripts[0]
 
     def transcribe_each(
-        self, audio: Iterable[AudioInput], *, on_progress: OnProgress | None = None, **options: Any
+        self, audio: Iterable[AudioInput], *, _on_progress: OnProgress | None = None, **options: Any
     ) -> Generator[Transcript | StapesError]:
-        """Yield each recording's transcript in order, or its error, while later ones are being worked on.
-
-        `on_progress(seconds, duration)` is called from another thread as each window is finished.
-        """
+        """Yield each recording's transcript in order, or its error, while later ones are being worked on."""
         if not self._close.alive:
             raise EngineError("this LLM has been closed")
+        if os.getpid() != self._process:
+            raise EngineError("an LLM does not survive a fork; make a new one in a spawned process")
+        if isinstance(audio, str | bytes):
+            raise InvalidRequestError(
+                "transcribe_each takes several recordings; use transcribe for one", "file"
+            )
         chosen = make_options(**options)
         self._transcriber.check(chosen)
         running: deque[Future[Transcript | StapesError]] = deque()
@@ -92,7 +99,7 @@ class LLM:
             for source in audio:
                 running.append(
                     asyncio.run_coroutine_threadsafe(
-                        self._transcribe(source, chosen, on_progress), self._loop
+                        self._transcribe(source, chosen, _on_progress), self._loop
                     )
                 )
                 while running and (
@@ -131,7 +138,7 @@ class LLM:
 
 
 def _read(source: Any) -> Recording:
-    if isinstance(source, tuple) and len(source) == 2:
+    if isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], Real):
         return from_array(*source)
     if hasattr(source, "__array__") and getattr(source, "ndim", 1) > 0:
         return from_array(source)
@@ -140,12 +147,22 @@ def _read(source: Any) -> Recording:
     if isinstance(source, str | os.PathLike | bytes) or hasattr(source, "read"):
         return decode(source)
     raise InvalidRequestError(
-        f"audio must be a path, bytes, a binary file, an array or (array, rate), not {type(source).__name__}",
+        f"audio must be a path, bytes, a binary file, an array, (array, rate) or a list of those, "
+        f"not {type(source).__name__}",
         param="file",
     )
 
 
-def _shut_down(loop: asyncio.AbstractEventLoop, thread: threading.Thread, engine: EngineClient) -> None:
+def _shut_down(
+    process: int,
+    loop: asyncio.AbstractEventLoop,
+    thread: threading.Thread,
+    engine: EngineClient,
+    wait: bool = True,
+) -> None:
+    if os.getpid() != process:
+        return
+
     async def finish() -> None:
         await engine.close()
         others = asyncio.all_tasks() - {asyncio.current_task()}
@@ -154,7 +171,7 @@ def _shut_down(loop: asyncio.AbstractEventLoop, thread: threading.Thread, engine
 
     asyncio.run_coroutine_threadsafe(finish(), loop)
     # The garbage collector may call this from one of our own threads, which must not wait for itself.
-    if not threading.current_thread().name.startswith("stapes-"):
+    if wait and not threading.current_thread().name.startswith("stapes-"):
         thread.join()
         loop.close()
         engine.host.wait()

@@ -1,12 +1,14 @@
+import signal
 import subprocess
 import sys
 
 from tests.spoken import DOOR, KEYS
 
+COMMAND = [sys.executable, "-m", "stapes", "transcribe", "--model", "openai/whisper-tiny"]
+
 
 def transcribe(*arguments, input=b""):
-    command = [sys.executable, "-m", "stapes", "transcribe", "--model", "openai/whisper-tiny", *arguments]
-    run = subprocess.run(command, input=input, capture_output=True, timeout=300)
+    run = subprocess.run([*COMMAND, *arguments], input=input, capture_output=True, timeout=300)
     return run.returncode, run.stdout.decode(), run.stderr.decode()
 
 
@@ -24,6 +26,15 @@ def test_a_bad_file_gets_one_line_and_the_others_go_on(tmp_path):
     complaints = [line.split(": ")[1] for line in errors.splitlines() if line.startswith("stapes: ")]
     assert complaints == [str(tmp_path / "empty.wav"), str(tmp_path / "[absent].mp3")]
     assert "Traceback" not in errors
+
+
+def test_ctrl_c_ends_it_while_standard_input_is_still_open():
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([*COMMAND, DOOR.path, "-"], **pipes) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+        assert b"Traceback" not in process.stderr.read()
 
 
 def test_an_unknown_language_is_one_line():

@@ -30,7 +30,7 @@ def start(tmp_path, monkeypatch):
 
     def start(**settings):
         _, ready = load_engine(make_settings(model=str(tmp_path / "model"), **settings))
-        return ready.precision.split()[0], ready.fold
+        return "int8" if ready.quantization == "int8" else ready.dtype, ready.fold
 
     start.checks, start.finds = 0, Divergences(0, 0, 0)
     monkeypatch.setattr(selfcheck, "measure", measure)

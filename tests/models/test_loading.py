@@ -1,5 +1,7 @@
 import json
+from contextlib import nullcontext
 
+import httpx
 import huggingface_hub
 import pytest
 import torch
@@ -34,7 +36,7 @@ def test_a_cached_model_starts_without_asking_the_hub(tiny, offline):
 @pytest.mark.parametrize(
     ("name", "complaint"),
     [
-        ("nobody/nothing", r"config.json could not be downloaded \(no network\)"),
+        ("nobody/nothing", r"config.json of nobody/nothing could not be downloaded: no network"),
         ("./nowhere", "is not a folder"),
         ("a b/c/d", "neither a folder nor a valid name"),
     ],
@@ -42,6 +44,18 @@ def test_a_cached_model_starts_without_asking_the_hub(tiny, offline):
 def test_a_model_that_is_not_there(offline, name, complaint):
     with pytest.raises(StartupError, match=complaint):
         LLM(name)
+
+
+@pytest.mark.parametrize(("status", "moves_on"), [(404, True), (503, False)])
+def test_only_an_absent_file_leads_to_the_next_layout(monkeypatch, status, moves_on):
+    def download(repo, name, revision):
+        if name == "first":
+            httpx.Response(status, request=httpx.Request("GET", "http://localhost")).raise_for_status()
+        return name
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with nullcontext() if moves_on else pytest.raises(StartupError, match=r"first of a/b .*503"):
+        assert ModelFiles("a/b").require("first", "second").name == "second"
 
 
 def edit_config(**changes):

@@ -111,6 +111,13 @@ def test_an_english_only_model(tmp_path):
     assert (found.language, found.prompt_tokens) == ("en", 2)
 
 
+def test_translating_with_a_pruned_decoder_carries_a_warning(tmp_path):
+    save_random_whisper(tmp_path, **SHAPES["distilled"])
+    with LLM(tmp_path, dtype="float32", fold="off") as llm:
+        result = llm.transcribe(DOOR.path, task="translate", max_completion_tokens=1)
+    assert "not trained to translate" in result.warnings[0]
+
+
 @pytest.mark.parametrize("bins", [80, 128])
 @pytest.mark.parametrize("length", [1, 159, 16000, 479300, 479999, 480000])
 def test_features_match_transformers(bins, length):

@@ -81,7 +81,7 @@ def test_a_killed_engine_is_replaced_and_a_stream_goes_on(server):
 
 
 def test_flags_reach_the_engine_and_sigterm_lets_requests_finish(tmp_path):
-    flags = "--dtype bf16 --quantization int8 --fold off --max-model-len 0.2k --max-num-seqs 3"
+    flags = "--dtype bf16 --quantization int8 --fold off --max-model-len 0.2k --max_num_seqs=3"
     with (
         serving(
             tmp_path, *flags.split(), "--model", "openai/whisper-tiny", "--served-model-name", "ear"
@@ -89,8 +89,8 @@ def test_flags_reach_the_engine_and_sigterm_lets_requests_finish(tmp_path):
         ThreadPoolExecutor() as pool,
     ):
         version = server.http.get("/version").json()
-        found = [version[key] for key in ("precision", "fold", "max_model_len", "max_num_seqs")]
-        assert found == ["int8 with a bfloat16 cache", False, 200, 3]
+        found = [version[key] for key in ("quantization", "dtype", "fold", "max_model_len", "max_num_seqs")]
+        assert found == ["int8", "bfloat16", False, 200, 3]
 
         children, start = server.process.children(), cpu_seconds(server.engine())
         reply = pool.submit(server.audio.transcriptions.create, model="ear", file=wav_bytes(long_speech(6)))

@@ -86,7 +86,11 @@ def test_sampling_fields_take_effect(server):
     assert (
         text(temperature="2", seed="1") == text(temperature="2", seed="1") != text(temperature="2", seed="2")
     )
-    assert text(temperature="2", top_k="1") == text(n="1", use_beam_search="false", prompt="") == text()
+    assert (
+        text(temperature="2", top_k="1")
+        == text(n="1", chunking_strategy="auto", language="EN-us", use_beam_search="false", prompt="")
+        == text()
+    )
     assert text(repetition_penalty="50") != text()
 
 
@@ -160,6 +164,7 @@ def test_the_routes_that_describe_the_server(server):
     assert [(model.id, model.root, model.max_model_len) for model in server.models.list()] == [
         (MODEL, MODEL, 448)
     ]
+    assert server.models.retrieve(MODEL).root == MODEL
     health = server.http.get("/health")
     assert (health.status_code, health.content) == (200, b"")
     version = server.http.get("/version").json()

@@ -9,7 +9,7 @@ import pytest
 from stapes.audio.recording import Recording
 from stapes.engine.messages import Progress, Ready
 from stapes.models.files import ModelFiles
-from stapes.models.prompt import Choice
+from stapes.models.prompt import Choice, Tokens
 from stapes.models.registry import open_family
 from stapes.speech.options import make_options
 from stapes.speech.pipeline import Transcriber
@@ -22,7 +22,7 @@ class ScriptedEngine:
     """`script(request)` gives the text. A token is a byte, and the model is unsure of every "?"."""
 
     def __init__(self, script, token_of, fold):
-        self.info = Ready("cpu", None, "", fold, 2, 448, 64)
+        self.info = Ready("cpu", None, "", "", fold, 2, 448, 64)
         self._script, self._token_of = script, token_of
         self.requests, self.open = [], 0
 
@@ -140,14 +140,23 @@ def test_every_sample_is_heard_once_and_text_comes_in_order(run, seconds):
     assert (len(result.requests) == 1) == (seconds == 30)
 
 
-def test_the_first_windows_language_holds_for_the_rest_and_characters_stay_whole(run):
-    result = run(lambda _: "你好,世界".encode()[:-1], 70, streamed=True, language=None)
-    assert (result.language, result.text) == ("zh", "你好,世" * len(result.requests))
-    assert [any(isinstance(part, Choice) for part in r.prompt) for r in result.requests[:3]] == [
-        True,
-        False,
-        False,
-    ]
+def test_characters_stay_whole_and_chinese_windows_join_without_a_space(run):
+    result = run(lambda _: "你好,世界".encode()[:-1], 70, streamed=True, language="zh-CN")
+    assert result.text == "你好,世" * len(result.requests)
+
+
+@pytest.mark.parametrize(("seconds", "prompt", "passes"), [(5, "", 1), (5, "Hello.", 2), (31, "", 3)])
+def test_language_is_detected_once_on_a_whole_window_without_the_prompt(run, seconds, prompt, passes):
+    result = run(lambda _: GOOD, seconds, language="auto", prompt=prompt)
+    assert result.language == "zh"
+    assert [type(request.prompt[2]) for request in result.requests] == [Choice] + [Tokens] * (passes - 1)
+    audio, opening, *_ = result.requests[0].prompt
+    assert (len(audio.samples), opening.ids) == (16000 * min(seconds, 30), (ID["startoftranscript"],))
+
+
+def test_the_guard_doubts_the_detected_language_too(run):
+    result = run(folded_says(DOUBTFUL["is unsure"]), language=None)
+    assert [type(request.prompt[2]) for request in result.requests] == [Choice, Choice]
 
 
 def test_a_long_prompt_is_trimmed_with_a_warning(run):

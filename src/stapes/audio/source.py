@@ -55,6 +55,8 @@ def open_content(source: Source) -> Iterator[Content]:
             size = file.seek(0, os.SEEK_END)
         except OSError as error:
             raise _unreadable(error) from error
+        except ValueError as error:  # A null in the path, or a closed file.
+            raise InvalidRequestError(f"the file cannot be read: {error}", param="file") from error
 
         def read_at(offset: int, count: int) -> bytes:
             file.seek(offset)

@@ -3,12 +3,22 @@
 import argparse
 import logging
 import os
+import re
 import sys
 
 from stapes import __version__
 from stapes.cli import serve, transcribe
 from stapes.errors import StapesError
 from stapes.logs import log_to_stderr
+
+
+def _with_dashes(words: list[str]) -> list[str]:
+    """vLLM takes underscores in the names of flags too."""
+    end = words.index("--") if "--" in words else len(words)
+    dashed = [
+        re.sub(r"^--[\w-]+(?==|$)", lambda name: name[0].replace("_", "-"), word) for word in words[:end]
+    ]
+    return dashed + words[end:]
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -22,7 +32,7 @@ def main(argv: list[str] | None = None) -> int:
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_args(_with_dashes(sys.argv[1:] if argv is None else argv))
 
     log_to_stderr(logging.INFO)
     try:
@@ -31,7 +41,9 @@ def main(argv: list[str] | None = None) -> int:
         print(f"stapes: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        # Without waiting for threads that are loading a model or reading standard input.
+        sys.stdout.flush()
+        os._exit(130)
     except BrokenPipeError:  # As in `stapes transcribe ... | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -30,5 +30,9 @@ def run(arguments: argparse.Namespace) -> int:
     positional = arguments.positional_model
     if positional is not None and choices.setdefault("model", positional) != positional:
         raise StartupError(f"two models were given: {positional} and {arguments.model}")
+    if "model" not in choices and len(arguments.served_model_name or ()) > 1:
+        raise StartupError(
+            "--served-model-name took all the words after it; put the model first, or use --model"
+        )
     run_server(make_settings(**choices), arguments.host, arguments.port, arguments.served_model_name)
     return 0

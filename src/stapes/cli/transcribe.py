@@ -20,13 +20,15 @@ def run(arguments: argparse.Namespace) -> int:
     from stapes.cli.progress import Progress
     from stapes.llm import LLM
 
+    if arguments.files.count("-") > 1 or ("-" in arguments.files and sys.stdin.isatty()):
+        raise StapesError("- stands for one recording piped to standard input")
     sources = [sys.stdin.buffer if name == "-" else name for name in arguments.files]
     options = {"language": arguments.language, "task": arguments.task, "prompt": arguments.prompt}
     failed = False
     with (
         LLM(**engine_choices(arguments)) as llm,
         Progress(len(sources)) as progress,
-        closing(llm.transcribe_each(sources, on_progress=progress.hear, **options)) as results,
+        closing(llm.transcribe_each(sources, _on_progress=progress.hear, **options)) as results,
     ):
         for name, result in zip(arguments.files, results, strict=True):
             with progress.between_files():

@@ -6,29 +6,24 @@ import logging
 import socket
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-
-import msgspec
-from msgspec.structs import replace
+from dataclasses import dataclass, field, replace
 
 from stapes.engine.hosts import Host
 from stapes.engine.messages import (
-    HEADER_BYTES,
     Cancel,
     CannotStart,
     Failure,
+    Message,
     Progress,
     Ready,
     Report,
     Request,
-    frame,
 )
+from stapes.engine.wire import HEADER_BYTES, frame, parse
 from stapes.errors import EngineError, InvalidRequestError, StartupError
 
 log = logging.getLogger(__name__)
 
-_REPLIES: msgspec.msgpack.Decoder[list[Report]] = msgspec.msgpack.Decoder(list[Report])
-_GREETINGS: msgspec.msgpack.Decoder[Ready | CannotStart] = msgspec.msgpack.Decoder(Ready | CannotStart)
 # A request that was present at this many deaths is given up, since it may be their cause.
 _MOST_CRASHES = 2
 
@@ -94,16 +89,17 @@ class EngineClient:
     def _send(self, message: Request | Cancel) -> None:
         # While the engine is being replaced, requests wait among the pending.
         if self.healthy and self._writer is not None:
-            self._writer.write(frame(message))
+            self._writer.write(frame([message]))
 
     async def _connect(self) -> asyncio.StreamReader:
         reader, self._writer = await asyncio.open_unix_connection(sock=self.host.connection)
         try:
-            greeting = _GREETINGS.decode(await _read_frame(reader))
+            [greeting] = await _receive(reader)
         except (EOFError, ConnectionError):
             raise StartupError(f"the engine died while loading: {await self._cause_of_death()}") from None
         if isinstance(greeting, CannotStart):
             raise StartupError(greeting.reason)
+        assert isinstance(greeting, Ready)
         self.info, self.healthy = greeting, True
         return reader
 
@@ -125,7 +121,8 @@ class EngineClient:
         while True:
             with suppress(EOFError, ConnectionError):
                 while True:
-                    for report in _REPLIES.decode(await _read_frame(reader)):
+                    for report in await _receive(reader):
+                        assert isinstance(report, Report)
                         self._deliver(report)
             cause = await self._cause_of_death()
             log.error("The engine died (%s); starting another", cause)
@@ -157,5 +154,5 @@ class EngineClient:
             self._deliver(Failure(request_id, reason))
 
 
-async def _read_frame(reader: asyncio.StreamReader) -> bytes:
-    return await reader.readexactly(int.from_bytes(await reader.readexactly(HEADER_BYTES)))
+async def _receive(reader: asyncio.StreamReader) -> list[Message]:
+    return parse(await reader.readexactly(int.from_bytes(await reader.readexactly(HEADER_BYTES))))

@@ -1,13 +1,13 @@
 """The two places where an engine can run."""
 
+import json
 import logging
 import socket
 import subprocess
 import sys
 import threading
+from dataclasses import asdict
 from typing import Protocol
-
-import msgspec
 
 from stapes.settings import EngineSettings
 
@@ -26,7 +26,7 @@ class ProcessHost:
         self.connection, theirs = socket.socketpair()
         level = logging.getLogger("stapes").getEffectiveLevel()
         with theirs:
-            arguments = [str(theirs.fileno()), str(level), msgspec.json.encode(settings).decode()]
+            arguments = [str(theirs.fileno()), str(level), json.dumps(asdict(settings))]
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "stapes.engine.worker", *arguments],
                 stdin=subprocess.DEVNULL,

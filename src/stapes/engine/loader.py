@@ -54,7 +54,9 @@ def load_engine(settings: EngineSettings) -> tuple[Engine, Ready]:
     settle_heap()
     _warm_up(engine, family.spec)
 
-    ready = Ready(ops.name, ops.isa, str(ops.precision), fold, threads, max_length, settings.max_num_seqs)
+    dtype = str(ops.precision.dtype).removeprefix("torch.")
+    quantization = "int8" if ops.precision.int8 else "none"
+    ready = Ready(ops.name, ops.isa, dtype, quantization, fold, threads, max_length, settings.max_num_seqs)
     _announce(settings, ready)
     return engine, ready
 
@@ -143,10 +145,9 @@ def _warm_up(engine: Engine, spec: ModelSpec) -> None:
 
 def _announce(settings: EngineSettings, ready: Ready) -> None:
     kernels = f"{ready.backend} back end" + (f" with {ready.isa} kernels" if ready.isa else "")
+    precision = f"int8 with a {ready.dtype} cache" if ready.quantization == "int8" else ready.dtype
     folding = "on" if ready.fold else "off"
-    log.info(
-        "%s: %s, %s, folding %s, %d threads", settings.model, kernels, ready.precision, folding, ready.threads
-    )
+    log.info("%s: %s, %s, folding %s, %d threads", settings.model, kernels, precision, folding, ready.threads)
     if not native_kernels():
         log.warning(
             "The native kernels are not installed, so Stapes runs on plain PyTorch, several times slower. "

@@ -1,18 +1,17 @@
-"""What passes between the engine and its client, and how it is framed on a socket."""
+"""What passes between the engine and its client."""
 
+from dataclasses import dataclass, field
 from typing import Literal
-
-import msgspec
-from msgspec import Struct
 
 from stapes.engine.sampling import Sampling
 from stapes.models.prompt import Part
 
 
-class Request(Struct, tag=True):
+@dataclass
+class Request:
     prompt: list[Part]
     max_tokens: int
-    sampling: Sampling = msgspec.field(default_factory=Sampling)
+    sampling: Sampling = field(default_factory=Sampling)
     stop_tokens: tuple[int, ...] = ()
     suppressed: tuple[int, ...] = ()
     suppressed_first: tuple[int, ...] = ()
@@ -27,48 +26,48 @@ class Request(Struct, tag=True):
     id: int = 0
 
 
-class Cancel(Struct, tag=True):
+@dataclass
+class Cancel:
     id: int
 
 
-class Progress(Struct, tag=True):
+@dataclass
+class Progress:
     """What a request has produced since its last report. A stop token is included."""
 
     id: int
-    tokens: list[int] = []
-    logprobs: list[float] = []
-    choices: list[int] = []
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    choices: list[int] = field(default_factory=list)
     finish: Literal["stop", "length"] | None = None
 
 
-class Failure(Struct, tag=True):
+@dataclass
+class Failure:
     id: int
     reason: str
     invalid: bool = False  # the request's own fault
     param: str | None = None
 
 
-class Ready(Struct, tag=True):
-    """The engine has loaded its model and run an inference."""
+@dataclass
+class Ready:
+    """The engine has loaded its model and run an inference. `/version` shows these fields."""
 
     backend: str
     isa: str | None
-    precision: str
+    dtype: str
+    quantization: str
     fold: bool
     threads: int
     max_model_len: int
     max_num_seqs: int
 
 
-class CannotStart(Struct, tag=True):
+@dataclass
+class CannotStart:
     reason: str
 
 
 Report = Progress | Failure
-
-HEADER_BYTES = 4
-
-
-def frame(message: object) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return len(body).to_bytes(HEADER_BYTES) + body
+Message = Request | Cancel | Report | Ready | CannotStart

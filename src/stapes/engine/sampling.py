@@ -1,8 +1,7 @@
 """How one request's tokens are drawn."""
 
+from dataclasses import dataclass
 from numbers import Integral, Real
-
-from msgspec import Struct
 
 from stapes.errors import InvalidRequestError
 
@@ -19,7 +18,8 @@ _RANGES = {
 }
 
 
-class Sampling(Struct):
+@dataclass
+class Sampling:
     """Penalties apply to the tokens generated so far."""
 
     temperature: float = 0.0

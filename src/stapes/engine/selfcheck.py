@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
-from msgspec import Struct
 from torch import Tensor
 
 from stapes.engine.messages import Request
@@ -28,7 +28,8 @@ TOLERANCE = 0.02
 _BUDGET_SECONDS = 45
 
 
-class Divergences(Struct, frozen=True):
+@dataclass(frozen=True)
+class Divergences:
     """Mean KL divergence from the exact model's next-token distribution."""
 
     int8_folded: float

@@ -1,11 +1,11 @@
 """Self-check results: those that ship in the package, and those cached on this machine."""
 
+import json
 import logging
 import os
 from contextlib import suppress
+from dataclasses import asdict, fields
 from pathlib import Path
-
-import msgspec
 
 from stapes.engine.selfcheck import Divergences
 
@@ -28,11 +28,9 @@ def _cache_path(key: str) -> Path:
 
 
 def recall(key: str) -> Divergences | None:
-    shipped = msgspec.json.decode(SHIPPED.read_bytes(), type=dict[str, Divergences])
-    if key in shipped:
-        return shipped[key]
-    with suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode(_cache_path(key).read_bytes(), type=Divergences)
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        found = json.loads(SHIPPED.read_bytes()).get(key) or json.loads(_cache_path(key).read_bytes())
+        return Divergences(*(float(found[field.name]) for field in fields(Divergences)))
     return None
 
 
@@ -41,7 +39,7 @@ def remember(key: str, divergences: Divergences) -> None:
     unfinished = path.with_suffix(f".{os.getpid()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished.write_bytes(msgspec.json.encode(divergences))
+        unfinished.write_text(json.dumps(asdict(divergences)))
         unfinished.replace(path)
     except OSError as error:
         log.info("The self-check's result cannot be cached (%s); set STAPES_CACHE to keep it", error.strerror)

@@ -1,5 +1,6 @@
 """The engine behind a socket. The server runs this in a process of its own; the Python API, in a thread."""
 
+import json
 import logging
 import os
 import queue
@@ -9,18 +10,15 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-import msgspec
-
-from stapes.engine.messages import HEADER_BYTES, Cancel, CannotStart, Request, frame
+from stapes.engine.messages import Cancel, CannotStart, Message, Request
+from stapes.engine.wire import HEADER_BYTES, frame, parse
 from stapes.errors import StartupError
 from stapes.logs import log_to_stderr
 from stapes.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
-_COMMANDS: msgspec.msgpack.Decoder[Request | Cancel] = msgspec.msgpack.Decoder(Request | Cancel)
-
-Inbox = queue.SimpleQueue[Request | Cancel | None]
+Inbox = queue.SimpleQueue[Message | None]
 
 
 def serve(
@@ -49,9 +47,9 @@ def _run(connection: socket.socket, settings: EngineSettings, inbox: Inbox) -> N
     except Exception as error:
         if not isinstance(error, StartupError):
             log.exception("The engine could not start")
-        connection.sendall(frame(CannotStart(str(error) or repr(error))))
+        connection.sendall(frame([CannotStart(str(error) or repr(error))]))
         return
-    connection.sendall(frame(ready))
+    connection.sendall(frame([ready]))
 
     while True:
         while not engine.busy or not inbox.empty():
@@ -68,9 +66,11 @@ def _run(connection: socket.socket, settings: EngineSettings, inbox: Inbox) -> N
 
 def _receive(connection: socket.socket, inbox: Inbox, on_hang_up: Callable[[], None] | None) -> None:
     try:
-        with suppress(OSError, msgspec.DecodeError), connection.makefile("rb") as stream:
+        with suppress(OSError), connection.makefile("rb") as stream:
             while header := stream.read(HEADER_BYTES):
-                inbox.put(_COMMANDS.decode(stream.read(int.from_bytes(header))))
+                body = stream.read(size := int.from_bytes(header))
+                for message in parse(body) if len(body) == size else ():
+                    inbox.put(message)
     finally:
         inbox.put(None)
         if on_hang_up:
@@ -82,7 +82,7 @@ if __name__ == "__main__":
     log_to_stderr(int(log_level))
     serve(
         socket.socket(fileno=int(descriptor)),
-        msgspec.json.decode(encoded_settings, type=EngineSettings),
+        EngineSettings(**json.loads(encoded_settings)),
         # At once, even in the middle of a download: this process must not outlive its parent.
         on_hang_up=lambda: os._exit(0),
     )

@@ -44,8 +44,8 @@ class SpeechPrompts(Protocol):
     # The language of a model that knows only one.
     only_language: str | None
 
-    def check(self, task: Task, language: str | None) -> None:
-        """Raise InvalidRequestError if the model cannot do this."""
+    def check(self, task: Task, language: str | None) -> list[str]:
+        """Raise InvalidRequestError if the model cannot do this; give warnings if it may do it badly."""
 
     def encode(self, text: str) -> list[int]:
         """Tokens for a user's text. Special tokens typed into it stay text."""

@@ -18,7 +18,6 @@ class ModelFiles:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
         self._revision = revision
-        self._last_failure = ""
         folder = Path(name).expanduser()
         self._folder = folder if folder.is_dir() else None
         if self._folder is None and (folder.exists() or name.startswith(("/", ".", "~"))):
@@ -52,12 +51,18 @@ class ModelFiles:
         if self._folder is not None:
             raise StartupError(f"{self.name} has no {wanted}")
         raise StartupError(
-            f"{self.name} is not a folder, and its {wanted} could not be downloaded{self._last_failure}. "
-            "Check the name, the network and, for a private model, HF_TOKEN"
+            f"{self.name} is not a folder, and the hub offers no {wanted} by that name. "
+            "For a private model, set HF_TOKEN"
         )
 
     def read_json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
-        path = self.find(name) if optional else self.require(name)
+        try:
+            path = self.find(name) if optional else self.require(name)
+        except StartupError as error:
+            if not optional:
+                raise
+            log.warning("Going on without an optional file: %s", error)
+            return {}
         if path is None:
             return {}
         try:
@@ -75,6 +80,8 @@ class ModelFiles:
         try:
             return Path(hf_hub_download(self.name, name, revision=self._revision))
         except Exception as error:  # The hub's client lets its HTTP library's errors through.
-            reason = str(error.__cause__ or error).strip().partition("\n")[0]
-            self._last_failure = f" ({reason})"
-            return None
+            cause = error.__cause__ or error
+            if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403, 404):
+                return None
+            reason = str(cause).strip().partition("\n")[0]
+            raise StartupError(f"{name} of {self.name} could not be downloaded: {reason}") from None

@@ -1,21 +1,25 @@
 """A prompt is a list of typed parts. Only `Tokens` and a filled `Choice` have token ids."""
 
+from dataclasses import dataclass
+
 import numpy as np
-from msgspec import Struct
 from numpy.typing import NDArray
 
 
-class Tokens(Struct, frozen=True, tag=True):
+@dataclass(frozen=True)
+class Tokens:
     ids: tuple[int, ...]
 
 
-class Choice(Struct, frozen=True, tag=True):
+@dataclass(frozen=True)
+class Choice:
     """One position that the model fills with the likeliest candidate. Whisper detects language so."""
 
     candidates: tuple[int, ...]
 
 
-class Audio(Struct, frozen=True, tag=True):
+@dataclass(frozen=True)
+class Audio:
     pcm: bytes  # 16 kHz mono float32
     fold: bool = False
 
@@ -24,7 +28,8 @@ class Audio(Struct, frozen=True, tag=True):
         return np.frombuffer(self.pcm, np.float32)
 
 
-class Embeddings(Struct, frozen=True, tag=True):
+@dataclass(frozen=True)
+class Embeddings:
     data: bytes  # float32 [positions, width]
     width: int
 

@@ -15,10 +15,6 @@ class Precision:
     dtype: torch.dtype = torch.float32  # of the cache, and of weights that are not quantised
     int8: bool = False
 
-    def __str__(self) -> str:
-        name = str(self.dtype).removeprefix("torch.")
-        return f"int8 with a {name} cache" if self.int8 else name
-
 
 @dataclass(frozen=True)
 class LayerNorm:

@@ -30,7 +30,7 @@ class PagedCache:
         self.shape = shape
         storage = reserve_bytes(pages * shape.page_bytes(dtype)).view(dtype)
         self.layers = storage.view(pages, shape.layers, 2, shape.heads, -1).unbind(1)
-        self.key_bias = torch.zeros(pages * PAGE_TOKENS)
+        self.key_bias = torch.zeros(pages * PAGE_TOKENS, dtype=torch.float32)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from functools import cache
 import torch
 
 _FLAGS = {
-    torch.int8: ("amx_int8", "avx512_vnni", "avx_vnni"),
     torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"),
     torch.float16: ("amx_fp16", "avx512_fp16", "fp16_arith"),
 }
@@ -15,6 +14,11 @@ _FLAGS = {
 def cpu_flags() -> frozenset[str]:
     capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return frozenset(name for name, present in capabilities.items() if present is True)
+
+
+def onednn_multiplies_int8() -> bool:
+    """Anywhere else, `torch._int_mm` is a plain loop. Every CPU with AMX has this flag too."""
+    return "avx512_vnni" in cpu_flags() and torch.backends.mkldnn.is_available()
 
 
 def multiplies_natively(dtype: torch.dtype) -> bool:

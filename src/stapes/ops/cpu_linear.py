@@ -92,7 +92,7 @@ class OneDnnRace:
 
     def won_by_onednn(self, onednn: Linear, kernels: Linear, outputs: int, inputs: int) -> bool:
         if (outputs, inputs) not in self._results:
-            x = torch.randn(_ONEDNN_ROWS, inputs, generator=torch.Generator().manual_seed(0))
+            x = torch.randn(_ONEDNN_ROWS, inputs, generator=torch.Generator().manual_seed(0)).float()
             # Some of oneDNN's paths saturate. It must also win clearly, since it compiles anew for each
             # row count.
             exact = torch.equal(onednn(x), kernels(x))

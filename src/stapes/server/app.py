@@ -1,9 +1,9 @@
 """The application, and the routes that describe the server."""
 
 import time
+from dataclasses import asdict
 from typing import Any
 
-import msgspec
 from fastapi import FastAPI, Response
 
 from stapes import __version__
@@ -26,11 +26,11 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/version")
     async def version() -> dict[str, Any]:
-        return {"version": __version__, **msgspec.structs.asdict(engine.info)}
+        return {"version": __version__, **asdict(engine.info)}
 
-    @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        card: dict[str, Any] = {
+    def card(name: str) -> dict[str, Any]:
+        return {
+            "id": name,
             "object": "model",
             "created": created,
             "owned_by": "stapes",
@@ -39,6 +39,14 @@ def create_app(service: Service) -> FastAPI:
             "max_model_len": engine.info.max_model_len,
             "permission": [],
         }
-        return {"object": "list", "data": [{"id": name, **card} for name in service.names]}
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [card(name) for name in service.names]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        service.check_name(name)
+        return card(name)
 
     return app

@@ -25,7 +25,9 @@ _KINDS: dict[Callable[[str], Any], str] = {
 }
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
-    **dict.fromkeys(["model", "language", "prompt", "response_format", "to_language"], str),
+    **dict.fromkeys(
+        ["model", "language", "prompt", "response_format", "to_language", "chunking_strategy"], str
+    ),
     **dict.fromkeys(["temperature", "top_p", "min_p", "length_penalty"], float),
     **dict.fromkeys(["repetition_penalty", "frequency_penalty", "presence_penalty"], float),
     **dict.fromkeys(["top_k", "seed", "max_completion_tokens", "n"], int),
@@ -34,7 +36,13 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 }
 
 # Fields that clients send out of habit, and the one value of each that asks for nothing.
-_ONLY_VALUES = {"n": 1, "length_penalty": 1, "use_beam_search": False, "include_stop_str_in_output": False}
+_ONLY_VALUES = {
+    "n": 1,
+    "length_penalty": 1,
+    "use_beam_search": False,
+    "include_stop_str_in_output": False,
+    "chunking_strategy": "auto",
+}
 
 
 @dataclass(frozen=True)

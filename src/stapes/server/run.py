@@ -34,6 +34,13 @@ def run_server(settings: EngineSettings, host: str, port: int, names: list[str])
             engine.host.wait()
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Of uvicorn's messages: why a shutdown is waiting, and faults other than requests that it cut off."""
+    if record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError):
+        return False
+    return record.levelno > logging.INFO or str(record.msg).startswith("Waiting for")
+
+
 def _bind(host: str, port: int) -> socket.socket:
     """Claims the port before the model loads. Connections are refused until the server is ready."""
     try:
@@ -74,4 +81,6 @@ async def _serve(
         except OSError as error:  # Another server has taken the port meanwhile.
             raise StartupError(f"cannot listen on {host}:{port}: {error.strerror}") from None
         log.info("Ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        logging.getLogger("uvicorn.error").addFilter(_is_news)
+        logging.getLogger("uvicorn.error").setLevel(logging.INFO)
         await uvicorn.Server(config).serve([listener])

@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 
 from stapes.audio.pool import DecoderPool
+from stapes.server.errors import UnknownModelError
 from stapes.speech.pipeline import Transcriber
+
+# Clients written for OpenAI and for FunASR send these whatever the server runs.
+_ALIASES = ("whisper-1", "fun-asr-nano")
 
 
 @dataclass(frozen=True)
@@ -12,3 +16,9 @@ class Service:
     names: tuple[str, ...]  # what requests may call it
     transcriber: Transcriber
     decoders: DecoderPool
+
+    def check_name(self, name: str | None) -> None:
+        if name not in (None, *self.names, *_ALIASES):
+            raise UnknownModelError(
+                f"the model {name!r} is not served here; this server runs {self.names[0]!r}"
+            )

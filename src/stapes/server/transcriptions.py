@@ -7,13 +7,9 @@ from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
 
 from stapes.models.family import Task
-from stapes.server.errors import UnknownModelError
 from stapes.server.form import SpeechForm, read_form
 from stapes.server.replies import event_frames, whole_reply
 from stapes.server.service import Service
-
-# Clients written for OpenAI and for FunASR send these whatever the server runs.
-_ALIASES = ("whisper-1", "fun-asr-nano")
 
 
 def transcription_routes(service: Service) -> APIRouter:
@@ -42,11 +38,7 @@ class _Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._request.form() as fields:
             form = read_form(fields, self._task)
-            if form.model not in (None, *self._service.names, *_ALIASES):
-                served = self._service.names[0]
-                raise UnknownModelError(
-                    f"the model {form.model!r} is not served here; this server runs {served!r}"
-                )
+            self._service.check_name(form.model)
             self._service.transcriber.check(form.options)
 
             work = asyncio.create_task(self._answer(form, scope, receive, send))

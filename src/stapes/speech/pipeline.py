@@ -9,7 +9,9 @@ from contextlib import aclosing
 from stapes.audio.pauses import cut_at_pauses
 from stapes.audio.recording import Recording
 from stapes.engine.client import EngineClient
+from stapes.engine.messages import Request
 from stapes.models.family import Family
+from stapes.models.prompt import Audio
 from stapes.speech.options import SpeechOptions
 from stapes.speech.text import TextJoiner
 from stapes.speech.transcript import Delta, Transcript
@@ -26,9 +28,9 @@ class Transcriber:
         self._prompts = family.prompts()
         self._groups = itertools.count()
 
-    def check(self, options: SpeechOptions) -> None:
-        """Refuse what this model cannot do, before any audio is decoded."""
-        self._prompts.check(options.task, options.language)
+    def check(self, options: SpeechOptions) -> list[str]:
+        """Refuse what this model cannot do, before any audio is decoded. Returns warnings."""
+        return self._prompts.check(options.task, options.language)
 
     async def transcribe(
         self, recording: Recording, options: SpeechOptions, on_progress: OnProgress | None = None
@@ -48,11 +50,12 @@ class Transcriber:
         token_by_token: bool = True,
     ) -> AsyncGenerator[Delta | Transcript]:
         """Deltas, then the whole transcript. Closing the generator stops all of its work."""
-        self.check(options)
-        warnings = list(recording.warnings)
+        warnings = self.check(options) + recording.warnings
         language = options.language or self._prompts.only_language
         context = self._context(options.prompt, warnings)
         group = next(self._groups)
+        if language is None and (context or recording.num_samples > self._spec.window_samples):
+            language = await self._detect_language(recording, group)
         job = Job(
             self.engine,
             self._spec,
@@ -70,9 +73,8 @@ class Transcriber:
         windows: deque[Window] = deque()
 
         def start_windows() -> None:
-            # The first window runs alone until it has found the language for the rest.
-            room = (most_windows if job.language else 1) - len(windows)
-            windows.extend(Window(job, index, *span) for index, span in itertools.islice(spans, room))
+            more = itertools.islice(spans, most_windows - len(windows))
+            windows.extend(Window(job, index, *span) for index, span in more)
 
         joiner = TextJoiner()
         tokens: list[int] = []
@@ -82,7 +84,6 @@ class Transcriber:
             while windows:
                 window = windows[0]
                 async for fresh in window.settled_tokens():
-                    start_windows()
                     for token in fresh:
                         tokens.append(token)
                         if text := joiner.add(self._prompts.token_bytes(token)):
@@ -110,6 +111,13 @@ class Transcriber:
             warnings=warnings,
             finish_reason="length" if cut_off else "stop",
         )
+
+    async def _detect_language(self, recording: Recording, group: int) -> str:
+        """In a pass of its own, since a prompt would sway it and a window cut short would hear too little."""
+        audio = Audio(recording.read(0, self._spec.window_samples).tobytes(), self.engine.info.fold)
+        request = Request(self._prompts.build(audio, "transcribe", None, []), max_tokens=1, group=group)
+        async with aclosing(self.engine.generate(request)) as reports:
+            return self._prompts.language_of((await anext(reports)).choices[0])
 
     def _context(self, prompt: str, warnings: list[str]) -> list[int]:
         """The prompt's tokens. They may take half of the model's length, which leaves the rest for output."""

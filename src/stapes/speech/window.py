@@ -29,6 +29,7 @@ class Job:
     context: list[int]
     group: int
     streamed: bool
+    # None only for a lone window without context, which finds its language as it decodes.
     language: str | None
 
 
@@ -51,7 +52,7 @@ class Window:
         self.task.add_done_callback(lambda _: self._changed.set())
 
     async def settled_tokens(self) -> AsyncIterator[list[int]]:
-        """The tokens as they become final. An empty list means that the language is now known."""
+        """The tokens as they become final."""
         given = 0
         while not self.task.done():
             await self._changed.wait()
@@ -66,9 +67,12 @@ class Window:
         pcm = job.recording.read(self._start, self._stop).tobytes()
         rows = [job.spec.audio_rows(self._stop - self._start, fold) for fold in (True, False)]
         folds = job.engine.info.fold and rows[0] < rows[1]
+        given_language = job.language
         doubt = await self._attempt(Audio(pcm, folds))
         if doubt and folds:
             del self.tokens[self._settled :], self._logprobs[self._settled :]
+            if not self._settled:
+                job.language = given_language
             doubt = await self._attempt(Audio(pcm))
         if doubt:
             self._warn(doubt)
@@ -98,7 +102,6 @@ class Window:
                 finish = progress.finish
                 if progress.choices:
                     job.language = job.prompts.language_of(progress.choices[0])
-                    self._changed.set()
                 self._logprobs += progress.logprobs
                 for token in progress.tokens:
                     self.tokens.append(token)

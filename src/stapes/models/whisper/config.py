@@ -1,35 +1,45 @@
 """Whisper's config.json."""
 
-from typing import Annotated, Literal
-
-import msgspec
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, Self
 
 from stapes.models.whisper.folding import plan_rows
 
 HOP_SAMPLES = 160
 ROW_SAMPLES = 2 * HOP_SAMPLES
 
-_Size = Annotated[int, msgspec.Meta(ge=1)]
 
-
-class WhisperConfig(msgspec.Struct, frozen=True):
-    vocab_size: _Size
-    d_model: _Size
-    encoder_layers: _Size
-    encoder_attention_heads: _Size
-    encoder_ffn_dim: _Size
-    decoder_layers: _Size
-    decoder_attention_heads: _Size
-    decoder_ffn_dim: _Size
-    num_mel_bins: _Size = 80
-    max_source_positions: _Size = 1500
-    max_target_positions: _Size = 448
-    activation_function: Literal["gelu"] = "gelu"
+@dataclass(frozen=True)
+class WhisperConfig:
+    vocab_size: int
+    d_model: int
+    encoder_layers: int
+    encoder_attention_heads: int
+    encoder_ffn_dim: int
+    decoder_layers: int
+    decoder_attention_heads: int
+    decoder_ffn_dim: int
+    num_mel_bins: int = 80
+    max_source_positions: int = 1500
+    max_target_positions: int = 448
+    activation_function: str = "gelu"
     tie_word_embeddings: bool = True
     suppress_tokens: list[int] | None = None
     begin_suppress_tokens: list[int] | None = None
 
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Self:
+        found = {field.name: content.get(field.name, field.default) for field in fields(cls)}
+        for field in fields(cls):
+            if found[field.name] is MISSING:
+                raise ValueError(f"it has no {field.name}")
+            if field.type is int and not (isinstance(found[field.name], int) and found[field.name] > 0):
+                raise ValueError(f"{field.name} is {found[field.name]!r}")
+        return cls(**found)
+
     def __post_init__(self) -> None:
+        if self.activation_function != "gelu":
+            raise ValueError(f"its activation is {self.activation_function!r}, not gelu")
         for heads in (self.encoder_attention_heads, self.decoder_attention_heads):
             if self.d_model % (16 * heads):
                 raise ValueError(

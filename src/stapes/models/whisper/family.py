@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-import msgspec
-
 from stapes.errors import StartupError
 from stapes.models.files import ModelFiles
 from stapes.models.whisper.config import WhisperConfig
@@ -19,8 +17,8 @@ class WhisperFamily:
     def __init__(self, files: ModelFiles) -> None:
         self._files = files
         try:
-            self.spec = msgspec.convert(files.read_json("config.json"), WhisperConfig)
-        except msgspec.ValidationError as error:
+            self.spec = WhisperConfig.from_json(files.read_json("config.json"))
+        except ValueError as error:
             raise StartupError(f"config.json of {files.name} does not describe a Whisper: {error}") from None
 
     def prompts(self) -> WhisperPrompts:

@@ -28,14 +28,14 @@ def mel_filters(bins: int) -> Tensor:
 class LogMel:
     def __init__(self, bins: int, window_samples: int, ops: Backend) -> None:
         self._window_samples = window_samples
-        self._taper = torch.hann_window(_FFT_SAMPLES)
+        self._taper = torch.hann_window(_FFT_SAMPLES, dtype=torch.float32)
         self._filter = ops.linear(lambda: LinearWeights(mel_filters(bins), keep_float32=True))
 
     def __call__(self, samples: NDArray[np.float32]) -> Tensor:
         """[frames, bins] for the clip padded to the whole window."""
         frames = self._window_samples // HOP_SAMPLES
         # Frames past these zeros hear nothing, so they need no transform.
-        padded = torch.zeros(min(len(samples) + 2 * _FFT_SAMPLES, self._window_samples))
+        padded = self._taper.new_zeros(min(len(samples) + 2 * _FFT_SAMPLES, self._window_samples))
         padded.numpy()[: len(samples)] = samples
         spectrum = torch.stft(padded, _FFT_SAMPLES, HOP_SAMPLES, window=self._taper, return_complex=True)
         real, imaginary = torch.view_as_real(spectrum.T[:frames]).unbind(2)

@@ -16,6 +16,7 @@ _SMALLEST_MULTILINGUAL_VOCABULARY = 51865
 class WhisperPrompts:
     def __init__(self, files: ModelFiles, config: WhisperConfig) -> None:
         self._model = files.name
+        self._pruned = config.decoder_layers < config.encoder_layers
         self._tokenizer = ByteTokenizer(files)
         generation = files.read_json("generation_config.json", optional=True)
 
@@ -46,7 +47,7 @@ class WhisperPrompts:
             raise StartupError(f"the tokenizer of {self._model} has no <|{name}|> token")
         return token
 
-    def check(self, task: Task, language: str | None) -> None:
+    def check(self, task: Task, language: str | None) -> list[str]:
         known = [self.only_language] if self.only_language else sorted(self._languages)
         if language is not None and language not in known:
             raise InvalidRequestError(
@@ -54,6 +55,11 @@ class WhisperPrompts:
             )
         if task == "translate" and self.only_language:
             raise InvalidRequestError("this model knows only English and cannot translate", param="task")
+        if task == "translate" and self._pruned:
+            return [
+                "turbo and distilled checkpoints were not trained to translate; the text may not be English"
+            ]
+        return []
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(" " + text.strip())
