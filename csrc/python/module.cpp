@@ -164,6 +164,8 @@ void paged_attention(const Kernels& kernels, Object q, Object cache, Object page
 
 NB_MODULE(_native, module) {
   using namespace stapes;
+  // The kernel tables are static, and Python may hold them until it exits.
+  nb::set_leak_warnings(false);
   const auto arg = nb::arg();
   const auto optional = nb::arg().none();
 

@@ -73,7 +73,9 @@ def test_logits_match_transformers(tmp_path, shape):
 @pytest.mark.parametrize(
     ("dtype", "error"), [(torch.float32, 1e-5), (torch.float16, 3e-3), (torch.bfloat16, 3e-2)]
 )
-def test_each_precision_on_each_back_end(tmp_path, make, dtype, error):
+@pytest.mark.parametrize("narrow_products", [False, True])
+def test_each_precision_on_each_back_end(tmp_path, monkeypatch, make, dtype, error, narrow_products):
+    monkeypatch.setattr("stapes.ops.reference.multiplies_natively", lambda _: narrow_products)
     wanted = reference_logits(save_random_whisper(tmp_path))
     found = forced_logits(tmp_path, make(Precision(dtype)), CLIPS, TOKENS)
     assert (found - wanted).norm() / wanted.norm() < error
