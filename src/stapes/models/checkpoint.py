@@ -13,6 +13,7 @@ from torch import Tensor
 
 from stapes.errors import StartupError
 from stapes.models.files import ModelFiles
+from stapes.ops.memory import return_freed_memory
 
 _LAYOUTS = (
     "model.safetensors",
@@ -47,6 +48,8 @@ class StoredCheckpoint:
     def get(self, name: str, *shape: int) -> Tensor:
         if name not in self._readers:
             raise StartupError(f"{self._model} has no tensor named {name}")
+        if len(shape) > 1:
+            return_freed_memory()
         tensor = self._readers[name]()
         if tensor.shape != shape:
             raise StartupError(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _SLAB_BYTES = 64 << 20
+_LIBC = ctypes.CDLL(None)
 
 
 def reserve_bytes(size: int) -> Tensor:
@@ -18,17 +19,18 @@ def reserve_bytes(size: int) -> Tensor:
     return torch.frombuffer(region, dtype=torch.int8)
 
 
-def settle_heap() -> None:
-    """After loading: return its leftovers to the system, and from now on keep freed activations for reuse.
+def return_freed_memory() -> None:
+    """glibc seldom reuses a freed aligned block, so loading would otherwise hold every layer's scratch."""
+    with suppress(AttributeError):  # Another C library.
+        _LIBC.malloc_trim(0)
 
-    By default glibc unmaps them after each layer, and the next layer pays to fault them in again.
-    """
+
+def keep_freed_activations() -> None:
+    """By default glibc unmaps them after each layer, and the next layer pays to fault them in again."""
     trim_threshold, mmap_threshold = -1, -3
-    with suppress(AttributeError, OSError):  # Another C library.
-        libc = ctypes.CDLL(None)
-        libc.malloc_trim(0)
-        libc.mallopt(mmap_threshold, 32 << 20)
-        libc.mallopt(trim_threshold, 128 << 20)
+    with suppress(AttributeError):
+        _LIBC.mallopt(mmap_threshold, 32 << 20)
+        _LIBC.mallopt(trim_threshold, 128 << 20)
 
 
 class Arena:

@@ -22,7 +22,7 @@ def _finish(product: Tensor, gelu: bool, residual: Tensor | None) -> Tensor:
 class FloatLinear:
     def __init__(self, weights: LinearWeights, dtype: torch.dtype) -> None:
         arithmetic = dtype if multiplies_natively(dtype) else torch.float32
-        self._weight = weights.weight.to(dtype).to(arithmetic, copy=True)
+        self._weight = weights.weight.to(dtype, copy=True).to(arithmetic)
         self._bias = None if weights.bias is None else weights.bias.to(dtype).to(arithmetic)
         self._gelu = weights.gelu
         norm = weights.norm
