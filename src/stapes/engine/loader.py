@@ -8,6 +8,7 @@ from functools import cache
 import torch
 
 from stapes.engine import selfcheck, verdicts
+from stapes.engine.calibration import build_model
 from stapes.engine.core import Engine
 from stapes.engine.messages import Failure, Ready, Request
 from stapes.engine.probe import probe_clips
@@ -102,7 +103,7 @@ def _choose_model(settings: EngineSettings, family: Family) -> tuple[Model, Back
     @cache
     def build(precision: Precision) -> tuple[Model, Backend]:
         ops = make_backend(precision)
-        return family.build(checkpoint, ops), ops
+        return build_model(family, checkpoint, ops), ops
 
     # The reference back end's int8 is only a twin for testing: it is slower than float32.
     automatic_int8 = settings.dtype == "auto" and make_backend(Precision()).name != "reference"

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 # Raise this when quantisation, folding, the probe speech or the stored fields change. Results under other
 # versions are then measured again, and verdicts.json must be too (tools/measure_verdicts.py).
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 
 SHIPPED = Path(__file__).with_name("verdicts.json")
 

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stapes.ops.cache import PagedCache, PagedKeys
@@ -42,6 +44,7 @@ class LinearWeights:
     gelu: bool = False
     keep_float32: bool = False  # for small layers at the input, where rounding would cost most
     many_rows: bool = False  # a hint: the layer runs on hundreds of rows at a time
+    input_sizes: NDArray[np.float32] | None = None  # of each channel, before the norm's weight, if measured
 
 
 class Linear(Protocol):

@@ -49,6 +49,8 @@ def balance(weights: LinearWeights) -> Balance:
         shift = torch.from_numpy(np.einsum("oi,i->o", weight, weights.norm.bias.float().numpy()))
         bias = shift if bias is None else shift + bias
     sizes = np.sqrt(np.einsum("oi,oi->i", weight, weight)) * np.abs(gain)
+    if weights.input_sizes is not None:
+        sizes /= weights.input_sizes
     shares = np.sqrt(sizes / (sizes.mean() + 1e-30)).clip(min=1e-2)
     # Mixed signs, or the rotation would gather a row's mean into one outlier.
     shares *= np.random.RandomState(0).choice(np.array([-1, 1], np.float32), len(shares))

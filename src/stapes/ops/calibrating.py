@@ -1,0 +1,64 @@
+"""A back end that rounds each layer to int8 only once it has seen what the layer is given."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from stapes.ops.backend import Backend, Linear, LinearWeights
+
+
+class CalibratingBackend:
+    """Build a model on it, run one pass, then call `finish`.
+
+    A layer's sample has come through the int8 layers before it, so it is the same at any thread count.
+    """
+
+    def __init__(self, ops: Backend) -> None:
+        self._ops = ops
+        self._layers: list[_LateLinear] = []
+
+    def __getattr__(self, name: str) -> Any:
+        setattr(self, name, found := getattr(self._ops, name))
+        return found
+
+    def linear(self, load: Callable[[], LinearWeights]) -> Linear:
+        self._layers.append(layer := _LateLinear(self._ops, load))
+        return layer
+
+    def finish(self) -> None:
+        """Build the layers that the pass did not reach, or some request would become their sample."""
+        for layer in self._layers:
+            layer.built = layer.built or self._ops.linear(layer.load)
+
+
+class _LateLinear:
+    def __init__(self, ops: Backend, load: Callable[[], LinearWeights]) -> None:
+        self._ops = ops
+        self.load = load
+        self.built: Linear | None = None
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self.built is None:
+            self.built = self._ops.linear(lambda: _with_sample(self.load(), x))
+        return self.built(x, residual)
+
+
+def _with_sample(weights: LinearWeights, x: Tensor) -> LinearWeights:
+    """The sums are NumPy's, because PyTorch's depend on the thread count."""
+    rows = x.numpy().astype(np.float64)
+    if weights.norm and weights.norm.centred:
+        rows -= rows.mean(1, keepdims=True)
+    squares = np.square(rows)
+    # Without a norm, large rows must count for more: a decoder's first position is far larger than the
+    # rest, and every later one attends to it.
+    if weights.norm:
+        squares /= squares.mean(1, keepdims=True) + weights.norm.epsilon
+    power = squares.mean(0)
+    # A channel that was quiet in the sample may not be so in other input.
+    floor = np.median(power)
+    if not (np.isfinite(power).all() and floor > 0):
+        return weights
+    return replace(weights, input_sizes=np.sqrt(power / floor + 1).astype(np.float32))
