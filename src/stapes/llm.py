@@ -21,6 +21,7 @@ from stapes.audio.silero import load_silero
 from stapes.engine.client import EngineClient
 from stapes.engine.hosts import ThreadHost
 from stapes.errors import EngineError, InvalidRequestError, StapesError
+from stapes.generation.chat_tokenizer import ChatTokenizer
 from stapes.generation.generator import Generator as TextGenerator
 from stapes.generation.messages import ChatOptions
 from stapes.generation.outputs import RequestOutput
@@ -28,7 +29,6 @@ from stapes.generation.params import SamplingParams
 from stapes.generation.prompts import Prompt
 from stapes.models.files import ModelFiles
 from stapes.models.registry import open_family
-from stapes.models.text_tokenizer import TextTokenizer
 from stapes.settings import DEFAULT_MODEL, make_settings
 from stapes.speech.intake import Intake
 from stapes.speech.options import make_options
@@ -162,8 +162,8 @@ class LLM:
         ]
         return self._generate_all(builds, sampling_params, use_tqdm)
 
-    def get_tokenizer(self) -> TextTokenizer:
-        return self._generator.prompts.model.tokenizer
+    def get_tokenizer(self) -> ChatTokenizer:
+        return ChatTokenizer(self._generator.prompts.model)
 
     def _generate_all(
         self,

@@ -143,3 +143,20 @@ def test_the_repetition_penalty_on_real_weights(smol, as_embeddings):
     found = [result.outputs[0].token_ids for result in results]
     assert found == [greedy(model, 16, **inputs, repetition_penalty=penalty)[0] for penalty in penalties]
     assert found[0] != found[1]
+
+
+@pytest.mark.parametrize("tokenize", [True, False])
+def test_the_tokenizer_writes_conversations_as_transformers_does(smol, tokenize):
+    llm, _, folder = smol
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    for options in ({}, {"add_generation_prompt": True}, {"continue_final_message": True}):
+        wanted = theirs.apply_chat_template(messages, tokenize=tokenize, return_dict=False, **options)
+        assert llm.get_tokenizer().apply_chat_template(messages, tokenize=tokenize, **options) == wanted
+
+
+def test_the_tokenizer_marks_the_place_of_a_clip(saved):
+    with LLM(saved("qwen2-audio")[0], dtype="float32") as llm:
+        content = [{"type": "audio", "audio_url": "a.wav"}, {"type": "text", "text": "What?"}]
+        text = llm.get_tokenizer().apply_chat_template([{"role": "user", "content": content}], tokenize=False)
+    assert text.endswith("user\nAudio 1: <|audio_bos|><|AUDIO|><|audio_eos|>\nWhat?<|im_end|>\n")

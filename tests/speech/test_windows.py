@@ -214,3 +214,14 @@ def test_short_recordings_are_taken_in_together_and_long_ones_in_turn(make, seco
     transcriber.engine.generate = slowly
     assert [result.text for result in asyncio.run(all_four())] == [counted((0, seconds))] * 4
     assert opened_at_first_progress[0] == together
+
+
+@pytest.mark.parametrize("vad_filter", [True, False])
+def test_a_quiet_end_after_the_token_limit_is_heard_or_declared(run, vad_filter):
+    def script(heard):
+        return [] if heard.start else [*heard.words(), (" " + "abcdefghijklmnopqrstuvwxyz" * 3, 64000, 64001)]
+
+    result = run(script, clock(5.5, [(0, 4)]), vad_filter=vad_filter, engine={"max_model_len": 60})
+    assert result.text == counted((0, 4))
+    start = result.skipped[-1].start if vad_filter else result.heard[-1].start
+    assert start == pytest.approx(4, abs=0.2)

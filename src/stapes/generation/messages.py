@@ -8,6 +8,7 @@ from typing import Any, Literal
 from stapes import checks
 from stapes.errors import InvalidRequestError
 from stapes.models.chat import ChatFormat, Turn
+from stapes.models.family import TextPrompts
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _PARTS = ("text", "input_audio", "audio_url", "audio_embeds", "prompt_embeds")
@@ -37,9 +38,11 @@ class ChatOptions:
 
 
 def write_conversation(
-    messages: Any, form: ChatFormat, options: ChatOptions
+    messages: Any, model: TextPrompts, options: ChatOptions
 ) -> tuple[list[str], list[Media]]:
     """The text before each medium and after the last, and the media."""
+    if (form := model.chat) is None:
+        raise InvalidRequestError("this model cannot chat; use it for transcription", param="model")
     if not (isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages)):
         raise _refusal("messages must be a list of one or more messages")
     # Marks that no caller can type.

@@ -57,9 +57,7 @@ class PromptBuilder:
     async def from_messages(
         self, messages: Any, options: ChatOptions, *, add_special_tokens: bool = False
     ) -> Prompt:
-        if self.model.chat is None:
-            raise InvalidRequestError("this model cannot chat; use it for transcription", param="model")
-        texts, media = write_conversation(messages, self.model.chat, options)
+        texts, media = write_conversation(messages, self.model, options)
         prompt = await self._assemble(self._encode(texts, add_special_tokens), media, "messages")
         prompt.text = (self.model.audio_marker or "").join(texts)
         return prompt

@@ -11,7 +11,7 @@ from stapes.errors import InvalidRequestError
 from stapes.languages import language_code
 from stapes.models.family import Task
 from stapes.speech.formats import FORMATS
-from stapes.speech.options import SpeechOptions, make_options
+from stapes.speech.options import SpeechOptions, make_options, read_terms
 
 FUNASR_FORMAT = "funasr"
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
@@ -202,7 +202,7 @@ def _options(fields: dict[str, Any], task: Task) -> SpeechOptions:
     if searches is False and fields.get("beam_size", 1) != 1:
         raise InvalidRequestError("beam_size contradicts use_beam_search=false", param="beam_size")
     if keywords := fields.pop("keywords", None):
-        fields["hotwords"] = [*make_options(hotwords=fields.get("hotwords")).hotwords, *keywords]
+        fields["hotwords"] = [*read_terms("hotwords", fields.get("hotwords", "")), *keywords]
 
     sent_as = {ours: theirs for theirs, ours in _SYNONYMS.items() if theirs in fields}
     for ours, theirs in sent_as.items():

@@ -36,7 +36,7 @@ class SpeechOptions:
     fallback: bool = True
 
 
-def _terms(name: str, value: Any) -> tuple[str, ...]:
+def read_terms(name: str, value: Any) -> tuple[str, ...]:
     """A list, or one text with commas or line ends between its terms. 1,000 is one term."""
     separators = r"[\n\uff0c\u3001]|(?<!\d),|,(?!\d)"
     terms = value if isinstance(value, list | tuple) else re.split(separators, checks.text(name, value))
@@ -46,9 +46,9 @@ def _terms(name: str, value: Any) -> tuple[str, ...]:
 _READERS: dict[str, checks.Reader] = {
     "task": checks.one_of("transcribe", "translate"),
     "language": checks.text,
-    "languages": _terms,
+    "languages": read_terms,
     "prompt": checks.text,
-    "hotwords": _terms,
+    "hotwords": read_terms,
     "condition_on_previous_text": checks.boolean,
     "itn": checks.boolean,
     "channels": checks.one_of("mix", "separate"),

@@ -9,7 +9,8 @@ from dataclasses import replace
 from stapes.audio.recording import Recording
 from stapes.engine.client import EngineClient
 from stapes.errors import InvalidRequestError
-from stapes.models.family import Family, SpeechPrompts
+from stapes.models.family import Family, Hints, SpeechPrompts, positions_taken
+from stapes.models.prompt import Audio
 from stapes.models.speaker.weights import weights_path
 from stapes.speech.channel import ChannelReader
 from stapes.speech.context import Context
@@ -21,8 +22,6 @@ from stapes.speech.transcript import Delta, Transcript
 
 # Given the seconds just finished and the duration of the recording that they belong to.
 OnProgress = Callable[[float, float], None]
-
-_INSTRUCTION_TOKENS = 100
 
 
 class Transcriber:
@@ -43,13 +42,17 @@ class Transcriber:
         """Enough to fill a batch, while the memory held stays the same for any length of recording."""
         return min(self.engine.info.max_num_seqs, 4 * max(self.engine.info.threads, 2))
 
-    @property
-    def _text_length(self) -> int:
+    def _text_length(self, options: SpeechOptions) -> int:
         """The positions that a full window leaves for context and output."""
         spec, length = self._spec, self.engine.info.max_model_len
-        if spec.cross_attention or not spec.window_samples:
+        if spec.cross_attention:
             return length
-        return length - spec.audio_rows(spec.window_samples, False) - _INSTRUCTION_TOKENS
+        # One token of each kind of context brings in the words that introduce it.
+        token = self._prompts.encode("a")
+        hints = Hints(("a",), token, token, options.itn)
+        window = Audio(bytes(4 * spec.window_samples))
+        prompt = self._prompts.build(window, options.task, options.languages, hints)
+        return length - positions_taken(prompt, spec)
 
     def check(self, options: SpeechOptions) -> list[str]:
         """Refuse what this model cannot do, before any audio is decoded. Returns warnings."""
@@ -78,8 +81,9 @@ class Transcriber:
         live: bool = True,
     ) -> AsyncGenerator[Delta | Transcript]:
         """Deltas if `live`, then the whole transcript. Closing the generator stops all of its work."""
-        context = Context(options, self._prompts, self._text_length)
-        warnings = self.check(options) + recording.warnings + context.warnings
+        warnings = self.check(options) + recording.warnings
+        context = Context(options, self._prompts, self._text_length(options))
+        warnings += context.warnings
         language = options.languages[0] if len(options.languages) == 1 else self._prompts.only_language
         group = next(self._groups)
         most_windows = max(self.most_windows // recording.channels, 1)

@@ -32,14 +32,14 @@ class Window:
         self._resumptions = itertools.repeat(True, _MOST_RESUMPTIONS)
         self.cut_off = False
         self.skipped: list[Span] = []
-        self.task = asyncio.create_task(self._decode())
+        self.task = asyncio.create_task(self._decode(excerpt))
         self.task.add_done_callback(lambda _: self.delivery.close())
 
-    async def _decode(self) -> None:
-        if passage := await self._fallback.speech_in(self.excerpt):
+    async def _decode(self, excerpt: Excerpt) -> None:
+        if passage := await self._fallback.speech_in(excerpt):
             await self._keep(passage)
         else:
-            self.skipped = self.excerpt.spans
+            self.skipped += excerpt.spans
 
     async def _keep(self, passage: Passage) -> None:
         """Deliver the passage as far as it holds, and decode the audio that it leaves."""
@@ -50,18 +50,21 @@ class Window:
         elif self._job.at_callers_limit(passage):
             self._cut_off(passage, f"max_completion_tokens ({len(passage.tokens)})")
         # The last word may be unfinished.
-        elif not await self._go_on(passage, len(passage.words) - 1):
+        elif not await self._go_on(passage, self._at_least_streamed(passage, len(passage.words) - 1)):
             self._cut_off(passage, f"the model's limit ({len(passage.tokens)} tokens)")
 
     async def _end_loop(self, passage: Passage) -> None:
         self.delivery.doubt(passage, "the model repeated itself, so words may be invented or missing")
-        words = max(guard.words_before_loop(passage), self.delivery.streamed_words(passage))
+        words = self._at_least_streamed(passage, guard.words_before_loop(passage))
         if not (next(self._resumptions, False) and await self._go_on(passage, words)):
             end = passage.excerpt.num_samples
             self.delivery.warn(
                 passage, "not transcribed, because of that loop", (position_after(passage, words), end)
             )
             self.delivery.give(self._head(passage, words, end))
+
+    def _at_least_streamed(self, passage: Passage, words: int) -> int:
+        return max(words, self.delivery.streamed_words(passage))
 
     def _cut_off(self, passage: Passage, limit: str) -> None:
         self.cut_off = True
@@ -74,18 +77,25 @@ class Window:
         False if neither would gain ground.
         """
         excerpt, end = passage.excerpt, passage.excerpt.num_samples
-        words = max(words, self.delivery.streamed_words(passage))
         cut = position_after(passage, words)
         if self.delivery.streamed and passage.times:  # There is no starting afresh.
             cut = min(max(cut, _SHORTEST_PART), end)
         if cut >= _SHORTEST_PART:
             self.delivery.give(self._head(passage, words, cut))
-            rest = [(cut, end)] * (passage.speech_seconds(cut, end) * SAMPLE_RATE > _SHORTEST_SPEECH)
+            rest = [(cut, end)] * _has_speech(passage, (cut, end))
+            if not rest and cut < end:
+                await self._pass_quiet_end(excerpt.part(cut, end))
         elif self.delivery.streamed or not (rest := _halves(passage, 0, end)):
             return False
         for span in rest:
             await self._keep(await self._fallback.best_passage(excerpt.part(*span)))
         return True
+
+    async def _pass_quiet_end(self, end: Excerpt) -> None:
+        if self._job.options.speech_filter or end.num_samples < _SHORTEST_PART:
+            self.skipped += end.spans
+        else:
+            await self._decode(end)
 
     def _head(self, passage: Passage, words: int, samples: int) -> Passage:
         return passage.part((0, max(passage.tokens_in(words), self.delivery.streamed_tokens)), (0, samples))
@@ -105,8 +115,10 @@ class Window:
             for span, replacement in found:
                 if replacement:
                     await self._keep(replacement)
-                elif passage.speech_seconds(*span) * SAMPLE_RATE > _SHORTEST_PART:
+                elif _has_speech(passage, span):
                     self.delivery.warn(passage, _MISSING, span)
+                else:
+                    self.skipped += passage.excerpt.part(*span).spans
             if gap.next_word == len(passage.words):
                 return
             token, position = passage.tokens_in(gap.next_word), min(gap.stop, end - 1)
@@ -122,6 +134,10 @@ class Window:
         found = [(span, await self._fallback.second_look(passage, span)) for span in spans]
         words = sum(len(replacement.words) for _, replacement in found if replacement)
         return found if words >= max(gap.next_word - gap.words_before, 1) else []
+
+
+def _has_speech(passage: Passage, span: Span) -> bool:
+    return passage.speech_seconds(*span) * SAMPLE_RATE > _SHORTEST_SPEECH
 
 
 def _halves(passage: Passage, start: int, stop: int) -> list[Span]:

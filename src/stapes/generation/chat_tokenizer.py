@@ -1,0 +1,49 @@
+"""The tokenizer that `LLM.get_tokenizer` gives: a model's own, which can also write its conversations."""
+
+from typing import Any
+
+from stapes.generation.messages import ChatOptions, write_conversation
+from stapes.models.family import TextPrompts
+
+_EMPTY_CLIP = {"type": "input_audio", "input_audio": {"data": ""}}
+
+
+class ChatTokenizer:
+    def __init__(self, model: TextPrompts) -> None:
+        self._model = model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model.tokenizer, name)
+
+    def __len__(self) -> int:
+        return len(self._model.tokenizer)
+
+    def apply_chat_template(
+        self,
+        conversation: list[dict[str, Any]],
+        *,
+        tokenize: bool = True,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        **variables: Any,
+    ) -> str | list[int]:
+        """A part of type `audio` becomes the model's marker, for a clip in `multi_modal_data`."""
+        options = ChatOptions(
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=variables,
+        )
+        texts, _ = write_conversation(_without_audio(conversation), self._model, options)
+        text = (self._model.audio_marker or "").join(texts)
+        return self._model.tokenizer.encode(text, add_special_tokens=False) if tokenize else text
+
+
+def _without_audio(value: Any) -> Any:
+    match value:
+        case {"type": "audio"}:
+            return _EMPTY_CLIP
+        case {"content": list(parts)}:
+            return {**value, "content": _without_audio(parts)}
+        case list():
+            return [*map(_without_audio, value)]
+    return value
