@@ -24,6 +24,7 @@ POLL_SECONDS = 0.05
 @dataclass(frozen=True)
 class Server:
     url: str
+    pid: int
     startup_seconds: float
     version: dict[str, object]  # the body of GET /version
     memory: PeakMemory  # from launch; final once the server has stopped
@@ -47,7 +48,8 @@ def run_server(launch: Launch, log: Path) -> Iterator[Server]:
             with PeakMemory(process.pid) as memory:
                 _wait_until_ready(process, http, log)
                 startup_seconds = time.perf_counter() - start
-                yield Server(url, startup_seconds, http.get("/version").raise_for_status().json(), memory)
+                version = http.get("/version").raise_for_status().json()
+                yield Server(url, process.pid, startup_seconds, version, memory)
         finally:
             _stop(process)
 

@@ -1,6 +1,8 @@
 """Readers for a caller's values. Each is given a field's name and value, and refuses by that name."""
 
+import math
 import re
+import reprlib
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
@@ -10,8 +12,17 @@ from stapes.errors import InvalidRequestError
 Reader = Callable[[str, Any], Any]
 
 
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring, _BRIEF.maxlevel = 60, 2
+
+
+def shown(value: object) -> str:
+    """A caller's value for a message, at the same cost however large it is."""
+    return _BRIEF.repr(value)[:60]
+
+
 def refusal(name: str, wanted: str, value: object) -> InvalidRequestError:
-    return InvalidRequestError(f"{name} must be {wanted}, not {repr(value)[:60]}", param=name)
+    return InvalidRequestError(f"{name} must be {wanted}, not {shown(value)}", param=name)
 
 
 def one_of(*allowed: object) -> Reader:
@@ -26,7 +37,7 @@ def one_of(*allowed: object) -> Reader:
 def number(kind: type, low: float, high: float | None = None) -> Reader:
     def read(name: str, value: Any) -> Any:
         is_number = isinstance(value, Integral if kind is int else Real)
-        if not (is_number and low <= value and (high is None or value <= high)):
+        if not (is_number and low <= value <= (math.inf if high is None else high)):
             span = f"of at least {low}" if high is None else f"from {low} to {high}"
             raise refusal(name, f"{'a whole number' if kind is int else 'a number'} {span}", value)
         return kind(value)

@@ -19,3 +19,11 @@ class StartupError(StapesError):
 
 class EngineError(StapesError):
     """A valid request failed inside the engine."""
+
+
+class UnavailableError(EngineError):
+    """A valid request cannot be served now, and may be sent again later."""
+
+
+def no_room(what: str, error: OSError) -> UnavailableError:
+    return UnavailableError(f"{what} cannot be stored ({error.strerror}); set TMPDIR to a folder with room")

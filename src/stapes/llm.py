@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, Self, overload
 
 from numpy.typing import NDArray
 
+from stapes import checks
 from stapes.audio.decode import decode, from_array
 from stapes.audio.recording import Recording
 from stapes.audio.silero import load_silero
@@ -26,7 +27,8 @@ from stapes.generation.generator import Generator as TextGenerator
 from stapes.generation.messages import ChatOptions
 from stapes.generation.outputs import RequestOutput
 from stapes.generation.params import SamplingParams
-from stapes.generation.prompts import Prompt
+from stapes.generation.prompts import Caller, Prompt
+from stapes.limits import RequestLimits
 from stapes.models.files import ModelFiles
 from stapes.models.registry import open_family
 from stapes.settings import DEFAULT_MODEL, make_settings
@@ -60,7 +62,7 @@ class LLM:
         try:
             self._transcriber = Transcriber(engine, family)
             self._generator = TextGenerator(
-                engine, family, chosen, lambda clip: asyncio.to_thread(_read, clip, False)
+                engine, family, chosen, RequestLimits(), lambda clip: asyncio.to_thread(_read, clip, False)
             )
             asyncio.run_coroutine_threadsafe(engine.start(), self._loop).result()
         except BaseException as error:
@@ -126,15 +128,17 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Continue one prompt or a list of them, in shared batches. The first that fails raises its error.
 
         A prompt is text, token ids or one of the dictionaries of `stapes.inputs`. `use_tqdm` shows progress
         on a terminal.
         """
+        checks.one_of(None)("lora_request", lora_request)
         is_list = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], int))
         builds = [
-            partial(self._generator.prompts.from_input, given)
+            partial(self._generator.prompts.from_input, given, Caller())
             for given in (prompts if is_list else [prompts])
         ]
         return self._generate_all(builds, sampling_params, use_tqdm)
@@ -148,8 +152,12 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: dict[str, Any] | None = None,
+        chat_template: None = None,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Reply to a conversation in OpenAI's form, or to each of a list of them."""
+        checks.one_of(None)("chat_template", chat_template)
+        checks.one_of(None)("lora_request", lora_request)
         options = ChatOptions(
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
@@ -157,10 +165,13 @@ class LLM:
         )
         is_list = isinstance(messages, list) and bool(messages) and isinstance(messages[0], list)
         builds = [
-            partial(self._generator.prompts.from_messages, m, options)
+            partial(self._generator.prompts.from_messages, m, options, Caller())
             for m in (messages if is_list else [messages])
         ]
         return self._generate_all(builds, sampling_params, use_tqdm)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return self._generator.default_params()
 
     def get_tokenizer(self) -> ChatTokenizer:
         return ChatTokenizer(self._generator.prompts.model)

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import re
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
@@ -11,6 +13,7 @@ from stapes.errors import StartupError
 log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "openai/whisper-small"
+MOST_CLIPS = 999
 
 DTYPE_SPELLINGS = {
     "auto": "auto",
@@ -24,6 +27,7 @@ CHOICES = {
     "fold": ("auto", "on", "off"),
     "load_format": ("auto", "dummy"),
 }
+_HOST = r"[\w.-]+|\[?[\da-fA-F]*(:[\da-fA-F.]*){2,}]?"  # a name, or an IPv4 or IPv6 address
 _LARGEST = {"max_model_len": 2**31, "max_num_seqs": 2**31, "kv_cache_memory_bytes": 2**62, "threads": 1024}
 
 
@@ -40,9 +44,11 @@ class EngineSettings:
     threads: int | None = None
     load_format: str = "auto"
     seed: int | None = None
-    limit_mm_per_prompt: int | None = None  # clips
+    limit_mm_per_prompt: int = MOST_CLIPS
     enable_prompt_embeds: bool = False
     enable_mm_embeds: bool = False
+    allowed_media_domains: tuple[str, ...] = ()
+    allowed_local_media_path: str | None = None  # with its links resolved
 
 
 # Other servers' settings that mean nothing here, and why.
@@ -80,7 +86,7 @@ def make_settings(**choices: Any) -> EngineSettings:
     return EngineSettings(**{name: _convert(name, value) for name, value in given.items()})
 
 
-def _clip_limit(value: Any) -> int | None:
+def _clip_limit(value: Any) -> int:
     """vLLM writes {"audio": 1}, {"audio": {"count": 1}} or audio=1."""
     try:
         if isinstance(value, str):
@@ -89,16 +95,35 @@ def _clip_limit(value: Any) -> int | None:
                 if "{" in value
                 else {k: int(v) for k, v in (p.split("=") for p in value.split(","))}
             )
-        limit = value.get("audio")
+        limit = value.get("audio", MOST_CLIPS)
         limit = limit["count"] if isinstance(limit, dict) else limit
-        if limit is None or (isinstance(limit, int) and limit >= 0):
+        if isinstance(limit, int) and limit >= 0:
             return limit
     except (ValueError, KeyError, AttributeError):
         pass
     raise StartupError(f'limit_mm_per_prompt must be like {{"audio": 1}}, not {value!r}')
 
 
+def _domains(value: Any) -> tuple[str, ...]:
+    hosts = [value] if isinstance(value, str) else value
+    if not (isinstance(hosts, list | tuple) and all(re.fullmatch(_HOST, str(host)) for host in hosts)):
+        raise StartupError(
+            f"allowed_media_domains must be host names, without scheme, port or wildcard, not {value!r}"
+        )
+    return tuple(host.lower().strip("[]") for host in hosts)
+
+
+def _folder(value: Any) -> str | None:
+    if value and not (isinstance(value, str | os.PathLike) and os.path.isdir(value)):
+        raise StartupError(f"allowed_local_media_path must be a folder, not {value!r}")
+    return os.path.realpath(value) if value else None
+
+
 def _convert(name: str, value: object) -> Any:
+    if name == "allowed_media_domains":
+        return _domains(value)
+    if name == "allowed_local_media_path":
+        return _folder(value)
     if name == "limit_mm_per_prompt":
         return _clip_limit(value)
     if name == "seed":

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from stapes.audio.decode import decode, from_array
 from stapes.errors import InvalidRequestError
+from stapes.limits import RequestLimits
 from tests.audio.media import amplitude, encode, marked, samples_of, tone, wav
 from tests.shared_speech import manifest, needs_speech
 
@@ -199,7 +200,7 @@ def test_channels_that_come_and_go_keep_their_places_or_are_refused():
 def test_a_damaged_header_gives_finite_samples_or_a_refusal(files, kind, at, junk):
     data = files[kind][:at] + junk + files[kind][at + len(junk) : 8000]
     try:
-        assert np.isfinite(samples_of(decode(data, max_seconds=30))).all()
+        assert np.isfinite(samples_of(decode(data, limits=RequestLimits(max_audio_seconds=30)))).all()
     except InvalidRequestError as error:
         assert error.param == "file"
 
@@ -233,10 +234,15 @@ def test_limit_is_counted_while_decoding():
             self.total += count
             return super().read(count)
 
-    assert len(samples_of(decode(wav(np.zeros(44100), 44100), max_seconds=1))) == 16000
-    assert "limit of 1 seconds" in refusal(decode, wav(np.zeros(16001)), max_seconds=1)
+    assert (
+        len(samples_of(decode(wav(np.zeros(44100), 44100), limits=RequestLimits(max_audio_seconds=1))))
+        == 16000
+    )
+    assert "limit of 1 seconds" in refusal(
+        decode, wav(np.zeros(16001)), limits=RequestLimits(max_audio_seconds=1)
+    )
     file = Watched(wav(np.ones(16000 * 300, np.int16)))
-    assert "limit" in refusal(decode, file, max_seconds=1)
+    assert "limit" in refusal(decode, file, limits=RequestLimits(max_audio_seconds=1))
     assert file.total < len(file.getvalue()) / 4
 
 

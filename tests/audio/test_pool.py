@@ -11,6 +11,7 @@ import pytest
 
 from stapes.audio.pool import DecoderPool
 from stapes.errors import EngineError, InvalidRequestError, StartupError
+from stapes.limits import RequestLimits
 from tests.audio.media import samples_of, wav
 
 PCM = np.arange(-8000, 8000).astype(np.int16)
@@ -77,7 +78,7 @@ def test_requests_share_workers_and_fail_alone():
         assert await decodes(pool)
         assert len(os.listdir("/dev/fd")) <= descriptors
 
-    with_pool(scenario, max_seconds=2)
+    with_pool(scenario, limits=RequestLimits(max_audio_seconds=2))
 
 
 def test_a_crash_costs_only_its_request(tmp_path):
@@ -138,3 +139,16 @@ def test_missing_pyav_names_the_remedy(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with pytest.raises(StartupError, match=r"PyAV.*no such library.*pip install"):
         asyncio.run(DecoderPool(1).start())
+
+
+def test_a_short_file_does_not_wait_for_a_long_one(tmp_path):
+    async def scenario(pool):
+        task, _ = await start_long_request(pool, tmp_path / "long.wav")
+        assert await decodes(pool)
+        assert not task.done()
+        task.cancel()
+        await asyncio.wait(pool._jobs)
+        assert len(pool._workers) == 1
+        assert await asyncio.gather(decodes(pool), decodes(pool)) == [True, True]
+
+    with_pool(scenario, size=1)

@@ -21,7 +21,7 @@ def test_a_real_decoder_passes_the_self_check_in_int8():
     assert found.int8 < selfcheck.TOLERANCE / 2
 
 
-@pytest.mark.parametrize("name", ["qwen2-audio", "qwen3-asr", "fun-asr"])
+@pytest.mark.parametrize("name", ["qwen2-audio", "qwen3-asr", "fun-asr-ctc"])
 def test_calibration_gives_the_same_bits_at_any_thread_count(saved, name):
     def run(threads):
         with LLM(saved(name)[0], quantization="int8", threads=threads) as llm:

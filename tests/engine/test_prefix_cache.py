@@ -91,3 +91,19 @@ def test_in_int8_a_cached_prefix_gives_the_same_bits(saved):
     in_turn = run(prompts)
     assert in_turn[1:] == [*run(prompts[1:2]) * 2, *run(prompts[3:])]
     assert in_turn[2] != in_turn[3]
+
+
+def test_the_pages_of_a_failed_request_are_not_shared():
+    class Faulty(ScriptedModel):
+        def run(self, step):
+            outcomes = super().run(step)
+            if step[0].sequence.request.id == 1 and step[0].needs_token:
+                self.pool = dict.fromkeys(self.pool, 0)
+                raise FloatingPointError
+            return outcomes
+
+    engine = make_engine(Faulty())
+    for id in (1, 2):
+        engine.add(Request([Tokens(tuple(range(150)))], 3, id=id))
+        results = drain(engine)
+    assert results == {2: expected(range(150), 3)}

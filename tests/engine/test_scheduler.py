@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -36,6 +37,41 @@ def test_any_traffic_gives_the_solitary_output_and_returns_every_page(events, pa
     assert engine.scheduler.free_pages == pages
     assert all(
         len(step) <= sequences and sum(w.stop - w.start for w in step) <= tokens for step in model.steps
+    )
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(ARRIVAL, st.booleans(), st.none() | st.integers(0, 140)), max_size=8),
+    st.integers(6, 16),
+)
+def test_faults_at_any_position_leave_the_others_whole_and_suspects_run_alone(arrivals, pages):
+    class Faulty(ScriptedModel):
+        def run(self, step):
+            ids = [work.sequence.request.id for work in step]
+            assert list(engine.journal.ids) == ids
+            outcomes = super().run(step)
+            if any(work.stop > faults.get(work.sequence.request.id, math.inf) for work in step):
+                raise MemoryError
+            return outcomes
+
+    engine = make_engine(model := Faulty(), pages, tokens=64)
+    requests = [
+        replace(request(id, *arrival), apart=apart) for id, (arrival, apart, _) in enumerate(arrivals)
+    ]
+    faults = {id: position for id, (*_, position) in enumerate(arrivals) if position is not None}
+    for each in requests:
+        engine.add(each)
+    results = drain(engine)
+    for each in requests:
+        wanted = expected_tokens(each)
+        if len(each.prompt[1].ids) + len(wanted) - 1 > faults.get(each.id, math.inf):
+            assert "MemoryError" in results[each.id].reason
+        else:
+            assert results[each.id] == wanted
+    assert engine.scheduler.free_pages == pages
+    assert all(
+        len(step) == 1 or not any(work.sequence.request.apart for work in step) for step in model.steps
     )
 
 

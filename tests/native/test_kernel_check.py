@@ -1,8 +1,10 @@
 """Instruction sets that this machine lacks, under emulation, and those it has, under sanitisers."""
 
+import os
 import platform
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -61,3 +63,26 @@ def test_avx512_on_emulated_intrinsics(tmp_path):
 def test_under_sanitisers(tmp_path):
     program = build(tmp_path, "CMAKE_CXX_FLAGS=-Og -fsanitize=address,undefined -fno-sanitize-recover=all")
     assert passing_sets(program) == list(native_kernels())
+
+
+@needs("cmake", "g++")
+def test_the_extensions_own_tests_under_address_sanitizer(tmp_path):
+    """These also cover the checks on entry, and arrays that PyTorch has allocated."""
+    root, flags = Path(__file__).parents[2], "-Ccmake.define.CMAKE_CXX_FLAGS=-fsanitize=address"
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, flags, root]
+    subprocess.run(install, check=True, env=os.environ | {"CXX": "g++"})
+    [extension] = tmp_path.glob("stapes/_native*.so")
+    assert b"__asan_report" in extension.read_bytes()
+    libraries = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    code = (
+        "import importlib.util as u, sys, pytest\n"
+        "sys.modules['stapes._native'] = m = u.module_from_spec(s := u.spec_from_file_location("
+        "'stapes._native', sys.argv[1]))\n"
+        "s.loader.exec_module(m)\n"
+        "sys.exit(pytest.main(['-q', '-p', 'no:cacheprovider', 'tests/ops', 'tests/audio/test_detect.py']))"
+    )
+    sanitised = os.environ | {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+    subprocess.run([sys.executable, "-c", code, extension], cwd=root, env=sanitised, check=True)

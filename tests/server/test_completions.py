@@ -186,7 +186,10 @@ class Explosive:
         ([audio([])], "audio is empty"),
         ([{"type": "input_audio", "input_audio": {"data": "***"}}], "not valid base64"),
         ([{"type": "input_audio", "input_audio": "a"}], "must hold an object with data"),
-        ([{"type": "audio_url", "audio_url": {"url": "file:a.wav"}}], "nothing is fetched"),
+        (
+            [{"type": "audio_url", "audio_url": {"url": "file:a.wav"}}],
+            "only under --allowed-local-media-path",
+        ),
         ([{"type": "image_url", "image_url": {}}], "a content part must be"),
         ([{"type": "prompt_embeds", "data": encoded(pickle.dumps(Explosive()))}], "not a tensor"),
         ([{"type": "prompt_embeds", "data": saved_tensor(torch.ones(2, 128).long())}], "must be floats"),
@@ -236,3 +239,11 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(server, name, value)
 @pytest.mark.parametrize("body", ["", "[]", "{", "[" * 100000], ids=len)
 def test_a_body_that_is_no_json_object(server, body):
     assert server.http.post("/v1/completions", content=body).status_code == 400
+
+
+def test_offsets_leave_out_the_special_tokens_that_the_text_does(server):
+    [special] = server.http.post("/tokenize", json={"prompt": "<|im_start|>"}).json()["tokens"]
+    body = {"prompt": "a", "max_tokens": 3, "logprobs": 2, "allowed_token_ids": [special]}
+    [choice] = server.http.post("/v1/completions", json=body).json()["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("", [0, 0, 0])
+    assert choice["logprobs"]["top_logprobs"] == [{"<|im_start|>": 0}] * 3

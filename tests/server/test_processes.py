@@ -1,6 +1,5 @@
 import json
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -9,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.server.running import serving, wait_for
+from tests.server.running import raw_post, serving, wait_for
 from tests.spoken import DOOR, long_speech, wav_bytes
 
 ROUTE = "/v1/audio/transcriptions"
@@ -47,13 +46,9 @@ def test_only_the_engine_loads_pytorch(server):
 @pytest.mark.parametrize("stream", ["true", "false"])
 def test_a_client_that_leaves_stops_its_work_and_the_server_goes_idle(server, stream):
     def send(rounds):
-        request = server.http.build_request(
-            "POST", ROUTE, files={"file": wav_bytes(long_speech(rounds))}, data={"stream": stream}
+        return raw_post(
+            server, ROUTE, files={"file": wav_bytes(long_speech(rounds))}, data={"stream": stream}
         )
-        head = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
-        connection = socket.create_connection((request.url.host, request.url.port))
-        connection.sendall(f"POST {ROUTE} HTTP/1.1\r\n{head}\r\n".encode() + request.read())
-        return connection
 
     engine = server.engine()
     start = cpu_seconds(engine)

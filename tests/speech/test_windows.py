@@ -225,3 +225,21 @@ def test_a_quiet_end_after_the_token_limit_is_heard_or_declared(run, vad_filter)
     assert result.text == counted((0, 4))
     start = result.skipped[-1].start if vad_filter else result.heard[-1].start
     assert start == pytest.approx(4, abs=0.2)
+
+
+def test_many_long_recordings_hold_only_so_many_windows_at_once(make):
+    most_open = 0
+
+    def script(heard):
+        nonlocal most_open
+        most_open = max(most_open, transcriber.engine.open)
+        return heard.words()
+
+    async def all_at_once():
+        options = make_options(language="en")
+        return await asyncio.gather(*(transcriber.transcribe(recording, options) for _ in range(6)))
+
+    transcriber = make(script, recording := clock(70))
+    transcriber.engine.info.max_num_seqs = 2
+    assert {transcript.text for transcript in asyncio.run(all_at_once())} == {counted((0, 70))}
+    assert most_open == 4

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stapes.audio.recording import SAMPLE_RATE, Samples
-from stapes.errors import InvalidRequestError, StapesError
+from stapes.errors import InvalidRequestError, no_room
+from stapes.limits import RequestLimits
 
 MIN_RATE, MAX_RATE = 1000, 768_000
 MAX_CHANNELS = 64
@@ -28,7 +29,7 @@ class Chunk(NamedTuple):
 
 
 def write_samples(
-    chunks: Iterable[Chunk], output: IO[bytes], max_seconds: float | None, *, separate: bool = False
+    chunks: Iterable[Chunk], output: IO[bytes], limits: RequestLimits | None, *, separate: bool = False
 ) -> int:
     """Convert `chunks`, whose format may change from one to the next, holding only a block at a time.
 
@@ -44,9 +45,9 @@ def write_samples(
         blocks = map(_to_float, _gather(run))
         for block in _resample(blocks if separate else _mix(blocks, channels), rate):
             written += block.shape[1]
-            if max_seconds is not None and written > max_seconds * SAMPLE_RATE:
-                message = f"the audio is longer than the limit of {max_seconds:g} seconds"
-                raise InvalidRequestError(message, param="file")
+            if limits is not None:
+                what = "the audio is longer than the limit of {} seconds" + " over its channels" * (kept > 1)
+                limits.check("max_audio_seconds", written * kept / SAMPLE_RATE, what, "file")
             _write(np.pad(block, ((0, kept - len(block)), (0, 0))).T.ravel(), output)
     if not written:
         raise InvalidRequestError("the audio is empty: it has no samples", param="file")
@@ -132,5 +133,4 @@ def _write(block: Samples, output: IO[bytes]) -> None:
         output.write(block.data)
         output.flush()
     except OSError as error:
-        message = f"the decoded audio cannot be stored ({error.strerror}); set TMPDIR to a folder with room"
-        raise StapesError(message) from error
+        raise no_room("the decoded audio", error) from error

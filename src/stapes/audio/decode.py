@@ -14,13 +14,14 @@ from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.audio.source import Source, open_content
 from stapes.audio.track import read_track
 from stapes.errors import InvalidRequestError
+from stapes.limits import RequestLimits
 
 
-def decode(source: Source, *, max_seconds: float | None = None, separate: bool = False) -> Recording:
+def decode(source: Source, *, limits: RequestLimits | None = None, separate: bool = False) -> Recording:
     """Decode an audio or video file. A string is always a local path, never an address."""
     warnings: list[str] = []
     with open_content(source) as content:
-        recording = _record(read_track(content, warnings), max_seconds, separate)
+        recording = _record(read_track(content, warnings), limits, separate)
     recording.warnings = warnings
     return recording
 
@@ -57,10 +58,10 @@ def _as_pcm(samples: ArrayLike) -> NDArray[Any]:
     return array.T if array.shape[0] > array.shape[1] else array
 
 
-def _record(chunks: Iterable[Chunk], max_seconds: float | None, separate: bool) -> Recording:
+def _record(chunks: Iterable[Chunk], limits: RequestLimits | None, separate: bool) -> Recording:
     file = tempfile.TemporaryFile()  # noqa: SIM115 (the recording owns it)
     try:
-        channels = write_samples(chunks, file, max_seconds, separate=separate)
+        channels = write_samples(chunks, file, limits, separate=separate)
         return Recording(file, detect_speech(file, channels))
     except BaseException:
         file.raw.close()  # Without a flush, which on a full disk would raise again.

@@ -6,6 +6,8 @@ from typing import IO, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from stapes.offload import close_quickly
+
 SAMPLE_RATE = 16000
 # Speech is detected in frames of this length.
 FRAME_SAMPLES = 512
@@ -62,7 +64,7 @@ class Recording:
 
     def close(self) -> None:
         if not isinstance(self._store, np.ndarray):
-            self._store.close()
+            close_quickly(self._store)
 
     def __enter__(self) -> Self:
         return self

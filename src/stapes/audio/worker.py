@@ -1,9 +1,9 @@
 """A process that decodes one file at a time for the pool: `worker SOCKET_DESCRIPTOR MAX_SECONDS`."""
 
 import os
+import resource
 import socket
 import sys
-import threading
 from contextlib import suppress
 
 import msgspec
@@ -12,10 +12,16 @@ from stapes.audio.detect import detect_speech
 from stapes.audio.messages import Accepted, Decoded, Failed, Message, Ready, Refused
 from stapes.audio.silero import load_silero
 from stapes.audio.source import Content
+from stapes.children import end_with_parent
 from stapes.errors import InvalidRequestError, StapesError
+from stapes.limits import RequestLimits
+from stapes.resources import memory_limit
+
+# A header can ask a demuxer for any amount. The index of a day's video takes a tenth of this.
+_MOST_MEMORY = min(2 << 30, memory_limit())
 
 
-def serve(pool: socket.socket, max_seconds: float) -> None:
+def serve(pool: socket.socket, limits: RequestLimits) -> None:
     def send(message: Message) -> None:
         pool.sendall(msgspec.json.encode(message) + b"\n")
 
@@ -37,10 +43,12 @@ def serve(pool: socket.socket, max_seconds: float) -> None:
         warnings: list[str] = []
         samples = open(output, "wb")  # noqa: SIM115
         try:
-            channels = write_samples(read_track(content, warnings), samples, max_seconds, separate=separate)
+            channels = write_samples(read_track(content, warnings), samples, limits, separate=separate)
             return Decoded([row.tobytes() for row in detect_speech(samples, channels)], warnings)
         except InvalidRequestError as error:
             return Refused(str(error), error.param)
+        except MemoryError:
+            return Refused(f"decoding the file takes more than the limit of {_MOST_MEMORY} bytes", "file")
         except StapesError as error:
             return Failed(str(error))
         finally:
@@ -56,13 +64,8 @@ def serve(pool: socket.socket, max_seconds: float) -> None:
         send(decode(*descriptors, separate=bool(order[0])))
 
 
-def _exit_with_parent() -> None:
-    """The parent holds standard input open and never writes, so this works even in mid-file."""
-    os.read(0, 1)
-    os._exit(0)
-
-
 if __name__ == "__main__":
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    end_with_parent()
+    resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, resource.getrlimit(resource.RLIMIT_DATA)[1]))
     with suppress(ConnectionError), socket.socket(fileno=int(sys.argv[1])) as connection:
-        serve(connection, float(sys.argv[2]))
+        serve(connection, RequestLimits(max_audio_seconds=float(sys.argv[2])))

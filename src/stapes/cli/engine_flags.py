@@ -37,7 +37,11 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     flag("--kv-cache-memory-bytes", type=size, metavar="N", help="the size of the cache, such as 2G")
     flag("--threads", type=int, metavar="N", help="default: the cores that affinity and quota allow")
     flag("--load-format", choices=CHOICES["load_format"], help="dummy runs on random weights, for timing")
-    flag("--limit-mm-per-prompt", metavar="JSON", help='the most clips in a prompt, as {"audio": 1}')
+    flag(
+        "--limit-mm-per-prompt",
+        metavar="JSON",
+        help='the most clips in a prompt, as {"audio": 1} (default: 999)',
+    )
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
     flag("--enable-prompt-embeds", **switch, help="accept embeddings in place of a prompt")
     flag("--enable-mm-embeds", **switch, help="accept embeddings in place of a clip")

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import cast
 
+import torch
+
 from stapes.engine.forcing import Forcer
 from stapes.engine.probe import probe_clips
 from stapes.models.checkpoint import Checkpoint
@@ -20,6 +22,7 @@ _TEXT = (
 )
 
 
+@torch.inference_mode()
 def build_model(family: Family, checkpoint: Checkpoint, ops: Backend) -> Model:
     """Whisper's outliers are mild enough to be balanced from its weights alone."""
     if not ops.precision.int8 or family.spec.cross_attention:

@@ -1,75 +1,82 @@
-"""The asynchronous face of an engine. It replaces one that dies and replays what was unfinished."""
+"""The asynchronous face of an engine. It replaces one that dies or hangs, and replays what was unfinished."""
 
 import asyncio
 import itertools
 import logging
-import socket
+import math
+import time
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 
+from stapes.engine.blame import MOST_DEATHS, Blame
 from stapes.engine.hosts import Host
-from stapes.engine.messages import (
-    Cancel,
-    CannotStart,
-    Errand,
-    Failure,
-    Message,
-    Progress,
-    Ready,
-    Report,
-    Request,
-    Rows,
-)
-from stapes.engine.wire import HEADER_BYTES, frame, parse
-from stapes.errors import EngineError, InvalidRequestError, StartupError
+from stapes.engine.link import Link
+from stapes.engine.messages import Cancel, Errand, Failure, Progress, Ready, Report, Request, Rows
+from stapes.errors import EngineError, InvalidRequestError, StapesError, StartupError, UnavailableError
 
 log = logging.getLogger(__name__)
 
-# A request that was present at this many deaths is given up, since it may be their cause.
-_MOST_CRASHES = 2
+# Requests wait through this many failed starts in a row, and through this many engines that died before they
+# answered or ran anything. Then they are let go, while the attempts go on.
+_MOST_FAILED_STARTS, _MOST_IDLE_DEATHS = 3, 5
+_LONGEST_PAUSE_SECONDS = 30
+# The largest step is some 30 times the work of the first inference.
+_STEP_TIMEOUT_FACTOR, _SHORTEST_STEP_TIMEOUT = 100, 30
+_LOAD_TIMEOUT_FACTOR = 10
 
 
 @dataclass
 class _Pending:
     request: Request | Errand
-    reports: asyncio.Queue[Report] = field(default_factory=asyncio.Queue)
+    reports: asyncio.Queue[Progress | Rows | StapesError] = field(default_factory=asyncio.Queue)
     received: list[int] = field(default_factory=list)
-    crashes: int = 0
 
-    def replay(self) -> Request | Errand:
+    def replay(self, *, apart: bool) -> Request | Errand:
         if not isinstance(self.request, Request):
             return self.request
-        return replace(self.request, forced=(*self.request.forced, *self.received))
+        return replace(self.request, forced=(*self.request.forced, *self.received), apart=apart)
 
 
 class EngineClient:
-    """The engine starts loading as soon as this is made; `start` waits for it."""
+    """The engine starts loading as soon as this is made; `start` waits for it.
+
+    A `step_timeout` of 0 is chosen from the engine's speed.
+    """
 
     info: Ready
 
-    def __init__(self, launch: Callable[[], Host]) -> None:
+    def __init__(self, launch: Callable[[], Host], step_timeout: float = math.inf) -> None:
         self._launch = launch
-        self.host = launch()
-        self._writer: asyncio.StreamWriter | None = None
+        self._step_timeout = step_timeout
+        self._launched = time.monotonic()
+        self._link = Link(launch())
         self._supervisor: asyncio.Task[None] | None = None
         self._pending: dict[int, _Pending] = {}
+        self._blame = Blame()
         self._ids = itertools.count(1)
         self._stopped = "the engine has not been started"
         self.healthy = False
 
-    async def start(self) -> None:
-        reader = await self._connect()
-        self._stopped = ""
-        self._supervisor = asyncio.create_task(self._supervise(reader))
+    @property
+    def host(self) -> Host:
+        return self._link.host
 
-    async def close(self) -> None:
+    async def start(self) -> None:
+        await self._open()
+        self._step_timeout = self._step_timeout or max(
+            _SHORTEST_STEP_TIMEOUT, _STEP_TIMEOUT_FACTOR * self.info.warm_up_seconds
+        )
+        load_timeout = self._step_timeout + _LOAD_TIMEOUT_FACTOR * (time.monotonic() - self._launched)
+        self._supervisor = asyncio.create_task(self._supervise(load_timeout))
+
+    async def close(self, reason: str = "the engine was shut down") -> None:
         """Fail what is unfinished and hang up. `host.wait()` then waits for the engine to end."""
-        self._stop("the engine was shut down")
         if self._supervisor is not None:
             self._supervisor.cancel()
             await asyncio.wait([self._supervisor])
-        self._disconnect()
+        self._stop(reason)
+        self._link.close()
 
     async def generate(self, request: Request) -> AsyncGenerator[Progress]:
         """Closing the generator early cancels the request."""
@@ -85,92 +92,100 @@ class EngineClient:
 
     async def _reports(self, request: Request | Errand) -> AsyncGenerator[Progress | Rows]:
         if self._stopped:
-            raise EngineError(self._stopped)
+            raise UnavailableError(self._stopped)
+        if self._blame.is_refused(request):
+            raise InvalidRequestError("this request is refused, as it crashed the engine a short while ago")
         request_id = next(self._ids)
         pending = self._pending[request_id] = _Pending(replace(request, id=request_id))
         try:
             self._send(pending.request)
             while True:
-                match await pending.reports.get():
-                    case Failure(reason=reason, invalid=True, param=param):
-                        raise InvalidRequestError(reason, param)
-                    case Failure(reason=reason):
-                        raise EngineError(reason)
-                    case Progress() | Rows() as report:
-                        yield report
-                        if isinstance(report, Rows) or report.finish:
-                            return
+                report = await pending.reports.get()
+                if isinstance(report, StapesError):
+                    raise report
+                yield report
+                if isinstance(report, Rows) or report.finish:
+                    return
         finally:
+            self._blame.forget(request_id)
             if self._pending.pop(request_id, None):
                 self._send(Cancel(request_id))
 
     def _send(self, message: Request | Errand | Cancel) -> None:
         # While the engine is being replaced, requests wait among the pending.
-        if self.healthy and self._writer is not None:
-            self._writer.write(frame([message]))
+        if self.healthy:
+            self._link.send(message)
 
-    async def _connect(self) -> asyncio.StreamReader:
-        reader, self._writer = await asyncio.open_unix_connection(sock=self.host.connection)
-        try:
-            [greeting] = await _receive(reader)
-        except (EOFError, ConnectionError):
-            raise StartupError(f"the engine died while loading: {await self._cause_of_death()}") from None
-        if isinstance(greeting, CannotStart):
-            raise StartupError(greeting.reason)
-        assert isinstance(greeting, Ready)
-        self.info, self.healthy = greeting, True
-        return reader
+    async def _open(self) -> None:
+        self.info = await self._link.open()
+        self._stopped, self.healthy = "", True
+        for request_id, pending in self._pending.items():
+            self._send(pending.replay(apart=self._blame.suspects(request_id)))
 
-    def _disconnect(self) -> None:
-        self.healthy = False
-        with suppress(OSError):  # The transport closes the socket only on the loop's next turn.
-            self.host.connection.shutdown(socket.SHUT_RDWR)
-        if self._writer is not None:
-            self._writer.transport.abort()
-            self._writer = None
-        else:
-            self.host.connection.close()
-
-    async def _cause_of_death(self) -> str:
-        self._disconnect()
-        return await asyncio.to_thread(self.host.wait)
-
-    async def _supervise(self, reader: asyncio.StreamReader) -> None:
+    async def _supervise(self, load_timeout: float) -> None:
+        idle_deaths = 0
         while True:
-            with suppress(EOFError, ConnectionError):
-                while True:
-                    for report in await _receive(reader):
-                        assert isinstance(report, Report)
-                        self._deliver(report)
-            cause = await self._cause_of_death()
+            answered = await self._listen()
+            self.healthy = False
+            cause = await self._link.cause_of_death()
             log.error("The engine died (%s); starting another", cause)
-            for request_id, pending in list(self._pending.items()):
-                pending.crashes += 1
-                if pending.crashes >= _MOST_CRASHES:
-                    self._deliver(Failure(request_id, f"the engine died twice during this request: {cause}"))
+            running = self.host.journal.ids
+            if (culprit := self._blame.culprit(running, self._pending)) is not None:
+                self._blame.refuse(self._pending[culprit].request)
+                reason = f"this request is refused, as the engine died on it {MOST_DEATHS} times: {cause}"
+                self._fail(culprit, InvalidRequestError(reason))
+            idle_deaths = 0 if answered or running else idle_deaths + 1
+            if idle_deaths >= _MOST_IDLE_DEATHS:
+                self._stop(f"the engine keeps dying: {cause}")
+            await self._restart(load_timeout)
+
+    async def _listen(self) -> bool:
+        """Deliver reports until the engine has gone, and say whether there were any."""
+        answered = False
+        watch = asyncio.create_task(self._link.end_if_hung(lambda: bool(self._pending), self._step_timeout))
+        try:
+            while reports := await self._link.receive():
+                answered = True
+                for report in reports:
+                    assert isinstance(report, Report)
+                    self._deliver(report)
+        finally:
+            watch.cancel()
+        return answered
+
+    async def _restart(self, load_timeout: float) -> None:
+        for attempt in itertools.count(1):
             try:
-                self.host = self._launch()
-                reader = await self._connect()
+                self._link = Link(self._launch())
+                async with asyncio.timeout(load_timeout):
+                    return await self._open()
             except (StartupError, OSError) as error:
-                log.error("The engine cannot be restarted: %s", error)
-                self._stop(f"the engine died and cannot be restarted: {error}")
-                return
-            for pending in self._pending.values():
-                self._send(pending.replay())
+                reason = "it hung while loading" if isinstance(error, TimeoutError) else str(error)
+            log.error("The engine could not be restarted: %s", reason)
+            await self._link.cause_of_death()
+            if attempt >= _MOST_FAILED_STARTS:
+                self._stop(f"the engine died and cannot be restarted yet: {reason}")
+                await asyncio.sleep(min(attempt - _MOST_FAILED_STARTS + 1, _LONGEST_PAUSE_SECONDS))
 
     def _deliver(self, report: Report) -> None:
-        if pending := self._pending.get(report.id):
+        if isinstance(report, Failure):
+            reason = report.reason
+            self._fail(
+                report.id,
+                InvalidRequestError(reason, report.param) if report.invalid else EngineError(reason),
+            )
+        elif pending := self._pending.get(report.id):
             pending.reports.put_nowait(report)
-            if not isinstance(report, Progress) or report.finish:
+            if isinstance(report, Rows) or report.finish:
                 del self._pending[report.id]
             else:
                 pending.received += report.tokens
 
+    def _fail(self, request_id: int, error: StapesError) -> None:
+        if pending := self._pending.pop(request_id, None):
+            pending.reports.put_nowait(error)
+
     def _stop(self, reason: str) -> None:
-        self._stopped = reason
+        self._stopped, self.healthy = reason, False
         for request_id in list(self._pending):
-            self._deliver(Failure(request_id, reason))
-
-
-async def _receive(reader: asyncio.StreamReader) -> list[Message]:
-    return parse(await reader.readexactly(int.from_bytes(await reader.readexactly(HEADER_BYTES))))
+            self._fail(request_id, UnavailableError(reason))

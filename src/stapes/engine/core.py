@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from stapes.engine.admission import admit
+from stapes.engine.journal import Journal
 from stapes.engine.messages import Failure, Report, Request
 from stapes.engine.scheduler import Limits, Scheduler, Work
 from stapes.engine.sequence import Candidate, Sequence
@@ -39,6 +40,7 @@ class Engine:
         self._pages = limits.pages
         self._max_length = max_length
         self.scheduler = Scheduler(limits)
+        self.journal = Journal()
         self._sequences: dict[int, Sequence] = {}
         self._reports: list[Report] = []
 
@@ -47,31 +49,37 @@ class Engine:
         return bool(self._sequences or self._reports)
 
     def add(self, request: Request) -> None:
+        self.journal.note([request.id])
         try:
             sequence = admit(request, self.spec, self._max_length, self._pages)
         except InvalidRequestError as error:
             self._reports.append(Failure(request.id, str(error), invalid=True, param=error.param))
-            return
-        self._sequences[request.id] = sequence
-        self.scheduler.add(sequence)
+        except Exception as error:
+            self._reports.append(unforeseen(request.id, error))
+        else:
+            self._sequences[request.id] = sequence
+            self.scheduler.add(sequence)
 
     def cancel(self, request_id: int) -> None:
         if sequence := self._sequences.pop(request_id, None):
             self.scheduler.remove(sequence)
 
     def step(self) -> list[Report]:
-        if step := self.scheduler.schedule():
-            self._execute(step)
+        step = self.scheduler.schedule()
+        shared = [work for work in step if not work.sequence.request.apart]
+        for part in filter(None, [shared, *([work] for work in step if work.sequence.request.apart)]):
+            self._execute(part)
         reports, self._reports = self._reports, []
         return reports
 
     def _execute(self, step: list[Work]) -> None:
         """Run a step. If it raises, halve it until the culprit stands alone."""
+        self.journal.note([work.sequence.request.id for work in step])
         try:
             outcomes = self._runner.run(step)
         except Exception as error:
             if len(step) == 1:
-                self._blame(step[0].sequence, error)
+                self._fail(step[0].sequence, unforeseen(step[0].sequence.request.id, error))
                 return
         else:
             for work, outcome in zip(step, outcomes, strict=True):
@@ -87,24 +95,27 @@ class Engine:
 
     def _deliver(self, sequence: Sequence, candidates: list[list[Candidate]]) -> None:
         if any(math.isnan(offered[0][1]) for offered in candidates):
-            self._fail(sequence, "the model's output was not finite; try --dtype float32")
+            reason = "the model's output was not finite; try --dtype float32"
+            self._fail(sequence, Failure(sequence.request.id, reason))
             return
         try:
             sequence.accept(candidates, self._max_length)
             if sequence.unreported.finish and sequence.request.timed:
                 sequence.unreported.times = self._runner.times(sequence)
         except Exception as error:
-            self._blame(sequence, error)
+            self._fail(sequence, unforeseen(sequence.request.id, error))
             return
         if progress := sequence.take_report():
             self._reports.append(progress)
             if progress.finish:
                 self.cancel(progress.id)
 
-    def _blame(self, sequence: Sequence, error: Exception) -> None:
-        log.error("A request failed in the engine", exc_info=error)
-        self._fail(sequence, f"the engine failed on this request: {error}")
+    def _fail(self, sequence: Sequence, failure: Failure) -> None:
+        self._reports.append(failure)
+        self.scheduler.distrust(sequence)
+        self.cancel(failure.id)
 
-    def _fail(self, sequence: Sequence, reason: str) -> None:
-        self._reports.append(Failure(sequence.request.id, reason))
-        self.cancel(sequence.request.id)
+
+def unforeseen(request_id: int, error: Exception) -> Failure:
+    log.error("A request failed in the engine", exc_info=error)
+    return Failure(request_id, f"the engine failed on this request: {str(error) or type(error).__name__}")

@@ -4,11 +4,12 @@ import json
 import logging
 import socket
 import subprocess
-import sys
 import threading
 from dataclasses import asdict
 from typing import Protocol
 
+from stapes.children import start_child
+from stapes.engine.journal import Journal, new_journal_file
 from stapes.settings import EngineSettings
 
 
@@ -16,6 +17,9 @@ class Host(Protocol):
     """An engine that is starting or running. Closing `connection` ends it."""
 
     connection: socket.socket
+    journal: Journal
+
+    def kill(self) -> None: ...
 
     def wait(self) -> str:
         """Block until the engine has ended, and say how."""
@@ -25,14 +29,14 @@ class ProcessHost:
     def __init__(self, settings: EngineSettings) -> None:
         self.connection, theirs = socket.socketpair()
         level = logging.getLogger("stapes").getEffectiveLevel()
-        with theirs:
-            arguments = [str(theirs.fileno()), str(level), json.dumps(asdict(settings))]
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "stapes.engine.worker", *arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the parent, which lets running requests finish.
-            )
+        with theirs, open(new_journal_file(), "rb") as journal:
+            self.journal = Journal(journal.fileno())
+            descriptors = [theirs.fileno(), journal.fileno()]
+            arguments = [*descriptors, level, json.dumps(asdict(settings))]
+            self.process = start_child("stapes.engine.worker", arguments, descriptors)
+
+    def kill(self) -> None:
+        self.process.kill()
 
     def wait(self) -> str:
         try:
@@ -50,10 +54,14 @@ class ThreadHost:
         from stapes.engine.worker import serve
 
         self.connection, theirs = socket.socketpair()
+        self.journal = Journal()
         self._thread = threading.Thread(
-            target=serve, args=(theirs, settings), name="stapes-engine", daemon=True
+            target=serve, args=(theirs, self.journal, settings), name="stapes-engine", daemon=True
         )
         self._thread.start()
+
+    def kill(self) -> None:
+        raise AssertionError("a thread cannot be killed, so it is given no time limit")
 
     def wait(self) -> str:
         self._thread.join()

@@ -1,6 +1,7 @@
 """From settings to an engine that has run an inference."""
 
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -12,7 +13,6 @@ from stapes.engine.calibration import build_model
 from stapes.engine.core import Engine
 from stapes.engine.messages import Failure, Ready, Request
 from stapes.engine.probe import probe_clips
-from stapes.engine.resources import default_threads, memory_limit
 from stapes.engine.runner import Runner
 from stapes.engine.scheduler import Limits
 from stapes.errors import StartupError
@@ -29,6 +29,7 @@ from stapes.ops.cpu_features import multiplies_natively
 from stapes.ops.memory import keep_freed_activations, return_freed_memory
 from stapes.ops.pages import PAGE_TOKENS, pages_for
 from stapes.ops.select import make_backend
+from stapes.resources import default_threads, memory_limit
 from stapes.settings import EngineSettings
 
 log = logging.getLogger(__name__)
@@ -64,11 +65,15 @@ def load_engine(settings: EngineSettings) -> tuple[Engine, Ready]:
     engine = Engine(family.spec, runner, limits, max_length)
     return_freed_memory()
     keep_freed_activations()
+    start = time.monotonic()
     _warm_up(engine, family.spec, max_length)
+    seconds = round(time.monotonic() - start, 3)
 
     dtype = str(ops.precision.dtype).removeprefix("torch.")
     quantization = "int8" if ops.precision.int8 else "none"
-    ready = Ready(ops.name, ops.isa, dtype, quantization, fold, threads, max_length, settings.max_num_seqs)
+    ready = Ready(
+        ops.name, ops.isa, dtype, quantization, fold, threads, max_length, settings.max_num_seqs, seconds
+    )
     _announce(settings, ready, family)
     return engine, ready
 

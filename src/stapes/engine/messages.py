@@ -36,6 +36,7 @@ class Request:
     group: int = 0
     # Each report wakes the client's process, which takes a core from the engine for a moment.
     tokens_per_report: int = 1
+    apart: bool = False  # whether it shares no pass of the model, so that a crash can be traced to it
     id: int = 0
 
 
@@ -52,6 +53,7 @@ class TensorRequest:
     """Asks for the rows of a saved tensor, since only the engine's process has PyTorch."""
 
     saved: bytes
+    most_bytes: float  # as float32
     id: int = 0
 
 
@@ -106,6 +108,7 @@ class Ready:
     threads: int
     max_model_len: int
     max_num_seqs: int
+    warm_up_seconds: float = 0.0
 
 
 @dataclass

@@ -41,6 +41,12 @@ class PagePool:
         if key not in self._by_key:
             self._by_key[key], self._key_of[page] = page, key
 
+    def withdraw(self, pages: list[int]) -> None:
+        """Make pages that are in use unknown again."""
+        for page in pages:
+            if page in self._key_of:
+                del self._by_key[self._key_of.pop(page)]
+
     def release(self, pages: list[int]) -> None:
         # Last first: a page is of no use once one before it has been forgotten.
         for page in reversed(pages):

@@ -48,8 +48,9 @@ def _adjust(logits: Tensor, sequence: Sequence, tokens: list[int | None]) -> Non
     """Audio and embeddings have no token ids, so they give nothing to penalise."""
     request, sampling = sequence.request, sequence.request.sampling
     generated = tokens[sequence.prompt_length :]
-    for token, bias in request.logit_bias:
-        logits[token] += bias
+    if request.logit_bias:
+        biased, biases = zip(*request.logit_bias, strict=True)
+        logits.numpy()[list(biased)] += np.array(biases, np.float32)
     seen = torch.tensor(
         list({*(tokens if request.penalise_prompt else generated)} - {None}), dtype=torch.int64
     )

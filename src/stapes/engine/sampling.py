@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from numbers import Integral, Real
 
+from stapes.checks import shown
 from stapes.errors import InvalidRequestError
 
 # name: (lowest, highest, whether the lowest itself is allowed)
@@ -39,7 +40,7 @@ class Sampling:
             if not (is_number and low <= value <= high and (closed or value != low)):
                 kind = "a whole number" if whole else "a number"
                 span = f"from {low} to {high}" if closed else f"above {low} and at most {high}"
-                raise InvalidRequestError(f"{name} must be {kind} {span}, not {value!r}", param=name)
+                raise InvalidRequestError(f"{name} must be {kind} {span}, not {shown(value)}", param=name)
             setattr(self, name, int(value) if whole else float(value))
 
     @property

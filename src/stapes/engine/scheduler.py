@@ -60,6 +60,11 @@ class Scheduler:
         if not queue:
             del self._waiting[sequence.request.group]
 
+    def distrust(self, sequence: Sequence) -> None:
+        """Let no later prompt share the pages of one that has failed."""
+        self._pool.withdraw(sequence.pages)
+        sequence.computed = 0
+
     def schedule(self) -> list[Work]:
         """Running sequences first, then as many waiting ones as fit."""
         step: list[Work] = []

@@ -15,7 +15,7 @@ HEADER_BYTES = 4
 # msgspec cannot tell dataclasses apart in a union, so each travels as an extension value with its number.
 # They are dataclasses, not its own structs, so that the engine can run where it is not installed.
 _KINDS = [*get_args(Message), *get_args(Part), Sampling]
-_TUPLE = len(_KINDS)
+_TUPLE, _TUPLES = len(_KINDS), len(_KINDS) + 1
 
 
 def frame(messages: Sequence[Message]) -> bytes:
@@ -34,12 +34,13 @@ def _tagged(value: Any) -> Any:
         return msgpack.Ext(_KINDS.index(type(value)), msgpack.encode(contents))
     if isinstance(value, tuple):
         return msgpack.Ext(
-            _TUPLE,
-            msgpack.encode([_tagged(v) for v in value] if value and isinstance(value[0], tuple) else value),
+            _TUPLES if value and isinstance(value[0], tuple) else _TUPLE, msgpack.encode(value)
         )
     return [_tagged(item) for item in value] if isinstance(value, list) else value
 
 
 def _untagged(code: int, data: memoryview) -> Any:
     contents = msgpack.decode(data, ext_hook=_untagged)
+    if code == _TUPLES:
+        return tuple(map(tuple, contents))
     return tuple(contents) if code == _TUPLE else _KINDS[code](*contents)

@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+from stapes.children import end_with_parent
+from stapes.engine.journal import Journal
 from stapes.engine.messages import Cancel, CannotStart, Message, Request, TensorRequest, VoiceRequest
 from stapes.engine.wire import HEADER_BYTES, frame, parse
 from stapes.errors import StartupError
@@ -22,20 +24,23 @@ Inbox = queue.SimpleQueue[Message | None]
 
 
 def serve(
-    connection: socket.socket, settings: EngineSettings, on_hang_up: Callable[[], None] | None = None
+    connection: socket.socket,
+    journal: Journal,
+    settings: EngineSettings,
+    on_hang_up: Callable[[], None] | None = None,
 ) -> None:
     """Load the model and answer requests until the client hangs up."""
     inbox = Inbox()
     threading.Thread(target=_receive, args=(connection, inbox, on_hang_up), daemon=True).start()
     try:
         with suppress(ConnectionError):
-            _run(connection, settings, inbox)
+            _run(connection, journal, settings, inbox)
     finally:
         with connection, suppress(OSError):
             connection.shutdown(socket.SHUT_RDWR)
 
 
-def _run(connection: socket.socket, settings: EngineSettings, inbox: Inbox) -> None:
+def _run(connection: socket.socket, journal: Journal, settings: EngineSettings, inbox: Inbox) -> None:
     # Read when PyTorch is imported. By default a waiting thread spins for milliseconds, and one busy
     # neighbour on our cores then makes every step many times slower.
     if "OMP_WAIT_POLICY" not in os.environ:
@@ -53,9 +58,12 @@ def _run(connection: socket.socket, settings: EngineSettings, inbox: Inbox) -> N
         return
     connection.sendall(frame([ready]))
 
+    engine.journal = journal
     errands = Errands(ready.max_model_len * engine.spec.hidden_size)
     while True:
         while not (engine.busy or errands.busy) or not inbox.empty():
+            if journal.ids:
+                journal.note(())
             match inbox.get():
                 case Request() as request:
                     engine.add(request)
@@ -66,7 +74,7 @@ def _run(connection: socket.socket, settings: EngineSettings, inbox: Inbox) -> N
                     engine.cancel(request_id)
                 case None:
                     return
-        if reports := [*engine.step(), *errands.step()]:
+        if reports := [*engine.step(), *errands.step(journal)]:
             connection.sendall(frame(reports))
 
 
@@ -84,10 +92,12 @@ def _receive(connection: socket.socket, inbox: Inbox, on_hang_up: Callable[[], N
 
 
 if __name__ == "__main__":
-    descriptor, log_level, encoded_settings = sys.argv[1:]
+    end_with_parent()
+    descriptor, journal_descriptor, log_level, encoded_settings = sys.argv[1:]
     log_to_stderr(int(log_level))
     serve(
         socket.socket(fileno=int(descriptor)),
+        Journal(int(journal_descriptor)),
         EngineSettings(**json.loads(encoded_settings)),
         # At once, even in the middle of a download: this process must not outlive its parent.
         on_hang_up=lambda: os._exit(0),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stapes.generation.messages import ChatOptions, write_conversation
+from stapes.generation.messages import ChatOptions, Conversation
 from stapes.models.family import TextPrompts
 
 _EMPTY_CLIP = {"type": "input_audio", "input_audio": {"data": ""}}
@@ -33,9 +33,11 @@ class ChatTokenizer:
             continue_final_message=continue_final_message,
             chat_template_kwargs=variables,
         )
-        texts, _ = write_conversation(_without_audio(conversation), self._model, options)
-        text = (self._model.audio_marker or "").join(texts)
-        return self._model.tokenizer.encode(text, add_special_tokens=False) if tokenize else text
+        written = Conversation(_without_audio(conversation), self._model, options)
+        if not tokenize:
+            return written.text
+        marker = self._model.tokenizer.encode(self._model.audio_marker or "", False)
+        return [token for run in written.token_runs(False) for token in (*marker, *run)][len(marker) :]
 
 
 def _without_audio(value: Any) -> Any:

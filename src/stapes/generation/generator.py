@@ -2,33 +2,52 @@
 
 import asyncio
 import itertools
+import math
 import random
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
+from stapes.budget import Share
 from stapes.engine.client import EngineClient
 from stapes.engine.messages import Request
 from stapes.errors import InvalidRequestError
 from stapes.generation.detokenizer import Detokenizer
 from stapes.generation.outputs import CompletionOutput, Logprob, RequestOutput
 from stapes.generation.params import SamplingParams
-from stapes.generation.prompts import Prompt, PromptBuilder, ReadAudio, check_ids, check_size
+from stapes.generation.prompts import (
+    MEDIA_COPIES,
+    TOKEN_BYTES,
+    Prompt,
+    PromptBuilder,
+    ReadAudio,
+    check_ids,
+    check_size,
+)
+from stapes.limits import RequestLimits
 from stapes.models.family import Family
 from stapes.settings import EngineSettings
 
-# Reports without a listener serve only to find a stop text in time.
-_TOKENS_PER_QUIET_REPORT = 8
+# Reports without a listener serve only to find a stop text in time, and to bound the work that one brings.
+_TOKENS_PER_QUIET_REPORT, _MOST_TOKENS_PER_REPORT = 8, 64
+# What Python's objects take: for a sample's task and sequence, and for a token or an alternative in a reply.
+_SAMPLE_BYTES, _ENTRY_BYTES = 16384, 500
 
 
 class Generator:
     def __init__(
-        self, engine: EngineClient, family: Family, settings: EngineSettings, read_audio: ReadAudio
+        self,
+        engine: EngineClient,
+        family: Family,
+        settings: EngineSettings,
+        limits: RequestLimits,
+        read_audio: ReadAudio,
     ) -> None:
         self._engine = engine
         self.vocab_size = family.spec.vocab_size
-        self.prompts = PromptBuilder(engine, family, settings, read_audio)
+        self.prompts = PromptBuilder(engine, family, settings, limits, read_audio)
+        self._limits = limits
         self._groups = itertools.count(-1, -1)  # Those of recordings count upwards.
         self._seeds = random.Random(settings.seed)  # for requests that have none of their own
         self._ids = itertools.count()
@@ -37,11 +56,16 @@ class Generator:
         """With the checkpoint's published settings for whatever is not chosen."""
         return SamplingParams(**self.prompts.model.sampling_defaults | chosen)
 
-    def requests(self, prompts: list[Prompt], params: SamplingParams, param: str) -> list[Request]:
+    def requests(
+        self, prompts: list[Prompt], params: SamplingParams, param: str, share: Share
+    ) -> list[Request]:
         """`params.n` for each prompt. Whatever the engine would refuse is refused here, before any reply."""
         for prompt in prompts:
             self.prompts.check_fits(prompt, param)
         check_size(prompts, params.n, param)
+        self._check_count("max_stop_strings", "stop", len(params.stop or ()), "texts")
+        self._check_count("max_biased_tokens", "logit_bias", len(params.logit_bias or ()), "entries")
+        self._check_count("max_bad_words", "bad_words", len(params.bad_words or ()), "words")
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             check_ids([*(getattr(params, name) or ())], self.vocab_size, name)
         model, most = self.prompts.model, self._engine.info.max_model_len
@@ -49,6 +73,11 @@ class Generator:
         # A word is tokenised differently after a space.
         words = [space + word.lstrip() for word in params.bad_words or () for space in ("", " ")]
         phrases = dict.fromkeys(tuple(model.tokenizer.encode(word, False)) for word in words)
+        self._check_count("max_bad_word_tokens", "bad_words", sum(map(len, phrases)), "tokens")
+        listed = sum(map(len, (stops, params.allowed_token_ids or (), params.logit_bias or (), *phrases)))
+        for prompt in prompts:
+            share.take(params.n * (_SAMPLE_BYTES + TOKEN_BYTES * (prompt.positions + listed)))
+            share.take((params.n - 1) * (MEDIA_COPIES - 1) * prompt.media_bytes)
         at_times_banned = {phrase[-1] for phrase in phrases if phrase} | set(stops * bool(params.min_tokens))
         if params.allowed_token_ids and at_times_banned.issuperset(params.allowed_token_ids):
             raise InvalidRequestError(
@@ -77,30 +106,35 @@ class Generator:
             for sample in range(params.n)
         ]
 
+    def _check_count(self, limit: str, param: str, count: int, things: str) -> None:
+        self._limits.check(limit, count, f"{param} has more than the limit of {{}} {things}", param)
+
     async def generate(self, prompt: Prompt, params: SamplingParams) -> RequestOutput:
         request_id = str(next(self._ids))
         return RequestOutput(
             request_id=request_id,
             prompt=prompt.text,
             prompt_token_ids=prompt.token_ids,
-            outputs=await self.samples(self.requests([prompt], params, "prompt"), params),
+            outputs=await self.samples(self.requests([prompt], params, "prompt", Share()), params, Share()),
             num_prompt_tokens=prompt.positions,
             warnings=prompt.warnings,
         )
 
-    async def samples(self, requests: list[Request], params: SamplingParams) -> list[CompletionOutput]:
+    async def samples(
+        self, requests: list[Request], params: SamplingParams, share: Share
+    ) -> list[CompletionOutput]:
         outputs = [CompletionOutput(index=index) for index in range(len(requests))]
         quiet = [
-            replace(r, tokens_per_report=_TOKENS_PER_QUIET_REPORT if params.stop else r.max_tokens)
+            replace(r, tokens_per_report=_TOKENS_PER_QUIET_REPORT if params.stop else _MOST_TOKENS_PER_REPORT)
             for r in requests
         ]
-        async with aclosing(self.stream(quiet, params)) as parts:
+        async with aclosing(self.stream(quiet, params, share)) as parts:
             async for part in parts:
                 outputs[part.index].extend(part)
         return outputs
 
     async def stream(
-        self, requests: list[Request], params: SamplingParams
+        self, requests: list[Request], params: SamplingParams, share: Share
     ) -> AsyncGenerator[CompletionOutput]:
         """The new part of any sample, as it comes. Closing the generator stops them all."""
         parts: asyncio.Queue[CompletionOutput | asyncio.Task[None]] = asyncio.Queue()
@@ -108,12 +142,15 @@ class Generator:
         async def run(index: int) -> None:
             async with aclosing(self._sample(index, requests[index], params)) as own:
                 async for part in own:
+                    share.take(len(part.token_ids) * _ENTRY_BYTES * (1 + (params.logprobs or 0)), begun=True)
                     parts.put_nowait(part)
 
-        tasks = {asyncio.create_task(run(index)) for index in range(len(requests))}
-        for task in tasks:
-            task.add_done_callback(parts.put_nowait)
+        tasks: set[asyncio.Task[None]] = set()
         try:
+            for index in range(len(requests)):
+                tasks.add(task := asyncio.create_task(run(index)))
+                task.add_done_callback(parts.put_nowait)
+                await asyncio.sleep(0)  # Sending a thousand at once would hold up the event loop.
             while tasks:
                 if isinstance(item := await parts.get(), CompletionOutput):
                     yield item
@@ -155,5 +192,7 @@ class Generator:
         ranks = {other: rank for rank, (other, _) in enumerate(likeliest, start=1)}
         decode = self.prompts.model.tokenizer.decode
         return {
-            id: Logprob(value, ranks.get(id), decode([id])) for id, value in [(token, logprob), *likeliest]
+            id: Logprob(value, ranks.get(id), decode([id]))
+            for id, value in [(token, logprob), *likeliest]
+            if id == token or value > -math.inf
         }

@@ -39,6 +39,8 @@ _READERS: dict[str, checks.Reader] = {
     **dict.fromkeys(["stop", "bad_words"], _texts),
     **dict.fromkeys(["stop_token_ids", "allowed_token_ids"], checks.token_ids),
     **dict.fromkeys(["ignore_eos", "skip_special_tokens", "include_stop_str_in_output"], checks.boolean),
+    **dict.fromkeys(["detokenize", "spaces_between_special_tokens"], checks.one_of(True)),
+    "prompt_logprobs": checks.one_of(None),
 }
 _NEVER_NONE = ("n", "min_tokens")
 
@@ -65,6 +67,10 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
+    # Accepted only at these values, at which they ask for nothing.
+    prompt_logprobs: None = None
+    detokenize: bool = True
+    spaces_between_special_tokens: bool = True
 
     def __post_init__(self) -> None:
         for name, read in _READERS.items():

@@ -1,23 +1,34 @@
 """Text, clips and embeddings into one prompt, with all of its audio."""
 
+import asyncio
+import io
+import os
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from stapes import checks
 from stapes.audio.recording import SAMPLE_RATE, Recording
+from stapes.budget import Share
 from stapes.engine.client import EngineClient
 from stapes.engine.messages import TensorRequest
 from stapes.errors import InvalidRequestError
-from stapes.generation.messages import ChatOptions, Media, tensor_media, write_conversation
+from stapes.generation.addresses import Address, Addresses
+from stapes.generation.messages import ChatOptions, Conversation, Media, tensor_media
+from stapes.limits import RequestLimits
 from stapes.models.family import Family, TextPrompts
 from stapes.models.prompt import Audio, Embeddings, Part, Tokens
+from stapes.offload import off_loop
 from stapes.settings import EngineSettings
 
 _MOST_MEDIA_BYTES = 1 << 28
+
+# Here, on the way to the engine and in it.
+MEDIA_COPIES = 3
+TOKEN_BYTES = 40
 
 ReadAudio = Callable[[Any], Awaitable[Recording]]
 
@@ -40,14 +51,29 @@ class Prompt:
         )
 
 
+@dataclass(frozen=True)
+class Caller:
+    """What is known of the request that a prompt comes in."""
+
+    share: Share = field(default_factory=Share)
+    size: int = 0  # in bytes
+
+
 class PromptBuilder:
     def __init__(
-        self, engine: EngineClient, family: Family, settings: EngineSettings, read_audio: ReadAudio
+        self,
+        engine: EngineClient,
+        family: Family,
+        settings: EngineSettings,
+        limits: RequestLimits,
+        read_audio: ReadAudio,
     ) -> None:
         self._engine = engine
         self._family = family
         self._spec = family.spec
         self._settings = settings
+        self._limits = limits
+        self._addresses = Addresses(settings, limits)
         self._read_audio = read_audio
 
     @cached_property
@@ -55,19 +81,29 @@ class PromptBuilder:
         return self._family.text_prompts()
 
     async def from_messages(
-        self, messages: Any, options: ChatOptions, *, add_special_tokens: bool = False
+        self, messages: Any, options: ChatOptions, caller: Caller, *, add_special_tokens: bool = False
     ) -> Prompt:
-        texts, media = write_conversation(messages, self.model, options)
-        prompt = await self._assemble(self._encode(texts, add_special_tokens), media, "messages")
-        prompt.text = (self.model.audio_marker or "").join(texts)
-        return prompt
+        def write() -> tuple[Conversation, list[list[int]]]:
+            conversation = Conversation(messages, self.model, options)
+            return conversation, conversation.token_runs(add_special_tokens)
 
-    async def from_input(self, given: Any, *, add_special_tokens: bool = True) -> Prompt:
+        conversation, runs = await off_loop(caller.size, write)
+        prompt = Prompt(conversation.text, warnings=conversation.warnings)
+        return await self._assemble(prompt, runs, conversation.media, "messages", caller)
+
+    async def from_input(self, given: Any, caller: Caller, *, add_special_tokens: bool = True) -> Prompt:
         """From any of the prompts that vLLM's `generate` takes."""
+        text, runs, media = await off_loop(caller.size, partial(self._read_input, given, add_special_tokens))
+        param = "prompt_embeds" if media and media[0].kind == "prompt_embeds" else "prompt"
+        return await self._assemble(Prompt(text), runs, media, param, caller)
+
+    def _read_input(
+        self, given: Any, add_special_tokens: bool
+    ) -> tuple[str | None, list[list[int]], list[Media]]:
         fields = _fields_of(given)
         if "prompt_embeds" in fields:
             embeddings = tensor_media("prompt_embeds", fields["prompt_embeds"], "prompt_embeds")
-            return await self._assemble([[], []], [embeddings], "prompt_embeds")
+            return None, [[], []], [embeddings]
         media = _clips_of(fields.get("multi_modal_data") or {})
         marker = self.model.audio_marker
         if "prompt_token_ids" in fields:
@@ -82,14 +118,15 @@ class PromptBuilder:
             runs = self._encode(text.split(marker) if marker else [text], add_special_tokens)
         if self._spec.cross_attention:
             if len(media) != 1:
-                raise InvalidRequestError("this model needs exactly one clip with a prompt", param="prompt")
+                raise InvalidRequestError(
+                    "this model needs exactly one clip with a prompt; over HTTP, ask for a transcription",
+                    param="prompt",
+                )
             runs.insert(0, [])
         elif marker and len(runs) != len(media) + 1:
             message = f"the prompt has {marker} {len(runs) - 1} times, but there are {len(media)} clips"
             raise InvalidRequestError(message, param="prompt")
-        prompt = await self._assemble(runs, media, "prompt")
-        prompt.text = text
-        return prompt
+        return text, runs, media
 
     def check_fits(self, prompt: Prompt, param: str) -> None:
         limit = self._engine.info.max_model_len
@@ -121,19 +158,22 @@ class PromptBuilder:
                 runs.append([])
         return runs
 
-    async def _assemble(self, runs: list[list[int]], media: list[Media], param: str) -> Prompt:
+    async def _assemble(
+        self, prompt: Prompt, runs: list[list[int]], media: list[Media], param: str, caller: Caller
+    ) -> Prompt:
         """`runs` are the tokens before each medium and after the last."""
         self._check_allowed(media, param)
-        prompt = Prompt(positions=sum(map(len, runs)))
-        for ids, medium in zip(runs, [*media, None], strict=True):
+        prompt.positions = sum(map(len, runs))
+        caller.share.take(TOKEN_BYTES * prompt.positions)
+        for number, (ids, medium) in enumerate(zip(runs, [*media, None], strict=True), start=1):
             prompt.parts += [Tokens(tuple(ids))] * bool(ids)
             prompt.token_ids += ids
             try:
                 if medium is not None:
-                    await self._add(medium, prompt, param)
+                    await self._add(medium, prompt, param, caller.share)
             except InvalidRequestError as error:
-                error.param = param
-                raise
+                which = f"at clip or tensor {number} of {len(media)}: " * (len(media) > 1)
+                raise InvalidRequestError(f"{which}{error}", param) from None
         if not prompt.positions:
             raise InvalidRequestError("the prompt is empty", param=param)
         return prompt
@@ -145,7 +185,7 @@ class PromptBuilder:
         for refused, message in (
             (clips and not self._spec.window_samples, "this model takes no audio"),
             (
-                limit is not None and clips > limit,
+                clips > limit,
                 f"the prompt has {clips} clips, and --limit-mm-per-prompt allows {limit}",
             ),
             (
@@ -161,13 +201,14 @@ class PromptBuilder:
             if refused:
                 raise InvalidRequestError(message, param=param)
 
-    async def _add(self, medium: Media, prompt: Prompt, param: str) -> None:
+    async def _add(self, medium: Media, prompt: Prompt, param: str, share: Share) -> None:
         if medium.kind != "audio":
             prompt.parts.append(embeddings := await self._embeddings(medium.content))
+            share.take(MEDIA_COPIES * len(embeddings.data))
             self._count(prompt, len(embeddings.rows), is_audio=medium.kind == "audio_embeds")
             self.check_fits(prompt, param)
             return
-        with await self._read_audio(medium.content) as recording:
+        with await self._recording(medium.content) as recording:
             window, length = self._spec.window_samples, recording.num_samples
             starts = range(0, length, window)
             if not self._spec.cross_attention:
@@ -179,10 +220,21 @@ class PromptBuilder:
                     f"this model hears {window / SAMPLE_RATE:g} s at once, not {recording.duration:g}; "
                     "use transcribe"
                 )
-            prompt.parts += [
-                Audio(recording.read(a, a + window).tobytes(), self._engine.info.fold) for a in starts
-            ]
+            share.take(MEDIA_COPIES * 4 * length)
+            fold = self._engine.info.fold
+            prompt.parts += await asyncio.to_thread(
+                lambda: [Audio(recording.read(a, a + window).tobytes(), fold) for a in starts]
+            )
             prompt.warnings += recording.warnings
+
+    async def _recording(self, content: Any) -> Recording:
+        if isinstance(content, Address):
+            async with self._addresses.open(content) as file:
+                return await self._recording(file)
+        if isinstance(content, io.IOBase) and content.seekable():
+            what = "the clip is larger than the limit of {} bytes"
+            self._limits.check("max_upload_bytes", content.seek(0, os.SEEK_END), what)
+        return await self._read_audio(content)
 
     def _count(self, prompt: Prompt, rows: int, *, is_audio: bool) -> None:
         prompt.positions += rows
@@ -193,10 +245,13 @@ class PromptBuilder:
 
     async def _embeddings(self, content: Any) -> Embeddings:
         if isinstance(content, bytes):
-            loaded = await self._engine.run_errand(TensorRequest(content))
+            self._limits.check(
+                "max_tensor_bytes", len(content), "the tensor is larger than the limit of {} bytes"
+            )
+            loaded = await self._engine.run_errand(TensorRequest(content, self._limits.max_tensor_bytes))
             embeddings = Embeddings(loaded.data, loaded.width)
         else:
-            from stapes.engine.errands import embedding_rows  # A caller who has a tensor has PyTorch.
+            from stapes.engine.tensors import embedding_rows  # A caller who has a tensor has PyTorch.
 
             rows = embedding_rows(content)
             embeddings = Embeddings(rows.tobytes(), rows.shape[1])

@@ -8,7 +8,7 @@ from stapes.errors import InvalidRequestError
 from stapes.models.files import ModelFiles
 from stapes.models.text_tokenizer import TextTokenizer
 
-Turn = dict[str, str]  # role and content
+Turn = dict[str, str]  # role, content and perhaps a name
 
 
 class ChatFormat(Protocol):
@@ -35,6 +35,8 @@ class ChatML:
     def render(self, turns: list[Turn], *, open_reply: bool, variables: dict[str, Any]) -> str:
         if variables:
             raise InvalidRequestError("this model's chat format has no variables", "chat_template_kwargs")
+        if any("name" in turn for turn in turns):
+            raise InvalidRequestError("this model's chat format has no place for a name", "messages")
         if turns[0]["role"] != "system":
             turns = [{"role": "system", "content": self.system}, *turns]
         written = "".join(f"<|im_start|>{turn['role']}\n{turn['content']}<|im_end|>\n" for turn in turns)

@@ -1,5 +1,6 @@
 """A language model's tokenizer, under the method names that transformers gave its users."""
 
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from stapes.errors import StartupError
 from stapes.models.files import ModelFiles
-from stapes.models.tokenizer import BYTE_OF
+from stapes.models.tokenizer import BYTE_OF, token_ids
 
 # How Qwen splits text, for its checkpoints that have no tokenizer.json to say so.
 QWEN_PIECES = (
@@ -44,8 +45,12 @@ class TextTokenizer:
         return token.get("content") if isinstance(token, dict) else token
 
     @property
+    def eos_token(self) -> str | None:
+        return self.special("eos_token")
+
+    @property
     def eos_token_id(self) -> int | None:
-        return self.id_of(self.special("eos_token") or "")
+        return self.id_of(self.eos_token or "")
 
     def convert_tokens_to_ids(self, tokens: str | list[str]) -> int | list[int | None] | None:
         return self.id_of(tokens) if isinstance(tokens, str) else [*map(self.id_of, tokens)]
@@ -58,13 +63,17 @@ class TextTokenizer:
         return [self._full.id_to_token(token) or "" for token in ids]
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        ids: list[int] = self._full.encode(text, add_special_tokens=add_special_tokens).ids
-        return ids
+        return token_ids(self._full, text, add_special_tokens=add_special_tokens)
 
     def encode_plain(self, text: str) -> list[int]:
         """Special tokens typed into the text stay text."""
-        ids: list[int] = self._plain.encode(text).ids
-        return ids
+        return token_ids(self._plain, text)
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        """Finds the special tokens in a text."""
+        texts = sorted((token.content for token in self._added.values() if token.special), key=len)
+        return re.compile("|".join(map(re.escape, reversed(texts))) or "(?!)")
 
     @cached_property
     def _plain(self) -> Tokenizer:
@@ -75,6 +84,9 @@ class TextTokenizer:
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         """Ids past the tokenizer's last, which models often have, give no text."""
         return str(self._full.decode([int(token) for token in ids], skip_special_tokens))
+
+    def batch_decode(self, rows: Iterable[Iterable[int]], skip_special_tokens: bool = False) -> list[str]:
+        return [self.decode(ids, skip_special_tokens) for ids in rows]
 
     def token_bytes(self, token: int) -> bytes:
         if token in self._added or not self._is_byte_level:

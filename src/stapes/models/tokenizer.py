@@ -5,11 +5,20 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from stapes.errors import StartupError
 from stapes.models.files import ModelFiles
 
+_SHORT_TEXT = 8192
+
 # The vocabulary writes bytes as printable characters: these as themselves, the rest as 256, 257, ...
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+
+
+def token_ids(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    # Only the batch call lets go of the interpreter lock, but it starts threads that a short text can spare.
+    if len(text) > _SHORT_TEXT:
+        return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+    return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
 
 class ByteTokenizer:
@@ -36,8 +45,7 @@ class ByteTokenizer:
         return self.added.get(token, self._plain.token_to_id(token))
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = self._plain.encode(text).ids
-        return ids
+        return token_ids(self._plain, text)
 
     def token_bytes(self, token: int) -> bytes:
         written = None if token in self._added_ids else self._plain.id_to_token(token)

@@ -5,18 +5,35 @@ from dataclasses import asdict
 from typing import Any
 
 from fastapi import FastAPI, Response
+from starlette.middleware.cors import CORSMiddleware
 
 from stapes import __version__
+from stapes.server.access import RequireKey
 from stapes.server.completions import completion_routes
 from stapes.server.errors import handle_errors
+from stapes.server.gate import Gate
+from stapes.server.options import ServerOptions
 from stapes.server.service import Service
 from stapes.server.transcriptions import transcription_routes
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, options: ServerOptions) -> FastAPI:
     # FastAPI's own pages load scripts from elsewhere.
     app = FastAPI(openapi_url=None)
     handle_errors(app)
+    # The last to be added comes first: a browser's preflight has no key, and a stranger takes no place.
+    app.add_middleware(Gate, service.budget)
+    if options.keys:
+        app.add_middleware(RequireKey, options.keys)
+    if cors := options.cors:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=cors.origins,
+            allow_methods=cors.methods,
+            allow_headers=cors.headers,
+            allow_credentials=cors.credentials,
+            expose_headers=["Retry-After", "X-Stapes-Warnings"],
+        )
     app.include_router(transcription_routes(service))
     app.include_router(completion_routes(service))
     engine = service.transcriber.engine

@@ -1,7 +1,8 @@
 """The fields of a JSON request. Each is honoured or refused by name; none is ignored."""
 
 import json
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 from fastapi import Request
 
@@ -9,6 +10,13 @@ from stapes import checks
 from stapes.errors import InvalidRequestError
 from stapes.generation.messages import ChatOptions
 from stapes.generation.params import SamplingParams
+from stapes.generation.prompts import Caller
+from stapes.limits import RequestLimits
+from stapes.offload import off_loop
+from stapes.server.gate import share_of
+from stapes.server.json_input import read_json
+
+T = TypeVar("T")
 
 # Fields that clients send out of habit, and the one value of each that asks for nothing.
 _ONLY_VALUES: dict[str, Any] = {
@@ -17,7 +25,6 @@ _ONLY_VALUES: dict[str, Any] = {
     "length_penalty": 1,
     "modalities": ["text"],
     "response_format": {"type": "text"},
-    "spaces_between_special_tokens": True,
     "suffix": "",
     "tool_choice": "none",
     "tools": [],
@@ -27,18 +34,20 @@ _ONLY_VALUES: dict[str, Any] = {
 class Body:
     """Fields are taken out one by one, and `finish` refuses what is left. A null counts as not set."""
 
-    def __init__(self, fields: dict[str, Any]) -> None:
+    def __init__(self, fields: dict[str, Any], caller: Caller | None = None) -> None:
         self._fields = {name: value for name, value in fields.items() if value is not None}
+        self.caller = caller or Caller()
 
     @classmethod
-    async def of(cls, request: Request) -> Self:
-        try:
-            fields = json.loads(await request.body())
-        except (ValueError, RecursionError):
-            raise InvalidRequestError("the body is not valid JSON") from None
+    async def of(cls, request: Request, limits: RequestLimits) -> Self:
+        fields, size = await read_json(request, limits)
         if not isinstance(fields, dict):
             raise InvalidRequestError("the body must be a JSON object")
-        return cls(fields)
+        return cls(fields, Caller(share_of(request), size))
+
+    async def off_loop(self, work: Callable[[], T]) -> T:
+        """For work that grows with the body."""
+        return await off_loop(self.caller.size, work)
 
     def take(self, name: str, read: checks.Reader | None = None, default: Any = None) -> Any:
         if name not in self._fields:
@@ -55,7 +64,7 @@ class Body:
         for name, value in self._fields.items():
             if name not in _ONLY_VALUES:
                 raise InvalidRequestError(
-                    f"the field {name[:40]!r} is not supported", param=ascii(name)[1:-1]
+                    f"the field {name[:40]!r} is not supported", param=ascii(name[:40])[1:-1]
                 )
             if value != _ONLY_VALUES[name]:
                 raise InvalidRequestError(

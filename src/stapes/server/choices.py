@@ -7,6 +7,7 @@ from collections import Counter
 from typing import Any
 
 from stapes.generation.outputs import CompletionOutput, Logprob
+from stapes.generation.params import SamplingParams
 from stapes.models.text_tokenizer import TextTokenizer
 
 # JSON has no infinity. OpenAI writes this for a token that cannot come.
@@ -20,7 +21,8 @@ class Shape(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: str, tokenizer: TextTokenizer) -> None:
+    def __init__(self, model: str, tokenizer: TextTokenizer, params: SamplingParams) -> None:
+        self._skips_special = params.skip_special_tokens
         self._tokenizer = tokenizer
         self._sent: Counter[int] = Counter()  # for each sample: frames of a chat, or characters of a text
         self.head = {
@@ -89,9 +91,9 @@ class CompletionShape(Shape):
     def _logprobs(self, index: int, entries: list[dict[int, Logprob]]) -> dict[str, Any]:
         chosen = [next(iter(entry.values())) for entry in entries]
         offsets = []
-        for found in chosen:
+        for entry in entries:
             offsets.append(self._sent[index])
-            self._sent[index] += len(found.decoded_token)
+            self._sent[index] += len(self._tokenizer.decode([next(iter(entry))], self._skips_special))
         return {
             "tokens": [found.decoded_token for found in chosen],
             "token_logprobs": [_finite(found) for found in chosen],

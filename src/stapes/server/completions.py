@@ -6,21 +6,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import msgspec
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 
 from stapes import checks
 from stapes.errors import InvalidRequestError
 from stapes.generation.messages import ChatOptions
 from stapes.generation.outputs import CompletionOutput
 from stapes.generation.params import MOST_LOGPROBS, SamplingParams
-from stapes.generation.prompts import Prompt, check_ids, check_size
+from stapes.generation.prompts import TOKEN_BYTES, Prompt, check_ids, check_size
+from stapes.offload import off_loop
 from stapes.server.body import Body
 from stapes.server.choices import ChatShape, CompletionShape, Shape
 from stapes.server.exchange import Connection, Exchange
 from stapes.server.service import Service
-
-_MOST_CHOICES = 1024
 
 Handler = Callable[[Service, Body, Connection], Awaitable[None]]
 
@@ -35,7 +34,7 @@ def completion_routes(service: Service) -> APIRouter:
 
         @router.post(path)
         async def route(request: Request) -> Response:
-            body = await Body.of(request)
+            body = await Body.of(request, service.limits)
             return Exchange(lambda connection: connection.while_open(answer(body, connection)))
 
     add("/v1/chat/completions", _chat)
@@ -68,7 +67,9 @@ def _take_streaming(body: Body) -> _Streaming | None:
 def _take_conversation(service: Service, body: Body) -> Callable[[], Awaitable[Prompt]]:
     messages, options = body.take("messages"), ChatOptions(**body.take_all(ChatOptions))
     special = body.take("add_special_tokens", checks.boolean, False)
-    return partial(service.generator.prompts.from_messages, messages, options, add_special_tokens=special)
+    return partial(
+        service.generator.prompts.from_messages, messages, options, body.caller, add_special_tokens=special
+    )
 
 
 async def _chat(service: Service, body: Body, connection: Connection) -> None:
@@ -80,40 +81,46 @@ async def _chat(service: Service, body: Body, connection: Connection) -> None:
         raise InvalidRequestError("top_logprobs needs logprobs=true", param="top_logprobs")
     chosen = {"max_tokens": None, "logprobs": likeliest if listed else None} | body.take_all(SamplingParams)
     chosen["max_tokens"] = body.take("max_completion_tokens", checks.number(int, 1), chosen["max_tokens"])
-    params, streaming = service.generator.default_params(**chosen), _take_streaming(body)
+    params = await body.off_loop(partial(service.generator.default_params, **chosen))
+    streaming = _take_streaming(body)
+    _check_choices(service, params.n, "n")
     build = _take_conversation(service, body)
     body.finish()
-    shape = ChatShape(service.names[0], service.generator.prompts.model.tokenizer)
-    await _answer(service, [await build()], "messages", params, shape, streaming, connection)
+    shape = ChatShape(service.names[0], service.generator.prompts.model.tokenizer, params)
+    await _answer(service, body, [await build()], "messages", params, shape, streaming, connection)
 
 
 async def _complete(service: Service, body: Body, connection: Connection) -> None:
-    params, streaming = (
-        service.generator.default_params(**body.take_all(SamplingParams)),
-        _take_streaming(body),
-    )
+    params = await body.off_loop(partial(service.generator.default_params, **body.take_all(SamplingParams)))
+    streaming = _take_streaming(body)
     texts, tensors = body.take("prompt") or [], body.take("prompt_embeds") or []
     special = body.take("add_special_tokens", checks.boolean, True)
     body.finish()
     is_one = not isinstance(texts, list) or (texts and isinstance(texts[0], int))
-    inputs = [{"prompt_embeds": saved} for saved in (tensors if isinstance(tensors, list) else [tensors])]
-    inputs += [
-        {"prompt_token_ids" if isinstance(p, list) else "prompt": p} for p in ([texts] if is_one else texts)
-    ]
+    texts, tensors = [texts] if is_one else texts, tensors if isinstance(tensors, list) else [tensors]
+    _check_choices(service, (len(texts) + len(tensors)) * params.n, "prompt")
+    inputs = [{"prompt_embeds": saved} for saved in tensors]
+    inputs += [{"prompt_token_ids" if isinstance(p, list) else "prompt": p} for p in texts]
     if not inputs:
         raise InvalidRequestError("give a prompt or prompt_embeds", param="prompt")
-    if len(inputs) * params.n > _MOST_CHOICES:
-        raise InvalidRequestError(f"a request may ask for at most {_MOST_CHOICES} choices", param="prompt")
     prompts = []
     for given in inputs:
-        prompts.append(await service.generator.prompts.from_input(given, add_special_tokens=special))
-        check_size(prompts, params.n, "prompt_embeds")
-    shape = CompletionShape(service.names[0], service.generator.prompts.model.tokenizer)
-    await _answer(service, prompts, "prompt", params, shape, streaming, connection)
+        prompts.append(
+            await service.generator.prompts.from_input(given, body.caller, add_special_tokens=special)
+        )
+        if "prompt_embeds" in given:
+            check_size(prompts, params.n, "prompt_embeds")
+    shape = CompletionShape(service.names[0], service.generator.prompts.model.tokenizer, params)
+    await _answer(service, body, prompts, "prompt", params, shape, streaming, connection)
+
+
+def _check_choices(service: Service, count: int, param: str) -> None:
+    service.limits.check("max_choices", count, "a request may ask for at most {} choices", param)
 
 
 async def _answer(
     service: Service,
+    body: Body,
     prompts: list[Prompt],
     param: str,
     params: SamplingParams,
@@ -121,21 +128,27 @@ async def _answer(
     streaming: _Streaming | None,
     connection: Connection,
 ) -> None:
-    requests = service.generator.requests(prompts, params, param)
+    share = body.caller.share
+    requests = await body.off_loop(partial(service.generator.requests, prompts, params, param, share))
     if streaming:
         await connection.stream(
-            _frames(service.generator.stream(requests, params), prompts, shape, streaming)
+            _frames(service.generator.stream(requests, params, share), prompts, shape, streaming)
         )
         return
-    outputs = await service.generator.samples(requests, params)
-    usage = _usage(prompts, sum(len(output.token_ids) for output in outputs))
-    reply = {
-        **shape.head,
-        "choices": [*map(shape.whole, outputs)],
-        "usage": usage,
-        "warnings": _warnings(prompts),
-    }
-    await connection.reply(JSONResponse(reply))
+    outputs = await service.generator.samples(requests, params, share)
+    tokens = sum(len(output.token_ids) for output in outputs)
+    rest = {"usage": _usage(prompts, tokens), "warnings": _warnings(prompts)}
+
+    def reply() -> Response:
+        # A choice at a time, since each call holds the interpreter lock.
+        choices = [msgspec.Raw(msgspec.json.encode(shape.whole(output))) for output in outputs]
+        return _json_reply({**shape.head, "choices": choices, **rest})
+
+    await connection.reply(await off_loop(tokens * (1 + (params.logprobs or 0)), reply))
+
+
+def _json_reply(value: dict[str, Any]) -> Response:
+    return Response(msgspec.json.encode(value), media_type="application/json")
 
 
 async def _frames(
@@ -171,23 +184,26 @@ async def _tokenize(service: Service, body: Body, connection: Connection) -> Non
     tokenizer = service.generator.prompts.model.tokenizer
     as_text = body.take("return_token_strs", checks.boolean)
     if (text := body.take("prompt", checks.text)) is not None:
-        tokens = tokenizer.encode(text, body.take("add_special_tokens", checks.boolean, True))
+        special = body.take("add_special_tokens", checks.boolean, True)
         body.finish()
+        tokens = await body.off_loop(partial(tokenizer.encode, text, special))
         count = len(tokens)
     else:
         build = _take_conversation(service, body)
         body.finish()
         prompt = await build()
         tokens, count = prompt.token_ids, prompt.positions
-    strings = tokenizer.convert_ids_to_tokens(tokens) if as_text else None
+    body.caller.share.take(TOKEN_BYTES * len(tokens))
+    strings = await body.off_loop(partial(tokenizer.convert_ids_to_tokens, tokens)) if as_text else None
     limit = service.transcriber.engine.info.max_model_len
     await connection.reply(
-        JSONResponse({"count": count, "max_model_len": limit, "tokens": tokens, "token_strs": strings})
+        _json_reply({"count": count, "max_model_len": limit, "tokens": tokens, "token_strs": strings})
     )
 
 
 async def _detokenize(service: Service, body: Body, connection: Connection) -> None:
-    tokens = checks.token_ids("tokens", body.take("tokens"))
+    tokens = await body.off_loop(partial(checks.token_ids, "tokens", body.take("tokens")))
     body.finish()
     check_ids(tokens, service.generator.vocab_size, "tokens")
-    await connection.reply(JSONResponse({"prompt": service.generator.prompts.model.tokenizer.decode(tokens)}))
+    text = await body.off_loop(partial(service.generator.prompts.model.tokenizer.decode, tokens))
+    await connection.reply(_json_reply({"prompt": text}))

@@ -137,7 +137,7 @@ def _parse_fields(form: FormData) -> dict[str, Any]:
         texts = [value.strip() for value in values if isinstance(value, str)]
         is_list = name.removesuffix("[]") in _LISTS
         if not is_list and name not in _PARSERS:
-            raise InvalidRequestError(f"the field {name!r} is not supported", param=name)
+            raise InvalidRequestError(f"the field {name[:40]!r} is not supported", param=name[:40])
         if len(texts) < len(values):
             raise InvalidRequestError(f"{name} must be text, not a file", param=name)
         if is_list:
@@ -146,7 +146,7 @@ def _parse_fields(form: FormData) -> dict[str, Any]:
             fields[name] = _parse(name, texts)
     for key, value in fields.pop("chunking_strategy", {}).items():
         if (name := f"chunking_strategy[{key}]") not in _PARSERS:
-            raise InvalidRequestError(f"the field {name!r} is not supported", param=name)
+            raise InvalidRequestError(f"the field {name[:40]!r} is not supported", param=name[:40])
         fields[name] = _parse(name, [str(value), *([str(fields[name])] if name in fields else [])])
     return fields
 

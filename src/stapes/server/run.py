@@ -1,45 +1,45 @@
 """Starting the server's three kinds of process, and ending them."""
 
 import asyncio
-import io
 import logging
 import signal
 import socket
+import sys
 from contextlib import AsyncExitStack
 from functools import partial
 
+from stapes.budget import Budget
 from stapes.engine.client import EngineClient
 from stapes.engine.hosts import ProcessHost
 from stapes.errors import StartupError
 from stapes.models.family import Family
 from stapes.models.files import ModelFiles
 from stapes.models.registry import open_family
+from stapes.server.options import ServerOptions
 from stapes.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
 
-def run_server(settings: EngineSettings, host: str, port: int, names: list[str]) -> None:
+# While threads are busy, the event loop waits this long for the interpreter after each system call.
+_SWITCH_SECONDS = 0.0005
+
+
+def run_server(settings: EngineSettings, options: ServerOptions) -> None:
     # uvicorn lets running requests finish and then raises the signal again, which must not cut short our
     # own clean-up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with _bind(host, port) as listener:
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    with _bind(options.host, options.port) as listener:
         family = open_family(ModelFiles(settings.model, settings.revision))
-        engine = EngineClient(partial(ProcessHost, settings))
+        engine = EngineClient(partial(ProcessHost, settings), options.limits.step_timeout)
         try:
-            asyncio.run(_serve(listener, engine, family, settings, tuple(names or [settings.model])))
+            asyncio.run(_serve(listener, engine, family, settings, options))
         except KeyboardInterrupt:
             log.info("Stopped")
         finally:
             engine.host.connection.close()
             engine.host.wait()
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """Of uvicorn's messages: why a shutdown is waiting, and faults other than requests that it cut off."""
-    if record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError):
-        return False
-    return record.levelno > logging.INFO or str(record.msg).startswith("Waiting for")
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -59,36 +59,34 @@ async def _serve(
     engine: EngineClient,
     family: Family,
     settings: EngineSettings,
-    names: tuple[str, ...],
+    options: ServerOptions,
 ) -> None:
     # Imported here, while the engine's process is already loading.
-    import uvicorn
-
     from stapes.audio.pool import DecoderPool
     from stapes.generation.generator import Generator
-    from stapes.server.app import create_app
     from stapes.server.service import Service
+    from stapes.server.web import WebServer, within_room
     from stapes.speech.pipeline import Transcriber
 
     async with AsyncExitStack() as stack:
         stack.push_async_callback(engine.close)
-        decoders = DecoderPool()
-        generator = Generator(engine, family, settings, lambda data: decoders.decode(io.BytesIO(data)))
-        service = Service(settings.model, names, Transcriber(engine, family), generator, decoders)
-        stack.push_async_callback(service.decoders.close)
-        await service.decoders.start()
-        config = uvicorn.Config(
-            create_app(service), log_config=None, access_log=False, lifespan="off", ws="none"
+        limits = within_room(options.limits)
+        decoders = DecoderPool(limits=limits)
+        generator = Generator(engine, family, settings, limits, decoders.decode)
+        names = options.names or (settings.model,)
+        service = Service(
+            settings.model, names, Transcriber(engine, family), generator, decoders, Budget(limits)
         )
-        config.load()
+        stack.push_async_callback(decoders.close)
+        await decoders.start()
+        server = WebServer(service, options)
         await engine.start()
 
         host, port = listener.getsockname()[:2]
         try:
-            listener.listen(config.backlog)
+            listener.listen(server.config.backlog)
         except OSError as error:  # Another server has taken the port meanwhile.
             raise StartupError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-        log.info("Ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
-        logging.getLogger("uvicorn.error").addFilter(_is_news)
-        logging.getLogger("uvicorn.error").setLevel(logging.INFO)
-        await uvicorn.Server(config).serve([listener])
+        scheme = "https" if server.config.is_ssl else "http"
+        log.info("Ready at %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
+        await server.serve([listener])

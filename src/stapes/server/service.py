@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 from stapes.audio.pool import DecoderPool
+from stapes.budget import Budget
+from stapes.checks import shown
 from stapes.generation.generator import Generator
+from stapes.limits import RequestLimits
 from stapes.server.errors import UnknownModelError
 from stapes.speech.pipeline import Transcriber
 
@@ -18,9 +21,14 @@ class Service:
     transcriber: Transcriber
     generator: Generator
     decoders: DecoderPool
+    budget: Budget
+
+    @property
+    def limits(self) -> RequestLimits:
+        return self.budget.limits
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, *self.names, *_ALIASES):
             raise UnknownModelError(
-                f"the model {name!r} is not served here; this server runs {self.names[0]!r}"
+                f"the model {shown(name)} is not served here; this server runs {self.names[0]!r}"
             )

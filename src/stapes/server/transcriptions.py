@@ -9,10 +9,12 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 from starlette.datastructures import FormData
 
+from stapes.offload import off_loop
 from stapes.server.exchange import Connection, Exchange
 from stapes.server.form import SpeechForm, read_form, read_funasr_form
 from stapes.server.replies import event_frames, whole_reply
 from stapes.server.service import Service
+from stapes.server.uploads import read_upload
 
 
 def transcription_routes(service: Service) -> APIRouter:
@@ -36,8 +38,9 @@ def transcription_routes(service: Service) -> APIRouter:
 async def _receive(
     service: Service, request: Request, read: Callable[[FormData], SpeechForm], connection: Connection
 ) -> None:
-    async with request.form() as fields:
-        form = read(fields)
+    async with read_upload(request, service.limits) as fields:
+        size = sum(len(value) for _, value in fields.multi_items() if isinstance(value, str))
+        form = await off_loop(size, partial(read, fields))
         service.check_name(form.model)
         service.transcriber.check(form.options)
         await connection.while_open(_answer(service, form, connection))
@@ -46,6 +49,7 @@ async def _receive(
 async def _answer(service: Service, form: SpeechForm, connection: Connection) -> None:
     start = time.monotonic()
     with await service.decoders.decode(form.file, separate=form.options.channels == "separate") as recording:
+        form.file.close()  # It may be gigabytes, and its transcript hours away.
         if form.stream:
             async with aclosing(service.transcriber.stream(recording, form.options)) as events:
                 await connection.stream(event_frames(events, form, service.names[0]))

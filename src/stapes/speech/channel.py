@@ -26,7 +26,7 @@ _LISTED_SKIPS = 3
 
 class ChannelReader:
     def __init__(
-        self, job: Job, context: Context, recording: Recording, channel: int, most_windows: int
+        self, job: Job, context: Context, recording: Recording, channel: int, most_windows: Callable[[], int]
     ) -> None:
         self._job = job
         self._context = context
@@ -34,7 +34,7 @@ class ChannelReader:
         self._channel = channel
         self._label = channel if job.options.channels == "separate" else None
         self._conditioned = job.options.condition_on_previous_text
-        self._most_windows = 1 if self._conditioned else most_windows
+        self._most_windows: Callable[[], int] = (lambda: 1) if self._conditioned else most_windows
         self._earlier: list[int] = []
         self._joiner = TextJoiner()
         self._segments: list[Segment] = []
@@ -109,7 +109,7 @@ class ChannelReader:
         running: deque[Window] = deque()
         try:
             while True:
-                for index, excerpt in itertools.islice(excerpts, self._most_windows - len(running)):
+                for index, excerpt in itertools.islice(excerpts, max(self._most_windows() - len(running), 0)):
                     # A window that waits its turn gains nothing by streaming, and loses its free retries.
                     streams = live and (index == 0 or self._conditioned)
                     hints = self._context.hints(self._earlier)

@@ -1,5 +1,6 @@
 """What the windows of one channel share, and how each of them asks the engine for a passage."""
 
+import asyncio
 import math
 from collections.abc import Callable
 from contextlib import aclosing
@@ -34,6 +35,7 @@ class Attempt:
 @dataclass(kw_only=True)
 class Job:
     engine: EngineClient
+    turns: asyncio.Semaphore  # for holding a window's samples in memory
     spec: ModelSpec
     prompts: SpeechPrompts
     options: SpeechOptions
@@ -55,10 +57,12 @@ class Job:
             self.language, self.language_probability = passage.language, passage.language_probability
 
     async def detect_language(self, excerpt: Excerpt) -> None:
-        audio = _audio(excerpt, self.engine.info.fold)
-        prompt = self.prompts.build(audio, "transcribe", self.options.languages, Hints())
-        async with aclosing(self.engine.generate(Request(prompt, max_tokens=1, group=self.group))) as reports:
-            self.language, self.language_probability = self._chosen_language(await anext(reports))
+        async with self.turns:
+            audio = _audio(excerpt, self.engine.info.fold)
+            prompt = self.prompts.build(audio, "transcribe", self.options.languages, Hints())
+            request = Request(prompt, max_tokens=1, group=self.group)
+            async with aclosing(self.engine.generate(request)) as reports:
+                self.language, self.language_probability = self._chosen_language(await anext(reports))
 
     def _chosen_language(self, progress: Progress) -> tuple[str, float]:
         return self.prompts.language_of(progress.choices[0]), math.exp(progress.choice_logprobs[0])
@@ -71,6 +75,16 @@ class Job:
         on_tokens: Callable[[Passage], None] | None,
     ) -> Passage:
         """Go on from the `delivered` tokens, calling `on_tokens` while the passage grows."""
+        async with self.turns:
+            return await self._decode(excerpt, attempt, delivered, on_tokens)
+
+    async def _decode(
+        self,
+        excerpt: Excerpt,
+        attempt: Attempt,
+        delivered: Passage | None,
+        on_tokens: Callable[[Passage], None] | None,
+    ) -> Passage:
         options, prompts = self.options, self.prompts
         language = delivered.language if delivered else self.language
         languages = [language] if language else options.languages

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
+from functools import cached_property, partial
 
 from stapes.audio.recording import Recording
 from stapes.engine.client import EngineClient
@@ -30,6 +31,15 @@ class Transcriber:
         self._spec = family.spec
         self._speech = family.prompts()
         self._groups = itertools.count()
+        self._channels = 0  # that are being read
+
+    @property
+    def _windows_in_memory(self) -> int:
+        return 2 * self.engine.info.max_num_seqs
+
+    @cached_property
+    def _turns(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(self._windows_in_memory)
 
     @property
     def _prompts(self) -> SpeechPrompts:
@@ -82,26 +92,42 @@ class Transcriber:
     ) -> AsyncGenerator[Delta | Transcript]:
         """Deltas if `live`, then the whole transcript. Closing the generator stops all of its work."""
         warnings = self.check(options) + recording.warnings
-        context = Context(options, self._prompts, self._text_length(options))
+        make_context = partial(Context, options, self._prompts, self._text_length(options))
+        context = (
+            await asyncio.to_thread(make_context) if options.prompt or options.hotwords else make_context()
+        )
         warnings += context.warnings
         language = options.languages[0] if len(options.languages) == 1 else self._prompts.only_language
         group = next(self._groups)
-        most_windows = max(self.most_windows // recording.channels, 1)
+
+        def most_windows() -> int:
+            """Fewer when many share the turns, so that a newcomer waits for one window of each at most."""
+            return max(
+                min(self.most_windows // recording.channels, self._windows_in_memory // self._channels), 1
+            )
 
         def advance(seconds: float) -> None:
             if on_progress is not None:
                 on_progress(seconds / recording.channels, recording.duration)
 
-        def read(channel: int, *, live: bool) -> AsyncGenerator[Delta | Transcript]:
+        async def read(channel: int, *, live: bool) -> AsyncGenerator[Delta | Transcript]:
             job = Job(
                 engine=self.engine,
+                turns=self._turns,
                 spec=self._spec,
                 prompts=self._prompts,
                 options=options,
                 group=group,
                 language=language,
             )
-            return ChannelReader(job, context, recording, channel, most_windows).read(advance, live=live)
+            reader = ChannelReader(job, context, recording, channel, most_windows)
+            self._channels += 1
+            try:
+                async with aclosing(reader.read(advance, live=live)) as events:
+                    async for event in events:
+                        yield event
+            finally:
+                self._channels -= 1
 
         if options.channels == "mix":
             async with aclosing(read(0, live=live)) as events:

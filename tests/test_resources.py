@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from stapes.engine.resources import default_threads, memory_limit
+from stapes.resources import default_threads, memory_limit
 
 
 @pytest.fixture

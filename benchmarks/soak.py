@@ -1,0 +1,173 @@
+"""Good and bad requests from many clients, while the engine is being killed: python -m benchmarks.soak"""
+
+import argparse
+import asyncio
+import json
+import random
+import statistics
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import aiohttp
+import psutil
+
+from benchmarks.engines.engine import Launch
+from benchmarks.engines.stapes import EXECUTABLE
+from benchmarks.server import Server, run_server
+from benchmarks.traffic import LIMIT_FLAGS, Case, Traffic
+
+_PHASES = 5
+_TIMEOUT_SECONDS = 600
+# Caches and allocators settle early on. After that, memory has levelled off if it stays within this.
+_MOST_GROWTH = 1.1
+
+
+@dataclass
+class Tally:
+    sent: Counter[str] = field(default_factory=Counter)
+    wrong: list[str] = field(default_factory=list)
+    kills: int = 0
+    health_seconds: list[float] = field(default_factory=list)
+    memory: list[tuple[int, int, int]] = field(default_factory=list)  # requests done; web and total bytes
+
+    @property
+    def done(self) -> int:
+        return self.sent.total()
+
+    def peaks(self) -> list[tuple[int, int]]:
+        """Of the web process and of all processes, in each phase."""
+        phases = [[m for m in self.memory if m[0] * _PHASES // (self.done + 1) == i] for i in range(_PHASES)]
+        return [(max(m[1] for m in phase), max(m[2] for m in phase)) for phase in phases if phase]
+
+
+async def answer_to(http: aiohttp.ClientSession, case: Case) -> str:
+    """Its text if it succeeds, and otherwise its status."""
+    async with http.post(case.route, data=case.body, headers={"content-type": case.content_type}) as reply:
+        body = await reply.text()
+        if reply.status != 200:
+            return f"HTTP {reply.status}"
+    frames = [json.loads(line[6:]) for line in body.splitlines() if line.startswith("data: {")]
+    if failures := [frame["error"] for frame in frames if "error" in frame]:
+        return f"HTTP 200 with {failures[0]}"
+    if frames:
+        return "".join(choice["delta"]["content"] for frame in frames for choice in frame["choices"])
+    whole = json.loads(body)
+    return str(whole["text"] if "text" in whole else whole["choices"][0]["message"]["content"])
+
+
+async def _client(
+    http: aiohttp.ClientSession, plan: list[tuple[str, Case, float]], wanted: dict[Case, str], tally: Tally
+) -> None:
+    while plan:
+        kind, case, patience = plan.pop()
+        try:
+            async with asyncio.timeout(patience):
+                found = await answer_to(http, case)
+        except (TimeoutError, aiohttp.ClientError) as error:
+            left = kind == "cancelled" and isinstance(error, TimeoutError)
+            found = wanted[case] if left else repr(error)
+        if found != wanted[case]:
+            tally.wrong.append(f"{kind} ({case.name}): {found!r} instead of {wanted[case]!r}")
+        tally.sent[kind] += 1
+
+
+async def _kill(
+    server: psutil.Process, http: aiohttp.ClientSession, moments: list[int], tally: Tally
+) -> None:
+    for moment in moments:
+        while tally.done < moment or not await _is_healthy(http):
+            await asyncio.sleep(0.05)
+        [engine] = [child for child in server.children() if _is_engine(child)]
+        engine.kill()
+        tally.kills += 1
+        while engine.is_running():
+            await asyncio.sleep(0.05)
+
+
+def _is_engine(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return "stapes.engine.worker" in process.cmdline()
+    return False
+
+
+async def _is_healthy(http: aiohttp.ClientSession) -> bool:
+    async with http.get("/health") as reply:
+        return reply.ok
+
+
+async def _watch(server: psutil.Process, http: aiohttp.ClientSession, tally: Tally) -> None:
+    while True:
+        start = time.perf_counter()
+        await _is_healthy(http)
+        tally.health_seconds.append(time.perf_counter() - start)
+        with suppress(psutil.Error):
+            sizes = [process.memory_info().rss for process in (server, *server.children())]
+            tally.memory.append((tally.done, sizes[0], sum(sizes)))
+        await asyncio.sleep(0.2)
+
+
+async def soak(server: Server, traffic: Traffic, requests: int, clients: int, kills: int) -> Tally:
+    draws, tally, process = random.Random(0), Tally(), psutil.Process(server.pid)
+    cases = traffic.cases()
+    plan = [
+        (kind, draws.choice(cases[kind]), draws.expovariate(2) if kind == "cancelled" else _TIMEOUT_SECONDS)
+        for kind in draws.choices([*cases], [traffic.shares[kind] for kind in cases], k=requests)
+    ]
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
+    async with aiohttp.ClientSession(server.url, connector=connector, timeout=timeout) as http:
+        wanted = {case: "HTTP 400" for kind in ("malformed", "oversized") for case in cases[kind]}
+        for case in (*cases["good"], *cases["cancelled"]):
+            wanted[case] = await answer_to(http, case)
+            if wanted[case].startswith("HTTP "):
+                raise SystemExit(f"{case.name} fails even on an idle server: {wanted[case]}")
+        moments = [requests * (kill + 1) // (kills + 1) for kill in range(kills)]
+        watching = asyncio.create_task(_watch(process, http, tally))
+        await asyncio.gather(
+            _kill(process, http, moments, tally),
+            *(_client(http, plan, wanted, tally) for _ in range(clients)),
+        )
+        if watching.done():
+            watching.result()
+        watching.cancel()
+    return tally
+
+
+def report(tally: Tally, seconds: float) -> bool:
+    """Prints the figures, and says whether the server held."""
+    peaks = tally.peaks()
+    print(f"{tally.done} requests in {seconds:.0f} s: {dict(tally.sent)}; {tally.kills} kills")
+    print(f"Wrong or failed: {len(tally.wrong)}", *tally.wrong[:10], sep="\n  ")
+    slowest, median = max(tally.health_seconds), statistics.median(tally.health_seconds)
+    print(f"Health: median {median * 1000:.0f} ms, slowest {slowest * 1000:.0f} ms")
+    for name, column in (("the web process", 0), ("all processes", 1)):
+        print(f"Peak MB of {name}, by phase:", *(round(peak[column] / 1e6) for peak in peaks))
+    level = all(column[-1] <= _MOST_GROWTH * max(column[:2]) for column in zip(*peaks, strict=True))
+    return not tally.wrong and level and slowest < 1
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="openai/whisper-tiny")
+    parser.add_argument("--chat", action="store_true", help="also send chats, for an audio language model")
+    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--kills", type=int, default=10)
+    parser.add_argument("--log", type=Path, default=Path(__file__).parent / "results" / "soak.log")
+    arguments = parser.parse_args(argv)
+    arguments.log.parent.mkdir(parents=True, exist_ok=True)
+    # In int8 a text is the same in any batch, so any difference is a fault.
+    command = [str(EXECUTABLE), "serve", arguments.model, "--quantization", "int8", *LIMIT_FLAGS]
+    with run_server(Launch(command, "soak"), arguments.log) as server:
+        start = time.perf_counter()
+        tally = asyncio.run(
+            soak(server, Traffic(arguments.chat), arguments.requests, arguments.clients, arguments.kills)
+        )
+    return int(not report(tally, time.perf_counter() - start))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

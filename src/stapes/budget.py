@@ -1,0 +1,45 @@
+"""The memory that requests hold outside the engine, counted before it is taken."""
+
+import math
+import threading
+from typing import Self
+
+from stapes.errors import UnavailableError
+from stapes.limits import RequestLimits
+
+
+class Budget:
+    def __init__(self, limits: RequestLimits) -> None:
+        self.limits = limits
+        self.held = 0
+        self.lock = threading.Lock()
+
+
+class Share:
+    """One request's part of the budget, which it gives back at its end."""
+
+    def __init__(self, budget: Budget | None = None) -> None:
+        self._budget = budget or Budget(RequestLimits(max_buffer_bytes=math.inf))
+        self._held = 0
+
+    def take(self, size: int, *, begun: bool = False) -> None:
+        """A reply that has `begun` is not given up for the sake of others; newcomers are."""
+        limits = self._budget.limits
+        what = "this request needs more memory than the limit of {} bytes; split it up"
+        limits.check("max_buffer_bytes", self._held + size, what)
+        with self._budget.lock:
+            if not begun and self._budget.held + size > limits.max_buffer_bytes:
+                raise UnavailableError(
+                    limits.describe("max_buffer_bytes", "other requests hold the {} bytes that all may share")
+                )
+            self._budget.held += size
+            self._held += size
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._budget.lock:
+            self._budget.held -= self._held
+            # A thread that outlives its cancelled request may still take some.
+            self._budget, self._held = Budget(self._budget.limits), 0

@@ -1,0 +1,94 @@
+"""The flags for who may use the server, and within what limits."""
+
+import argparse
+import json
+import os
+
+from stapes.cli.engine_flags import size
+from stapes.errors import StartupError
+from stapes.limits import LIMITS, flag_of, make_limits
+from stapes.server.options import Cors, ServerOptions
+
+_TLS = ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers")
+
+
+def port(text: str) -> int:
+    if not 0 <= int(text) <= 65535:
+        raise ValueError(text)
+    return int(text)
+
+
+def amount(text: str) -> float:
+    return size(text) if text[-1:] in "kKmMgG" else float(text)
+
+
+def names(text: str) -> list[str]:
+    """A JSON list, as vLLM takes it, or names with commas between."""
+    listed = json.loads(text) if text.lstrip().startswith("[") else text.split(",")
+    if not all(isinstance(name, str) for name in listed):
+        raise ValueError(text)
+    return [name.strip() for name in listed]
+
+
+def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument
+    flag("--host", default="127.0.0.1", help="default: 127.0.0.1; 0.0.0.0 opens it to the network")
+    flag("--port", type=port, default=8000, help="default: 8000; 0 picks a free one")
+    flag("--served-model-name", nargs="+", metavar="NAME", help="what requests call the model")
+    flag("--root-path", default="", metavar="PATH", help="the prefix that a proxy takes off")
+
+    flag = parser.add_argument_group("access").add_argument
+    flag("--api-key", nargs="+", action="extend", metavar="KEY", help="or STAPES_API_KEY, or VLLM_API_KEY")
+    flag("--allowed-media-domains", nargs="+", metavar="HOST", help="where audio_url may be fetched from")
+    flag("--allowed-local-media-path", metavar="FOLDER", help="where file addresses may lead")
+    flag("--allowed-origins", type=names, default=[], metavar="LIST", help="for CORS; default: none")
+    for part in ("methods", "headers"):
+        flag(f"--allowed-{part}", type=names, default=["*"], metavar="LIST", help="for CORS; default: all")
+    flag("--allow-credentials", action=argparse.BooleanOptionalAction, default=False, help="for CORS")
+    flag("--ssl-certfile", metavar="FILE", help="serve HTTPS with this certificate")
+    flag("--ssl-keyfile", metavar="FILE", help="its key, unless it holds that too")
+    flag("--ssl-ca-certs", metavar="FILE", help="who may sign clients' certificates")
+    flag(
+        "--ssl-cert-reqs", type=int, choices=(0, 1, 2), help="clients' certificates: none, optional, required"
+    )
+    flag("--ssl-ciphers", metavar="LIST")
+
+    flag = parser.add_argument_group("limits", "numbers may end in K, M or G, or be inf").add_argument
+    for name, limit in LIMITS.items():
+        flag(
+            flag_of(name),
+            type=amount,
+            metavar="N",
+            help=f"{limit.metadata['meaning']} (default: {limit.default})",
+        )
+
+
+def server_options(arguments: argparse.Namespace) -> ServerOptions:
+    tls = {name: value for name in _TLS if (value := getattr(arguments, name)) is not None}
+    if any(tls.values()) and "ssl_certfile" not in tls:
+        raise StartupError(f"{flag_of(next(iter(tls)))} needs --ssl-certfile")
+    cors = Cors(
+        origins=arguments.allowed_origins,
+        methods=arguments.allowed_methods,
+        headers=arguments.allowed_headers,
+        credentials=arguments.allow_credentials,
+    )
+    return ServerOptions(
+        host=arguments.host,
+        port=arguments.port,
+        names=tuple(arguments.served_model_name or ()),
+        root_path=arguments.root_path.rstrip("/"),
+        keys=_keys(arguments.api_key),
+        cors=cors if cors.origins else None,
+        tls=tls,
+        limits=make_limits(**{name: getattr(arguments, name) for name in LIMITS}),
+    )
+
+
+def _keys(flags: list[str] | None) -> tuple[str, ...]:
+    variable = os.environ.get("STAPES_API_KEY") or os.environ.get("VLLM_API_KEY")
+    keys = tuple(key.strip() for key in flags or ([variable] if variable else []))
+    # Most likely an unset variable in a script, which must not leave the server open.
+    if not all(keys):
+        raise StartupError("an API key cannot be empty")
+    return keys

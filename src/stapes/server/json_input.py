@@ -1,0 +1,84 @@
+"""A JSON body, measured as it arrives, so that none is parsed that would cost too much."""
+
+import json
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+from fastapi import Request
+
+from stapes.errors import InvalidRequestError
+from stapes.limits import RequestLimits
+from stapes.offload import off_loop
+from stapes.server.gate import share_of
+
+# The bytes, their text and the clip that the text encodes; and Python's object for each value.
+_COPIES, _VALUE_BYTES = 3, 100
+# The standard parser also reads NaN and broken surrogates, whose fields can then be named. It is slower.
+_LENIENT_BYTES = 1 << 20
+_MEDIA_KEYS = ("data", "url", "audio_url", "audio_embeds", "prompt_embeds")
+
+
+class JsonGauge:
+    """Counts the values and the nesting of a text that comes in pieces."""
+
+    def __init__(self) -> None:
+        self.values = self.deepest = self._depth = 0
+        self._in_string = False
+        self._escape = b""  # a backslash at the end of the last piece
+
+    def feed(self, piece: bytes) -> None:
+        plain = (self._escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._escape = b"\\" * plain.endswith(b"\\")
+        if self._in_string and b'"' not in plain:
+            return
+        codes = np.frombuffer(plain, np.uint8)
+        if not len(codes):
+            return
+        in_string = np.logical_xor.accumulate(codes == ord('"')) ^ self._in_string
+        self._in_string, outside = bool(in_string[-1]), codes[~in_string]
+        opens, closes = (np.isin(outside, list(brackets)) for brackets in (b"[{", b"]}"))
+        depths = self._depth + np.cumsum(opens.astype(np.int32) - closes)
+        self.values += int(opens.sum() + (outside == ord(",")).sum())
+        if len(depths):
+            self.deepest, self._depth = max(self.deepest, int(depths.max())), int(depths[-1])
+
+
+async def read_json(request: Request, limits: RequestLimits) -> tuple[Any, int]:
+    """The value, and the size of its text."""
+    too_large = "the body is larger than the limit of {} bytes"
+    limits.check("max_json_bytes", int(request.headers.get("content-length", 0)), too_large)
+    body, gauge, share = bytearray(), JsonGauge(), share_of(request)
+    async for chunk in request.stream():
+        limits.check("max_json_bytes", len(body) + len(chunk), too_large)
+        values = gauge.values
+        gauge.feed(chunk)
+        limits.check("max_json_depth", gauge.deepest, "the body is nested deeper than the limit of {}")
+        limits.check("max_json_values", gauge.values, "the body has more than the limit of {} values")
+        share.take(_COPIES * len(chunk) + _VALUE_BYTES * (gauge.values - values))
+        body += chunk
+    return await off_loop(len(body), partial(_parse, body, limits)), len(body)
+
+
+def _parse(body: bytearray, limits: RequestLimits) -> Any:
+    try:
+        try:
+            value = msgspec.json.decode(body) if body else {}
+        except ValueError:
+            if len(body) > _LENIENT_BYTES:
+                raise
+            value = json.loads(body.decode("utf-8-sig"))
+        length = _text_length(value)
+    except (ValueError, RecursionError):
+        raise InvalidRequestError("the body is not valid JSON") from None
+    limits.check("max_text_length", length, "the body has more than the limit of {} characters of text")
+    return value
+
+
+def _text_length(value: Any, *, is_media: bool = False) -> int:
+    if isinstance(value, dict):
+        return sum(len(key) + _text_length(item, is_media=key in _MEDIA_KEYS) for key, item in value.items())
+    if isinstance(value, list):
+        return sum(_text_length(item, is_media=is_media) for item in value if not isinstance(item, int))
+    return len(value) if isinstance(value, str) and not is_media else 0

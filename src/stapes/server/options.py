@@ -1,0 +1,25 @@
+"""What the user chose for the web process."""
+
+from dataclasses import dataclass, field
+
+from stapes.limits import RequestLimits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cors:
+    origins: list[str]
+    methods: list[str]
+    headers: list[str]
+    credentials: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    names: tuple[str, ...] = ()
+    root_path: str = ""
+    keys: tuple[str, ...] = field(default=(), repr=False)
+    cors: Cors | None = None
+    tls: dict[str, str | int] = field(default_factory=dict)  # under uvicorn's names, which are vLLM's too
+    limits: RequestLimits = field(default_factory=RequestLimits)

@@ -1,0 +1,131 @@
+"""Keys, TLS, CORS and logs."""
+
+import asyncio
+import re
+import shutil
+import ssl
+import subprocess
+
+import httpx
+import openai
+import pytest
+
+from stapes.cli.main import main
+from stapes.server.access import RequireKey
+from stapes.server.app import create_app
+from stapes.server.options import ServerOptions
+from tests.server.running import post, serving
+from tests.spoken import DOOR
+
+MODEL, KEY, OTHER_KEY, ORIGIN = "openai/whisper-tiny", "sk-first-4711", "sk-second-0815", "http://app.test"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    flags = ["--api-key", KEY, OTHER_KEY, "--allowed-origins", f'["{ORIGIN}"]', "--root-path", "/speech"]
+    with serving(tmp_path_factory.mktemp("access"), MODEL, *flags) as running:
+        yield running
+
+
+def every_route():
+    from unittest.mock import Mock
+
+    paths = create_app(Mock(), ServerOptions()).openapi()["paths"]
+    return [(method.upper(), re.sub("{.*}", "a", path)) for path in paths for method in paths[path]]
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate Operation ID")
+def test_only_health_and_version_are_open(server):
+    routes = [*every_route(), ("POST", "/health"), ("OPTIONS", "/asr"), ("GET", "/health/../v1/models")]
+    assert len(routes) > 12
+    opened = {route for route in routes if server.http.request(*route).status_code != 401}
+    assert opened == {("GET", "/health"), ("HEAD", "/health"), ("GET", "/version")}
+
+
+@pytest.mark.parametrize(
+    ("header", "status"),
+    [
+        (f"Bearer {KEY}", 200),
+        (f"bearer {OTHER_KEY}", 200),
+        (f"Bearer {KEY[:-1]}", 401),
+        (f"Basic {KEY}", 401),
+        ("Bearer", 401),
+        ("Bearer caf\xe9".encode("latin-1"), 401),
+    ],
+)
+def test_a_key_must_match(server, header, status):
+    assert server.http.get("/v1/models", headers={"authorization": header}).status_code == status
+
+
+def test_a_websocket_needs_a_key_too():
+    async def connect(headers):
+        async def send(message):
+            sent.append(message["type"])
+
+        async def app(scope, receive, send):
+            await send({"type": "websocket.accept"})
+
+        await RequireKey(app, [KEY])({"type": "websocket", "path": "/health", "headers": headers}, None, send)
+
+    sent = []
+    asyncio.run(connect([]))
+    asyncio.run(connect([(b"authorization", f"Bearer {KEY}".encode())]))
+    assert sent == ["websocket.close", "websocket.accept"]
+
+
+def test_the_log_holds_no_key_text_or_name(server):
+    with pytest.raises(openai.AuthenticationError):
+        server.audio.transcriptions.create(model=MODEL, file=DOOR.path)
+    client = server.client.with_options(api_key=KEY)
+    file = ("Zanzibar.wav", DOOR.path.read_bytes())
+    assert "door" in client.audio.transcriptions.create(model=MODEL, file=file, prompt="Zanzibar").text
+    with pytest.raises(openai.BadRequestError):
+        client.audio.transcriptions.create(model=MODEL, file=b"Zanzibar", language="Zanzibar")
+    headers = {"authorization": f"Bearer {KEY}", "content-type": "multipart/form-data; boundary=b"}
+    assert server.http.post(f"/asr?key={KEY}", content=b"Zanzibar", headers=headers).status_code == 400
+    assert not re.search("sk-|door|Zanzibar|boundary", server.log.read_text())
+
+
+def test_cors_lets_in_only_the_listed_origins(server):
+    def preflight(origin):
+        asked = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+        return server.http.options("/v1/audio/transcriptions", headers={"origin": origin, **asked})
+
+    assert preflight(ORIGIN).headers["access-control-allow-origin"] == ORIGIN
+    assert "access-control-allow-origin" not in preflight("http://other.test").headers
+    refused = server.http.get("/v1/models", headers={"origin": ORIGIN})
+    assert (refused.json(), refused.headers["access-control-allow-origin"]) == (
+        {"error": "Unauthorized"},
+        ORIGIN,
+    )
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_tls_and_a_key_from_vllms_variable(tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    flags = ["--ssl-keyfile", key, "--ssl-certfile", certificate]
+    with serving(tmp_path, MODEL, *flags, variables={"VLLM_API_KEY": KEY}) as server:
+        assert server.http.base_url.scheme == "https"
+        trusting = ssl.create_default_context(cafile=certificate)
+        with httpx.Client(base_url=server.http.base_url, verify=trusting, timeout=120) as server.http:
+            assert post(server).status_code == 401
+            server.http.headers["authorization"] = f"Bearer {KEY}"
+            assert post(server).json()["text"] == DOOR.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--api-key", ""], "cannot be empty"),
+        (["--ssl-keyfile", "a.pem"], "--ssl-keyfile needs --ssl-certfile"),
+        (["--allowed-media-domains", "https://a.test"], "without scheme"),
+        (["--allowed-local-media-path", "no-such-folder"], "must be a folder"),
+        (["--max-json-bytes", "0"], "--max-json-bytes must be above 0"),
+        (["--stall-timeout", "nan"], "--stall-timeout must be above 0"),
+    ],
+)
+def test_flags_that_make_no_sense_stop_the_start(capsys, flags, complaint):
+    assert main(["serve", MODEL, *flags]) == 1
+    assert complaint in capsys.readouterr().err
