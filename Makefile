@@ -33,7 +33,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: $(NATIVE_SOURCES) | $(BIN)/pip
-	$(BIN)/pip install torch==2.13.0 --editable .
+	$(BIN)/pip install torch==2.13.0 --editable ".[bench]"
 	$(BIN)/pip install --no-deps $(VOICE_MODEL)
 	touch $@
 

@@ -9,8 +9,10 @@ from benchmarks.engines.engine import Engine
 from benchmarks.errors import EngineError
 from benchmarks.load import send_clips
 from benchmarks.machine import describe_machine
-from benchmarks.scoring import Clip, error_rate, load_manifest
 from benchmarks.server import run_server
+from stapes.bench.clips import Clip
+from stapes.bench.manifest import load_manifest
+from stapes.bench.scoring import error_rate
 from stapes.settings import DEFAULT_MODEL
 
 _CLIENTS = 8
@@ -24,7 +26,9 @@ def transcribe(engine: Engine, clips: list[Clip], saved: Path) -> None:
         load = send_clips(server.url, clips, _CLIENTS, launch.fields)
     if load.errors:
         raise EngineError(f"{engine.name} failed: {load.errors[0]}")
-    texts = {f"{index} {reply.clip.audio.name}": reply.text for index, reply in enumerate(load.replies)}
+    texts = {
+        f"{index} {reply.sample.clip.audio.name}": reply.text for index, reply in enumerate(load.outcomes)
+    }
     saved.write_text(json.dumps(texts, indent=1, ensure_ascii=False), encoding="utf-8")
 
 

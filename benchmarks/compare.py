@@ -14,7 +14,7 @@ from benchmarks.measure import Workload, measure_engine
 from benchmarks.plot import save_plot
 from benchmarks.report import format_json, format_markdown
 from benchmarks.results import Comparison
-from benchmarks.scoring import load_manifest
+from stapes.bench.manifest import load_manifest
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"cannot read the manifest: {error}")
     if not clips:
         parser.error(f"{options.manifest} lists no clips")
+    if any(clip.text is None or clip.duration is None for clip in clips):
+        parser.error(f"every clip of {options.manifest} needs its text and duration")
     if missing := [clip.audio for clip in clips if not clip.audio.is_file()]:
         parser.error(f"the manifest names a missing file: {missing[0]}")
 

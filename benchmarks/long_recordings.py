@@ -14,8 +14,10 @@ from benchmarks.engines.catalogue import create_engines
 from benchmarks.errors import EngineError
 from benchmarks.load import send_clips
 from benchmarks.machine import describe_machine
-from benchmarks.scoring import Clip, error_rate, load_manifest
 from benchmarks.server import run_server
+from stapes.bench.clips import Clip
+from stapes.bench.manifest import load_manifest
+from stapes.bench.scoring import error_rate
 from stapes.settings import DEFAULT_MODEL
 
 
@@ -62,8 +64,8 @@ def main() -> None:
                 load = send_clips(server.url, [clip], 1, launch.fields)
             if load.errors:
                 raise EngineError(load.errors[0])
-            rate = error_rate([clip], [load.replies[0].text])
-            cells = f"{clip.duration / 60:.0f} | {load.wall_seconds:.1f} | {server.memory.rss / 1e9:.2f}"
+            rate = error_rate([clip], [load.outcomes[0].text])
+            cells = f"{clip.duration / 60:.0f} | {load.seconds:.1f} | {server.memory.rss / 1e9:.2f}"
             print(f"| {cells} | {rate:.2f} |", flush=True)
 
 

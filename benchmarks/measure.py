@@ -10,9 +10,10 @@ from benchmarks.engines.engine import Engine, Launch
 from benchmarks.errors import EngineError
 from benchmarks.load import send_clips
 from benchmarks.results import EngineResult, Phase, Request
-from benchmarks.scoring import Clip, error_rate
 from benchmarks.server import run_server
 from benchmarks.warm_up import write_altered_copies
+from stapes.bench.clips import Clip
+from stapes.bench.scoring import error_rate
 
 logger = logging.getLogger(__name__)
 
@@ -56,11 +57,11 @@ def _run_phase(
         settings=launch.settings,
         rtfx=load.rtfx,
         median_latency_seconds=load.median_latency,
-        word_error_rate=error_rate(clips, [reply.text for reply in load.replies]),
+        word_error_rate=error_rate(clips, [reply.text for reply in load.outcomes]),
         startup_seconds=server.startup_seconds,
         peak_rss_bytes=server.memory.rss,
         peak_pss_bytes=server.memory.pss,
-        requests=[Request(r.clip.audio.name, r.seconds, r.text, r.error) for r in load.replies],
+        requests=[Request(r.sample.name, r.latency, r.text, r.error or None) for r in load.outcomes],
     )
     return phase, server.version
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.audio import SAMPLE_RATE, decode_audio, write_wav
-from benchmarks.scoring import Clip
+from stapes.bench.clips import Clip
 
 _LONGEST_SECONDS = 20
 

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from benchmarks.checkpoint import fetch_checkpoint
 from benchmarks.engines.environment import WRAPPER_VARIABLES, PeerEnvironment
-from benchmarks.scoring import Clip, load_manifest
 from stapes import LLM
+from stapes.bench.clips import Clip
+from stapes.bench.manifest import load_manifest
 from stapes.settings import DEFAULT_MODEL
 
 PACKAGES = ("openai-whisper==20250625", "av==18.1.1", "safetensors")

@@ -7,6 +7,10 @@ from typing import Self
 from stapes.errors import UnavailableError
 from stapes.limits import RequestLimits
 
+# Small requests and replies that have begun may go this far past the limit, so that one large request can
+# neither shut them out nor cut them off.
+_RESERVE, _SMALL = 1.25, 1 / 32
+
 
 class Budget:
     def __init__(self, limits: RequestLimits) -> None:
@@ -23,17 +27,22 @@ class Share:
         self._held = 0
 
     def take(self, size: int, *, begun: bool = False) -> None:
-        """A reply that has `begun` is not given up for the sake of others; newcomers are."""
         limits = self._budget.limits
         what = "this request needs more memory than the limit of {} bytes; split it up"
         limits.check("max_buffer_bytes", self._held + size, what)
+        favoured = begun or self._held + size <= _SMALL * limits.max_buffer_bytes
         with self._budget.lock:
-            if not begun and self._budget.held + size > limits.max_buffer_bytes:
+            if self._budget.held + size > limits.max_buffer_bytes * (_RESERVE if favoured else 1):
                 raise UnavailableError(
                     limits.describe("max_buffer_bytes", "other requests hold the {} bytes that all may share")
                 )
             self._budget.held += size
             self._held += size
+
+    def give_back(self, size: int) -> None:
+        with self._budget.lock:
+            self._budget.held -= size
+            self._held -= size
 
     def __enter__(self) -> Self:
         return self

@@ -1,9 +1,10 @@
 """Readers for a caller's values. Each is given a field's name and value, and refuses by that name."""
 
+import difflib
 import math
 import re
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -62,3 +63,8 @@ def text(name: str, value: Any) -> str:
 
 boolean = one_of(True, False)
 token_ids = list_of(number(int, 0, 2**31))
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), 1)
+    return f"; did you mean {close[0]}?" if close else ""

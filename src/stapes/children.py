@@ -26,5 +26,7 @@ def start_child(
 
 def end_with_parent() -> None:
     """The kernel's signal also reaches a child that is stopped or stuck. Others see their socket close."""
+    # A service manager sends this to every process, and the parent needs its children to finish its requests.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)

@@ -27,3 +27,9 @@ class UnavailableError(EngineError):
 
 def no_room(what: str, error: OSError) -> UnavailableError:
     return UnavailableError(f"{what} cannot be stored ({error.strerror}); set TMPDIR to a folder with room")
+
+
+def missing_extra(what: str, extra: str) -> StapesError:
+    return StapesError(
+        f"{what} needs more packages; install Stapes with its extra, as in pip install '.[{extra}]'"
+    )

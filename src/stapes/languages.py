@@ -34,7 +34,7 @@ WRITTEN_WITHOUT_SPACES = frozenset({"zh", "yue", "ja", "th", "lo", "my", "km", "
 
 def language_code(text: str) -> str:
     """Reads pt-BR, en_US.UTF-8 and Chinese (Simplified) alike. What is unknown comes back as it is."""
-    parts = [part for part in re.split(r"[-_\s(),.]+", normalize("NFC", text).lower()) if part]
+    parts = [part for part in re.split(r"[-_\s(),.]+", normalize("NFKC", text).lower()) if part]
     return _CODES.get(" ".join(parts[:2])) or _CODES.get(parts[0] if parts else "") or text.strip()
 
 

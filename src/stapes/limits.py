@@ -41,9 +41,13 @@ class RequestLimits:
     max_choices: float = _limit(
         1024, "the prompts of a request times n", VLLM_MAX_N_SEQUENCES=1, VLLM_MAX_COMPLETION_PROMPTS=1
     )
+    max_choice_bytes: float = _limit(256 * _MIB, "the audio and embeddings of several choices together")
     max_stop_strings: float = _limit(64, "the stop texts of a request", VLLM_MAX_STOP_STRINGS=1)
+    max_stop_length: float = _limit(256, "the characters of a stop text")
     max_bad_words: float = _limit(1024, "the bad words of a request", VLLM_MAX_NUM_BAD_WORDS=1)
-    max_bad_word_tokens: float = _limit(16384, "their tokens", VLLM_MAX_BAD_WORDS_TOTAL_TOKENS=1)
+    max_bad_word_tokens: float = _limit(
+        16384, "the tokens of all bad words", VLLM_MAX_BAD_WORDS_TOTAL_TOKENS=1
+    )
     max_biased_tokens: float = _limit(4096, "the entries of logit_bias")
     max_num_queued_reqs: float = _limit(2048, "the requests that wait or run")
     max_buffer_bytes: float = _limit(

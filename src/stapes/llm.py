@@ -21,6 +21,7 @@ from stapes.audio.recording import Recording
 from stapes.audio.silero import load_silero
 from stapes.engine.client import EngineClient
 from stapes.engine.hosts import ThreadHost
+from stapes.engine.messages import ProfileRequest, profile_start
 from stapes.errors import EngineError, InvalidRequestError, StapesError
 from stapes.generation.chat_tokenizer import ChatTokenizer
 from stapes.generation.generator import Generator as TextGenerator
@@ -49,7 +50,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
         chosen = make_settings(model=os.fspath(model), **settings)
-        family = open_family(ModelFiles(chosen.model, chosen.revision))
+        family = open_family(ModelFiles(chosen.model, chosen.revision, chosen.download_dir))
         load_silero()
         engine = EngineClient(partial(ThreadHost, chosen))
         # A loop of its own, so that this also works where one is already running, as in a notebook.
@@ -57,6 +58,7 @@ class LLM:
         thread = threading.Thread(target=self._loop.run_forever, name="stapes-requests", daemon=True)
         thread.start()
         self._process = os.getpid()
+        self._can_profile = chosen.profiler_config is not None
         shut_down = partial(_shut_down, self._process, self._loop, thread, engine)
         self._close = weakref.finalize(self, shut_down)
         try:
@@ -175,6 +177,26 @@ class LLM:
 
     def get_tokenizer(self) -> ChatTokenizer:
         return ChatTokenizer(self._generator.prompts.model)
+
+    def start_profile(
+        self,
+        profile_prefix: str | None = None,
+        *,
+        delay_iterations: int | None = None,
+        max_iterations: int | None = None,
+    ) -> None:
+        """Needs `profiler_config`."""
+        self._tell_profiler(profile_start(profile_prefix, delay_iterations, max_iterations))
+
+    def stop_profile(self) -> None:
+        """Returns once the trace has been written."""
+        self._tell_profiler(ProfileRequest(start=False))
+
+    def _tell_profiler(self, request: ProfileRequest) -> None:
+        self._check_usable()
+        if not self._can_profile:
+            raise InvalidRequestError("profiling needs an LLM that was made with profiler_config")
+        asyncio.run_coroutine_threadsafe(self._transcriber.engine.run_errand(request), self._loop).result()
 
     def _generate_all(
         self,

@@ -1,12 +1,15 @@
-"""The cores and memory that this process may really use, inside a container too."""
+"""The cores, memory and disk that this process may really use, inside a container too."""
 
+import errno
 import os
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 _ROOT = Path("/")
+_SMALL_FILE_BYTES, _DISK_RESERVE_BYTES = 1 << 25, 1 << 30
 
 
 def default_threads(root: Path = _ROOT) -> int:
@@ -55,3 +58,11 @@ def _read(path: Path) -> str:
     with suppress(OSError):
         return path.read_text().strip()
     return ""
+
+
+def check_disk(file: IO[bytes], size: int) -> None:
+    """A large temporary file must leave some room for the small ones of other requests."""
+    if size > _SMALL_FILE_BYTES:
+        disk = os.fstatvfs(file.fileno())
+        if disk.f_bavail * disk.f_frsize < min(_DISK_RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 10):
+            raise OSError(errno.ENOSPC, "the disk is nearly full")

@@ -16,7 +16,7 @@ def server():
 
 def test_each_clip_is_sent_once_greedily_in_english(server, make_clip):
     load = send_clips(server.url, [make_clip(name) for name in ("ant", "bee", "cat")], clients=2)
-    assert [reply.text for reply in load.replies] == ["ant", "bee", "cat"]
+    assert [reply.text for reply in load.outcomes] == ["ant", "bee", "cat"]
     assert len(server.bodies) == 3
     assert all(b'name="language"\r\n\r\nen\r\n' in body for body in server.bodies)
     assert all(b'name="temperature"\r\n\r\n0\r\n' in body for body in server.bodies)
@@ -30,16 +30,16 @@ def test_clients_send_at_the_same_time(server, make_clip):
 
 def test_one_client_does_not_count_its_queue_as_latency(server, make_clip):
     load = send_clips(server.url, [make_clip(name) for name in ("ant", "bee", "cat", "dog")], clients=1)
-    assert 0 < sum(reply.seconds for reply in load.replies) <= load.wall_seconds
+    assert 0 < sum(reply.latency for reply in load.outcomes) <= load.seconds
 
 
 @pytest.mark.parametrize("failure", ["refused", "error-body", "error-event", "hang-up"])
 def test_a_failure_counts_towards_neither_throughput_nor_latency(server, make_clip, failure):
     load = send_clips(server.url, [make_clip(failure, duration=100), make_clip("ant", duration=2)], clients=1)
     assert len(load.errors) == 1
-    assert load.replies[0].text == ""
-    assert load.rtfx == pytest.approx(2 / load.wall_seconds)
-    assert load.median_latency == load.replies[1].seconds
+    assert load.outcomes[0].text == ""
+    assert load.rtfx == pytest.approx(2 / load.seconds)
+    assert load.median_latency == load.outcomes[1].latency
 
 
 def test_nothing_answered_gives_no_speed(server, make_clip):

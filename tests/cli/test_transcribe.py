@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from stapes import StapesError
+from stapes.audio.listing import list_sources
 from stapes.cli.main import main
 from stapes.cli.outputs import output_stems, write_atomically
-from stapes.cli.sources import list_sources
 from tests.spoken import DOOR, KEYS, dialogue, wav_bytes
 
 COMMAND = [sys.executable, "-m", "stapes", "transcribe", "--model", "openai/whisper-tiny"]

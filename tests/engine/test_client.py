@@ -9,14 +9,14 @@ import pytest
 
 from stapes.engine.client import EngineClient
 from stapes.engine.journal import Journal
-from stapes.engine.messages import Progress, Ready
+from stapes.engine.messages import Cancel, Progress, Ready
 from stapes.engine.wire import HEADER_BYTES, frame, parse
 from stapes.errors import InvalidRequestError, UnavailableError
 from tests.engine.scripted import request
 
 
 class PlayedHost:
-    """Given a request, it dies with `running` in its journal, or answers if that is None."""
+    """Given a request, it dies with `running` in its journal, or answers if that is None, or as it says."""
 
     def __init__(self, running):
         self.connection, theirs = socket.socketpair()
@@ -28,6 +28,17 @@ class PlayedHost:
             connection.sendall(frame([Ready("cpu", None, "", "", True, 1, 448, 4)]))
             while header := stream.read(HEADER_BYTES):
                 [message] = parse(stream.read(int.from_bytes(header)))
+                if running == "garbage":
+                    connection.sendall(b"\0\0\0\1\xc1")
+                    continue
+                if running == "hang":
+                    if isinstance(message, Cancel):
+                        return None
+                    self.journal.note([message.id])
+                    continue
+                if running == "a token":
+                    connection.sendall(frame([Progress(message.id, [5], [0.0])]))
+                    return self.journal.note([message.id])
                 if running is not None:
                     return self.journal.note(running)
                 connection.sendall(frame([Progress(message.id, [int(message.apart)], [0.0], finish="stop")]))
@@ -36,13 +47,17 @@ class PlayedHost:
         return "played"
 
 
-def ran_apart(deaths):
+async def ask(client):
+    return [progress.tokens async for progress in client.generate(request(0))][-1] == [1]
+
+
+def ran_apart(deaths, scenario=ask):
     async def main():
         remaining = iter(deaths)
         client = EngineClient(lambda: PlayedHost(next(remaining, None)))
         await client.start()
         try:
-            return [progress.tokens async for progress in client.generate(request(0))] == [[1]]
+            return await asyncio.wait_for(scenario(client), 60)
         finally:
             await client.close()
 
@@ -64,3 +79,33 @@ def test_nobody_waits_for_ever_on_engines_that_die_before_they_run_anything():
     assert not ran_apart([[]] * 4)
     with pytest.raises(UnavailableError, match="keeps dying"):
         ran_apart([[]] * 5)
+
+
+def test_a_request_that_gets_further_each_time_is_not_blamed():
+    assert ran_apart(["a token"] * 6)
+
+
+def test_a_request_that_has_finished_is_suspected_no_more():
+    async def twice(client):
+        return await ask(client), await ask(client)
+
+    assert ran_apart([[1], [1]], twice) == (True, False)
+
+
+def test_deaths_add_up_though_the_client_gives_up_each_time():
+    async def impatient(client):
+        for _ in range(3):
+            host, asking = client.host, asyncio.create_task(ask(client))
+            while not host.journal.ids:
+                await asyncio.sleep(0.001)
+            asking.cancel()
+            while client.host is host or not client.healthy:
+                await asyncio.sleep(0.001)
+        await ask(client)
+
+    with pytest.raises(InvalidRequestError, match="a short while ago"):
+        ran_apart(["hang"] * 3, impatient)
+
+
+def test_an_engine_whose_reports_cannot_be_read_is_replaced():
+    assert not ran_apart(["garbage"])

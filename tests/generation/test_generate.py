@@ -265,7 +265,7 @@ def test_a_seed_of_minus_one_is_none_and_the_engines_seed_fills_in(saved):
 def test_what_would_leave_no_token_or_fill_the_memory_is_refused(listener):
     with pytest.raises(InvalidRequestError, match="ban every allowed token"):
         first(listener, allowed_token_ids=listener.get_tokenizer().encode("a"), bad_words=["a"])
-    with pytest.raises(InvalidRequestError, match="limit is 256"):
+    with pytest.raises(InvalidRequestError, match=f"limit is {256 << 20}"):
         first(listener, {"prompt": "<|AUDIO|>", "multi_modal_data": {"audio": clip(40)}}, n=128)
     with pytest.raises(InvalidRequestError, match="1 times, but there are 0 clips"):
         first(listener, "<|AUDIO|>")

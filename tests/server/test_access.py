@@ -35,11 +35,11 @@ def every_route():
 
 
 @pytest.mark.filterwarnings("ignore:Duplicate Operation ID")
-def test_only_health_and_version_are_open(server):
+def test_only_health_version_and_metrics_are_open(server):
     routes = [*every_route(), ("POST", "/health"), ("OPTIONS", "/asr"), ("GET", "/health/../v1/models")]
     assert len(routes) > 12
     opened = {route for route in routes if server.http.request(*route).status_code != 401}
-    assert opened == {("GET", "/health"), ("HEAD", "/health"), ("GET", "/version")}
+    assert opened == {("GET", "/health"), ("HEAD", "/health"), ("GET", "/version"), ("GET", "/metrics")}
 
 
 @pytest.mark.parametrize(

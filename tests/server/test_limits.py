@@ -7,11 +7,16 @@ import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from stapes.audio.decode import from_array
+from stapes.budget import Budget, Share
+from stapes.errors import UnavailableError
+from stapes.limits import RequestLimits
 from tests.audio.media import encode, tone
 from tests.server.running import faulty_serving, post, raw_post, read_all, wait_for
 from tests.server.test_completions import audio, encoded, saved_tensor, user
@@ -111,6 +116,8 @@ BODIES = {
     "--max-upload-bytes": {"messages": user(clip(bytes(2**20 + 1)))},
     "--limit-mm-per-prompt": {"messages": user(*[audio(tone(1))] * 3)},
     "--max-text-length": {"messages": user("a" * 50001)},
+    "characters of text": {"chat_template_kwargs": {"data": "a" * 50001}},
+    "--max-stop-length": {"stop": "a" * 257},
     "--max-json-values": {"stop_token_ids": [1] * 5001},
     "--max-json-depth": {"stop": json.loads("[" * 33 + "]" * 33)},
     "larger than the limit of 100000 bytes (--max-tensor-bytes)": embeddings(
@@ -198,3 +205,30 @@ def test_idle_connections_cannot_use_up_the_descriptors(saved, tmp_path):
             )
         assert post(server, **QUICK).is_success
         assert "room for 31 requests" in server.log.read_text()
+
+
+def test_a_stream_is_not_charged_for_what_it_has_delivered(server):
+    body = {"prompt": "a", "n": 8, "max_tokens": 600, "ignore_eos": True, "logprobs": 20}
+    assert "error" not in server.http.post("/v1/completions", json=body | {"stream": True}).text[-500:]
+    assert "--max-buffer-bytes" in refusal(server.http.post("/v1/completions", json=body))
+
+
+def test_one_large_request_does_not_shut_out_small_ones():
+    budget = Budget(RequestLimits(max_buffer_bytes=3200))
+    with Share(budget) as large, Share(budget) as small:
+        large.take(3200)
+        small.take(100)
+        with pytest.raises(UnavailableError):
+            small.take(1)
+        small.take(700, begun=True)
+        with pytest.raises(UnavailableError):
+            small.take(1, begun=True)
+    large.take(5)
+    assert budget.held == 0
+
+
+def test_a_long_recording_leaves_room_on_the_disk_for_short_ones(monkeypatch):
+    monkeypatch.setattr("os.fstatvfs", lambda _: SimpleNamespace(f_bavail=5, f_blocks=100, f_frsize=4096))
+    from_array(tone(1)).close()
+    with pytest.raises(UnavailableError, match="nearly full"):
+        from_array(np.zeros(16000 * 600, np.float32))

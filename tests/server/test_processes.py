@@ -90,10 +90,12 @@ def test_flags_reach_the_engine_and_sigterm_lets_requests_finish(tmp_path):
         children, start = server.process.children(), cpu_seconds(server.engine())
         reply = pool.submit(server.audio.transcriptions.create, model="ear", file=wav_bytes(long_speech(6)))
         wait_for(lambda: cpu_seconds(server.engine()) > start + 0.1)
-        server.process.terminate()
+        for process in (server.process, *children):
+            process.terminate()
         assert reply.result().text.count("kitchen") == 6
         assert server.process.wait(60) == 0
     assert all_ended(children)
+    assert "died" not in server.log.read_text()
     assert "Traceback" not in server.log.read_text()
 
 

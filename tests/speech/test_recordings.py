@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from benchmarks.scoring import Clip, error_rate
 from stapes import LLM
 from stapes.audio.decode import decode
+from stapes.bench.clips import Clip
+from stapes.bench.scoring import error_rate
 from tests.audio import media
 from tests.shared_speech import manifest, needs_speech
 from tests.spoken import DOOR, KEYS, RIVER, long_speech, samples_of, words

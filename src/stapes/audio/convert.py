@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from stapes.audio.recording import SAMPLE_RATE, Samples
 from stapes.errors import InvalidRequestError, no_room
 from stapes.limits import RequestLimits
+from stapes.resources import check_disk
 
 MIN_RATE, MAX_RATE = 1000, 768_000
 MAX_CHANNELS = 64
@@ -42,7 +43,7 @@ def write_samples(
         if separate and channels > kept:
             message = f"the audio goes from {kept} to {channels} channels, so they cannot be kept separate"
             raise InvalidRequestError(message, param="channels")
-        blocks = map(_to_float, _gather(run))
+        blocks = map(to_float, _gather(run))
         for block in _resample(blocks if separate else _mix(blocks, channels), rate):
             written += block.shape[1]
             if limits is not None:
@@ -75,7 +76,7 @@ def _gather(chunks: Iterable[Chunk]) -> Iterator[NDArray[Any]]:
         yield np.concatenate(pending, axis=1)
 
 
-def _to_float(block: NDArray[Any]) -> Samples:
+def to_float(block: NDArray[Any]) -> Samples:
     if block.dtype.kind != "f":
         scaled = block.astype(np.float32, order="C") / np.float32(2.0 ** (8 * block.itemsize - 1))
         return scaled - np.float32(1) if block.dtype.kind == "u" else scaled
@@ -132,5 +133,6 @@ def _write(block: Samples, output: IO[bytes]) -> None:
     try:
         output.write(block.data)
         output.flush()
+        check_disk(output, output.tell())
     except OSError as error:
         raise no_room("the decoded audio", error) from error

@@ -2,20 +2,19 @@
 
 import argparse
 import json
-import re
 from typing import Any
 
-from stapes.settings import CHOICES, DEFAULT_MODEL, SETTING_NAMES
+from stapes.limits import flag_of
+from stapes.settings import CHOICES, DEFAULT_MODEL, SETTING_NAMES, foreign, size
 
-_MULTIPLES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2, "g": 1000**3, "G": 1024**3}
-
-
-def size(text: str) -> int:
-    """A count as vLLM writes it: 1k is 1000 and 1K is 1024."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmMgG]?)", text)
-    if match is None or ("." in text and not match[2]):
-        raise ValueError(text)
-    return round(float(match[1]) * _MULTIPLES[match[2]])
+_SHORT = {
+    "tensor_parallel_size": "-tp",
+    "pipeline_parallel_size": "-pp",
+    "data_parallel_size": "-dp",
+    "compilation_config": "-cc",
+    "optimization_level": "-O",
+}
+_JSON = ("compilation_config", "hf_overrides", "override_generation_config")
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -25,11 +24,15 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     flag(
         "--dtype", choices=CHOICES["dtype"], metavar="TYPE", help="auto (int8), float32, bfloat16 or float16"
     )
-    flag("--quantization", choices=CHOICES["quantization"], help="auto means int8 unless --dtype is given")
+    flag(
+        "-q",
+        "--quantization",
+        choices=CHOICES["quantization"],
+        help="auto means int8 unless --dtype is given",
+    )
     flag("--fold", choices=CHOICES["fold"], help="fold the padding after short clips (default: auto)")
     flag(
         "--max-model-len",
-        type=size,
         metavar="N",
         help="prompt and output tokens per window (default: the model's)",
     )
@@ -45,17 +48,27 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
     flag("--enable-prompt-embeds", **switch, help="accept embeddings in place of a prompt")
     flag("--enable-mm-embeds", **switch, help="accept embeddings in place of a clip")
+    flag("--max-num-batched-tokens", type=size, metavar="N", help="positions in one step (default: 512)")
+    flag(
+        "--enable-prefix-caching", **switch, help="share the pages of prompts that begin alike (default: on)"
+    )
+    flag(
+        "--generation-config",
+        choices=CHOICES["generation_config"],
+        help="vllm leaves out the checkpoint's sampling defaults",
+    )
+    flag("--download-dir", metavar="FOLDER", help="in place of the hub's usual cache")
 
-    flag = parser.add_argument_group(
-        "from vLLM and FunASR", "accepted, or refused with the remedy"
-    ).add_argument
-    flag("-tp", "--tensor-parallel-size", type=int, metavar="N")
-    flag("--gpu-memory-utilization", type=float, metavar="SHARE")
-    flag("-cc", "--compilation-config", type=json.loads, metavar="JSON")
-    flag("--enforce-eager", **switch)
-    flag("--trust-remote-code", **switch)
-    flag("--device")
-    flag("--hub")
+    # They are many, and docs/from-vllm.md lists them.
+    for name in foreign.NAMES:
+        kind: dict[str, Any] = {"type": int} if name.endswith("parallel_size") else {}
+        if name in foreign.SWITCHES or name == "enable_lora":
+            kind = switch
+        elif name in _JSON:
+            kind = {"type": json.loads, "metavar": "JSON"}
+        elif name == "gpu_memory_utilization":
+            kind = {"type": float}
+        parser.add_argument(*filter(None, [_SHORT.get(name), flag_of(name)]), **kind, help=argparse.SUPPRESS)
 
 
 def engine_choices(arguments: argparse.Namespace) -> dict[str, Any]:

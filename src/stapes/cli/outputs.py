@@ -8,7 +8,7 @@ from collections.abc import Collection
 from itertools import product
 from pathlib import Path
 
-from stapes.cli.sources import Source
+from stapes.audio.listing import Source
 from stapes.errors import StapesError
 
 

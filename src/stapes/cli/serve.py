@@ -1,6 +1,7 @@
 """Serve a model over an OpenAI-compatible HTTP API."""
 
 import argparse
+from pathlib import Path
 
 from stapes.cli.engine_flags import add_engine_flags, engine_choices
 from stapes.cli.server_flags import add_server_flags, server_options
@@ -12,6 +13,10 @@ from stapes.settings import make_settings
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model")
     parser.add_argument("--seed", type=int, help="seeds the chat and completion requests that bring no seed")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="flags in YAML; those given here win")
+    parser.epilog = (
+        "Many more of vLLM's and FunASR's flags are accepted with a notice, or refused with the remedy."
+    )
     add_server_flags(parser)
     add_engine_flags(parser)
 

@@ -3,11 +3,12 @@
 import argparse
 import json
 import os
+from contextlib import suppress
 
-from stapes.cli.engine_flags import size
 from stapes.errors import StartupError
 from stapes.limits import LIMITS, flag_of, make_limits
 from stapes.server.options import Cors, ServerOptions
+from stapes.settings import size
 
 _TLS = ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers")
 
@@ -37,6 +38,16 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     flag("--served-model-name", nargs="+", metavar="NAME", help="what requests call the model")
     flag("--root-path", default="", metavar="PATH", help="the prefix that a proxy takes off")
 
+    flag = parser.add_argument_group("monitoring").add_argument
+    switch = argparse.BooleanOptionalAction
+    flag(
+        "--profiler-config",
+        metavar="JSON",
+        help='such as {"profiler": "torch", "torch_profiler_dir": "traces"}',
+    )
+    flag("--enable-log-requests", action=switch, default=False, help="log each request's id, status and time")
+    flag("--disable-log-stats", action=switch, help="do not log the throughput every ten seconds")
+
     flag = parser.add_argument_group("access").add_argument
     flag("--api-key", nargs="+", action="extend", metavar="KEY", help="or STAPES_API_KEY, or VLLM_API_KEY")
     flag("--allowed-media-domains", nargs="+", metavar="HOST", help="where audio_url may be fetched from")
@@ -44,7 +55,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     flag("--allowed-origins", type=names, default=[], metavar="LIST", help="for CORS; default: none")
     for part in ("methods", "headers"):
         flag(f"--allowed-{part}", type=names, default=["*"], metavar="LIST", help="for CORS; default: all")
-    flag("--allow-credentials", action=argparse.BooleanOptionalAction, default=False, help="for CORS")
+    flag("--allow-credentials", action=switch, default=False, help="for CORS")
     flag("--ssl-certfile", metavar="FILE", help="serve HTTPS with this certificate")
     flag("--ssl-keyfile", metavar="FILE", help="its key, unless it holds that too")
     flag("--ssl-ca-certs", metavar="FILE", help="who may sign clients' certificates")
@@ -81,6 +92,8 @@ def server_options(arguments: argparse.Namespace) -> ServerOptions:
         keys=_keys(arguments.api_key),
         cors=cors if cors.origins else None,
         tls=tls,
+        logs_requests=arguments.enable_log_requests,
+        log_interval=_log_interval(),
         limits=make_limits(**{name: getattr(arguments, name) for name in LIMITS}),
     )
 
@@ -92,3 +105,11 @@ def _keys(flags: list[str] | None) -> tuple[str, ...]:
     if not all(keys):
         raise StartupError("an API key cannot be empty")
     return keys
+
+
+def _log_interval() -> float:
+    text = os.environ.get("VLLM_LOG_STATS_INTERVAL") or str(ServerOptions.log_interval)
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise StartupError(f"VLLM_LOG_STATS_INTERVAL must be a number of seconds above 0, not {text!r}")

@@ -6,9 +6,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stapes.audio.listing import STANDARD_INPUT, Listing, list_sources
 from stapes.cli.engine_flags import add_engine_flags, engine_choices
 from stapes.cli.outputs import output_stems, prepare_folder, suffixes, write_atomically
-from stapes.cli.sources import STANDARD_INPUT, Listing, list_sources
 from stapes.errors import StapesError
 from stapes.speech.formats import FORMATS, render, warnings_for
 

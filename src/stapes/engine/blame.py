@@ -1,49 +1,60 @@
 """Telling the request that crashes the engine from those that were merely there."""
 
-import hashlib
 import time
-from collections import Counter
-from collections.abc import Collection, Container
-from dataclasses import replace
+from dataclasses import astuple, dataclass, fields, replace
 
-from stapes.engine.messages import Errand, Request
-from stapes.engine.wire import frame
+from stapes.engine.messages import Errand, Request, VoiceRequest
 
 # One death may be a neighbour's doing, and a second an operator's.
 MOST_DEATHS = 3
-# Clients send a failed request again. But the cause may have been a passing lack of memory.
+# Clients give up, or fail, and send a request again. But the cause may have been a passing lack of memory.
 _REMEMBERED_SECONDS = 600
+_DIFFER_ON_A_RETRY = ("id", "group", "draw_key", "sent", "prompt", "sampling")
+
+
+@dataclass
+class Suspicion:
+    """Of a request that was running at a death. It runs apart from others from then on."""
+
+    fingerprint: int
+    deaths: int = 0
+    reached: int = 0  # tokens
+    refused: bool = False
+    expires: float = 0
 
 
 class Blame:
-    """A request that was running at a death is a suspect, and runs apart from others from then on."""
-
     def __init__(self) -> None:
-        self._deaths: Counter[int] = Counter()
-        self._refused_until: dict[bytes, float] = {}
+        self._known: dict[int, Suspicion] = {}
 
-    def culprit(self, running: Collection[int], wanted: Container[int]) -> int | None:
-        """Record a death. Some of the `running` may have been cancelled, and be `wanted` no more."""
-        self._deaths.update(id for id in running if id in wanted)
-        return next((id for id in running if len(running) == 1 and self._deaths[id] >= MOST_DEATHS), None)
-
-    def suspects(self, request_id: int) -> bool:
-        return request_id in self._deaths
-
-    def forget(self, request_id: int) -> None:
-        del self._deaths[request_id]
-
-    def refuse(self, request: Request | Errand) -> None:
-        self._refused_until[_digest(request)] = time.monotonic() + _REMEMBERED_SECONDS
-
-    def is_refused(self, request: Request | Errand) -> bool:
+    def recall(self, request: Request | Errand) -> Suspicion | None:
         now = time.monotonic()
-        self._refused_until = {key: end for key, end in self._refused_until.items() if end > now}
-        return bool(self._refused_until) and _digest(request) in self._refused_until
+        self._known = {key: known for key, known in self._known.items() if known.expires > now}
+        known = self._known.get(_fingerprint(request)) if self._known else None
+        return known and replace(known)
+
+    def note_death(
+        self, request: Request | Errand, before: Suspicion | None, reached: int, *, alone: bool
+    ) -> Suspicion:
+        """A request that has got further since the last death was not its cause."""
+        found = before or Suspicion(_fingerprint(request))
+        found.deaths = 1 if reached > found.reached else found.deaths + 1
+        found.reached = max(reached, found.reached)
+        found.refused = alone and found.deaths >= MOST_DEATHS
+        found.expires = time.monotonic() + _REMEMBERED_SECONDS
+        self._known[found.fingerprint] = found
+        return found
+
+    def acquit(self, suspicion: Suspicion) -> None:
+        known = self._known.get(suspicion.fingerprint)
+        if known and not known.refused:
+            del self._known[suspicion.fingerprint]
 
 
-def _digest(request: Request | Errand) -> bytes:
-    """Of what stays the same when a client tries again."""
+def _fingerprint(request: Request | Errand) -> int:
+    if isinstance(request, VoiceRequest):
+        return hash(tuple(request.clips))
+    rest = tuple(getattr(request, f.name) for f in fields(request) if f.name not in _DIFFER_ON_A_RETRY)
     if isinstance(request, Request):
-        request = replace(request, group=0, sampling=replace(request.sampling, seed=0))
-    return hashlib.sha256(frame([replace(request, id=0)])).digest()
+        return hash((*request.prompt, astuple(replace(request.sampling, seed=0)), rest))
+    return hash(rest)

@@ -7,13 +7,15 @@ import math
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from copy import copy
 from dataclasses import dataclass, field, replace
 
-from stapes.engine.blame import MOST_DEATHS, Blame
+from stapes.engine.blame import MOST_DEATHS, Blame, Suspicion
 from stapes.engine.hosts import Host
 from stapes.engine.link import Link
 from stapes.engine.messages import Cancel, Errand, Failure, Progress, Ready, Report, Request, Rows
-from stapes.errors import EngineError, InvalidRequestError, StapesError, StartupError, UnavailableError
+from stapes.engine.stats import Stats
+from stapes.errors import EngineError, InvalidRequestError, StapesError, UnavailableError
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +31,15 @@ _LOAD_TIMEOUT_FACTOR = 10
 @dataclass
 class _Pending:
     request: Request | Errand
+    suspicion: Suspicion | None
     reports: asyncio.Queue[Progress | Rows | StapesError] = field(default_factory=asyncio.Queue)
     received: list[int] = field(default_factory=list)
 
-    def replay(self, *, apart: bool) -> Request | Errand:
+    def message(self) -> Request | Errand:
         if not isinstance(self.request, Request):
             return self.request
-        return replace(self.request, forced=(*self.request.forced, *self.received), apart=apart)
+        forced = (*self.request.forced, *self.received)
+        return replace(self.request, forced=forced, apart=self.suspicion is not None)
 
 
 class EngineClient:
@@ -53,10 +57,17 @@ class EngineClient:
         self._link = Link(launch())
         self._supervisor: asyncio.Task[None] | None = None
         self._pending: dict[int, _Pending] = {}
+        self._abandoned: dict[int, _Pending] = {}  # cancelled in the midst of a pass, which may have hung
         self._blame = Blame()
         self._ids = itertools.count(1)
-        self._stopped = "the engine has not been started"
+        self._stopped: EngineError | None = EngineError("the engine has not been started")
+        self._earlier = Stats()  # of the engines that have died
+        self.deaths = 0
         self.healthy = False
+
+    def stats(self) -> Stats:
+        """Over all engines so far."""
+        return self.host.journal.stats.plus(self._earlier)
 
     @property
     def host(self) -> Host:
@@ -70,17 +81,17 @@ class EngineClient:
         load_timeout = self._step_timeout + _LOAD_TIMEOUT_FACTOR * (time.monotonic() - self._launched)
         self._supervisor = asyncio.create_task(self._supervise(load_timeout))
 
-    async def close(self, reason: str = "the engine was shut down") -> None:
+    async def close(self, error: EngineError | None = None) -> None:
         """Fail what is unfinished and hang up. `host.wait()` then waits for the engine to end."""
         if self._supervisor is not None:
             self._supervisor.cancel()
             await asyncio.wait([self._supervisor])
-        self._stop(reason)
+        self._stop(error or EngineError("the engine was shut down"))
         self._link.close()
 
     async def generate(self, request: Request) -> AsyncGenerator[Progress]:
         """Closing the generator early cancels the request."""
-        async with aclosing(self._reports(request)) as reports:
+        async with aclosing(self._reports(replace(request, sent=time.monotonic()))) as reports:
             async for report in reports:
                 assert isinstance(report, Progress)
                 yield report
@@ -92,13 +103,13 @@ class EngineClient:
 
     async def _reports(self, request: Request | Errand) -> AsyncGenerator[Progress | Rows]:
         if self._stopped:
-            raise UnavailableError(self._stopped)
-        if self._blame.is_refused(request):
+            raise copy(self._stopped)
+        if (suspicion := self._blame.recall(request)) and suspicion.refused:
             raise InvalidRequestError("this request is refused, as it crashed the engine a short while ago")
         request_id = next(self._ids)
-        pending = self._pending[request_id] = _Pending(replace(request, id=request_id))
+        pending = self._pending[request_id] = _Pending(replace(request, id=request_id), suspicion)
         try:
-            self._send(pending.request)
+            self._send(pending.message())
             while True:
                 report = await pending.reports.get()
                 if isinstance(report, StapesError):
@@ -107,8 +118,9 @@ class EngineClient:
                 if isinstance(report, Rows) or report.finish:
                     return
         finally:
-            self._blame.forget(request_id)
             if self._pending.pop(request_id, None):
+                known = self._abandoned | {request_id: pending}
+                self._abandoned = {id: known[id] for id in self.host.journal.ids if id in known}
                 self._send(Cancel(request_id))
 
     def _send(self, message: Request | Errand | Cancel) -> None:
@@ -118,9 +130,11 @@ class EngineClient:
 
     async def _open(self) -> None:
         self.info = await self._link.open()
-        self._stopped, self.healthy = "", True
-        for request_id, pending in self._pending.items():
-            self._send(pending.replay(apart=self._blame.suspects(request_id)))
+        self._stopped, self.healthy = None, True
+        for request_id in list(self._pending):
+            if pending := self._pending.get(request_id):
+                self._send(pending.message())
+                await asyncio.sleep(0)  # There may be hundreds of megabytes to send.
 
     async def _supervise(self, load_timeout: float) -> None:
         idle_deaths = 0
@@ -130,14 +144,25 @@ class EngineClient:
             cause = await self._link.cause_of_death()
             log.error("The engine died (%s); starting another", cause)
             running = self.host.journal.ids
-            if (culprit := self._blame.culprit(running, self._pending)) is not None:
-                self._blame.refuse(self._pending[culprit].request)
-                reason = f"this request is refused, as the engine died on it {MOST_DEATHS} times: {cause}"
-                self._fail(culprit, InvalidRequestError(reason))
+            self._note_death(running, cause)
             idle_deaths = 0 if answered or running else idle_deaths + 1
             if idle_deaths >= _MOST_IDLE_DEATHS:
-                self._stop(f"the engine keeps dying: {cause}")
+                self._stop(UnavailableError(f"the engine keeps dying: {cause}"))
             await self._restart(load_timeout)
+
+    def _note_death(self, running: tuple[int, ...], cause: str) -> None:
+        self.deaths += 1
+        self._earlier = self.stats()
+        self.host.journal.stats.clear()
+        for id in running:
+            if pending := self._pending.get(id) or self._abandoned.pop(id, None):
+                pending.suspicion = self._blame.note_death(
+                    pending.request, pending.suspicion, len(pending.received), alone=len(running) == 1
+                )
+                if pending.suspicion.refused:
+                    reason = f"this request is refused, as the engine died on it {MOST_DEATHS} times: {cause}"
+                    self._earlier["error"] += 1
+                    self._fail(id, InvalidRequestError(reason))
 
     async def _listen(self) -> bool:
         """Deliver reports until the engine has gone, and say whether there were any."""
@@ -149,6 +174,8 @@ class EngineClient:
                 for report in reports:
                     assert isinstance(report, Report)
                     self._deliver(report)
+        except Exception:  # Without a supervisor, every request would wait for ever.
+            log.exception("The engine's reports cannot be read")
         finally:
             watch.cancel()
         return answered
@@ -159,12 +186,12 @@ class EngineClient:
                 self._link = Link(self._launch())
                 async with asyncio.timeout(load_timeout):
                     return await self._open()
-            except (StartupError, OSError) as error:
+            except Exception as error:
                 reason = "it hung while loading" if isinstance(error, TimeoutError) else str(error)
             log.error("The engine could not be restarted: %s", reason)
             await self._link.cause_of_death()
             if attempt >= _MOST_FAILED_STARTS:
-                self._stop(f"the engine died and cannot be restarted yet: {reason}")
+                self._stop(UnavailableError(f"the engine died and cannot be restarted yet: {reason}"))
                 await asyncio.sleep(min(attempt - _MOST_FAILED_STARTS + 1, _LONGEST_PAUSE_SECONDS))
 
     def _deliver(self, report: Report) -> None:
@@ -178,6 +205,8 @@ class EngineClient:
             pending.reports.put_nowait(report)
             if isinstance(report, Rows) or report.finish:
                 del self._pending[report.id]
+                if pending.suspicion:
+                    self._blame.acquit(pending.suspicion)
             else:
                 pending.received += report.tokens
 
@@ -185,7 +214,7 @@ class EngineClient:
         if pending := self._pending.pop(request_id, None):
             pending.reports.put_nowait(error)
 
-    def _stop(self, reason: str) -> None:
-        self._stopped, self.healthy = reason, False
+    def _stop(self, error: EngineError) -> None:
+        self._stopped, self.healthy = error, False
         for request_id in list(self._pending):
-            self._fail(request_id, UnavailableError(reason))
+            self._fail(request_id, copy(error))

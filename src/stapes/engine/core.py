@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,6 +11,7 @@ from stapes.engine.journal import Journal
 from stapes.engine.messages import Failure, Report, Request
 from stapes.engine.scheduler import Limits, Scheduler, Work
 from stapes.engine.sequence import Candidate, Sequence
+from stapes.engine.timing import Timing
 from stapes.errors import InvalidRequestError
 from stapes.models.family import ModelSpec
 
@@ -37,11 +39,12 @@ class Engine:
     def __init__(self, spec: ModelSpec, runner: StepRunner, limits: Limits, max_length: int) -> None:
         self.spec = spec
         self._runner = runner
-        self._pages = limits.pages
+        self._limits = limits
         self._max_length = max_length
         self.scheduler = Scheduler(limits)
         self.journal = Journal()
         self._sequences: dict[int, Sequence] = {}
+        self._timings: dict[int, Timing] = {}
         self._reports: list[Report] = []
 
     @property
@@ -51,26 +54,42 @@ class Engine:
     def add(self, request: Request) -> None:
         self.journal.note([request.id])
         try:
-            sequence = admit(request, self.spec, self._max_length, self._pages)
+            sequence = admit(request, self.spec, self._max_length, self._limits.pages)
         except InvalidRequestError as error:
             self._reports.append(Failure(request.id, str(error), invalid=True, param=error.param))
         except Exception as error:
             self._reports.append(unforeseen(request.id, error))
+            self.journal.stats["error"] += 1
         else:
             self._sequences[request.id] = sequence
+            self._timings[request.id] = Timing(sequence, self.journal.stats)
             self.scheduler.add(sequence)
 
-    def cancel(self, request_id: int) -> None:
+    def cancel(self, request_id: int, reason: str = "abort") -> None:
         if sequence := self._sequences.pop(request_id, None):
             self.scheduler.remove(sequence)
+            self._timings.pop(request_id).ends(reason)
+            self._note_load()
 
     def step(self) -> list[Report]:
-        step = self.scheduler.schedule()
+        step, now = self.scheduler.schedule(), time.monotonic()
+        self._note_load()
+        for work in step:
+            self._timings[work.sequence.request.id].runs(now, looked_up=self._limits.shares_prefixes)
+        if step:
+            self.journal.stats.observe("iteration_tokens_total", sum(work.rows for work in step))
         shared = [work for work in step if not work.sequence.request.apart]
         for part in filter(None, [shared, *([work] for work in step if work.sequence.request.apart)]):
             self._execute(part)
         reports, self._reports = self._reports, []
         return reports
+
+    def _note_load(self) -> None:
+        stats, scheduler = self.journal.stats, self.scheduler
+        stats["num_requests_running"] = scheduler.running
+        stats["num_requests_waiting"] = len(self._sequences) - scheduler.running
+        stats["kv_cache_usage_perc"] = 1 - scheduler.free_pages / self._limits.pages
+        stats["num_preemptions"] = scheduler.preemptions
 
     def _execute(self, step: list[Work]) -> None:
         """Run a step. If it raises, halve it until the culprit stands alone."""
@@ -100,6 +119,7 @@ class Engine:
             return
         try:
             sequence.accept(candidates, self._max_length)
+            self._timings[sequence.request.id].has_stepped(time.monotonic())
             if sequence.unreported.finish and sequence.request.timed:
                 sequence.unreported.times = self._runner.times(sequence)
         except Exception as error:
@@ -108,12 +128,12 @@ class Engine:
         if progress := sequence.take_report():
             self._reports.append(progress)
             if progress.finish:
-                self.cancel(progress.id)
+                self.cancel(progress.id, progress.finish)
 
     def _fail(self, sequence: Sequence, failure: Failure) -> None:
         self._reports.append(failure)
         self.scheduler.distrust(sequence)
-        self.cancel(failure.id)
+        self.cancel(failure.id, "error")
 
 
 def unforeseen(request_id: int, error: Exception) -> Failure:

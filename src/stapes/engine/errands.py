@@ -4,7 +4,7 @@ from functools import cached_property
 
 from stapes.engine.core import unforeseen
 from stapes.engine.journal import Journal
-from stapes.engine.messages import Errand, Failure, Rows, VoiceRequest
+from stapes.engine.messages import Failure, Rows, TensorRequest, VoiceRequest
 from stapes.engine.tensors import load_rows
 from stapes.errors import InvalidRequestError
 from stapes.models.speaker.encoder import SpeakerEncoder
@@ -13,13 +13,13 @@ from stapes.models.speaker.encoder import SpeakerEncoder
 class Errands:
     def __init__(self, most_values: int) -> None:
         self._most_values = most_values
-        self._waiting: dict[int, Errand] = {}
+        self._waiting: dict[int, VoiceRequest | TensorRequest] = {}
 
     @property
     def busy(self) -> bool:
         return bool(self._waiting)
 
-    def add(self, errand: Errand) -> None:
+    def add(self, errand: VoiceRequest | TensorRequest) -> None:
         self._waiting[errand.id] = errand
 
     def cancel(self, request_id: int) -> None:

@@ -1,11 +1,9 @@
 """The two places where an engine can run."""
 
-import json
 import logging
 import socket
 import subprocess
 import threading
-from dataclasses import asdict
 from typing import Protocol
 
 from stapes.children import start_child
@@ -32,7 +30,7 @@ class ProcessHost:
         with theirs, open(new_journal_file(), "rb") as journal:
             self.journal = Journal(journal.fileno())
             descriptors = [theirs.fileno(), journal.fileno()]
-            arguments = [*descriptors, level, json.dumps(asdict(settings))]
+            arguments = [*descriptors, level, settings.to_json()]
             self.process = start_child("stapes.engine.worker", arguments, descriptors)
 
     def kill(self) -> None:

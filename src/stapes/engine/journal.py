@@ -6,9 +6,14 @@ import struct
 import tempfile
 from collections.abc import Sequence
 
+from stapes.engine.stats import STATS_BYTES, Stats
+
 _HEAD = struct.Struct("qq")  # how many entries have been made, and how many ids the last one has
 _MOST_IDS = 4096
-_BYTES = _HEAD.size + 8 * _MOST_IDS
+_STATS_START = _HEAD.size + 8 * _MOST_IDS
+_BYTES = _STATS_START + STATS_BYTES
+# In place of a request's id. That may take any time.
+WRITING_PROFILE = -1
 
 
 def new_journal_file() -> int:
@@ -24,6 +29,7 @@ def new_journal_file() -> int:
 class Journal:
     def __init__(self, descriptor: int = -1) -> None:
         self._memory = mmap.mmap(descriptor, _BYTES)
+        self.stats = Stats(memoryview(self._memory)[_STATS_START:])
 
     def note(self, ids: Sequence[int]) -> None:
         ids = ids[:_MOST_IDS]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from stapes.engine.hosts import Host
+from stapes.engine.journal import WRITING_PROFILE
 from stapes.engine.messages import CannotStart, Message, Ready
 from stapes.engine.wire import HEADER_BYTES, frame, parse
 from stapes.errors import StartupError
@@ -48,7 +49,9 @@ class Link:
             await asyncio.sleep(seconds / _LOOKS_PER_TIMEOUT)
             before, entries = entries, self.host.journal.entries
             # A step goes on even if all of its requests have been cancelled.
-            looks = looks + 1 if entries == before and (has_work() or self.host.journal.ids) else 0
+            running = self.host.journal.ids
+            is_due = (has_work() or running) and WRITING_PROFILE not in running
+            looks = looks + 1 if entries == before and is_due else 0
         self._hung_for = seconds
         self.host.kill()
 
@@ -62,5 +65,8 @@ class Link:
 
     async def cause_of_death(self) -> str:
         self.close()
-        ending = await asyncio.to_thread(self.host.wait)
+        try:
+            ending = await asyncio.to_thread(self.host.wait)
+        except RuntimeError:  # There is no memory for another thread.
+            ending = self.host.wait()
         return f"it hung for {self._hung_for:.3g} s (--step-timeout)" if self._hung_for else ending

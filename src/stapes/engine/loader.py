@@ -1,6 +1,7 @@
 """From settings to an engine that has run an inference."""
 
 import logging
+import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -41,9 +42,11 @@ _IDLE_PREFIX_BYTES = 1 << 29
 
 
 def load_engine(settings: EngineSettings) -> tuple[Engine, Ready]:
-    threads = settings.threads or default_threads()
+    if settings.cores:
+        os.sched_setaffinity(0, settings.cores)  # Of this thread, and so of those that it starts.
+    threads = settings.threads or len(settings.cores) or default_threads()
     torch.set_num_threads(threads)
-    family = open_family(ModelFiles(settings.model, settings.revision))
+    family = open_family(ModelFiles(settings.model, settings.revision, settings.download_dir))
     settings = _suited_to(family, settings)
     max_length = settings.max_model_len or family.spec.max_positions
     if not _SHORTEST_MODEL_LEN <= max_length <= family.spec.max_positions:
@@ -58,10 +61,18 @@ def load_engine(settings: EngineSettings) -> tuple[Engine, Ready]:
         max_length = _length_that_fits(settings, max_length, page_bytes)
     pages = _pool_pages(settings, family.spec, max_length, page_bytes, threads)
     runner = Runner(model, PagedCache(model.cache_shape, pages, ops.precision.dtype))
-    tokens_per_step, idle_pages = max(512, settings.max_num_seqs), _IDLE_PREFIX_BYTES // page_bytes
+    tokens_per_step = settings.max_num_batched_tokens or max(512, settings.max_num_seqs)
+    idle_pages = _IDLE_PREFIX_BYTES // page_bytes
     # A language model's steps read all of its weights, so it pays to fill its batches sooner.
     encoder_rows = (128 if family.spec.cross_attention else 256) * threads
-    limits = Limits(pages, settings.max_num_seqs, tokens_per_step, encoder_rows, idle_pages)
+    limits = Limits(
+        pages,
+        settings.max_num_seqs,
+        tokens_per_step,
+        encoder_rows,
+        idle_pages,
+        settings.enable_prefix_caching,
+    )
     engine = Engine(family.spec, runner, limits, max_length)
     return_freed_memory()
     keep_freed_activations()
@@ -107,7 +118,7 @@ def _choose_model(settings: EngineSettings, family: Family) -> tuple[Model, Back
 
     @cache
     def build(precision: Precision) -> tuple[Model, Backend]:
-        ops = make_backend(precision)
+        ops = make_backend(precision, traced=settings.profiler_config is not None)
         return build_model(family, checkpoint, ops), ops
 
     # The reference back end's int8 is only a twin for testing: it is slower than float32.
@@ -178,8 +189,8 @@ def _pool_pages(
         return max(longest, min(wanted, memory_limit() // 4 // page_bytes))
     if not longest * page_bytes <= settings.kv_cache_memory_bytes <= memory_limit():
         raise StartupError(
-            f"kv_cache_memory_bytes must be from {longest * page_bytes}, which holds one sequence, to "
-            f"{memory_limit()}, which is all the memory there is"
+            f"kv_cache_memory_bytes (or VLLM_CPU_KVCACHE_SPACE) must be from {longest * page_bytes}, "
+            f"which holds one sequence, to {memory_limit()}, which is all the memory there is"
         )
     return settings.kv_cache_memory_bytes // page_bytes
 

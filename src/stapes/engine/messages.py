@@ -1,8 +1,10 @@
 """What passes between the engine and its client."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
+from stapes import checks
 from stapes.engine.sampling import Sampling
 from stapes.models.prompt import Audio, Part
 
@@ -36,6 +38,7 @@ class Request:
     group: int = 0
     # Each report wakes the client's process, which takes a core from the engine for a moment.
     tokens_per_report: int = 1
+    sent: float = 0.0  # on the monotonic clock, which a machine's processes share
     apart: bool = False  # whether it shares no pass of the model, so that a crash can be traced to it
     id: int = 0
 
@@ -58,8 +61,31 @@ class TensorRequest:
 
 
 @dataclass
+class ProfileRequest:
+    start: bool  # or else stop, and write the trace
+    prefix: str = ""
+    # None for what --profiler-config says.
+    delay_iterations: int | None = None
+    max_iterations: int | None = None
+    id: int = 0
+
+
+def profile_start(prefix: object, delay_iterations: object, max_iterations: object) -> ProfileRequest:
+    """From a caller's values. The prefix begins a file's name, so it must not lead to another folder."""
+    if prefix is not None and not (
+        isinstance(prefix, str) and re.fullmatch(r"(\w[\w.-]{0,99})?", prefix, re.ASCII)
+    ):
+        raise checks.refusal("profile_prefix", "up to 100 letters, digits, dots and dashes", prefix)
+    given = {"delay_iterations": delay_iterations, "max_iterations": max_iterations}
+    steps = {
+        name: checks.number(int, 0, 2**31)(name, count) for name, count in given.items() if count is not None
+    }
+    return ProfileRequest(True, str(prefix or ""), **steps)
+
+
+@dataclass
 class Rows:
-    """The answer to an errand: a unit vector for each voice, or a tensor's rows."""
+    """The answer to an errand: a unit vector for each voice, or a tensor's rows, or none."""
 
     id: int
     data: bytes  # float32
@@ -116,6 +142,6 @@ class CannotStart:
     reason: str
 
 
-Errand = VoiceRequest | TensorRequest
+Errand = VoiceRequest | TensorRequest | ProfileRequest
 Report = Progress | Rows | Failure
 Message = Request | Errand | Cancel | Report | Ready | CannotStart

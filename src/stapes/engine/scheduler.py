@@ -16,6 +16,7 @@ class Limits:
     # An average: a clip is encoded whole, and the next waits until the steps since have paid for it.
     encoder_rows_per_step: int
     idle_pages: int = 0  # the most that are kept for later prompts to share
+    shares_prefixes: bool = True
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,13 @@ class Scheduler:
     def free_pages(self) -> int:
         return self._pool.available
 
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
     def add(self, sequence: Sequence) -> None:
+        if not self._limits.shares_prefixes:
+            sequence.page_keys = []
         self._waiting.setdefault(sequence.request.group, deque()).append(sequence)
 
     def remove(self, sequence: Sequence) -> None:

@@ -1,6 +1,5 @@
 """The engine behind a socket. The server runs this in a process of its own; the Python API, in a thread."""
 
-import json
 import logging
 import os
 import queue
@@ -12,11 +11,20 @@ from contextlib import suppress
 
 from stapes.children import end_with_parent
 from stapes.engine.journal import Journal
-from stapes.engine.messages import Cancel, CannotStart, Message, Request, TensorRequest, VoiceRequest
+from stapes.engine.messages import (
+    Cancel,
+    CannotStart,
+    Message,
+    ProfileRequest,
+    Request,
+    TensorRequest,
+    VoiceRequest,
+)
 from stapes.engine.wire import HEADER_BYTES, frame, parse
 from stapes.errors import StartupError
 from stapes.logs import log_to_stderr
 from stapes.settings import EngineSettings
+from stapes.settings.profiler import ProfilerSettings
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +57,7 @@ def _run(connection: socket.socket, journal: Journal, settings: EngineSettings, 
         # Importing PyTorch can fail too.
         from stapes.engine.errands import Errands
         from stapes.engine.loader import load_engine
+        from stapes.engine.profiler import Profiler
 
         engine, ready = load_engine(settings)
     except Exception as error:
@@ -59,6 +68,7 @@ def _run(connection: socket.socket, journal: Journal, settings: EngineSettings, 
     connection.sendall(frame([ready]))
 
     engine.journal = journal
+    profiler = Profiler(settings.profiler_config or ProfilerSettings(), journal)
     errands = Errands(ready.max_model_len * engine.spec.hidden_size)
     while True:
         while not (engine.busy or errands.busy) or not inbox.empty():
@@ -69,13 +79,16 @@ def _run(connection: socket.socket, journal: Journal, settings: EngineSettings, 
                     engine.add(request)
                 case VoiceRequest() | TensorRequest() as errand:
                     errands.add(errand)
+                case ProfileRequest() as asked:
+                    connection.sendall(frame([profiler.answer(asked)]))
                 case Cancel(request_id):
                     errands.cancel(request_id)
                     engine.cancel(request_id)
                 case None:
                     return
-        if reports := [*engine.step(), *errands.step(journal)]:
-            connection.sendall(frame(reports))
+        with profiler.around_step():
+            if reports := [*engine.step(), *errands.step(journal)]:
+                connection.sendall(frame(reports))
 
 
 def _receive(connection: socket.socket, inbox: Inbox, on_hang_up: Callable[[], None] | None) -> None:
@@ -98,7 +111,7 @@ if __name__ == "__main__":
     serve(
         socket.socket(fileno=int(descriptor)),
         Journal(int(journal_descriptor)),
-        EngineSettings(**json.loads(encoded_settings)),
+        EngineSettings.from_json(encoded_settings),
         # At once, even in the middle of a download: this process must not outlive its parent.
         on_hang_up=lambda: os._exit(0),
     )

@@ -15,6 +15,7 @@ from stapes import checks
 from stapes.errors import InvalidRequestError, no_room
 from stapes.limits import RequestLimits
 from stapes.offload import close_quickly
+from stapes.resources import check_disk
 from stapes.settings import EngineSettings
 
 if TYPE_CHECKING:
@@ -124,6 +125,7 @@ class Addresses:
             self._check_size(file.tell() + len(chunk))
             try:
                 await asyncio.to_thread(file.write, chunk)
+                check_disk(file, file.tell())
             except OSError as error:
                 raise no_room("the fetched clip", error) from error
 

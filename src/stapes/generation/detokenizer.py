@@ -1,5 +1,7 @@
 """Tokens into text that is final, up to any stop text."""
 
+from functools import lru_cache
+
 from stapes.generation.params import SamplingParams
 from stapes.models.text_tokenizer import TextTokenizer
 
@@ -7,11 +9,17 @@ from stapes.models.text_tokenizer import TextTokenizer
 _MOST_HELD_TOKENS = 64
 
 
+@lru_cache(maxsize=16)
+def _openings(stops: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(stop[:length] for stop in stops for length in range(1, len(stop)))
+
+
 class Detokenizer:
     def __init__(self, tokenizer: TextTokenizer, params: SamplingParams) -> None:
         self._tokenizer = tokenizer
         self._params = params
-        self._stops = list(params.stop or ())
+        self._stops = tuple(params.stop or ())
+        self._openings = _openings(self._stops)
         # A token's text can depend on the one before it, so those last read are decoded along with it.
         self._read: list[int] = []
         self._unread: list[int] = []
@@ -33,13 +41,7 @@ class Detokenizer:
         if found and may_stop:
             (at, self.stopped_at), self._held = min(found), ""
             return text[: at + len(self.stopped_at) * self._params.include_stop_str_in_output]
-        held = (
-            n
-            for stop in self._stops
-            for n in range(1, min(len(stop) - 1, len(text)) + 1)
-            if text.endswith(stop[:n])
-        )
-        cut = len(text) - max(held, default=0)
+        cut = next((at for at in range(len(text)) if text[at:] in self._openings), len(text))
         self._held = text[cut:]
         return text[:cut]
 

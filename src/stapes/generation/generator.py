@@ -48,13 +48,15 @@ class Generator:
         self.vocab_size = family.spec.vocab_size
         self.prompts = PromptBuilder(engine, family, settings, limits, read_audio)
         self._limits = limits
+        self._takes_defaults = settings.generation_config == "auto"
         self._groups = itertools.count(-1, -1)  # Those of recordings count upwards.
         self._seeds = random.Random(settings.seed)  # for requests that have none of their own
         self._ids = itertools.count()
 
     def default_params(self, **chosen: Any) -> SamplingParams:
         """With the checkpoint's published settings for whatever is not chosen."""
-        return SamplingParams(**self.prompts.model.sampling_defaults | chosen)
+        published = self.prompts.model.sampling_defaults if self._takes_defaults else {}
+        return SamplingParams(**published | chosen)
 
     def requests(
         self, prompts: list[Prompt], params: SamplingParams, param: str, share: Share
@@ -62,8 +64,11 @@ class Generator:
         """`params.n` for each prompt. Whatever the engine would refuse is refused here, before any reply."""
         for prompt in prompts:
             self.prompts.check_fits(prompt, param)
-        check_size(prompts, params.n, param)
+        check_size(prompts, params.n, param, self._limits)
         self._check_count("max_stop_strings", "stop", len(params.stop or ()), "texts")
+        self._check_count(
+            "max_stop_length", "stop", max(map(len, params.stop or [""])), "characters in a text"
+        )
         self._check_count("max_biased_tokens", "logit_bias", len(params.logit_bias or ()), "entries")
         self._check_count("max_bad_words", "bad_words", len(params.bad_words or ()), "words")
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
@@ -74,6 +79,7 @@ class Generator:
         words = [space + word.lstrip() for word in params.bad_words or () for space in ("", " ")]
         phrases = dict.fromkeys(tuple(model.tokenizer.encode(word, False)) for word in words)
         self._check_count("max_bad_word_tokens", "bad_words", sum(map(len, phrases)), "tokens")
+        share.take(sum(len(stop) * (len(stop) + _ENTRY_BYTES) for stop in params.stop or ()))
         listed = sum(map(len, (stops, params.allowed_token_ids or (), params.logit_bias or (), *phrases)))
         for prompt in prompts:
             share.take(params.n * (_SAMPLE_BYTES + TOKEN_BYTES * (prompt.positions + listed)))
@@ -130,6 +136,7 @@ class Generator:
         ]
         async with aclosing(self.stream(quiet, params, share)) as parts:
             async for part in parts:
+                share.take(_bytes_of(part), begun=True)
                 outputs[part.index].extend(part)
         return outputs
 
@@ -142,8 +149,9 @@ class Generator:
         async def run(index: int) -> None:
             async with aclosing(self._sample(index, requests[index], params)) as own:
                 async for part in own:
-                    share.take(len(part.token_ids) * _ENTRY_BYTES * (1 + (params.logprobs or 0)), begun=True)
+                    share.take(_bytes_of(part), begun=True)
                     parts.put_nowait(part)
+                    await asyncio.sleep(0)  # Reports that have piled up would hold up the event loop.
 
         tasks: set[asyncio.Task[None]] = set()
         try:
@@ -153,6 +161,7 @@ class Generator:
                 await asyncio.sleep(0)  # Sending a thousand at once would hold up the event loop.
             while tasks:
                 if isinstance(item := await parts.get(), CompletionOutput):
+                    share.give_back(_bytes_of(item))
                     yield item
                 else:
                     tasks.remove(item)
@@ -196,3 +205,7 @@ class Generator:
             for id, value in [(token, logprob), *likeliest]
             if id == token or value > -math.inf
         }
+
+
+def _bytes_of(part: CompletionOutput) -> int:
+    return _ENTRY_BYTES * (len(part.token_ids) + sum(map(len, part.logprobs or ())))

@@ -24,8 +24,6 @@ from stapes.models.prompt import Audio, Embeddings, Part, Tokens
 from stapes.offload import off_loop
 from stapes.settings import EngineSettings
 
-_MOST_MEDIA_BYTES = 1 << 28
-
 # Here, on the way to the engine and in it.
 MEDIA_COPIES = 3
 TOKEN_BYTES = 40
@@ -56,7 +54,7 @@ class Caller:
     """What is known of the request that a prompt comes in."""
 
     share: Share = field(default_factory=Share)
-    size: int = 0  # in bytes
+    size: int = 0  # as `off_loop` takes it
 
 
 class PromptBuilder:
@@ -75,6 +73,7 @@ class PromptBuilder:
         self._limits = limits
         self._addresses = Addresses(settings, limits)
         self._read_audio = read_audio
+        self.audio_seconds = 0.0  # in all prompts
 
     @cached_property
     def model(self) -> TextPrompts:
@@ -226,6 +225,7 @@ class PromptBuilder:
                 lambda: [Audio(recording.read(a, a + window).tobytes(), fold) for a in starts]
             )
             prompt.warnings += recording.warnings
+            self.audio_seconds += recording.duration
 
     async def _recording(self, content: Any) -> Recording:
         if isinstance(content, Address):
@@ -264,15 +264,14 @@ class PromptBuilder:
         return embeddings
 
 
-def check_size(prompts: list[Prompt], samples: int, param: str) -> None:
+def check_size(prompts: list[Prompt], samples: int, param: str, limits: RequestLimits) -> None:
     """Each sample takes its own copy of a prompt's audio and embeddings to the engine."""
     size = samples * sum(prompt.media_bytes for prompt in prompts)
-    if size > _MOST_MEDIA_BYTES and (samples > 1 or len(prompts) > 1):
-        raise InvalidRequestError(
-            f"the samples of this request would hold {size >> 20} MB of audio and embeddings, and the "
-            f"limit is {_MOST_MEDIA_BYTES >> 20}; send several requests",
-            param="n" if samples > 1 else param,
+    if samples > 1 or len(prompts) > 1:
+        what = (
+            f"this request's samples would hold {size} bytes of audio and embeddings, and the limit is {{}}"
         )
+        limits.check("max_choice_bytes", size, what, "n" if samples > 1 else param)
 
 
 def check_ids(ids: Sequence[int], vocab_size: int, param: str) -> None:

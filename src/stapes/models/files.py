@@ -16,9 +16,10 @@ log = logging.getLogger(__name__)
 
 
 class ModelFiles:
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(self, name: str, revision: str | None = None, cache: str | None = None) -> None:
         self.name = name
         self._revision = revision
+        self._cache = cache
         self._prefix = ""
         folder = Path(name).expanduser()
         self._folder = folder if folder.is_dir() else None
@@ -42,7 +43,8 @@ class ModelFiles:
 
         try:
             cached = {
-                name: try_to_load_from_cache(self.name, name, revision=self._revision) for name in names
+                name: try_to_load_from_cache(self.name, name, revision=self._revision, cache_dir=self._cache)
+                for name in names
             }
         except ValueError:
             raise StartupError(f"{self.name!r} is neither a folder nor a valid name on the hub") from None
@@ -97,7 +99,7 @@ class ModelFiles:
 
         log.info("Fetching %s of %s", name, self.name)
         try:
-            return Path(hf_hub_download(self.name, name, revision=self._revision))
+            return Path(hf_hub_download(self.name, name, revision=self._revision, cache_dir=self._cache))
         except Exception as error:  # The hub's client lets its HTTP library's errors through.
             cause = error.__cause__ or error
             if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403, 404):

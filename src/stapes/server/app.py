@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from fastapi import FastAPI, Response
+from prometheus_client import CollectorRegistry
 from starlette.middleware.cors import CORSMiddleware
 
 from stapes import __version__
@@ -12,7 +13,10 @@ from stapes.server.access import RequireKey
 from stapes.server.completions import completion_routes
 from stapes.server.errors import handle_errors
 from stapes.server.gate import Gate
+from stapes.server.metrics import metrics_route
 from stapes.server.options import ServerOptions
+from stapes.server.profiling import profiling_routes
+from stapes.server.request_ids import Identify
 from stapes.server.service import Service
 from stapes.server.transcriptions import transcription_routes
 
@@ -32,8 +36,11 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
             allow_methods=cors.methods,
             allow_headers=cors.headers,
             allow_credentials=cors.credentials,
-            expose_headers=["Retry-After", "X-Stapes-Warnings"],
+            expose_headers=["Retry-After", "X-Request-Id", "X-Stapes-Warnings"],
         )
+    app.add_middleware(Identify, registry := CollectorRegistry(), options.logs_requests)
+    app.include_router(metrics_route(service, registry))
+    app.include_router(profiling_routes(service))
     app.include_router(transcription_routes(service))
     app.include_router(completion_routes(service))
     engine = service.transcriber.engine

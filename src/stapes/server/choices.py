@@ -1,7 +1,6 @@
 """A sample as a choice of a chat completion or of a text completion."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from stapes.generation.outputs import CompletionOutput, Logprob
 from stapes.generation.params import SamplingParams
 from stapes.models.text_tokenizer import TextTokenizer
+from stapes.server.request_ids import request_id
 
 # JSON has no infinity. OpenAI writes this for a token that cannot come.
 _LOWEST_LOGPROB = -9999.0
@@ -26,7 +26,7 @@ class Shape(ABC):
         self._tokenizer = tokenizer
         self._sent: Counter[int] = Counter()  # for each sample: frames of a chat, or characters of a text
         self.head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{request_id.get()}",
             "object": self.whole_object,
             "created": int(time.time()),
             "model": model,

@@ -109,7 +109,7 @@ async def _complete(service: Service, body: Body, connection: Connection) -> Non
             await service.generator.prompts.from_input(given, body.caller, add_special_tokens=special)
         )
         if "prompt_embeds" in given:
-            check_size(prompts, params.n, "prompt_embeds")
+            check_size(prompts, params.n, "prompt_embeds", service.limits)
     shape = CompletionShape(service.names[0], service.generator.prompts.model.tokenizer, params)
     await _answer(service, body, prompts, "prompt", params, shape, streaming, connection)
 

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from stapes.errors import InvalidRequestError, StapesError, UnavailableError
+from stapes.server.request_ids import request_id
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +37,10 @@ def error_body(error: Exception) -> dict[str, Any]:
         case UnavailableError():
             status, kind = 503, "Service Unavailable"
         case StapesError():
+            log.error("Request %s failed: %s", request_id.get(), error)
             status, kind = 500, "InternalServerError"
         case _:
-            log.error("A request failed unexpectedly", exc_info=error)
+            log.error("Request %s failed unexpectedly", request_id.get(), exc_info=error)
             status, kind, message = 500, "InternalServerError", "an unexpected error; the server's log has it"
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
 

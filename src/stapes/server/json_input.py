@@ -17,7 +17,9 @@ from stapes.server.gate import share_of
 _COPIES, _VALUE_BYTES = 3, 100
 # The standard parser also reads NaN and broken surrogates, whose fields can then be named. It is slower.
 _LENIENT_BYTES = 1 << 20
-_MEDIA_KEYS = ("data", "url", "audio_url", "audio_embeds", "prompt_embeds")
+_MEDIA_KEYS = ("data", "url", "audio_url", "audio_embeds")
+# Parsing and base64 take so much less time for a byte than tokenising does.
+_MEDIA_DISCOUNT = 64
 
 
 class JsonGauge:
@@ -46,7 +48,7 @@ class JsonGauge:
 
 
 async def read_json(request: Request, limits: RequestLimits) -> tuple[Any, int]:
-    """The value, and the size of its text."""
+    """The value, and its size as `off_loop` takes it."""
     too_large = "the body is larger than the limit of {} bytes"
     limits.check("max_json_bytes", int(request.headers.get("content-length", 0)), too_large)
     body, gauge, share = bytearray(), JsonGauge(), share_of(request)
@@ -58,10 +60,12 @@ async def read_json(request: Request, limits: RequestLimits) -> tuple[Any, int]:
         limits.check("max_json_values", gauge.values, "the body has more than the limit of {} values")
         share.take(_COPIES * len(chunk) + _VALUE_BYTES * (gauge.values - values))
         body += chunk
-    return await off_loop(len(body), partial(_parse, body, limits)), len(body)
+    size = len(body) // _MEDIA_DISCOUNT + gauge.values
+    value, text_length = await off_loop(size, partial(_parse, body, limits))
+    return value, size + text_length
 
 
-def _parse(body: bytearray, limits: RequestLimits) -> Any:
+def _parse(body: bytearray, limits: RequestLimits) -> tuple[Any, int]:
     try:
         try:
             value = msgspec.json.decode(body) if body else {}
@@ -69,16 +73,22 @@ def _parse(body: bytearray, limits: RequestLimits) -> Any:
             if len(body) > _LENIENT_BYTES:
                 raise
             value = json.loads(body.decode("utf-8-sig"))
-        length = _text_length(value)
+        length = sum(
+            len(name) + _text_length(item, _MEDIA_KEYS * (name == "messages"))
+            for name, item in (value.items() if isinstance(value, dict) else ())
+            if name != "prompt_embeds"
+        )
     except (ValueError, RecursionError):
         raise InvalidRequestError("the body is not valid JSON") from None
     limits.check("max_text_length", length, "the body has more than the limit of {} characters of text")
-    return value
+    return value, length
 
 
-def _text_length(value: Any, *, is_media: bool = False) -> int:
+def _text_length(value: Any, media_keys: tuple[str, ...]) -> int:
     if isinstance(value, dict):
-        return sum(len(key) + _text_length(item, is_media=key in _MEDIA_KEYS) for key, item in value.items())
+        return sum(
+            len(key) + _text_length(item, media_keys) for key, item in value.items() if key not in media_keys
+        )
     if isinstance(value, list):
-        return sum(_text_length(item, is_media=is_media) for item in value if not isinstance(item, int))
-    return len(value) if isinstance(value, str) and not is_media else 0
+        return sum(_text_length(item, media_keys) for item in value if not isinstance(item, int))
+    return len(value) if isinstance(value, str) else 0

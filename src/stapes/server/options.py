@@ -22,4 +22,6 @@ class ServerOptions:
     keys: tuple[str, ...] = field(default=(), repr=False)
     cors: Cors | None = None
     tls: dict[str, str | int] = field(default_factory=dict)  # under uvicorn's names, which are vLLM's too
+    logs_requests: bool = False
+    log_interval: float = 10
     limits: RequestLimits = field(default_factory=RequestLimits)

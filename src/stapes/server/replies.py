@@ -2,13 +2,13 @@
 
 import json
 import time
-import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 from fastapi.responses import JSONResponse, Response
 
 from stapes.server.form import FUNASR_FORMAT, SpeechForm
+from stapes.server.request_ids import request_id
 from stapes.speech.formats import logprob_entries, render, summary, turns, warnings_for
 from stapes.speech.transcript import Delta, Transcript
 
@@ -46,7 +46,7 @@ async def event_frames(
 ) -> AsyncGenerator[dict[str, Any]]:
     noun = "translation" if form.options.task == "translate" else "transcription"
     head = {
-        "id": f"{form.options.task}-{uuid.uuid4().hex}",
+        "id": f"{form.options.task}-{request_id.get()}",
         "object": f"{noun}.chunk",
         "created": int(time.time()),
         "model": model,

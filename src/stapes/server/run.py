@@ -31,7 +31,7 @@ def run_server(settings: EngineSettings, options: ServerOptions) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.setswitchinterval(_SWITCH_SECONDS)
     with _bind(options.host, options.port) as listener:
-        family = open_family(ModelFiles(settings.model, settings.revision))
+        family = open_family(ModelFiles(settings.model, settings.revision, settings.download_dir))
         engine = EngineClient(partial(ProcessHost, settings), options.limits.step_timeout)
         try:
             asyncio.run(_serve(listener, engine, family, settings, options))
@@ -64,6 +64,7 @@ async def _serve(
     # Imported here, while the engine's process is already loading.
     from stapes.audio.pool import DecoderPool
     from stapes.generation.generator import Generator
+    from stapes.server.metrics import log_throughput
     from stapes.server.service import Service
     from stapes.server.web import WebServer, within_room
     from stapes.speech.pipeline import Transcriber
@@ -75,7 +76,13 @@ async def _serve(
         generator = Generator(engine, family, settings, limits, decoders.decode)
         names = options.names or (settings.model,)
         service = Service(
-            settings.model, names, Transcriber(engine, family), generator, decoders, Budget(limits)
+            settings.model,
+            names,
+            Transcriber(engine, family),
+            generator,
+            decoders,
+            Budget(limits),
+            settings.profiler_config is not None,
         )
         stack.push_async_callback(decoders.close)
         await decoders.start()
@@ -89,4 +96,6 @@ async def _serve(
             raise StartupError(f"cannot listen on {host}:{port}: {error.strerror}") from None
         scheme = "https" if server.config.is_ssl else "http"
         log.info("Ready at %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
+        if not settings.disable_log_stats:
+            stack.callback(asyncio.create_task(log_throughput(service, options.log_interval)).cancel)
         await server.serve([listener])

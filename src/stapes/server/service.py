@@ -22,6 +22,7 @@ class Service:
     generator: Generator
     decoders: DecoderPool
     budget: Budget
+    can_profile: bool
 
     @property
     def limits(self) -> RequestLimits:

@@ -12,6 +12,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from stapes.errors import InvalidRequestError, no_room
 from stapes.limits import RequestLimits
 from stapes.offload import close_quickly
+from stapes.resources import check_disk
 from stapes.server.gate import share_of
 
 # Only one is served. A few more are read, so that the refusal can name their fields.
@@ -58,6 +59,7 @@ class _Parser(MultiPartParser):
         else:
             self._file_bytes += end - start
             _check_file(self._file_bytes, self._limits)
+            check_disk(self._current_part.file.file, self._file_bytes)
         super().on_part_data(data, start, end)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import uvicorn
 
-from stapes.errors import StartupError
+from stapes.errors import StartupError, UnavailableError
 from stapes.limits import RequestLimits
 from stapes.server.app import create_app
 from stapes.server.connections import connection_room, watched_protocol
@@ -71,7 +71,9 @@ class WebServer(uvicorn.Server):
         limits = self._service.limits
         await asyncio.sleep(limits.shutdown_timeout)
         reason = limits.describe("shutdown_timeout", "the server is shutting down, and has waited {} seconds")
-        await asyncio.gather(self._service.transcriber.engine.close(reason), self._service.decoders.close())
+        await asyncio.gather(
+            self._service.transcriber.engine.close(UnavailableError(reason)), self._service.decoders.close()
+        )
 
 
 def _is_news(record: logging.LogRecord) -> bool:

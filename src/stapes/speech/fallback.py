@@ -49,6 +49,7 @@ class Fallback:
         self._job.settle_language(original)
         # A context that does not fit the speech is a common reason for passing over it.
         for hints in [self._hints, self._no_text][: 1 + self._hints.has_text]:
+            self._job.tally.fallbacks += 1
             found = await self._job.decode(excerpt, self._first_attempt(excerpt, hints), None, None)
             if guard.earns_its_place(found, original):
                 return found
@@ -61,6 +62,7 @@ class Fallback:
             return first
         tried = [first]
         for attempt in self._later_attempts(tried):
+            self._job.tally.fallbacks += 1
             tried.append(await self._decode(first.excerpt, attempt))
             if not guard.is_doubtful(tried[-1]):
                 return tried[-1]

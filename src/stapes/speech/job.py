@@ -32,8 +32,17 @@ class Attempt:
     draw_key: tuple[int, ...]
 
 
+@dataclass
+class Tally:
+    """Over all recordings."""
+
+    audio_seconds: float = 0
+    fallbacks: int = 0
+
+
 @dataclass(kw_only=True)
 class Job:
+    tally: Tally
     engine: EngineClient
     turns: asyncio.Semaphore  # for holding a window's samples in memory
     spec: ModelSpec

@@ -15,7 +15,7 @@ from stapes.models.prompt import Audio
 from stapes.models.speaker.weights import weights_path
 from stapes.speech.channel import ChannelReader
 from stapes.speech.context import Context
-from stapes.speech.job import Job
+from stapes.speech.job import Job, Tally
 from stapes.speech.options import SpeechOptions
 from stapes.speech.speakers import with_speakers
 from stapes.speech.text import TextJoiner
@@ -31,6 +31,7 @@ class Transcriber:
         self._spec = family.spec
         self._speech = family.prompts()
         self._groups = itertools.count()
+        self.tally = Tally()
         self._channels = 0  # that are being read
 
     @property
@@ -107,12 +108,14 @@ class Transcriber:
             )
 
         def advance(seconds: float) -> None:
+            self.tally.audio_seconds += seconds / recording.channels
             if on_progress is not None:
                 on_progress(seconds / recording.channels, recording.duration)
 
         async def read(channel: int, *, live: bool) -> AsyncGenerator[Delta | Transcript]:
             job = Job(
                 engine=self.engine,
+                tally=self.tally,
                 turns=self._turns,
                 spec=self._spec,
                 prompts=self._prompts,

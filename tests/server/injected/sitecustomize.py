@@ -53,7 +53,7 @@ def patch_engine(folder):
 
     def report(engine):
         (folder / "next").write_text(
-            f"{len(engine._sequences)} {engine._pages - engine.scheduler.free_pages}"
+            f"{len(engine._sequences)} {engine._limits.pages - engine.scheduler.free_pages}"
         )
         (folder / "next").replace(folder / "held")
 
@@ -70,8 +70,8 @@ def patch_engine(folder):
         report(self)
         return reports
 
-    def reported_cancel(self, request_id):
-        cancel(self, request_id)
+    def reported_cancel(self, *arguments):
+        cancel(self, *arguments)
         report(self)
 
     Runner.run, Engine.step, Engine.cancel = faulty_run, gated_step, reported_cancel

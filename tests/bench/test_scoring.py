@@ -1,23 +1,11 @@
 import pytest
 
-from benchmarks.scoring import Clip, error_rate, load_manifest
+from stapes.bench.clips import Clip
+from stapes.bench.scoring import error_rate, error_rates
 
 
 def word_error_rate(references, hypotheses, language="en"):
     return error_rate([Clip(None, text, 1, language) for text in references], hypotheses)
-
-
-def test_audio_paths_are_relative_to_the_manifest(tmp_path):
-    manifest = tmp_path / "clips.jsonl"
-    manifest.write_text('{"audio": "a/1.flac", "text": "HELLO", "duration": 2, "speaker": "7"}\n\n')
-    assert load_manifest(manifest) == [Clip(tmp_path / "a/1.flac", "HELLO", 2.0)]
-
-
-def test_a_bad_manifest_line_is_named(tmp_path):
-    manifest = tmp_path / "clips.jsonl"
-    manifest.write_text('{"audio": "1.flac", "text": "A", "duration": 2}\n{"audio": "2.flac"}\n')
-    with pytest.raises(ValueError, match="line 2"):
-        load_manifest(manifest)
 
 
 def test_case_punctuation_and_spelling_are_not_errors():
@@ -42,3 +30,9 @@ def test_an_undefined_rate_is_refused(references, hypotheses):
 def test_languages_without_spaces_are_scored_by_character_and_keep_their_marks():
     assert word_error_rate(["你好。世界"], ["你好 世间!"], "zh") == pytest.approx(25)
     assert word_error_rate(["काम करो"], ["कम करो।"], "hi") == pytest.approx(50)
+
+
+def test_words_and_characters_are_rated_apart_and_only_where_there_is_a_reference():
+    clips = [Clip(None, "red fox"), Clip(None, "你好世界"), Clip(None, None)]
+    assert error_rates(clips, ["red box", "你好世间", "more"]) == pytest.approx({"wer": 50, "cer": 25})
+    assert error_rates([Clip(None, "")], ["invented"]) == {}

@@ -1,16 +1,19 @@
 """What the user chose for the engine. Flags and `LLM` arguments both end up here."""
 
 import json
-import logging
 import os
 import re
-from dataclasses import dataclass, fields
-from numbers import Integral, Real
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields
+from numbers import Integral
+from typing import Any, Self
 
+from stapes.checks import suggestion
 from stapes.errors import StartupError
-
-log = logging.getLogger(__name__)
+from stapes.settings import foreign
+from stapes.settings.profiler import ProfilerSettings, read_profiler_config
+from stapes.settings.variables import settings_from_variables
 
 DEFAULT_MODEL = "openai/whisper-small"
 MOST_CLIPS = 999
@@ -25,10 +28,18 @@ CHOICES = {
     "dtype": tuple(DTYPE_SPELLINGS),
     "quantization": ("auto", "int8", "none"),
     "fold": ("auto", "on", "off"),
-    "load_format": ("auto", "dummy"),
+    "load_format": ("auto", "dummy", "safetensors", "pt", "hf"),  # The last three are found as with auto.
+    "generation_config": ("auto", "vllm"),
 }
+_MULTIPLES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2, "g": 1000**3, "G": 1024**3}
 _HOST = r"[\w.-]+|\[?[\da-fA-F]*(:[\da-fA-F.]*){2,}]?"  # a name, or an IPv4 or IPv6 address
-_LARGEST = {"max_model_len": 2**31, "max_num_seqs": 2**31, "kv_cache_memory_bytes": 2**62, "threads": 1024}
+_LARGEST = {
+    "max_model_len": 2**31,
+    "max_num_seqs": 2**31,
+    "max_num_batched_tokens": 2**31,
+    "kv_cache_memory_bytes": 2**62,
+    "threads": 1024,
+}
 
 
 @dataclass(frozen=True)
@@ -49,41 +60,44 @@ class EngineSettings:
     enable_mm_embeds: bool = False
     allowed_media_domains: tuple[str, ...] = ()
     allowed_local_media_path: str | None = None  # with its links resolved
+    max_num_batched_tokens: int | None = None
+    enable_prefix_caching: bool = True
+    generation_config: str = "auto"  # vllm leaves out the checkpoint's sampling defaults
+    download_dir: str | None = None
+    disable_log_stats: bool = False
+    profiler_config: ProfilerSettings | None = None
+    cores: tuple[int, ...] = ()  # to bind the compute threads to
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        given = json.loads(text)
+        profiler = given.pop("profiler_config")
+        return cls(**given, profiler_config=profiler and ProfilerSettings(**profiler))
 
 
-# Other servers' settings that mean nothing here, and why.
-_WITHOUT_EFFECT = {
-    "gpu_memory_utilization": "Stapes runs on the CPU",
-    "enforce_eager": "nothing is compiled",
-    "compilation_config": "nothing is compiled",
-    "trust_remote_code": "a checkpoint's own code is never run",
-}
-# Others of which only some values can be honoured, and the remedy for the rest.
-_RESTRICTED: dict[str, tuple[tuple[object, ...], str]] = {
-    "tensor_parallel_size": ((1,), "one process uses all cores, so leave it out"),
-    "device": (("auto", "cpu"), "Stapes runs on the CPU, so leave it out"),
-    "hub": (("hf", "huggingface"), "download the model with `modelscope download`, and give its folder"),
-}
-SETTING_NAMES = (*(field.name for field in fields(EngineSettings)), *_WITHOUT_EFFECT, *_RESTRICTED)
+SETTING_NAMES = (*(field.name for field in fields(EngineSettings) if field.name != "cores"), *foreign.NAMES)
 
 
 def make_settings(**choices: Any) -> EngineSettings:
     """Check and convert the user's choices. None stands for the default."""
     for name in choices.keys() - SETTING_NAMES:
-        raise StartupError(f"unknown setting {name!r}; the settings are {', '.join(SETTING_NAMES)}")
-    given = {name: value for name, value in choices.items() if value is not None}
-    for name, reason in _WITHOUT_EFFECT.items():
-        value = given.pop(name, None)
-        if name == "gpu_memory_utilization" and not (
-            value is None or (isinstance(value, Real) and 0 < float(value) <= 1)
-        ):
-            raise StartupError(f"{name} must be above 0 and at most 1, not {value!r}")
-        if value:
-            log.info("%s has no effect: %s", name, reason)
-    for name, (allowed, remedy) in _RESTRICTED.items():
-        if (value := given.pop(name, allowed[0])) not in allowed:
-            raise StartupError(f"{name} cannot be {value!r}; {remedy}")
-    return EngineSettings(**{name: _convert(name, value) for name, value in given.items()})
+        raise StartupError(f"unknown setting {name!r}{suggestion(name, SETTING_NAMES)}")
+    given: dict[str, Any] = {}
+    for source in (settings_from_variables(), choices):
+        given |= {name: value for name, value in source.items() if value is not None}
+    own = foreign.without_foreign(given)
+    return EngineSettings(**{name: _convert(name, value) for name, value in own.items()})
+
+
+def size(text: str) -> int:
+    """A count as vLLM writes it: 1k is 1000 and 1K is 1024."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmMgG]?)", text)
+    if match is None or ("." in text and not match[2]):
+        raise ValueError(text)
+    return round(float(match[1]) * _MULTIPLES[match[2]])
 
 
 def _clip_limit(value: Any) -> int:
@@ -119,18 +133,25 @@ def _folder(value: Any) -> str | None:
     return os.path.realpath(value) if value else None
 
 
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "allowed_media_domains": _domains,
+    "allowed_local_media_path": _folder,
+    "limit_mm_per_prompt": _clip_limit,
+    "profiler_config": read_profiler_config,
+    "cores": tuple,
+}
+
+
 def _convert(name: str, value: object) -> Any:
-    if name == "allowed_media_domains":
-        return _domains(value)
-    if name == "allowed_local_media_path":
-        return _folder(value)
-    if name == "limit_mm_per_prompt":
-        return _clip_limit(value)
+    if name in _READERS:
+        return _READERS[name](value)
+    if name == "max_model_len" and str(value) in ("-1", "auto"):
+        return None
     if name == "seed":
         if not isinstance(value, Integral):
             raise StartupError(f"seed must be a whole number, not {value!r}")
         return int(value)
-    if name.startswith("enable_"):
+    if name.startswith(("enable_", "disable_")):
         if not isinstance(value, bool):
             raise StartupError(f"{name} must be True or False, not {value!r}")
         return value
@@ -140,9 +161,12 @@ def _convert(name: str, value: object) -> Any:
             raise StartupError(f"{name} must be one of {', '.join(CHOICES[name])}, not {value!r}")
         return DTYPE_SPELLINGS.get(spelling, spelling)
     if name in _LARGEST:
+        with suppress(ValueError):
+            value = size(value) if isinstance(value, str) else value
         if not (isinstance(value, Integral) and 1 <= int(value) <= _LARGEST[name]):
             raise StartupError(f"{name} must be a whole number from 1 to {_LARGEST[name]}, not {value!r}")
         return int(value)
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not (isinstance(value, str) and value):
         raise StartupError(f"{name} must be a name, not {value!r}")
     return value

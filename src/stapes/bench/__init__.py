@@ -1,0 +1,1 @@
+"""Load generation for any OpenAI-compatible server. It speaks only HTTP."""

@@ -1,0 +1,173 @@
+"""One request to a server, and the times at which its text came."""
+
+import base64
+import json
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+from stapes.bench.clips import Sample
+
+BACKENDS = {"openai-audio": "/v1/audio/transcriptions", "openai-chat": "/v1/chat/completions"}
+_INSTRUCTION = "Transcribe the audio."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    base_url: str
+    backend: str = "openai-audio"
+    endpoint: str = BACKENDS["openai-audio"]
+    stream: bool = True
+    fields: dict[str, Any] = field(default_factory=dict)  # sent with every request; None takes one out
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    verify: bool = True
+
+    def session(self) -> aiohttp.ClientSession:
+        """Without a time limit, since the last of many requests waits for all the others."""
+        return aiohttp.ClientSession(
+            headers=self.headers,
+            connector=aiohttp.TCPConnector(limit=0, ssl=self.verify, keepalive_timeout=_KEEP_ALIVE_SECONDS),
+            timeout=aiohttp.ClientTimeout(sock_connect=60),
+        )
+
+
+# Less than uvicorn's 5, or a request could be sent on a connection that the server is just closing.
+_KEEP_ALIVE_SECONDS = 3
+
+
+@dataclass
+class Outcome:
+    sample: Sample
+    start: float
+    queued: float = 0.0  # seconds before the start, waiting for a free client
+    events: list[float] = field(default_factory=list)  # seconds from the start to each frame with a token
+    text: str = ""  # empty on failure, so that the error rate counts every word as dropped
+    input_tokens: int | None = None  # as the server counted them
+    output_tokens: int | None = None
+    error: str = ""
+
+    @property
+    def ttft(self) -> float:
+        return self.events[0] if self.events else 0.0
+
+    @property
+    def latency(self) -> float:
+        return self.events[-1] if self.events else 0.0
+
+
+async def send(http: aiohttp.ClientSession, target: Target, sample: Sample, request_id: str) -> Outcome:
+    body = _form(target, sample) if target.backend == "openai-audio" else _conversation(target, sample)
+    outcome = Outcome(sample, time.perf_counter())
+    try:
+        async with http.post(
+            target.base_url + target.endpoint,
+            data=body,
+            headers={"x-request-id": request_id},
+            allow_redirects=False,
+        ) as reply:
+            if reply.status != 200:
+                raise _FailedError(f"HTTP {reply.status} {(await reply.text(errors='replace'))[:300]}")
+            if reply.content_type == "text/event-stream":
+                await _read_stream(reply, outcome)
+            else:
+                _read_whole(await reply.text(), reply.content_type, outcome)
+    except _FailedError as error:
+        outcome.error = str(error)
+    except (aiohttp.ClientError, OSError) as error:
+        outcome.error = f"{type(error).__name__}: {error}"
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        outcome.error = f"the reply is not in OpenAI's form: {error!r}"
+    if outcome.error:
+        outcome.text, outcome.events = "", []
+    return outcome
+
+
+class _FailedError(Exception):
+    pass
+
+
+def _form(target: Target, sample: Sample) -> aiohttp.FormData:
+    clip = sample.clip
+    streaming = ["stream", "stream_include_usage", "stream_continuous_usage_stats"] * target.stream
+    fields = {
+        "language": None if clip.language == "auto" else clip.language,
+        "prompt": clip.prompt or None,
+        **dict.fromkeys(streaming, True),
+        **target.fields,
+    }
+    form = aiohttp.FormData(quote_fields=False)
+    form.add_field("file", sample.data, filename=sample.name.encode("ascii", "replace").decode())
+    for name, given in fields.items():
+        for value in given if isinstance(given, list) else [given] * (given is not None):
+            form.add_field(name, value if isinstance(value, str) else json.dumps(value))
+    return form
+
+
+def _conversation(target: Target, sample: Sample) -> aiohttp.JsonPayload:
+    audio = {"data": base64.b64encode(sample.data).decode(), "format": sample.name.rpartition(".")[2].lower()}
+    content = [
+        {"type": "text", "text": sample.clip.prompt or _INSTRUCTION},
+        {"type": "input_audio", "input_audio": audio},
+    ]
+    streaming = {"stream": True, "stream_options": {"include_usage": True}} if target.stream else {}
+    fields = {"messages": [{"role": "user", "content": content}], **streaming, **target.fields}
+    return aiohttp.JsonPayload({name: value for name, value in fields.items() if value is not None})
+
+
+def _read_whole(body: str, content_type: str, outcome: Outcome) -> None:
+    outcome.events = [time.perf_counter() - outcome.start]
+    if content_type == "text/plain":
+        outcome.text = body
+        return
+    reply = _without_error(json.loads(body), outcome)
+    text = reply["text"] if "text" in reply else reply["choices"][0]["message"]["content"]
+    outcome.text += text
+
+
+async def _read_stream(reply: aiohttp.ClientResponse, outcome: Outcome) -> None:
+    """vLLM's frames or OpenAI's. A 200 proves nothing, as a server can fail after its headers."""
+    ended = False
+    async for data in _data_fields(reply):
+        now = time.perf_counter() - outcome.start
+        if data == "[DONE]":
+            ended = True
+            continue
+        frame = _without_error(json.loads(data), outcome)
+        if choices := frame.get("choices"):
+            outcome.events.append(now)
+            outcome.text += choices[0]["delta"].get("content") or ""
+            if choices[0].get("finish_reason") in ("error", "abort"):
+                raise _FailedError(f"the stream ended with finish_reason {choices[0]['finish_reason']}")
+        elif frame.get("type") == "transcript.text.delta":
+            outcome.events.append(now)
+            outcome.text += frame["delta"]
+        elif frame.get("type") == "transcript.text.done":
+            ended, outcome.text = True, outcome.text or frame["text"]
+            outcome.events = outcome.events or [now]
+    if not (ended and outcome.events):
+        raise _FailedError("the stream had no text frame" if ended else "the stream broke off before its end")
+
+
+async def _data_fields(reply: aiohttp.ClientResponse) -> AsyncIterator[str]:
+    """Lines of any length, which aiohttp's own reader refuses."""
+    unfinished = b""
+    async for chunk in reply.content.iter_any():
+        *lines, unfinished = (unfinished + chunk).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                yield line[5:].decode().strip()
+    if unfinished.startswith(b"data:"):
+        yield unfinished[5:].decode().strip()
+
+
+def _without_error(frame: dict[str, Any], outcome: Outcome) -> dict[str, Any]:
+    """Notes its usage too."""
+    if frame.get("error") or "error" in (frame.get("type"), frame.get("object")):
+        raise _FailedError(f"HTTP 200 with an error: {json.dumps(frame.get('error') or frame)[:300]}")
+    usage = frame.get("usage") or {}
+    outcome.input_tokens = usage.get("prompt_tokens", usage.get("input_tokens", outcome.input_tokens))
+    outcome.output_tokens = usage.get("completion_tokens", usage.get("output_tokens", outcome.output_tokens))
+    return frame

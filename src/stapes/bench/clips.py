@@ -1,0 +1,78 @@
+"""A recording with its reference text, and the same made ready to send."""
+
+import io
+import wave
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from stapes.audio.convert import to_float
+from stapes.audio.source import open_content
+from stapes.audio.track import read_track
+from stapes.errors import StapesError
+
+# What data sets call their reference text, the likeliest first.
+TEXT_KEYS = ("text", "transcript", "transcription", "sentence", "normalized_text", "raw_text")
+
+
+@dataclass(frozen=True)
+class Clip:
+    audio: Path
+    text: str | None = None
+    duration: float | None = None  # seconds, as its data set states them
+    language: str = "en"
+    kind: str | None = None
+    prompt: str = ""
+    content: bytes | None = field(default=None, repr=False)  # if `audio` is only its name
+
+    def read(self) -> bytes:
+        try:
+            return self.audio.read_bytes() if self.content is None else self.content
+        except OSError as error:
+            raise StapesError(f"{self.audio} cannot be read: {error.strerror}") from None
+
+
+@dataclass(frozen=True)
+class Sample:
+    clip: Clip
+    name: str
+    data: bytes = field(repr=False)
+    seconds: float
+    warnings: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, clip: Clip, *, as_wav: bool) -> Self:
+        """vLLM's client sends 16-bit WAV at the recording's own rate. The length is measured either way."""
+        original, converted, seconds = clip.read(), io.BytesIO(), 0.0
+        warnings: list[str] = []
+        writer: wave.Wave_write | None = None
+        try:
+            with open_content(original) as content:
+                for samples, rate in read_track(content, warnings):
+                    seconds += samples.shape[1] / rate
+                    if as_wav:
+                        writer = _checked_writer(writer, converted, len(samples), rate)
+                        scaled = (to_float(samples).T * 32768).round().clip(-32768, 32767)
+                        writer.writeframes(scaled.astype(np.dtype("<i2")).tobytes())
+            if not seconds:
+                raise StapesError("it has no samples")
+        except StapesError as error:
+            raise StapesError(f"{clip.audio}: {error}") from None
+        finally:
+            if writer:
+                writer.close()
+        name, data = ("audio.wav", converted.getvalue()) if as_wav else (clip.audio.name, original)
+        return cls(clip, name, data, seconds, tuple(warnings))
+
+
+def _checked_writer(
+    writer: wave.Wave_write | None, file: io.BytesIO, channels: int, rate: int
+) -> wave.Wave_write:
+    if writer is None:
+        writer = wave.open(file, "wb")  # noqa: SIM115
+        writer.setparams((channels, 2, rate, 0, "NONE", ""))
+    if (writer.getnchannels(), writer.getframerate()) != (channels, rate):
+        raise StapesError("its format changes midway, so it needs --audio-format original")
+    return writer

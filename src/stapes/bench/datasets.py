@@ -1,0 +1,129 @@
+"""Choosing the samples of a run from a hub data set, a manifest or a folder."""
+
+import logging
+import math
+import os
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from stapes.audio.listing import list_sources
+from stapes.bench.clips import TEXT_KEYS, Clip, Sample
+from stapes.bench.manifest import load_manifest
+from stapes.errors import StapesError, missing_extra
+from stapes.languages import language_code
+
+log = logging.getLogger(__name__)
+
+KINDS = ("hf", "custom_audio", "folder")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    kind: str | None
+    path: str
+    subset: str | None = None
+    split: str | None = None
+    streaming: bool = True
+    shuffle: bool = True
+    oversample: bool = True
+    seed: int = 0
+    count: int = 1000  # 0 for all
+    shortest: float = 0
+    longest: float = math.inf
+    language: str | None = None
+    as_wav: bool = True
+
+    @property
+    def source(self) -> str:
+        if self.kind:
+            return self.kind
+        if self.subset or self.split or not (os.path.exists(self.path) or self.path.endswith(".jsonl")):
+            return "hf"
+        return "folder" if os.path.isdir(self.path) else "custom_audio"
+
+
+def select_samples(chosen: Selection) -> list[Sample]:
+    samples: list[Sample] = []
+    left_out = 0
+    for clip in _clips(chosen):
+        if chosen.language:
+            clip = replace(clip, language=language_code(chosen.language))
+        sample = Sample.of(clip, as_wav=chosen.as_wav)
+        if not chosen.shortest <= sample.seconds <= chosen.longest:
+            left_out += 1
+            continue
+        for warning in sample.warnings:
+            log.warning("%s: %s", clip.audio, warning)
+        samples.append(sample)
+        if len(samples) == chosen.count:
+            break
+    if left_out:
+        log.info("%d clips were left out for their length", left_out)
+    if not samples:
+        raise StapesError(f"{chosen.path} has no clips" + " of the wanted length" * bool(left_out))
+    if (missing := chosen.count - len(samples)) > 0 and chosen.oversample:
+        log.info("%d requests repeat the %d clips, which a server's cache may notice", missing, len(samples))
+        samples += random.Random(chosen.seed).choices(samples, k=missing)
+    return samples
+
+
+def _clips(chosen: Selection) -> Iterable[Clip]:
+    if chosen.source == "hf":
+        return _hub_clips(chosen)
+    if chosen.subset or chosen.split:
+        raise StapesError("--hf-subset and --hf-split need --dataset-name hf")
+    clips = load_manifest(chosen.path) if chosen.source == "custom_audio" else _folder_clips(chosen.path)
+    if chosen.shuffle:
+        random.Random(chosen.seed).shuffle(clips)
+    return clips
+
+
+def _folder_clips(folder: str) -> list[Clip]:
+    """The reference of a.wav is a.txt."""
+    if not os.path.isdir(folder):
+        raise StapesError(f"{folder} is not a folder")
+    listing = list_sources([folder])
+    for complaint in listing.complaints:
+        raise StapesError(complaint)
+    clips = []
+    for source in listing.sources:
+        reference = Path(source.path).with_suffix(".txt")
+        try:
+            text = reference.read_text(encoding="utf-8-sig") if reference.exists() else None
+        except (OSError, UnicodeDecodeError):
+            raise StapesError(f"{reference} cannot be read as UTF-8 text") from None
+        clips.append(Clip(Path(source.path), text))
+    return clips
+
+
+def _hub_clips(chosen: Selection) -> Iterator[Clip]:
+    try:
+        import datasets
+    except ImportError:
+        raise missing_extra("--dataset-name hf", "bench") from None
+    try:
+        rows = datasets.load_dataset(
+            chosen.path, name=chosen.subset, split=chosen.split or "train", streaming=chosen.streaming
+        )
+        if chosen.shuffle:  # By the library, so that a seed picks the same rows as in vLLM.
+            rows = rows.shuffle(seed=chosen.seed)
+        if "audio" not in (rows.column_names or ["audio"]):
+            raise ValueError(f"it has no audio column, only {', '.join(rows.column_names)}")
+        # Its own decoder needs FFmpeg's libraries on the machine.
+        yield from map(_hub_clip, rows.cast_column("audio", datasets.Audio(decode=False)))
+    except Exception as error:  # The library raises many kinds.
+        raise StapesError(f"the data set {chosen.path} cannot be loaded: {error}") from None
+
+
+def _hub_clip(row: dict[str, Any]) -> Clip:
+    text = next((row[key] for key in TEXT_KEYS if isinstance(row.get(key), str)), None)
+    audio, content = row["audio"]["path"] or "audio", row["audio"]["bytes"]
+    if content is None and "://" in audio:  # A streamed row may only name its file on the hub.
+        import fsspec
+
+        with fsspec.open(audio) as file:
+            content = file.read()
+    return Clip(Path(audio), text, content=content)

@@ -1,0 +1,96 @@
+"""Sending many requests, at a rate and with a bound on how many are open."""
+
+import asyncio
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import aiohttp
+import numpy as np
+
+from stapes.bench.client import Outcome, Target, send
+from stapes.bench.clips import Sample
+
+
+class Ramp(NamedTuple):
+    strategy: str  # linear or exponential
+    start: float  # requests a second
+    end: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pace:
+    rate: float = math.inf
+    burstiness: float = 1.0  # the shape of the gaps' gamma distribution: 1 is Poisson, and inf is even
+    ramp: Ramp | None = None
+    concurrency: int | None = None
+    seed: int = 0
+
+    def arrivals(self, count: int) -> list[float]:
+        """Seconds from the start of the run."""
+        if self.ramp is None and self.rate == math.inf:
+            return [0.0] * count
+        rates = np.full(count, self.rate)
+        if self.ramp is not None:
+            spaced = np.linspace if self.ramp.strategy == "linear" else np.geomspace
+            rates = spaced(self.ramp.start, self.ramp.end, count)
+        gaps = 1 / rates
+        if self.burstiness != math.inf:
+            gaps = np.random.RandomState(self.seed).gamma(self.burstiness, gaps / self.burstiness)
+        # At a steady rate the last always comes at count / rate, so that seeds do not differ in throughput.
+        scale = count / self.rate / gaps.sum() if self.ramp is None and gaps.any() else 1
+        return list(map(float, gaps.cumsum() * scale))
+
+
+@dataclass(frozen=True)
+class Run:
+    outcomes: list[Outcome]  # in the samples' order
+    seconds: float
+
+    @property
+    def answered(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if not outcome.error]
+
+    @property
+    def errors(self) -> list[str]:
+        return [outcome.error for outcome in self.outcomes if outcome.error]
+
+    @property
+    def rtfx(self) -> float:
+        return sum(outcome.sample.seconds for outcome in self.answered) / self.seconds
+
+    @property
+    def median_latency(self) -> float | None:
+        return statistics.median(outcome.latency for outcome in self.answered) if self.answered else None
+
+
+async def send_all(
+    http: aiohttp.ClientSession,
+    target: Target,
+    samples: Sequence[Sample],
+    pace: Pace,
+    id_prefix: str = "bench-",
+    on_outcome: Callable[[Outcome], None] = lambda outcome: None,
+) -> Run:
+    clients = asyncio.Semaphore(pace.concurrency or max(len(samples), 1))
+
+    async def send_in_turn(index: int) -> Outcome:
+        arrived = time.perf_counter()
+        async with clients:
+            queued = time.perf_counter() - arrived
+            outcome = await send(http, target, samples[index], f"{id_prefix}{index}")
+        outcome.queued = queued
+        on_outcome(outcome)
+        return outcome
+
+    arrivals, tasks = pace.arrivals(len(samples)), []
+    start = time.perf_counter()
+    async with asyncio.TaskGroup() as group:
+        for index, arrival in enumerate(arrivals):
+            if (wait := start + arrival - time.perf_counter()) > 0:
+                await asyncio.sleep(wait)
+            tasks.append(group.create_task(send_in_turn(index)))
+    return Run([task.result() for task in tasks], time.perf_counter() - start)

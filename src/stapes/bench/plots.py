@@ -1,0 +1,70 @@
+"""Pictures of a run. Nothing that a server sent goes into them but numbers."""
+
+import io
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from stapes.bench.load import Run
+
+_GAP_COLOURS = ("#1a9850", "#f4a300", "#d73027")
+
+
+def save_timeline(run: Run, thresholds_ms: Sequence[float], path: Path) -> None:
+    """A line for each request, on a page that loads nothing."""
+    low, high = thresholds_ms
+    gap_labels = [f"gap under {low:g} ms", f"{low:g} to {high:g} ms", f"over {high:g} ms"]
+    colours = {"queued in the client": "#cccccc", "to first token": "#4575b4"} | dict(
+        zip(gap_labels, _GAP_COLOURS, strict=True)
+    )
+    lines: dict[str, list[list[tuple[float, float]]]] = {label: [] for label in colours}
+    origin = min(outcome.start - outcome.queued for outcome in run.outcomes)
+    failures = []
+    for row, outcome in enumerate(run.outcomes):
+        start = outcome.start - origin
+        spans = [("queued in the client", -outcome.queued, 0), ("to first token", 0, outcome.ttft)]
+        spans += [
+            (gap_labels[sum(1000 * (b - a) >= limit for limit in thresholds_ms)], a, b)
+            for a, b in pairwise(outcome.events)
+        ]
+        for label, a, b in spans:
+            lines[label].append([(start + a, row), (start + b, row)])
+        failures += [(start, row)] * bool(outcome.error)
+
+    figure = Figure(figsize=(12, min(3 + 0.15 * len(run.outcomes), 14)), layout="constrained")
+    axes = figure.subplots()
+    width = min(6, 700 / len(run.outcomes))
+    for label, colour in colours.items():
+        axes.add_collection(LineCollection(lines[label], colors=colour, linewidths=width, label=label))
+    if failures:
+        axes.plot(*zip(*failures, strict=True), "kx", label="failed")
+    axes.autoscale()
+    axes.set(xlabel="Seconds", ylabel="Request", ylim=(len(run.outcomes), -1))
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(loc="outside upper center", ncols=6, frameon=False)
+    figure.savefig(picture := io.StringIO(), format="svg")
+    svg = "<svg" + picture.getvalue().partition("<svg")[2]
+    style = "<style>svg{width:100%;height:auto}</style>"
+    path.write_text(
+        f'<!doctype html><meta charset="utf-8"><title>Timeline</title>{style}{svg}', encoding="utf-8"
+    )
+
+
+def save_dataset_stats(run: Run, output_tokens: Sequence[int], path: Path) -> None:
+    answered = [(o, tokens) for o, tokens in zip(run.outcomes, output_tokens, strict=True) if not o.error]
+    seconds, tokens = [o.sample.seconds for o, _ in answered], [count for _, count in answered]
+    figure = Figure(figsize=(10, 7), layout="constrained")
+    lengths, outputs, yields, waits = figure.subplots(2, 2).flat
+    lengths.hist([outcome.sample.seconds for outcome in run.outcomes], bins=20)
+    lengths.set(xlabel="Seconds of audio", ylabel="Requests")
+    outputs.hist(tokens, bins=20)
+    outputs.set(xlabel="Generated tokens", ylabel="Requests")
+    yields.plot(seconds, tokens, ".")
+    yields.set(xlabel="Seconds of audio", ylabel="Generated tokens")
+    waits.plot(seconds, [outcome.latency for outcome, _ in answered], ".")
+    waits.set(xlabel="Seconds of audio", ylabel="Latency in seconds")
+    figure.savefig(path)

@@ -1,0 +1,156 @@
+"""Measure the speed and the error rate of any OpenAI-compatible speech server."""
+
+import argparse
+import asyncio
+import logging
+import math
+import os
+import secrets
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stapes.cli.bench_flags import SAMPLING, add_bench_flags
+from stapes.errors import StapesError
+
+if TYPE_CHECKING:
+    from stapes.bench.client import Target
+    from stapes.bench.figures import Wanted
+    from stapes.bench.load import Pace
+    from stapes.bench.results import Saving
+
+log = logging.getLogger(__name__)
+
+add_arguments = add_bench_flags
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from stapes.bench.datasets import Selection
+    from stapes.bench.serve import Plan, run_benchmark
+
+    for name in arguments.needless:
+        log.info("%s has no effect: it is not needed here", name)
+    selection = Selection(
+        kind=arguments.dataset_name,
+        path=arguments.dataset_path,
+        subset=arguments.hf_subset,
+        split=arguments.hf_split,
+        streaming=not arguments.no_stream,
+        shuffle=not arguments.disable_shuffle,
+        oversample=not arguments.no_oversample,
+        seed=arguments.seed,
+        count=arguments.num_prompts,
+        shortest=arguments.asr_min_audio_len_sec,
+        longest=arguments.asr_max_audio_len_sec,
+        language=arguments.language,
+        as_wav=arguments.audio_format == "wav",
+    )
+    plan = Plan(
+        target=_target(arguments, 256 if selection.source == "custom_audio" else 1024),
+        selection=selection,
+        pace=_pace(arguments),
+        wanted=_wanted(arguments),
+        saving=_saving(arguments),
+        model=arguments.model,
+        served_name=arguments.served_model_name,
+        tokenizer=arguments.tokenizer,
+        counts_tokens=not arguments.skip_tokenizer_init,
+        ready_seconds=arguments.ready_check_timeout_sec,
+        warm_ups=arguments.num_warmups,
+        profile=arguments.profile,
+        shows_progress=not arguments.disable_tqdm,
+        id_prefix=arguments.request_id_prefix or f"bench-{secrets.token_hex(4)}-",
+        label=arguments.label,
+        metadata=dict(arguments.metadata),
+    )
+    return int(not asyncio.run(run_benchmark(plan)).answered)
+
+
+def _target(arguments: argparse.Namespace, usual_length: int) -> "Target":
+    from stapes.bench.client import BACKENDS, Target
+
+    is_chat = (arguments.endpoint or "").rstrip("/").endswith("chat/completions")
+    backend = arguments.backend or ("openai-chat" if is_chat else "openai-audio")
+    if arguments.endpoint and is_chat != (backend == "openai-chat"):
+        raise StapesError(f"{backend} needs an endpoint like {BACKENDS[backend]}, not {arguments.endpoint}")
+    if arguments.ignore_eos and backend != "openai-chat":
+        raise StapesError("--ignore-eos needs --backend openai-chat")
+    host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
+    base_url = (arguments.base_url or f"http://{host}:{arguments.port}").rstrip("/").removesuffix("/v1")
+    if not base_url.startswith(("http://", "https://")):
+        raise StapesError(f"--base-url must begin with http:// or https://, not {base_url}")
+    fields: dict[str, Any] = {name: getattr(arguments, name) for name in SAMPLING}
+    fields |= {
+        "max_completion_tokens": arguments.output_len or usual_length,
+        "ignore_eos": arguments.ignore_eos or None,
+    }
+    key = os.environ.get("OPENAI_API_KEY")
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    return Target(
+        base_url=base_url,
+        backend=backend,
+        endpoint="/" + (arguments.endpoint or BACKENDS[backend]).lstrip("/"),
+        stream=not arguments.whole_replies,
+        fields=fields | arguments.extra_body,
+        headers=headers | {name.lower(): value for name, value in arguments.header},
+        verify=not arguments.insecure,
+    )
+
+
+def _pace(arguments: argparse.Namespace) -> "Pace":
+    from stapes.bench.load import Pace, Ramp
+
+    ramp = arguments.ramp_up_strategy, arguments.ramp_up_start_rps, arguments.ramp_up_end_rps
+    if any(ramp) and (not all(ramp) or math.inf in ramp or arguments.request_rate != math.inf):
+        raise StapesError(
+            "a ramp needs --ramp-up-strategy, finite --ramp-up-start-rps and --ramp-up-end-rps, "
+            "and no --request-rate"
+        )
+    return Pace(
+        rate=arguments.request_rate,
+        burstiness=arguments.burstiness,
+        ramp=Ramp(*ramp) if any(ramp) else None,
+        concurrency=arguments.max_concurrency,
+        seed=arguments.seed % 2**32,
+    )
+
+
+def _wanted(arguments: argparse.Namespace) -> "Wanted":
+    from stapes.bench.figures import GOODPUT_TIMES, TIMES, Wanted
+
+    times = [name.strip() for name in arguments.percentile_metrics.split(",")]
+    if set(times) - set(TIMES):
+        raise StapesError(
+            f"--percentile-metrics takes {', '.join(TIMES)}, not {arguments.percentile_metrics}"
+        )
+    if not all(0 <= percentile <= 100 for percentile in arguments.metric_percentiles):
+        raise StapesError("--metric-percentiles must be from 0 to 100")
+    for name, ms in arguments.goodput:
+        if name not in GOODPUT_TIMES or not ms.replace(".", "", 1).isdecimal():
+            raise StapesError(
+                f"--goodput takes {', '.join(GOODPUT_TIMES)} with milliseconds, not {name}:{ms}"
+            )
+    return Wanted(times, arguments.metric_percentiles, {name: float(ms) for name, ms in arguments.goodput})
+
+
+def _saving(arguments: argparse.Namespace) -> "Saving":
+    from stapes.bench.results import Saving
+
+    if len(thresholds := arguments.timeline_itl_thresholds) != 2 or not thresholds[0] < thresholds[1]:
+        raise StapesError("--timeline-itl-thresholds takes two rising numbers, such as 25,50")
+    plots = arguments.plot_timeline or arguments.plot_dataset_stats
+    has_place = arguments.result_dir or arguments.result_filename
+    return Saving(
+        result=bool(
+            arguments.save_result
+            or arguments.append_result
+            or arguments.save_detailed
+            or (has_place and not plots)
+        ),
+        append=arguments.append_result,
+        detailed=arguments.save_detailed,
+        timeline=arguments.plot_timeline,
+        dataset_stats=arguments.plot_dataset_stats,
+        thresholds_ms=thresholds,
+        folder=arguments.result_dir or Path(),
+        filename=arguments.result_filename,
+    )

@@ -1,0 +1,123 @@
+"""A command line as vLLM lets it be written, turned into one that argparse reads."""
+
+import argparse
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stapes.checks import suggestion
+from stapes.errors import StartupError
+
+_FLAG = re.compile(r"(--[\w-]+|-[a-zA-Z]+)((?:\.[\w-]+)*)(?:=(.*))?", re.DOTALL)
+_SWITCH_WORDS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
+    ["false", "no", "off", "0"], False
+)
+
+
+class Words:
+    """Underscores stand for dashes, dotted keys build a JSON object, and --config supplies defaults."""
+
+    def __init__(self, parser: argparse.ArgumentParser) -> None:
+        self._parser = parser
+        self._actions = parser._option_string_actions
+
+    def parse(self, words: list[str]) -> argparse.Namespace:
+        end = words.index("--") if "--" in words else len(words)
+        given = self._parser.parse_args([*self._plain(words[:end]), *words[end:]])
+        if not getattr(given, "config", None):
+            return given
+        configured = self._parser.parse_args(self._plain([*self._from_file(given.config)]))
+        if given.positional_model:
+            configured.model = None
+        typed = {self._actions[name].dest for name in map(_name_of, words[:end]) if name in self._actions}
+        kept = {name: value for name, value in vars(configured).items() if name not in typed}
+        return argparse.Namespace(**vars(given) | kept | {"positional_model": given.positional_model})
+
+    def _plain(self, words: list[str]) -> list[str]:
+        plain: list[str] = []
+        objects: dict[str, dict[str, Any]] = {}
+        remaining = iter(words)
+        for word in remaining:
+            if not (match := _FLAG.fullmatch(word)):
+                plain.append(word)
+                continue
+            name, keys, value = _name_of(word), match[2], match[3]
+            if name.startswith("--") and name not in self._actions:
+                self._parser.error(f"unknown flag {name}{suggestion(name, self._actions)}")
+            if name in self._actions and (keys or self._actions[name].metavar == "JSON"):
+                if (value := next(remaining, None) if value is None else value) is None:
+                    self._parser.error(f"{word} needs a value")
+                if keys or isinstance(_read_value(value), dict):
+                    _merge(objects.setdefault(self._actions[name].option_strings[-1], {}), keys, value)
+                    continue
+            plain.append(name + keys + ("" if value is None else f"={value}"))
+        return [*(f"{name}={json.dumps(content)}" for name, content in objects.items()), *plain]
+
+    def _from_file(self, path: Path) -> Iterator[str]:
+        for key, value in _read_yaml(path).items():
+            name = "--" + str(key).strip().lstrip("-").replace("_", "-")
+            if name not in self._actions or name == "--config":
+                close = suggestion(name[2:], (known[2:] for known in self._actions))
+                raise StartupError(f"{path} has the unknown key {key!r}{close}")
+            action = self._actions[name]
+            if value is None:
+                continue
+            if action.nargs == 0:
+                if (is_on := _SWITCH_WORDS.get(str(value).lower())) is None:
+                    raise StartupError(f"{path}: {key} must be true or false, not {value!r}")
+                yield from (other for other in action.option_strings if (other == name) == is_on)
+            elif action.nargs == "+" and isinstance(value, list):
+                yield from [name, *map(str, value)] * bool(value)
+            else:
+                yield f"{name}={json.dumps(value, default=str) if isinstance(value, dict | list) else value}"
+
+
+def _name_of(word: str) -> str:
+    match = _FLAG.fullmatch(word)
+    return match[1].replace("_", "-") if match else ""
+
+
+def _read_value(text: str) -> Any:
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return text
+
+
+def _merge(into: dict[str, Any], keys: str, text: str) -> None:
+    if not keys:
+        into.update(_read_value(text))
+        return
+    *outer, last = keys[1:].replace("-", "_").split(".")
+    for key in outer:
+        if not isinstance(into.get(key), dict):
+            into[key] = {}
+        into = into[key]
+    into[last] = _read_value(text)
+
+
+def _read_yaml(path: Path) -> dict[Any, Any]:
+    """Plain values stay the text that was written, or YAML would read 0123 as 83 and off as false."""
+    import yaml
+
+    try:
+        data = path.read_bytes()
+        typed, written, tree = yaml.safe_load(data), yaml.load(data, yaml.BaseLoader), yaml.compose(data)
+    except OSError as error:
+        raise StartupError(f"{path} cannot be read: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise StartupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if typed is None or tree is None:
+        return {}
+    if not isinstance(typed, dict):
+        raise StartupError(f"{path} must hold flags and their values, as in `max-num-seqs: 16`")
+    names = [str(key.value).replace("_", "-") for key, _ in tree.value]
+    for name in names:
+        if names.count(name) > 1:
+            raise StartupError(f"{path} has {name} twice")
+    return {
+        key: value if value is None or isinstance(value, dict) else written.get(key, value)
+        for key, value in typed.items()
+    }

@@ -1,0 +1,76 @@
+"""vLLM's and FunASR's settings that Stapes has no use for. docs/from-vllm.md lists them."""
+
+import logging
+from numbers import Real
+from typing import Any
+
+from stapes.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+# By the reason why they have no effect: those that are switches, and those that take a value.
+_WITHOUT_EFFECT = {
+    "Stapes runs on the CPU": (
+        "disable_custom_all_reduce",
+        "gpu_memory_utilization device_memory_utilization swap_space cpu_offload_gb attention_backend",
+    ),
+    "nothing is compiled": (
+        "enforce_eager",
+        "compilation_config optimization_level max_cudagraph_capture_size max_seq_len_to_capture",
+    ),
+    "a checkpoint's own code is never run": ("trust_remote_code", "code_revision model_impl"),
+    "Stapes has one way of scheduling": (
+        "enable_chunked_prefill async_scheduling disable_chunked_mm_input disable_cascade_attn",
+        "block_size scheduling_policy long_prefill_token_threshold num_scheduler_steps",
+    ),
+    "Stapes arranges its own processes": (
+        "disable_frontend_multiprocessing",
+        "distributed_executor_backend api_server_count max_parallel_loading_workers",
+    ),
+    "audio is prepared anew for each request": (
+        "disable_mm_preprocessor_cache skip_mm_profiling",
+        "mm_processor_cache_gb mm_processor_cache_type",
+    ),
+    "the checkpoint's files decide that": ("use_tqdm_on_load", "tokenizer_mode config_format runner"),
+    "requests are logged only with --enable-log-requests, and never their text": (
+        "disable_log_requests disable_uvicorn_access_log",
+        "uvicorn_log_level max_log_len",
+    ),
+    "that is always so": ("enable_request_id_headers enable_prompt_tokens_details disable_fastapi_docs", ""),
+    "Stapes brings its own models for speech detection and speakers": ("", "vad_model spk_model"),
+}
+SWITCHES = {name: reason for reason, (names, _) in _WITHOUT_EFFECT.items() for name in names.split()}
+VALUED = {name: reason for reason, (_, names) in _WITHOUT_EFFECT.items() for name in names.split()}
+
+_ONE_PROCESS = ((1,), "one process uses all cores, so leave it out")
+# Those of which only some values can be honoured, and the remedy for the rest.
+RESTRICTED: dict[str, tuple[tuple[object, ...], str]] = {
+    **dict.fromkeys(["tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"], _ONE_PROCESS),
+    "device": (("auto", "cpu"), "Stapes runs on the CPU, so leave it out"),
+    "hub": (("hf", "huggingface"), "download the model with `modelscope download`, and give its folder"),
+    "kv_cache_dtype": (("auto",), "the cache has the type of --dtype, or float16 with int8"),
+    "hf_token": ((), "set HF_TOKEN, which other users of the machine cannot see"),
+    "hf_overrides": (("{}", {}), "edit config.json in a copy of the model's folder"),
+    "override_generation_config": (("{}", {}), "edit generation_config.json in a copy of the model's folder"),
+    "chat_template": ((), "put the template into a copy of the model's folder"),
+    "tokenizer": ((), "put the tokenizer's files into the model's folder"),
+    "enable_lora": ((False,), "merge the adapter into the checkpoint first"),
+}
+NAMES = (*SWITCHES, *VALUED, *RESTRICTED)
+
+
+def without_foreign(given: dict[str, Any]) -> dict[str, Any]:
+    """Each that is given gets a notice or a refusal."""
+    share = given.get("gpu_memory_utilization", 1)
+    if not (isinstance(share, Real) and 0 < float(share) <= 1):
+        raise StartupError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")
+    for name, value in given.items():
+        if reason := SWITCHES.get(name) or VALUED.get(name):
+            log.info("%s has no effect: %s", name, reason)
+        elif name in RESTRICTED and not (name == "tokenizer" and value == given.get("model")):
+            allowed, remedy = RESTRICTED[name]
+            if value not in allowed:
+                raise StartupError(
+                    f"{name} cannot be {'given' if name == 'hf_token' else repr(value)}; {remedy}"
+                )
+    return {name: value for name, value in given.items() if name not in NAMES}

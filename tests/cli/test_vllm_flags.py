@@ -1,0 +1,145 @@
+"""Command lines, files and variables as they were written for vLLM."""
+
+import os
+import shlex
+from types import SimpleNamespace
+
+import pytest
+
+from stapes import LLM, SamplingParams
+from stapes.cli.main import main
+from stapes.settings import EngineSettings, foreign
+
+
+@pytest.fixture
+def serve(monkeypatch, tmp_path, capsys, caplog):
+    """The settings and options that a command line gives, or its complaint."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line="", config=None, **variables):
+        found = SimpleNamespace()
+        monkeypatch.setattr(
+            "stapes.server.run.run_server", lambda s, o: vars(found).update(vars(s) | vars(o))
+        )
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        if config is not None:
+            (tmp_path / "c.yaml").write_bytes(config if isinstance(config, bytes) else config.encode())
+        try:
+            main(["serve", *shlex.split(line), *["--config", "c.yaml"] * (config is not None)])
+        except SystemExit as error:
+            assert error.code == 2
+        return found if vars(found) else capsys.readouterr().err
+
+    return run
+
+
+def test_underscores_dotted_keys_and_short_flags(serve, tmp_path):
+    found = serve(
+        "m --max_model_len=1K --limit_mm_per_prompt.audio.count 2 -tp=1 -q int8 -cc.mode=3 -O3 "
+        "--api-key=a_b.c "
+        """--profiler-config '{"profiler": "torch"}' --profiler-config.torch_profiler_dir t """
+        "--profiler-config.torch-profiler-with-stack=False --no-enable-prefix-caching --tokenizer m"
+    )
+    assert (found.max_model_len, found.limit_mm_per_prompt, found.quantization) == (1024, 2, "int8")
+    assert (found.keys, found.enable_prefix_caching) == (("a_b.c",), False)
+    profiler = found.profiler_config
+    assert (profiler.torch_profiler_dir, profiler.torch_profiler_with_stack) == (str(tmp_path / "t"), False)
+    assert (
+        EngineSettings.from_json(EngineSettings(profiler_config=profiler).to_json()).profiler_config
+        == profiler
+    )
+
+
+CONFIG = """
+model: from/file
+port: 9000
+max_num_seqs: 4
+api-key: [0123, b]
+served-model-name: 1.10
+fold: off
+enable-prompt-embeds: true
+enable-prefix-caching: false
+limit-mm-per-prompt: {audio: 3}
+allowed-origins: ["http://a.test"]
+revision:
+"""
+
+
+@pytest.mark.parametrize(
+    "config", [CONFIG, CONFIG.replace("\n", "\r\n").encode("utf-8-sig"), CONFIG.encode("utf-16")]
+)
+def test_a_config_file_gives_way_to_the_command_line(serve, config):
+    found = serve(config=config)
+    assert (found.model, found.port, found.keys, found.names) == ("from/file", 9000, ("0123", "b"), ("1.10",))
+    assert (found.fold, found.enable_prompt_embeds, found.enable_prefix_caching) == ("off", True, False)
+    assert (found.limit_mm_per_prompt, found.cors.origins) == (3, ["http://a.test"])
+    found = serve("other --port 8000 --api-key c --no-enable-prompt-embeds", config)
+    assert (found.model, found.port, found.keys, found.enable_prompt_embeds) == ("other", 8000, ("c",), False)
+    assert found.max_num_seqs == 4
+
+
+@pytest.mark.parametrize(
+    ("line", "config", "complaint"),
+    [
+        ("--max-model-length 5", None, "did you mean --max-model-len?"),
+        ("--profiler-config.torch_profiler_dirs t", None, "did you mean torch_profiler_dir?"),
+        ("--profiler-config.profiler cuda", None, "only"),
+        ("--profiler-config", None, "needs a value"),
+        ("--kv-cache-dtype fp8", None, "the type of --dtype"),
+        ("--hf-token secret", None, "cannot be given; set HF_TOKEN"),
+        ("--data-parallel-size 2", None, "leave it out"),
+        ("", "max-num-seq: 4", "did you mean max-num-seqs?"),
+        ("", "port: 1\nport: 2", "port twice"),
+        ("", "port: [", "not valid YAML"),
+        ("", "- port", "must hold flags"),
+        ("", "enforce-eager: maybe", "true or false"),
+        ("", "port: many", "invalid port value"),
+    ],
+)
+def test_a_mistake_is_named(serve, line, config, complaint):
+    assert complaint in serve(line, config)
+
+
+def test_each_flag_without_a_meaning_gets_one_line(serve, caplog):
+    flags = [f"--{name}" for name in foreign.SWITCHES] + [f"--{name} 1" for name in foreign.VALUED]
+    assert serve(" ".join(flags), VLLM_USE_V1="1").model
+    notices = [record.getMessage() for record in caplog.records]
+    assert "no effect here: VLLM_USE_V1" in notices[0]
+    assert sorted(line.split()[0] for line in notices[1:]) == sorted([*foreign.SWITCHES, *foreign.VALUED])
+
+
+def test_the_docs_list_every_such_flag(request):
+    page = (request.config.rootpath / "docs/from-vllm.md").read_text()
+    assert [name for name in foreign.NAMES if f"`--{name.replace('_', '-')}`" not in page] == []
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
+def test_variables(serve):
+    core = min(os.sched_getaffinity(0))
+    found = serve(VLLM_CPU_OMP_THREADS_BIND=f"{core}-{core}", VLLM_CPU_KVCACHE_SPACE="1")
+    assert (found.cores, found.kv_cache_memory_bytes) == ((core,), 1 << 30)
+    assert serve("--kv-cache-memory-bytes 2G").kv_cache_memory_bytes == 2 << 30
+    for value, complaint in (("0|1", "several ranks"), ("4095", "may not use"), ("3-1", "a list like")):
+        assert complaint in serve(VLLM_CPU_OMP_THREADS_BIND=value)
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_the_engine_follows_its_flags(saved, caching):
+    flags = {"enable_prefix_caching": caching, "max_num_batched_tokens": 50, "max_model_len": "1k"}
+    with LLM(saved("qwen3")[0], dtype="float32", **flags) as llm:
+        for _ in range(2):
+            llm.generate([1] * 130, SamplingParams(max_tokens=1))
+        stats = llm._transcriber.engine.stats()
+    assert (stats["prefix_cache_queries"], stats["prefix_cache_hits"]) == (260 * caching, 128 * caching)
+    assert stats.counts_up_to_bounds("iteration_tokens_total")[-1] == (4 if caching else 6)
+
+
+def test_collect_env_names_the_kernels_and_hides_keys(capsys, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    monkeypatch.setenv("STAPES_ISA", "portable")
+    assert main(["collect-env"]) == 0
+    facts = dict(map(str.strip, line.split(":", 1)) for line in capsys.readouterr().out.splitlines())
+    assert facts["Kernels in use"] == "portable"
+    assert "VLLM_API_KEY=(hidden)" in facts["Variables"]
+    assert not [fact for fact in facts.values() if "failed" in fact or "secret" in fact]
