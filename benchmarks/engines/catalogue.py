@@ -19,6 +19,6 @@ def create_engines(model: str, machine: Machine) -> dict[str, Engine]:
         Stapes("stapes-word-times", model, machine, fields=_WORD_TIMES),
         OpenVino(model, machine),
         Vllm(model, machine),
-        *(FasterWhisper(model, machine, mode) for mode in ("plain", "sequential", "vad", "batched")),
+        *(FasterWhisper(model, machine, mode) for mode in ("plain", "sequential", "vad", "batched", "live")),
     ]
     return {engine.name: engine for engine in engines}

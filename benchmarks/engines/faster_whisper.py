@@ -5,7 +5,13 @@ from benchmarks.engines.environment import WRAPPER_PACKAGES, WRAPPER_VARIABLES, 
 from benchmarks.engines.replicas import divide_cores
 from benchmarks.machine import Machine
 
-PACKAGES = ("faster-whisper==1.2.1", "ctranslate2==4.9.4", "transformers==5.27.1", *WRAPPER_PACKAGES)
+PACKAGES = (
+    "faster-whisper==1.2.1",
+    "ctranslate2==4.9.4",
+    "transformers==5.27.1",
+    "websockets",
+    *WRAPPER_PACKAGES,
+)
 
 
 class FasterWhisper:
@@ -24,10 +30,11 @@ class FasterWhisper:
 
     def launch(self, clients: int) -> Launch:
         replicas, threads = divide_cores(clients, self._machine)
+        wrapper, mode = ("live", ()) if self._mode == "live" else ("serve", ("--mode", self._mode))
         command = [
-            *(self._environment.program("python"), "-m", "benchmarks.wrappers.serve_faster_whisper"),
+            *(self._environment.program("python"), "-m", f"benchmarks.wrappers.{wrapper}_faster_whisper"),
             str(self._environment.converted_model(self._model)),
-            *("--replicas", str(replicas), "--threads", str(threads), "--mode", self._mode),
+            *("--replicas", str(replicas), "--threads", str(threads), *mode),
         ]
         settings = f"int8, {self._mode}, workers {replicas}, threads each {threads}"
         return Launch(command, settings, WRAPPER_VARIABLES, replicas)

@@ -7,6 +7,9 @@ from typing import Self
 from stapes.errors import UnavailableError
 from stapes.limits import RequestLimits
 
+# Three words, each with its tokens and times, and the same again as a reply.
+TRANSCRIPT_BYTES_PER_SECOND = 2048
+
 # Small requests and replies that have begun may go this far past the limit, so that one large request can
 # neither shut them out nor cut them off.
 _RESERVE, _SMALL = 1.25, 1 / 32

@@ -53,6 +53,11 @@ class RequestLimits:
     max_buffer_bytes: float = _limit(
         max(memory_limit() // 4, 256 * _MIB), "the memory of all requests' fields, prompts and replies"
     )
+    max_live_sessions: float = _limit(64, "the live sessions that are open")
+    max_live_lag: float = _limit(
+        2, "seconds that live sessions may wait for a reading before newcomers are refused"
+    )
+    live_idle_timeout: float = _limit(300, "seconds for which a live session may send nothing")
     stall_timeout: float = _limit(60, "seconds for which a client or an audio decoder may make no progress")
     fetch_timeout: float = _limit(60, "seconds for fetching a clip", VLLM_AUDIO_FETCH_TIMEOUT=1)
     step_timeout: float = _limit(
@@ -77,7 +82,7 @@ class RequestLimits:
 
 
 LIMITS = {each.name: each for each in fields(RequestLimits)}
-_MAY_BE_ZERO = ("step_timeout", "shutdown_timeout", "max_num_queued_reqs")
+_MAY_BE_ZERO = ("step_timeout", "shutdown_timeout", "max_num_queued_reqs", "max_live_sessions")
 
 
 def flag_of(name: str) -> str:

@@ -5,19 +5,19 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from numbers import Real
-from typing import Any, BinaryIO, Self, overload
+from typing import Any, BinaryIO, Self, TypeVar, cast, overload
 
 from numpy.typing import NDArray
 
 from stapes import checks
 from stapes.audio.decode import decode, from_array
-from stapes.audio.recording import Recording
+from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.audio.silero import load_silero
 from stapes.engine.client import EngineClient
 from stapes.engine.hosts import ThreadHost
@@ -34,10 +34,14 @@ from stapes.models.files import ModelFiles
 from stapes.models.registry import open_family
 from stapes.settings import DEFAULT_MODEL, make_settings
 from stapes.speech.intake import Intake
+from stapes.speech.live.chunks import ChunkedSession, given_chunks, recording_chunks
+from stapes.speech.live.options import make_live_options
+from stapes.speech.live.session import LiveSession
 from stapes.speech.options import make_options
 from stapes.speech.pipeline import OnProgress, Transcriber
 from stapes.speech.transcript import Transcript
 
+T = TypeVar("T")
 AudioInput = str | os.PathLike[str] | bytes | BinaryIO | NDArray[Any] | tuple[NDArray[Any], int]
 
 
@@ -124,6 +128,53 @@ class LLM:
         finally:
             _cancel(running)
 
+    def streaming_generate(
+        self,
+        audio: AudioInput | Iterable[Any],
+        *,
+        chunk_ms: int = 720,
+        rate: int | None = None,
+        **options: Any,
+    ) -> Generator[dict[str, Any]]:
+        """Transcribe while audio arrives, and yield all text so far after every `chunk_ms` of it.
+
+        `audio` is a recording, or an iterable of chunks at `rate`: arrays, or bytes of 16-bit PCM.
+        """
+        self._check_usable()
+        chosen = make_live_options(chunk_ms=chunk_ms, **options)
+        is_whole = isinstance(audio, str | os.PathLike | bytes | tuple) or any(
+            hasattr(audio, a) for a in ("read", "ndim")
+        )
+        if is_whole and rate is not None:
+            raise InvalidRequestError("rate is for chunks; give an array as (samples, rate)", "rate")
+        with ExitStack() as stack:
+            session = stack.enter_context(
+                closing(self._wait_for(LiveSession.open(self._transcriber, chosen)))
+            )
+            warnings = []
+            if is_whole:
+                recording = stack.enter_context(_read(audio, False))
+                chunks, warnings = recording_chunks(recording, chunk_ms), recording.warnings
+            else:
+                chunks = given_chunks(cast(Iterable[Any], audio), rate or SAMPLE_RATE)
+            chunked = ChunkedSession(session, paced=not is_whole)
+            for samples in chunks:
+                if answer := self._wait_for(chunked.add(samples)):
+                    yield answer
+            last = self._wait_for(chunked.finish())
+            last["transcript"].warnings[:0] = warnings
+            yield last | {"warnings": last["transcript"].warnings}
+
+    def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        if not self._close.alive:
+            work.close()
+            self._check_usable()
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            _cancel([future])
+
     def generate(
         self,
         prompts: Any,
@@ -196,7 +247,7 @@ class LLM:
         self._check_usable()
         if not self._can_profile:
             raise InvalidRequestError("profiling needs an LLM that was made with profiler_config")
-        asyncio.run_coroutine_threadsafe(self._transcriber.engine.run_errand(request), self._loop).result()
+        self._wait_for(self._transcriber.engine.run_errand(request))
 
     def _generate_all(
         self,

@@ -21,7 +21,7 @@ def mock(monkeypatch):
 
     server = Mock()
     monkeypatch.setattr("stapes.cli.bench.asyncio", SimpleNamespace(run=run))
-    for module in ("client", "load", "serve"):
+    for module in ("client", "load", "realtime", "serve"):
         monkeypatch.setattr(f"stapes.bench.{module}.time", SimpleNamespace(perf_counter=now, monotonic=now))
     with server.listener:
         yield server

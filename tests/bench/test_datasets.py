@@ -41,6 +41,12 @@ def test_a_hub_data_set(tmp_path, streaming):
             texts(**hub | wrong)
 
 
+def test_two_local_copies_with_one_name_are_told_apart(tmp_path):
+    for count in (1, 2):
+        copy = save_hub_copy(tmp_path / str(count) / "set", CLIPS[:count])
+        assert len(texts(path=str(copy), subset="clean", split="test", streaming=False, count=0)) == count
+
+
 def test_a_folder_with_references_beside_its_recordings(tmp_path):
     (tmp_path / "in").mkdir()
     for name in ("a.wav", "in/b.WAV"):

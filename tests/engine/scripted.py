@@ -55,8 +55,8 @@ class ScriptedModel:
                 )
                 self.pool |= {to: self.pool[origin] for origin, to in zip(sources, targets, strict=True)}
             for lane, tokens in enumerate(sequence.lanes):
-                slots = slots_of(sequence.lane_pages(lane), work.start, work.stop)
-                self.pool |= zip(slots, tokens[work.start : work.stop], strict=True)
+                slots = slots_of(sequence.lane_pages(lane), work.start, work.stop + len(work.draft))
+                self.pool |= zip(slots, [*tokens[work.start : work.stop], *work.draft], strict=True)
         outcomes = []
         for work in step:
             sequence = work.sequence
@@ -65,6 +65,8 @@ class ScriptedModel:
             )
             lanes = range(len(sequence.lanes) * work.needs_token)
             outcomes.append(Outcome([self.offer(self._read(sequence, lane, work.stop)) for lane in lanes]))
+            drafted = range(work.stop + 1, work.stop + 1 + len(work.draft))
+            outcomes[-1].after_draft = [self.offer(self._read(sequence, 0, stop)) for stop in drafted]
         return outcomes
 
     def offer(self, tokens):

@@ -21,7 +21,9 @@ def sequence(prompt=None, request=None, **sampling):
 
 
 def tokens(*sequences, logits=LOGITS):
-    return [token for [(token, _)] in sample(logits.repeat(len(sequences), 1), [(s, 0) for s in sequences])]
+    return [
+        token for [(token, _)] in sample(logits.repeat(len(sequences), 1), [(s, s.tokens) for s in sequences])
+    ]
 
 
 def test_each_row_follows_its_own_request():
@@ -74,14 +76,15 @@ def test_the_repetition_penalty_is_transformers_and_skips_positions_without_ids(
     logits, history = torch.tensor([[2.0, -1.0, 1.7, 0.5]]), (0, 1, 1)
     wanted = RepetitionPenaltyLogitsProcessor(1.3)(torch.tensor([history]), logits.clone()).log_softmax(1)[0]
     penalised = sequence([Embeddings(bytes(128), 16)], {"forced": history}, repetition_penalty=1.3)
-    assert sample(logits, [(penalised, 0)]) == [[(2, pytest.approx(float(wanted[2])))]]
+    assert sample(logits, [(penalised, penalised.tokens)]) == [[(2, pytest.approx(float(wanted[2])))]]
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_non_finite_logits_give_nan_for_their_row_alone(temperature):
     logits = LOGITS.repeat(3, 1)
     logits[0, 2], logits[2, 2] = torch.nan, torch.inf
-    results = sample(logits, [(sequence(temperature=temperature, top_p=0.9, top_k=3), 0) for _ in range(3)])
+    drawing = sequence(temperature=temperature, top_p=0.9, top_k=3)
+    results = sample(logits, [(drawing, drawing.tokens)] * 3)
     assert [math.isnan(logprob) for [(_, logprob)] in results] == [True, False, True]
 
 

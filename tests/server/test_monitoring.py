@@ -90,6 +90,7 @@ def test_the_profilers_routes(server):
     assert start().status_code == 409
     assert post(server).json()["text"] == DOOR.text
     [trace] = server.traces.glob("part_*.gz")
+    assert not [event for event in events_of(trace) if "RecordFunctionFast" in event.get("name", "")]
     assert sum(event.get("name") == "engine step" for event in events_of(trace)) == 2
     assert start().status_code == server.http.post("/stop_profile").status_code == 200
 

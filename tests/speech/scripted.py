@@ -81,7 +81,7 @@ class ScriptedEngine:
         self._script, self._recording, self._prompts, self._no_speech = script, recording, prompts, no_speech
         self._language_logprob = language_logprob
         self._token_of = {prompts.token_bytes(token)[0]: token for token in range(256)}
-        self.heard, self.open = [], 0
+        self.heard, self.open, self.timed = [], 0, True
 
     def _listen(self, request):
         timeline = np.round((request.prompt[0].samples.astype(np.float64) - 0.25) * 2**25).astype(int)
@@ -112,6 +112,11 @@ class ScriptedEngine:
                 choice_logprobs=[self._language_logprob] * len(choices),
                 watched=self._no_speech,
             )
+            if len(tokens) <= len(request.forced):  # A model can always stop.
+                tokens, times = (
+                    [*request.forced, tokens[-1]],
+                    times + times[-1:] * (len(request.forced) + 1 - len(tokens)),
+                )
             taken = sum(len(part.ids) for part in request.prompt if isinstance(part, Tokens))
             most = min(request.max_tokens, self.info.max_model_len - taken)
             for count in range(len(request.forced) + 1, len(tokens) + 1):
@@ -126,7 +131,7 @@ class ScriptedEngine:
                     [tokens[count - 1]],
                     [logprob],
                     finish=finish,
-                    times=times[: count + 1] if finish else [],
+                    times=times[: count + 1] if finish and self.timed else [],
                 )
                 if finish:
                     return

@@ -38,7 +38,7 @@ def write_samples(
     """
     written = kept = 0
     for (rate, channels, _), run in groupby(chunks, lambda c: (c.rate, len(c.samples), c.samples.dtype)):
-        _check_format(rate, channels)
+        check_format(rate, channels)
         kept = kept or (channels if separate else 1)
         if separate and channels > kept:
             message = f"the audio goes from {kept} to {channels} channels, so they cannot be kept separate"
@@ -55,7 +55,15 @@ def write_samples(
     return kept
 
 
-def _check_format(rate: int, channels: int) -> None:
+def mono_blocks(chunks: Iterable[Chunk]) -> Iterator[Samples]:
+    """The same conversion for a live stream, in which no chunk may wait for the next."""
+    for (rate, channels), run in groupby(chunks, lambda chunk: (chunk.rate, len(chunk.samples))):
+        check_format(rate, channels)
+        blocks = (to_float(chunk.samples) for chunk in run)
+        yield from (block[0] for block in _resample(_mix(blocks, channels), rate))
+
+
+def check_format(rate: int, channels: int) -> None:
     if not MIN_RATE <= rate <= MAX_RATE:
         message = f"the sample rate must be from {MIN_RATE} to {MAX_RATE} Hz, not {rate}"
         raise InvalidRequestError(message, param="file")

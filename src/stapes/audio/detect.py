@@ -12,7 +12,7 @@ from stapes.audio.silero import CONTEXT_SAMPLES, load_silero
 _BLOCK_FRAMES = 512
 # The detector misses quiet speech, so each frame is brought to a usual level, going by the peak within
 # two seconds of it. Three steps of 16-bit audio is the quietest peak that is raised in full.
-_LEVEL_FRAMES = 62
+LEVEL_FRAMES = 62
 _QUIETEST_PEAK, _USUAL_PEAKS = 1e-4, (0.25, 1.0)
 
 
@@ -24,14 +24,18 @@ def detect_speech(store: Samples | IO[bytes], channels: int = 1) -> NDArray[np.u
     states = [silero.new_state() for _ in range(channels)]
     for first in range(0, speech.shape[1], _BLOCK_FRAMES):
         last = min(first + _BLOCK_FRAMES, speech.shape[1])
-        start = (first - _LEVEL_FRAMES) * FRAME_SAMPLES - CONTEXT_SAMPLES
-        stop = (last + _LEVEL_FRAMES) * FRAME_SAMPLES
+        start = (first - LEVEL_FRAMES) * FRAME_SAMPLES - CONTEXT_SAMPLES
+        stop = (last + LEVEL_FRAMES) * FRAME_SAMPLES
         block = read_samples(store, max(start, 0) * channels, min(stop, length) * channels)
         for channel, state in enumerate(states):
             samples = np.pad(block[channel::channels], (max(-start, 0), max(stop - length, 0)))
             frames = sliding_window_view(samples, CONTEXT_SAMPLES + FRAME_SAMPLES)[::FRAME_SAMPLES]
-            peaks = sliding_window_view(np.abs(frames).max(1), 2 * _LEVEL_FRAMES + 1).max(1)
-            peaks = np.maximum(peaks, _QUIETEST_PEAK)
-            levelled = frames[_LEVEL_FRAMES:-_LEVEL_FRAMES] * (peaks.clip(*_USUAL_PEAKS) / peaks)[:, None]
-            speech[channel, first:last] = (silero(levelled, state) * 255).round()
+            peaks = sliding_window_view(np.abs(frames).max(1), 2 * LEVEL_FRAMES + 1).max(1)
+            speech[channel, first:last] = speech_at_level(frames[LEVEL_FRAMES:-LEVEL_FRAMES], peaks, state)
     return speech
+
+
+def speech_at_level(frames: Samples, peaks: Samples, state: Samples) -> Samples:
+    """In 255ths. `peaks` are those of the audio around each frame."""
+    peaks = np.maximum(peaks, _QUIETEST_PEAK)
+    return (load_silero()(frames * (peaks.clip(*_USUAL_PEAKS) / peaks)[:, None], state) * 255).round()

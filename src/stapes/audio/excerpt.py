@@ -13,7 +13,7 @@ Span = tuple[int, int]
 # `Excerpt.speech` has a value for this many samples.
 STEP_SAMPLES = SAMPLE_RATE // 100
 # Speech that has begun goes on until its probability falls below this share of the threshold.
-_RELEASE = 0.5
+RELEASE = 0.5
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Excerpt:
         """The channel without its long pauses. It is empty if nobody speaks."""
         speech, end = recording.speech[channel], recording.num_samples
         padding, silence = (ms * SAMPLE_RATE // 1000 for ms in (keep.padding_ms, keep.silence_ms))
-        changes = np.diff(speech >= 255 * keep.threshold * _RELEASE, prepend=False, append=False)
+        changes = np.diff(speech >= 255 * keep.threshold * RELEASE, prepend=False, append=False)
         spans: list[Span] = []
         for first, last in np.flatnonzero(changes).reshape(-1, 2).tolist():
             if speech[first:last].max() < 255 * keep.threshold:

@@ -18,7 +18,7 @@ from stapes.errors import InvalidRequestError
 
 # Playlists and reference movies name other files and addresses. With no protocol allowed, FFmpeg can open
 # none of them, whatever the format.
-_CONTAINER_OPTIONS = {"protocol_whitelist": "none"}
+CONTAINER_OPTIONS = {"protocol_whitelist": "none"}
 _PLAYLIST_STARTS = (b"#EXTM3U", b"ffconcat", b"[playlist]")
 _TAG_STARTS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 _SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
@@ -66,7 +66,7 @@ def _open(content: Content) -> InputContainer:
     if content.read_at(0, 16).startswith(_PLAYLIST_STARTS):
         raise InvalidRequestError("the file is a playlist; send the audio itself", param="file")
     try:
-        return av.open(content, "r", container_options=_CONTAINER_OPTIONS, metadata_errors="replace")
+        return av.open(content, "r", container_options=CONTAINER_OPTIONS, metadata_errors="replace")
     except av.FFmpegError as error:
         message = "the file cannot be decoded: it is not in a known audio or video format, or it is damaged"
         raise InvalidRequestError(message, param="file") from error
@@ -156,7 +156,7 @@ class _Reader:
             if packet is None or not bytes(packet).startswith(_TAG_STARTS):
                 self._timeline.note_damage()
             return []
-        chunks = [_to_chunk(frame) for frame in frames if frame.samples and frame.sample_rate]
+        chunks = [to_chunk(frame) for frame in frames if frame.samples and frame.sample_rate]
         if self._codec_name.startswith("pcm_"):
             return chunks  # Wild values here are what the file holds, and are refused later.
         if packet is not None and chunks and self._hides_damage(packet, chunks[0].rate):
@@ -184,7 +184,7 @@ class _Reader:
                 yield Chunk(silence[:, start : start + BLOCK_SAMPLES], like.rate)
 
 
-def _to_chunk(frame: av.AudioFrame) -> Chunk:
+def to_chunk(frame: av.AudioFrame) -> Chunk:
     dtype = _SAMPLE_TYPES[frame.format.name.removesuffix("p")]
     planes = cast(list[bytes], frame.planes)
     if frame.format.is_planar:

@@ -11,7 +11,11 @@ import aiohttp
 
 from stapes.bench.clips import Sample
 
-BACKENDS = {"openai-audio": "/v1/audio/transcriptions", "openai-chat": "/v1/chat/completions"}
+BACKENDS = {
+    "openai-audio": "/v1/audio/transcriptions",
+    "openai-chat": "/v1/chat/completions",
+    "openai-realtime": "/v1/realtime",
+}
 _INSTRUCTION = "Transcribe the audio."
 
 
@@ -48,6 +52,9 @@ class Outcome:
     input_tokens: int | None = None  # as the server counted them
     output_tokens: int | None = None
     error: str = ""
+    # Of a live session: from each word's end to its delta, and from the audio's end to the final text.
+    word_delays: list[float] = field(default_factory=list)
+    final_delay: float | None = None
 
     @property
     def ttft(self) -> float:
@@ -58,46 +65,27 @@ class Outcome:
         return self.events[-1] if self.events else 0.0
 
 
-async def send(http: aiohttp.ClientSession, target: Target, sample: Sample, request_id: str) -> Outcome:
-    body = _form(target, sample) if target.backend == "openai-audio" else _conversation(target, sample)
-    outcome = Outcome(sample, time.perf_counter())
-    try:
-        async with http.post(
-            target.base_url + target.endpoint,
-            data=body,
-            headers={"x-request-id": request_id},
-            allow_redirects=False,
-        ) as reply:
-            if reply.status != 200:
-                raise _FailedError(f"HTTP {reply.status} {(await reply.text(errors='replace'))[:300]}")
-            if reply.content_type == "text/event-stream":
-                await _read_stream(reply, outcome)
-            else:
-                _read_whole(await reply.text(), reply.content_type, outcome)
-    except _FailedError as error:
-        outcome.error = str(error)
-    except (aiohttp.ClientError, OSError) as error:
-        outcome.error = f"{type(error).__name__}: {error}"
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        outcome.error = f"the reply is not in OpenAI's form: {error!r}"
-    if outcome.error:
-        outcome.text, outcome.events = "", []
-    return outcome
+async def post(http: aiohttp.ClientSession, target: Target, outcome: Outcome, request_id: str) -> None:
+    body = (_form if target.backend == "openai-audio" else _conversation)(target, outcome.sample)
+    url, outcome.start = target.base_url + target.endpoint, time.perf_counter()
+    async with http.post(
+        url, data=body, headers={"x-request-id": request_id}, allow_redirects=False
+    ) as reply:
+        if reply.status != 200:
+            raise FailedError(f"HTTP {reply.status} {(await reply.text(errors='replace'))[:300]}")
+        if reply.content_type == "text/event-stream":
+            await _read_stream(reply, outcome)
+        else:
+            _read_whole(await reply.text(), reply.content_type, outcome)
 
 
-class _FailedError(Exception):
+class FailedError(Exception):
     pass
 
 
 def _form(target: Target, sample: Sample) -> aiohttp.FormData:
-    clip = sample.clip
     streaming = ["stream", "stream_include_usage", "stream_continuous_usage_stats"] * target.stream
-    fields = {
-        "language": None if clip.language == "auto" else clip.language,
-        "prompt": clip.prompt or None,
-        **dict.fromkeys(streaming, True),
-        **target.fields,
-    }
+    fields = sample.clip.fields | dict.fromkeys(streaming, True) | target.fields
     form = aiohttp.FormData(quote_fields=False)
     form.add_field("file", sample.data, filename=sample.name.encode("ascii", "replace").decode())
     for name, given in fields.items():
@@ -140,7 +128,7 @@ async def _read_stream(reply: aiohttp.ClientResponse, outcome: Outcome) -> None:
             outcome.events.append(now)
             outcome.text += choices[0]["delta"].get("content") or ""
             if choices[0].get("finish_reason") in ("error", "abort"):
-                raise _FailedError(f"the stream ended with finish_reason {choices[0]['finish_reason']}")
+                raise FailedError(f"the stream ended with finish_reason {choices[0]['finish_reason']}")
         elif frame.get("type") == "transcript.text.delta":
             outcome.events.append(now)
             outcome.text += frame["delta"]
@@ -148,7 +136,7 @@ async def _read_stream(reply: aiohttp.ClientResponse, outcome: Outcome) -> None:
             ended, outcome.text = True, outcome.text or frame["text"]
             outcome.events = outcome.events or [now]
     if not (ended and outcome.events):
-        raise _FailedError("the stream had no text frame" if ended else "the stream broke off before its end")
+        raise FailedError("the stream had no text frame" if ended else "the stream broke off before its end")
 
 
 async def _data_fields(reply: aiohttp.ClientResponse) -> AsyncIterator[str]:
@@ -166,7 +154,7 @@ async def _data_fields(reply: aiohttp.ClientResponse) -> AsyncIterator[str]:
 def _without_error(frame: dict[str, Any], outcome: Outcome) -> dict[str, Any]:
     """Notes its usage too."""
     if frame.get("error") or "error" in (frame.get("type"), frame.get("object")):
-        raise _FailedError(f"HTTP 200 with an error: {json.dumps(frame.get('error') or frame)[:300]}")
+        raise FailedError(f"HTTP 200 with an error: {json.dumps(frame.get('error') or frame)[:300]}")
     usage = frame.get("usage") or {}
     outcome.input_tokens = usage.get("prompt_tokens", usage.get("input_tokens", outcome.input_tokens))
     outcome.output_tokens = usage.get("completion_tokens", usage.get("output_tokens", outcome.output_tokens))

@@ -2,9 +2,9 @@
 
 import io
 import wave
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -26,6 +26,11 @@ class Clip:
     kind: str | None = None
     prompt: str = ""
     content: bytes | None = field(default=None, repr=False)  # if `audio` is only its name
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """What a request says of it."""
+        return {"language": None if self.language == "auto" else self.language, "prompt": self.prompt or None}
 
     def read(self) -> bytes:
         try:
@@ -65,6 +70,13 @@ class Sample:
                 writer.close()
         name, data = ("audio.wav", converted.getvalue()) if as_wav else (clip.audio.name, original)
         return cls(clip, name, data, seconds, tuple(warnings))
+
+    def opening(self, seconds: float) -> Self:
+        """Of one that is WAV."""
+        with wave.open(io.BytesIO(self.data)) as whole, wave.open(file := io.BytesIO(), "wb") as part:
+            part.setparams(whole.getparams())
+            part.writeframes(whole.readframes(round(seconds * whole.getframerate())))
+        return replace(self, data=file.getvalue(), seconds=min(seconds, self.seconds))
 
 
 def _checked_writer(

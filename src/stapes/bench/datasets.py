@@ -1,5 +1,6 @@
 """Choosing the samples of a run from a hub data set, a manifest or a folder."""
 
+import hashlib
 import logging
 import math
 import os
@@ -106,7 +107,11 @@ def _hub_clips(chosen: Selection) -> Iterator[Clip]:
         raise missing_extra("--dataset-name hf", "bench") from None
     try:
         rows = datasets.load_dataset(
-            chosen.path, name=chosen.subset, split=chosen.split or "train", streaming=chosen.streaming
+            chosen.path,
+            name=chosen.subset,
+            split=chosen.split or "train",
+            streaming=chosen.streaming,
+            cache_dir=_cache_for(Path(chosen.path), Path(datasets.config.HF_DATASETS_CACHE)),
         )
         if chosen.shuffle:  # By the library, so that a seed picks the same rows as in vLLM.
             rows = rows.shuffle(seed=chosen.seed)
@@ -116,6 +121,18 @@ def _hub_clips(chosen: Selection) -> Iterator[Clip]:
         yield from map(_hub_clip, rows.cast_column("audio", datasets.Audio(decode=False)))
     except Exception as error:  # The library raises many kinds.
         raise StapesError(f"the data set {chosen.path} cannot be loaded: {error}") from None
+
+
+def _cache_for(local_copy: Path, usual: Path) -> str | None:
+    """The library knows a local copy by its name alone, and would give another's rows, or old ones."""
+    if not local_copy.is_dir():
+        return None
+    files = sorted(
+        (str(p), p.stat().st_size, p.stat().st_mtime_ns)
+        for p in local_copy.resolve().rglob("*")
+        if p.is_file()
+    )
+    return str(usual / f"stapes-{hashlib.sha256(ascii(files).encode()).hexdigest()[:16]}")
 
 
 def _hub_clip(row: dict[str, Any]) -> Clip:

@@ -21,6 +21,8 @@ TIMES = {
     "e2el": ("E2EL", "End-to-end Latency"),
     "client_queue_time": ("Client Queue Time", "Client-side Queueing"),
     "e2el_including_client_queue": ("E2EL incl. Client Queue", "Queue-inclusive End-to-end Latency"),
+    "word_delay": ("Word Delay", "From a Word's End to Its Commit"),
+    "final_delay": ("Final Delay", "From the Last Audio to the Final Text"),
 }
 GOODPUT_TIMES = ("ttft", "tpot", "e2el")
 DETAILS = (
@@ -121,6 +123,8 @@ def _times(outcome: Outcome, tokens: int) -> dict[str, list[float]]:
         "e2el": [outcome.latency],
         "client_queue_time": [outcome.queued],
         "e2el_including_client_queue": [outcome.queued + outcome.latency],
+        "word_delay": outcome.word_delays,
+        "final_delay": [] if outcome.final_delay is None else [outcome.final_delay],
     }
 
 

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import aiohttp
 import numpy as np
 
-from stapes.bench.client import Outcome, Target, send
+from stapes.bench.client import FailedError, Outcome, Target, post
 from stapes.bench.clips import Sample
+from stapes.bench.realtime import converse
 
 
 class Ramp(NamedTuple):
@@ -65,6 +66,23 @@ class Run:
     @property
     def median_latency(self) -> float | None:
         return statistics.median(outcome.latency for outcome in self.answered) if self.answered else None
+
+
+async def send(http: aiohttp.ClientSession, target: Target, sample: Sample, request_id: str) -> Outcome:
+    outcome = Outcome(sample, time.perf_counter())
+    try:
+        await (converse if target.backend == "openai-realtime" else post)(http, target, outcome, request_id)
+    except FailedError as error:
+        outcome.error = str(error)
+    except aiohttp.WSServerHandshakeError as error:
+        outcome.error = f"HTTP {error.status} in place of a WebSocket"
+    except (aiohttp.ClientError, OSError) as error:
+        outcome.error = f"{type(error).__name__}: {error}"
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        outcome.error = f"the reply is not in OpenAI's form: {error!r}"
+    if outcome.error:
+        outcome.text, outcome.events = "", []
+    return outcome
 
 
 async def send_all(

@@ -12,18 +12,18 @@ import aiohttp
 from rich.console import Console
 from rich.progress import Progress
 
-from stapes.bench.client import Target, send
+from stapes.bench.client import Target
 from stapes.bench.clips import Sample
 from stapes.bench.counting import TokenCounter
 from stapes.bench.datasets import Selection, select_samples
 from stapes.bench.figures import Wanted, figures_of, format_table
-from stapes.bench.load import Pace, Run, send_all
+from stapes.bench.load import Pace, Run, send, send_all
 from stapes.bench.results import Saving
 from stapes.errors import StapesError
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 1
+_RETRY_SECONDS, _TRIAL_SECONDS = 1, 3
 # Writing a trace can take minutes.
 _PROFILER_SECONDS = {"start": 120, "stop": 3600}
 _LISTED_ERRORS = 5
@@ -56,14 +56,14 @@ async def run_benchmark(plan: Plan) -> Run:
     seconds = sum(sample.seconds for sample in samples)
     log.info("%d requests with %.1f s of audio; %d have a reference text", len(samples), seconds, scored)
 
+    # A live session lasts as long as its audio.
+    trial = samples[0].opening(_TRIAL_SECONDS) if plan.target.backend == "openai-realtime" else samples[0]
     async with plan.target.session() as http:
-        model, target = await _when_ready(http, plan, samples[0])
+        model, target = await _when_ready(http, plan, trial)
         tokenizer = (plan.tokenizer or model) if plan.counts_tokens else None
         counter = TokenCounter(tokenizer, from_hub=plan.selection.source == "hf")
         warm_up = Pace(concurrency=plan.pace.concurrency)
-        for error in (await send_all(http, target, samples[:1] * plan.warm_ups, warm_up, "warm-up-")).errors[
-            :1
-        ]:
+        for error in (await send_all(http, target, [trial] * plan.warm_ups, warm_up, "warm-up-")).errors[:1]:
             log.warning("A warm-up request failed: %s", error)
 
         profiling = plan.profile and await _tell_profiler(http, target, "start")

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_ENDINGS = {"openai-chat": "chat/completions", "openai-realtime": "realtime"}
+
 add_arguments = add_bench_flags
 
 
@@ -44,11 +46,14 @@ def run(arguments: argparse.Namespace) -> int:
         language=arguments.language,
         as_wav=arguments.audio_format == "wav",
     )
+    target = _target(arguments, 256 if selection.source == "custom_audio" else 1024)
     plan = Plan(
-        target=_target(arguments, 256 if selection.source == "custom_audio" else 1024),
+        target=target,
         selection=selection,
         pace=_pace(arguments),
-        wanted=_wanted(arguments),
+        wanted=_wanted(
+            arguments, "word_delay,final_delay" if target.backend == "openai-realtime" else "ttft,tpot,itl"
+        ),
         saving=_saving(arguments),
         model=arguments.model,
         served_name=arguments.served_model_name,
@@ -68,10 +73,14 @@ def run(arguments: argparse.Namespace) -> int:
 def _target(arguments: argparse.Namespace, usual_length: int) -> "Target":
     from stapes.bench.client import BACKENDS, Target
 
-    is_chat = (arguments.endpoint or "").rstrip("/").endswith("chat/completions")
-    backend = arguments.backend or ("openai-chat" if is_chat else "openai-audio")
-    if arguments.endpoint and is_chat != (backend == "openai-chat"):
+    path = (arguments.endpoint or "").rstrip("/")
+    implied = next((name for name, ending in _ENDINGS.items() if path.endswith(ending)), "openai-audio")
+    backend = arguments.backend or implied
+    if path and backend != implied:
         raise StapesError(f"{backend} needs an endpoint like {BACKENDS[backend]}, not {arguments.endpoint}")
+    is_live = backend == "openai-realtime"
+    if is_live and (arguments.whole_replies or arguments.audio_format != "wav"):
+        raise StapesError("openai-realtime takes neither --whole-replies nor --audio-format")
     if arguments.ignore_eos and backend != "openai-chat":
         raise StapesError("--ignore-eos needs --backend openai-chat")
     host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
@@ -80,7 +89,7 @@ def _target(arguments: argparse.Namespace, usual_length: int) -> "Target":
         raise StapesError(f"--base-url must begin with http:// or https://, not {base_url}")
     fields: dict[str, Any] = {name: getattr(arguments, name) for name in SAMPLING}
     fields |= {
-        "max_completion_tokens": arguments.output_len or usual_length,
+        "max_completion_tokens": arguments.output_len or (None if is_live else usual_length),
         "ignore_eos": arguments.ignore_eos or None,
     }
     key = os.environ.get("OPENAI_API_KEY")
@@ -114,10 +123,10 @@ def _pace(arguments: argparse.Namespace) -> "Pace":
     )
 
 
-def _wanted(arguments: argparse.Namespace) -> "Wanted":
+def _wanted(arguments: argparse.Namespace, usual: str) -> "Wanted":
     from stapes.bench.figures import GOODPUT_TIMES, TIMES, Wanted
 
-    times = [name.strip() for name in arguments.percentile_metrics.split(",")]
+    times = [name.strip() for name in (arguments.percentile_metrics or usual).split(",")]
     if set(times) - set(TIMES):
         raise StapesError(
             f"--percentile-metrics takes {', '.join(TIMES)}, not {arguments.percentile_metrics}"

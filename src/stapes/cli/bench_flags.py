@@ -59,7 +59,7 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     flag(
         "--backend",
         "--endpoint-type",
-        choices=("openai-audio", "openai-chat"),
+        choices=("openai-audio", "openai-chat", "openai-realtime"),
         help="default: by the endpoint",
     )
     flag("--host", default="127.0.0.1")
@@ -137,9 +137,8 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("results").add_argument
     flag(
         "--percentile-metrics",
-        default="ttft,tpot,itl",
         metavar="LIST",
-        help="also e2el and client_queue_time",
+        help="default: ttft,tpot,itl; when live, word_delay,final_delay",
     )
     flag("--metric-percentiles", type=numbers, default=(99,), metavar="LIST")
     flag("--goodput", type=_pair(":"), metavar="METRIC:MS", **pairs, help="limits on ttft, tpot and e2el")

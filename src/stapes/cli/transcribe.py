@@ -54,6 +54,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output-dir", type=Path, metavar="FOLDER", help="write a file per recording and format"
     )
+    live = parser.add_argument_group("live audio")
+    live.add_argument("--live", action="store_true", help="with -, give text while the audio is still coming")
+    live.add_argument(
+        "--rate", type=int, metavar="HZ", help="of 16-bit mono samples without a header (default: 16000)"
+    )
+    live.add_argument(
+        "--chunk-ms", type=int, metavar="N", help="the audio between two readings (default: 500)"
+    )
     decoding = parser.add_argument_group("decoding")
     decoding.add_argument("--speakers", dest="spk", action="store_true", default=None, help="say who speaks")
     for name, settings in _OPTIONS.items():
@@ -73,13 +81,22 @@ def _formats(text: str) -> list[str]:
 def run(arguments: argparse.Namespace) -> int:
     from stapes.cli.progress import Progress
     from stapes.llm import LLM
+    from stapes.speech.live.options import make_live_options
     from stapes.speech.options import make_options
 
     options = {name: getattr(arguments, name) for name in [*_OPTIONS, "spk"]}
     formats = arguments.format or ["text"]
     if "diarized_json" in formats and arguments.channels != "separate":
         options["spk"] = True
-    make_options(**options)  # A mistake should not have to wait for the model.
+    if arguments.live and arguments.files != [STANDARD_INPUT]:
+        raise StapesError("--live takes only -, for audio that is piped in")
+    if not arguments.live and (arguments.rate or arguments.chunk_ms):
+        raise StapesError("--rate and --chunk-ms need --live")
+    # A mistake should not have to wait for the model.
+    if arguments.live:
+        options["chunk_ms"] = make_live_options(chunk_ms=arguments.chunk_ms, **options).chunk_ms
+    else:
+        make_options(**options)
     if STANDARD_INPUT in arguments.files and (sys.stdin is None or sys.stdin.isatty()):
         raise StapesError("- stands for one recording piped to standard input")
     listing = list_sources(arguments.files)
@@ -87,6 +104,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not (sources := listing.sources):
         return 1
     output = _Output(listing, formats, arguments.output_dir)
+    if arguments.live:
+        return _run_live(arguments, options, formats, output)
 
     failed = bool(listing.complaints)
     inputs = [sys.stdin.buffer if source.path == STANDARD_INPUT else source.path for source in sources]
@@ -108,6 +127,29 @@ def run(arguments: argparse.Namespace) -> int:
                     _complain(str(error))
                     output.skip()
     return int(failed)
+
+
+def _run_live(
+    arguments: argparse.Namespace, options: dict[str, Any], formats: list[str], output: "_Output"
+) -> int:
+    """Only plain text can be shown as it comes. Other formats, and speakers, are written at the end."""
+    from stapes.audio.pcm import read_pipe
+    from stapes.cli.live import show_live, until_interrupted
+    from stapes.llm import LLM
+
+    is_plain = formats == ["text"] and not (options["spk"] or options["num_speakers"])
+    with LLM(**engine_choices(arguments)) as llm:
+        answers = llm.streaming_generate(
+            until_interrupted(read_pipe(sys.stdin.buffer, arguments.rate)), **options
+        )
+        transcript = show_live(answers, prints_text=is_plain or arguments.output_dir is not None)
+    if not transcript.duration:
+        raise StapesError("no audio came on standard input")
+    for warning in max((warnings_for(transcript, name) for name in formats), key=len):
+        _complain(f"warning: {warning}")
+    if arguments.output_dir or not is_plain:
+        output.write(0, transcript)
+    return 0
 
 
 class _Output:

@@ -16,7 +16,7 @@ from stapes.ops.pages import pages_for
 def admit(request: Request, spec: ModelSpec, max_length: int, pool_pages: int) -> Sequence:
     for part in request.prompt:
         _check_part(part, spec)
-    for name in ("stop_tokens", "suppressed", "suppressed_first", "allowed", "forced"):
+    for name in ("stop_tokens", "suppressed", "suppressed_first", "allowed", "forced", "draft"):
         _check_ids(getattr(request, name), spec, name)
     _check_ids((token for token, _ in request.logit_bias), spec, "logit_bias")
     _check_ids((token for phrase in request.banned_phrases for token in phrase), spec, "bad_words")
@@ -43,6 +43,10 @@ def admit(request: Request, spec: ModelSpec, max_length: int, pool_pages: int) -
             f"the cache has room for {room} beams, not {request.beams}; raise --kv-cache-memory-bytes",
             param="beam_size",
         )
+    if request.beams == 1:
+        sequence.draft = request.draft[
+            : min(request.max_tokens - len(request.forced), max_length - length) - 1
+        ]
     return sequence
 
 

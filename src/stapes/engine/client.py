@@ -39,7 +39,12 @@ class _Pending:
         if not isinstance(self.request, Request):
             return self.request
         forced = (*self.request.forced, *self.received)
-        return replace(self.request, forced=forced, apart=self.suspicion is not None)
+        return replace(
+            self.request,
+            forced=forced,
+            draft=self.request.draft[len(self.received) :],
+            apart=self.suspicion is not None,
+        )
 
 
 class EngineClient:
@@ -89,6 +94,11 @@ class EngineClient:
         self._stop(error or EngineError("the engine was shut down"))
         self._link.close()
 
+    def check_running(self) -> None:
+        """An engine that is being replaced counts, as requests can wait for it."""
+        if self._stopped:
+            raise copy(self._stopped)
+
     async def generate(self, request: Request) -> AsyncGenerator[Progress]:
         """Closing the generator early cancels the request."""
         async with aclosing(self._reports(replace(request, sent=time.monotonic()))) as reports:
@@ -102,8 +112,7 @@ class EngineClient:
         return report
 
     async def _reports(self, request: Request | Errand) -> AsyncGenerator[Progress | Rows]:
-        if self._stopped:
-            raise copy(self._stopped)
+        self.check_running()
         if (suspicion := self._blame.recall(request)) and suspicion.refused:
             raise InvalidRequestError("this request is refused, as it crashed the engine a short while ago")
         request_id = next(self._ids)

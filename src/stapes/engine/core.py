@@ -24,6 +24,7 @@ class Outcome:
 
     candidates: list[list[Candidate]] = field(default_factory=list)  # per lane, if it needs a token
     watched: float | None = None
+    after_draft: list[list[Candidate]] = field(default_factory=list)  # after each token of its draft
 
 
 class StepRunner(Protocol):
@@ -106,19 +107,27 @@ class Engine:
                 if outcome.watched is not None:
                     work.sequence.unreported.watched = outcome.watched
                 if outcome.candidates:
-                    self._deliver(work.sequence, outcome.candidates)
+                    self._deliver(work, outcome)
             return
         # Outside the handler, so that the traceback no longer holds the failed step's tensors.
         self._execute(step[: len(step) // 2])
         self._execute(step[len(step) // 2 :])
 
-    def _deliver(self, sequence: Sequence, candidates: list[list[Candidate]]) -> None:
-        if any(math.isnan(offered[0][1]) for offered in candidates):
+    def _deliver(self, work: Work, outcome: Outcome) -> None:
+        sequence = work.sequence
+        if any(math.isnan(offered[0][1]) for offered in (*outcome.candidates, *outcome.after_draft)):
             reason = "the model's output was not finite; try --dtype float32"
             self._fail(sequence, Failure(sequence.request.id, reason))
             return
         try:
-            sequence.accept(candidates, self._max_length)
+            if not sequence.open_choices:
+                sequence.draft = ()
+            sequence.accept(outcome.candidates, self._max_length)
+            for guess, offered in zip(work.draft, outcome.after_draft, strict=True):
+                if sequence.unreported.finish or sequence.tokens[-1] != guess:
+                    break
+                sequence.computed += 1
+                sequence.accept([offered], self._max_length)
             self._timings[sequence.request.id].has_stepped(time.monotonic())
             if sequence.unreported.finish and sequence.request.timed:
                 sequence.unreported.times = self._runner.times(sequence)

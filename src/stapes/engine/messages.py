@@ -27,6 +27,8 @@ class Request:
     alternatives: int = 0  # how many of the likeliest tokens to report at each position
     # Output that was already delivered. It counts as generated, and generation goes on after it.
     forced: tuple[int, ...] = ()
+    # A guess at what follows. It is checked in one pass, and the output is the same without it.
+    draft: tuple[int, ...] = ()
     beams: int = 1
     length_penalty: float = 1.0  # beams are ranked by their log probability over their length to this power
     # Generation ends once it has said one thing at least four times, over this many tokens.

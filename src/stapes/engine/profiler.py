@@ -7,8 +7,7 @@ import resource
 import shutil
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -17,6 +16,7 @@ from stapes.engine.journal import WRITING_PROFILE, Journal
 from stapes.engine.messages import Failure, ProfileRequest, Rows
 from stapes.engine.profile_summary import summarise
 from stapes.ops.memory import return_freed_memory
+from stapes.ops.traced import run_named
 from stapes.resources import memory_limit
 from stapes.settings.profiler import ProfilerSettings
 
@@ -49,13 +49,11 @@ class Profiler:
             return Failure(request.id, self._give_up(error))
         return Rows(request.id, b"", 0)
 
-    @contextmanager
-    def around_step(self) -> Iterator[None]:
+    def run(self, step: Callable[[], None]) -> None:
         if self._recording is None:
-            yield
+            step()
         else:
-            with torch.profiler.record_function("engine step"):
-                yield
+            run_named("engine step", step, [], {})
         if self._asked:
             try:
                 self._after_step(self._asked)

@@ -49,7 +49,7 @@ class Runner:
         outcomes = [Outcome() for _ in step]
         watching = [_watched_position(work) for work in step]
         scored = [
-            [*watched, *[work.stop - 1] * work.needs_token]
+            [*watched, *range(work.stop - 1, work.stop + len(work.draft) - (not work.needs_token))]
             for work, watched in zip(step, watching, strict=True)
         ]
         logits = self.logits(step, scored)
@@ -59,14 +59,15 @@ class Runner:
                 if watched and work.sequence.watch:
                     outcome.watched = float(logits[row].softmax(0)[work.sequence.watch[1]])
                     row += 1
-                if work.needs_token:
-                    lanes.append((work.sequence, lane))
+                for drafted in range(work.needs_token + len(work.draft)):
+                    lanes.append((work.sequence, _with(work.sequence.lanes[lane], work.draft[:drafted])))
                     rows.append(row)
                     row += 1
         offers = iter(sample(logits if len(rows) == len(logits) else logits[rows], lanes))
         for work, outcome in zip(step, outcomes, strict=True):
             if work.needs_token:
                 outcome.candidates = [next(offers) for _ in work.sequence.lanes]
+                outcome.after_draft = [next(offers) for _ in work.draft]
         return outcomes
 
     @torch.inference_mode()
@@ -94,11 +95,10 @@ class Runner:
         for work, wanted in zip(step, scored, strict=True):
             self._copy_lanes(work)
             for lane, tokens in enumerate(work.sequence.lanes):
-                runs.append(
-                    _Run(work.sequence, work.start, work.stop, tokens, work.sequence.lane_pages(lane))
-                )
+                stop, pages = work.stop + len(work.draft), work.sequence.lane_pages(lane)
+                runs.append(_Run(work.sequence, work.start, stop, _with(tokens, work.draft), pages))
                 scored_rows += [len(positions) + position - work.start for position in wanted]
-                positions += range(work.start, work.stop)
+                positions += range(work.start, stop)
         batch = Batch(
             inputs=self._inputs(runs),
             positions=_indices(positions),
@@ -168,6 +168,10 @@ class Runner:
                 else:
                     pieces.append(self._audio_rows[run.sequence][span][wanted])
         return pieces
+
+
+def _with(tokens: list[int | None], draft: tuple[int, ...]) -> list[int | None]:
+    return [*tokens, *draft] if draft else tokens
 
 
 def _watched_position(work: Work) -> list[int]:

@@ -12,8 +12,9 @@ from stapes.engine.sampling import Sampling
 from stapes.engine.sequence import Candidate, Sequence
 
 
-def sample(logits: Tensor, lanes: list[tuple[Sequence, int]]) -> list[list[Candidate]]:
-    """For each row, the token chosen and then the likeliest few, if any are wanted.
+def sample(logits: Tensor, lanes: list[tuple[Sequence, list[int | None]]]) -> list[list[Candidate]]:
+    """For each row, the token chosen and then the likeliest few, if any are wanted. A lane is a sequence
+    and the tokens that its row follows.
 
     Log probabilities are at temperature 1, and NaN for non-finite logits. `logits` is overwritten. No
     row's result depends on another row.
@@ -21,14 +22,18 @@ def sample(logits: Tensor, lanes: list[tuple[Sequence, int]]) -> list[list[Candi
     if not lanes:
         return []
     sequences = [sequence for sequence, _ in lanes]
-    for row, (sequence, lane) in enumerate(lanes):
+    for row, (sequence, before) in enumerate(lanes):
         request = sequence.request
         if (
             request.sampling.penalises or request.logit_bias or request.banned_phrases
         ) and not sequence.open_choices:
-            _adjust(logits[row], sequence, sequence.lanes[lane])
+            _adjust(logits[row], sequence, before)
     vocabulary = logits.shape[1]
-    banned = [_banned(sequence, vocabulary) + row * vocabulary for row, sequence in enumerate(sequences)]
+    generated = [len(before) - sequence.prompt_length for sequence, before in lanes]
+    banned = [
+        _banned(sequence, generated[row], vocabulary) + row * vocabulary
+        for row, sequence in enumerate(sequences)
+    ]
     logits.view(-1).index_fill_(0, torch.from_numpy(np.concatenate(banned)), -torch.inf)
 
     tokens = logits.numpy().argmax(1)  # Ten times faster than PyTorch's on a CPU.
@@ -36,7 +41,8 @@ def sample(logits: Tensor, lanes: list[tuple[Sequence, int]]) -> list[list[Candi
     drawn = [i for i, s in enumerate(sequences) if s.request.sampling.temperature > 0 and not s.open_choices]
     if drawn:
         settings = [sequences[row].request.sampling for row in drawn]
-        tokens[drawn] = _draw(logits[drawn], settings, [_uniform(sequences[row]) for row in drawn]).numpy()
+        uniforms = [_uniform(sequences[row], generated[row]) for row in drawn]
+        tokens[drawn] = _draw(logits[drawn], settings, uniforms).numpy()
     offers = [[token] for token in tokens.tolist()]
     for row, sequence in enumerate(sequences):
         if wanted := sequence.candidates_wanted:
@@ -64,12 +70,12 @@ def _adjust(logits: Tensor, sequence: Sequence, tokens: list[int | None]) -> Non
             logits[last] = -torch.inf
 
 
-def _banned(sequence: Sequence, vocabulary: int) -> NDArray[np.int64]:
+def _banned(sequence: Sequence, generated: int, vocabulary: int) -> NDArray[np.int64]:
     if sequence.open_choices:
         return _all_but(sequence.open_choices[sequence.known].candidates, vocabulary)
     request = sequence.request
-    banned = request.suppressed + request.suppressed_first * (sequence.generated == 0)
-    banned += request.stop_tokens * (sequence.generated < request.min_tokens)
+    banned = request.suppressed + request.suppressed_first * (generated == 0)
+    banned += request.stop_tokens * (generated < request.min_tokens)
     if request.allowed:
         return np.concatenate([_as_array(banned), _all_but(request.allowed, vocabulary)])
     return _as_array(banned)
@@ -85,9 +91,9 @@ def _all_but(tokens: tuple[int, ...], vocabulary: int) -> NDArray[np.int64]:
     return np.delete(np.arange(vocabulary, dtype=np.int64), tokens)
 
 
-def _uniform(sequence: Sequence) -> float:
+def _uniform(sequence: Sequence, generated: int) -> float:
     """A number in [0, 1) that stays the same in any batch and after any recomputation."""
-    key = (sequence.request.sampling.seed, *sequence.request.draw_key, sequence.generated)
+    key = (sequence.request.sampling.seed, *sequence.request.draw_key, generated)
     return (int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 11) / 2**53
 
 

@@ -26,6 +26,7 @@ class Work:
     sequence: Sequence
     start: int
     stop: int
+    draft: tuple[int, ...] = ()  # computed as well, at the positions from `stop` on
 
     @property
     def needs_token(self) -> bool:
@@ -33,7 +34,7 @@ class Work:
 
     @property
     def rows(self) -> int:
-        return (self.stop - self.start) * len(self.sequence.lanes)
+        return (self.stop - self.start) * len(self.sequence.lanes) + len(self.draft)
 
 
 class Scheduler:
@@ -141,9 +142,11 @@ class Scheduler:
 
 
 def _own_pages(sequence: Sequence) -> int:
-    return sequence.width * pages_for(len(sequence.tokens))
+    return sequence.width * pages_for(len(sequence.tokens) + len(sequence.draft))
 
 
 def _next_work(sequence: Sequence, budget: int) -> Work:
     positions = max(budget // len(sequence.lanes), 1)
-    return Work(sequence, sequence.computed, min(sequence.known, sequence.computed + positions))
+    stop = min(sequence.known, sequence.computed + positions)
+    spare = 0 if sequence.open_choices else sequence.computed + positions - stop
+    return Work(sequence, sequence.computed, stop, sequence.draft[:spare])

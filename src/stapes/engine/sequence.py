@@ -60,6 +60,7 @@ class Sequence:
         self.prompt_length = len(self.tokens)
         self.tokens.extend(request.forced)
 
+        self.draft: tuple[int, ...] = ()  # until it has been checked
         self.computed = 0  # positions whose keys and values are in the pool
         self.published = 0  # pages that others may share
         self.pages: list[int] = []

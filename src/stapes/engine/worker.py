@@ -70,6 +70,11 @@ def _run(connection: socket.socket, journal: Journal, settings: EngineSettings, 
     engine.journal = journal
     profiler = Profiler(settings.profiler_config or ProfilerSettings(), journal)
     errands = Errands(ready.max_model_len * engine.spec.hidden_size)
+
+    def step() -> None:
+        if reports := [*engine.step(), *errands.step(journal)]:
+            connection.sendall(frame(reports))
+
     while True:
         while not (engine.busy or errands.busy) or not inbox.empty():
             if journal.ids:
@@ -86,9 +91,7 @@ def _run(connection: socket.socket, journal: Journal, settings: EngineSettings, 
                     engine.cancel(request_id)
                 case None:
                     return
-        with profiler.around_step():
-            if reports := [*engine.step(), *errands.step(journal)]:
-                connection.sendall(frame(reports))
+        profiler.run(step)
 
 
 def _receive(connection: socket.socket, inbox: Inbox, on_hang_up: Callable[[], None] | None) -> None:

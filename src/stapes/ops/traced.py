@@ -1,6 +1,8 @@
 """The native kernels, each shown in PyTorch's profiles by name, with its shapes and its operations."""
 
 from collections.abc import Callable
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -40,8 +42,17 @@ def _traced(name: str, kernel: Callable[..., None], count: Callable[..., float])
         if not torch.autograd.profiler._is_profiler_enabled:
             return kernel(*arguments)
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-        # The public `record_function` takes neither tensors nor named values.
-        with torch._C._profiler._RecordFunctionFast(name, tensors, {"flops": int(count(*arguments))}):
-            kernel(*arguments)
+        run_named(name, partial(kernel, *arguments), tensors, {"flops": int(count(*arguments))})
 
     return traced
+
+
+def run_named(name: str, work: Callable[[], None], tensors: list[Tensor], values: dict[str, int]) -> None:
+    # The public `record_function` takes neither tensors nor named values. A `with` would put its own exit
+    # among the traced Python calls, across the scope's end, which Perfetto reports as an error.
+    scope = torch._C._profiler._RecordFunctionFast(name, tensors, values)
+    methodcaller("__enter__")(scope)
+    try:
+        work()
+    finally:
+        methodcaller("__exit__", None, None, None)(scope)

@@ -2,12 +2,17 @@
 
 import hmac
 from collections.abc import Sequence
+from urllib.parse import unquote
 
 from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-_OPEN_PATHS = ("/health", "/version", "/metrics")
+from stapes.server.pages import PAGE_FILES
+
+_OPEN_PATHS = ("/health", "/version", "/metrics", *PAGE_FILES)
+# A browser cannot set a WebSocket's headers, so OpenAI has it offer the key as a subprotocol.
+_KEY_PROTOCOL = "openai-insecure-api-key."
 _POLICY_VIOLATION = 1008
 
 
@@ -33,6 +38,9 @@ class RequireKey:
 
     def _has_key(self, scope: Scope) -> bool:
         scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+        for offered in scope.get("subprotocols", ()):
+            if offered.startswith(_KEY_PROTOCOL):
+                scheme, token = "bearer", unquote(offered.removeprefix(_KEY_PROTOCOL), "latin-1")
         given = token.strip().encode("latin-1")
         # Against every key, in a time that tells nothing of them.
         return scheme.lower() == "bearer" and sum(hmac.compare_digest(given, key) for key in self._keys) > 0

@@ -13,8 +13,10 @@ from stapes.server.access import RequireKey
 from stapes.server.completions import completion_routes
 from stapes.server.errors import handle_errors
 from stapes.server.gate import Gate
+from stapes.server.live.routes import live_routes
 from stapes.server.metrics import metrics_route
 from stapes.server.options import ServerOptions
+from stapes.server.pages import page_routes
 from stapes.server.profiling import profiling_routes
 from stapes.server.request_ids import Identify
 from stapes.server.service import Service
@@ -40,6 +42,9 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
         )
     app.add_middleware(Identify, registry := CollectorRegistry(), options.logs_requests)
     app.include_router(metrics_route(service, registry))
+    service.lobby.report_to(registry)
+    app.include_router(live_routes(service))
+    app.include_router(page_routes())
     app.include_router(profiling_routes(service))
     app.include_router(transcription_routes(service))
     app.include_router(completion_routes(service))

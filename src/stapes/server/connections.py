@@ -51,10 +51,11 @@ def watched_protocol(stall_timeout: float, room: int) -> type[H11Protocol]:
             self._next_look = self.loop.call_later(stall_timeout / _LOOKS_PER_TIMEOUT, self._look)
 
         def _look(self) -> None:
-            if self not in self.connections:  # It has become a WebSocket.
-                return
             unsent = self.transport.get_write_buffer_size()
-            moved = unsent != self._unsent if unsent else self._is_busy or self.cycle is not self._last_cycle
+            if self.transport.is_closing() and not unsent:
+                return
+            is_busy = self._is_busy or self not in self.connections  # A WebSocket has its own idle limit.
+            moved = unsent != self._unsent if unsent else is_busy or self.cycle is not self._last_cycle
             self._unsent, self._last_cycle = unsent, self.cycle
             self._stalled_looks = 0 if moved else self._stalled_looks + 1
             if self._stalled_looks < _LOOKS_PER_TIMEOUT:

@@ -180,7 +180,7 @@ def _take_extras(fields: dict[str, Any], response_format: str, stream: bool) -> 
     extras: set[str] = set()
     holds_json = stream or response_format.endswith("json")
     for name, allowed, honoured in (
-        ("include", ("logprobs",), holds_json),
+        ("include", ("logprobs", "srt", "vtt"), holds_json),
         ("timestamp_granularities", ("word", "segment"), holds_json or response_format != "text"),
     ):
         for value in fields.pop(name, []):

@@ -20,6 +20,7 @@ _LENIENT_BYTES = 1 << 20
 _MEDIA_KEYS = ("data", "url", "audio_url", "audio_embeds")
 # Parsing and base64 take so much less time for a byte than tokenising does.
 _MEDIA_DISCOUNT = 64
+SMALL_FRAME = 1 << 16
 
 
 class JsonGauge:
@@ -46,6 +47,10 @@ class JsonGauge:
         if len(depths):
             self.deepest, self._depth = max(self.deepest, int(depths.max())), int(depths[-1])
 
+    def check(self, limits: RequestLimits) -> None:
+        limits.check("max_json_depth", self.deepest, "the body is nested deeper than the limit of {}")
+        limits.check("max_json_values", self.values, "the body has more than the limit of {} values")
+
 
 async def read_json(request: Request, limits: RequestLimits) -> tuple[Any, int]:
     """The value, and its size as `off_loop` takes it."""
@@ -56,13 +61,28 @@ async def read_json(request: Request, limits: RequestLimits) -> tuple[Any, int]:
         limits.check("max_json_bytes", len(body) + len(chunk), too_large)
         values = gauge.values
         gauge.feed(chunk)
-        limits.check("max_json_depth", gauge.deepest, "the body is nested deeper than the limit of {}")
-        limits.check("max_json_values", gauge.values, "the body has more than the limit of {} values")
+        gauge.check(limits)
         share.take(_COPIES * len(chunk) + _VALUE_BYTES * (gauge.values - values))
         body += chunk
     size = len(body) // _MEDIA_DISCOUNT + gauge.values
     value, text_length = await off_loop(size, partial(_parse, body, limits))
     return value, size + text_length
+
+
+async def parse_frame(text: str, limits: RequestLimits) -> Any:
+    """A WebSocket's message. Most are small, and come many times a second."""
+
+    def parse() -> Any:
+        data, gauge = text.encode(), JsonGauge()
+        for start in range(0, len(data), _LENIENT_BYTES):
+            gauge.feed(data[start : start + _LENIENT_BYTES])
+            gauge.check(limits)
+        try:
+            return msgspec.json.decode(data)
+        except ValueError:
+            raise InvalidRequestError("the frame is not valid JSON") from None
+
+    return parse() if len(text) < SMALL_FRAME else await off_loop(len(text), parse)
 
 
 def _parse(body: bytearray, limits: RequestLimits) -> tuple[Any, int]:

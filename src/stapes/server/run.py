@@ -64,6 +64,7 @@ async def _serve(
     # Imported here, while the engine's process is already loading.
     from stapes.audio.pool import DecoderPool
     from stapes.generation.generator import Generator
+    from stapes.server.live.lobby import Lobby
     from stapes.server.metrics import log_throughput
     from stapes.server.service import Service
     from stapes.server.web import WebServer, within_room
@@ -82,6 +83,7 @@ async def _serve(
             generator,
             decoders,
             Budget(limits),
+            Lobby(limits),
             settings.profiler_config is not None,
         )
         stack.push_async_callback(decoders.close)

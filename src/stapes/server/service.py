@@ -8,6 +8,7 @@ from stapes.checks import shown
 from stapes.generation.generator import Generator
 from stapes.limits import RequestLimits
 from stapes.server.errors import UnknownModelError
+from stapes.server.live.lobby import Lobby
 from stapes.speech.pipeline import Transcriber
 
 # Clients written for OpenAI and for FunASR send these whatever the server runs.
@@ -22,6 +23,7 @@ class Service:
     generator: Generator
     decoders: DecoderPool
     budget: Budget
+    lobby: Lobby
     can_profile: bool
 
     @property

@@ -9,7 +9,7 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 from starlette.datastructures import FormData
 
-from stapes.budget import Share
+from stapes.budget import TRANSCRIPT_BYTES_PER_SECOND, Share
 from stapes.offload import off_loop
 from stapes.server.exchange import Connection, Exchange
 from stapes.server.form import SpeechForm, read_form, read_funasr_form
@@ -17,9 +17,6 @@ from stapes.server.gate import share_of
 from stapes.server.replies import event_frames, whole_reply
 from stapes.server.service import Service
 from stapes.server.uploads import read_upload
-
-# Three words, each with its tokens and times, and the same again as a reply.
-_TRANSCRIPT_BYTES_PER_SECOND = 2048
 
 
 def transcription_routes(service: Service) -> APIRouter:
@@ -55,7 +52,7 @@ async def _answer(service: Service, form: SpeechForm, share: Share, connection: 
     start = time.monotonic()
     with await service.decoders.decode(form.file, separate=form.options.channels == "separate") as recording:
         form.file.close()  # It may be gigabytes, and its transcript hours away.
-        share.take(round(_TRANSCRIPT_BYTES_PER_SECOND * recording.duration * recording.channels))
+        share.take(round(TRANSCRIPT_BYTES_PER_SECOND * recording.duration * recording.channels))
         if form.stream:
             async with aclosing(service.transcriber.stream(recording, form.options)) as events:
                 await connection.stream(event_frames(events, form, service.names[0]))

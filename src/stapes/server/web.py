@@ -12,6 +12,7 @@ from stapes.errors import StartupError, UnavailableError
 from stapes.limits import RequestLimits
 from stapes.server.app import create_app
 from stapes.server.connections import connection_room, watched_protocol
+from stapes.server.live.call import MOST_FRAME_BYTES
 from stapes.server.options import ServerOptions
 from stapes.server.service import Service
 
@@ -48,7 +49,10 @@ class WebServer(uvicorn.Server):
             log_config=None,
             access_log=False,
             lifespan="off",
-            ws="none",
+            ws="websockets-sansio",
+            ws_max_size=MOST_FRAME_BYTES,
+            ws_per_message_deflate=False,
+            ws_ping_timeout=None,  # An answer may lie behind audio that waits its turn.
             **given,
         )
         try:
@@ -61,8 +65,11 @@ class WebServer(uvicorn.Server):
         super().__init__(config)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for listener in self.servers:
+            listener.close()
         deadline = asyncio.create_task(self._give_up_later())
         try:
+            await self._service.lobby.close()
             await super().shutdown(sockets)
         finally:
             deadline.cancel()

@@ -14,14 +14,13 @@ from stapes.speech.job import Job
 from stapes.speech.passage import Passage
 from stapes.speech.segments import make_segments, seconds
 from stapes.speech.text import TextJoiner
-from stapes.speech.transcript import Delta, Segment, Skipped, TokenLogprob, Transcript
+from stapes.speech.transcript import Delta, Segment, Skipped, TokenLogprob, Transcript, describe_skipped
 from stapes.speech.window import Window
 
 # The language is detected on this much of the first speech that the detector is sure of.
 _DETECTION_SAMPLES = 15 * SAMPLE_RATE
 _SURE_SPEECH = SpeechFilter(threshold=0.98, padding_ms=200, silence_ms=600)
 _SURE_LANGUAGE = 0.5
-_LISTED_SKIPS = 3
 
 
 class ChannelReader:
@@ -99,7 +98,7 @@ class ChannelReader:
             skipped=gaps,
             tokens=self._tokens,
             prompt_tokens=self._prompt_tokens,
-            warnings=_describe_skipped(gaps) + warnings,
+            warnings=describe_skipped(gaps) + warnings,
             finish_reason="length" if cut_off else "stop",
         )
 
@@ -156,14 +155,3 @@ def _merged(spans: list[Span]) -> list[Span]:
     for start, stop in sorted(span for span in spans if span[0] < span[1]):
         merged.append((merged.pop()[0] if merged and merged[-1][1] == start else start, stop))
     return merged
-
-
-def _describe_skipped(gaps: list[Skipped]) -> list[str]:
-    if not gaps:
-        return []
-    places = ", ".join(f"{gap.start:.1f} s to {gap.end:.1f} s" for gap in gaps[:_LISTED_SKIPS])
-    if len(gaps) > _LISTED_SKIPS:
-        places += (
-            f" and {len(gaps) - _LISTED_SKIPS} more ({sum(gap.end - gap.start for gap in gaps):.0f} s in all)"
-        )
-    return [f"{places}: skipped, as no speech was detected there"]

@@ -17,6 +17,7 @@ class Context:
         self._prompts = prompts
         self._room = min(max(max_length // 2 - 4, 0), _MOST_TOKENS)
         self.warnings: list[str] = []
+        self._conditions = options.condition_on_previous_text
         room = self._room * 2 // 3 if options.condition_on_previous_text else self._room
 
         text = options.prompt.strip()
@@ -30,7 +31,11 @@ class Context:
     def hints(self, earlier: list[int]) -> Hints:
         fixed = self._fixed
         room = self._room - len(fixed.term_tokens) - len(fixed.preceding)
-        return replace(fixed, preceding=fixed.preceding + self._last(earlier, room))
+        return replace(fixed, preceding=fixed.preceding + self._last(earlier, room * self._conditions))
+
+    def take_warnings(self) -> list[str]:
+        warnings, self.warnings = self.warnings, []
+        return warnings
 
     def _first_terms(self, terms: tuple[str, ...], room: int) -> tuple[tuple[str, ...], list[int]]:
         """As many as fit, and their tokens as a sentence. A first term that is too long is cut."""

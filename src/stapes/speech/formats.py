@@ -20,7 +20,7 @@ _SEGMENT_FIELDS = (
 
 
 def render(transcript: Transcript, name: str, extras: Collection[str] = ()) -> str:
-    """`extras` are what the JSON formats should also hold: any of `segment`, `word` and `logprobs`."""
+    """`extras` are what the JSON formats should also hold: `segment`, `word`, `logprobs`, `srt` or `vtt`."""
     match name:
         case "text":
             return _plain_text(transcript)
@@ -44,7 +44,7 @@ def warnings_for(transcript: Transcript, name: str, extras: Collection[str] = ()
     """Its warnings, and one about estimated times if this format would rest on them."""
     rests_on_times = (
         name not in ("json", "text")
-        or {"segment", "word"} & {*extras}
+        or {"segment", "word", "srt", "vtt"} & {*extras}
         or any(map(label, transcript.segments))
     )
     estimated = ["this model gives no times, so they are estimated from the length of the text"]
@@ -97,7 +97,7 @@ def summary(transcript: Transcript, extras: Collection[str]) -> dict[str, Any]:
         body["words"] = sorted((word for own in words for word in own), key=lambda word: word["start"])
     if "logprobs" in extras:
         body["logprobs"] = logprob_entries(token for segment in segments for token in segment.logprobs)
-    return body
+    return body | {name: render(transcript, name) for name in ("srt", "vtt") if name in extras}
 
 
 def logprob_entries(tokens: Iterable[TokenLogprob]) -> list[dict[str, Any]]:

@@ -18,6 +18,7 @@ _CONVINCING_LOGPROB = -0.5
 _LONG_REPEAT_TOKENS = 32
 _FASTEST_TOKENS_PER_SECOND = 8
 _FASTEST_WORDS_PER_SECOND = 12
+_DENSEST_TOKENS_PER_SECOND = 40
 _RUSHED_WORDS = 8
 
 # Music and noise pass the detector's threshold at times, but seldom get this high, or nearly so for long.
@@ -32,6 +33,11 @@ _RECENT_TOKENS = 6
 def longest_repeat(excerpt: Excerpt) -> int:
     """More tokens of one thing than the excerpt has time for."""
     return max(_LONG_REPEAT_TOKENS, round(excerpt.seconds * _FASTEST_TOKENS_PER_SECOND))
+
+
+def most_tokens(samples: int) -> int:
+    """More than so much audio can hold, even in a script that takes three tokens to a letter."""
+    return _LONG_REPEAT_TOKENS + samples * _DENSEST_TOKENS_PER_SECOND // SAMPLE_RATE
 
 
 def repeats(passage: Passage) -> bool:

@@ -30,6 +30,8 @@ class Attempt:
     temperature: float
     hints: Hints
     draw_key: tuple[int, ...]
+    draft: tuple[int, ...] = ()
+    token_limit: int | None = None
 
 
 @dataclass
@@ -108,7 +110,9 @@ class Job:
         if delivered:
             passage.language_probability = delivered.language_probability
             self._extend(passage, delivered.tokens, delivered.logprobs)
-        most = min(options.max_completion_tokens or prompts.most_tokens, prompts.most_tokens)
+        most = min(
+            attempt.token_limit or options.max_completion_tokens or prompts.most_tokens, prompts.most_tokens
+        )
         request = Request(
             prompt,
             max_tokens=most,
@@ -117,6 +121,7 @@ class Job:
             suppressed=prompts.suppressed,
             suppressed_first=prompts.suppressed_first,
             forced=tuple(passage.tokens),
+            draft=attempt.draft,
             beams=1 if attempt.temperature else options.beam_size,
             length_penalty=options.length_penalty,
             longest_repeat=guard.longest_repeat(excerpt),

@@ -29,6 +29,7 @@ class Transcriber:
     def __init__(self, engine: EngineClient, family: Family) -> None:
         self.engine = engine
         self._spec = family.spec
+        self.window_samples = family.spec.window_samples
         self._speech = family.prompts()
         self._groups = itertools.count()
         self.tally = Tally()
@@ -78,6 +79,29 @@ class Transcriber:
                 error.param = "languages"
             raise
 
+    async def context_for(self, options: SpeechOptions) -> Context:
+        """Its warnings include those of `check`."""
+        warnings = self.check(options)
+        make = partial(Context, options, self._prompts, self._text_length(options))
+        context = await asyncio.to_thread(make) if options.prompt or options.hotwords else make()
+        context.warnings[:0] = warnings
+        return context
+
+    def new_group(self) -> int:
+        return next(self._groups)
+
+    def new_job(self, options: SpeechOptions, group: int) -> Job:
+        return Job(
+            tally=self.tally,
+            engine=self.engine,
+            turns=self._turns,
+            spec=self._spec,
+            prompts=self._prompts,
+            options=options,
+            group=group,
+            language=options.languages[0] if len(options.languages) == 1 else self._prompts.only_language,
+        )
+
     async def transcribe(
         self, recording: Recording, options: SpeechOptions, on_progress: OnProgress | None = None
     ) -> Transcript:
@@ -92,14 +116,8 @@ class Transcriber:
         live: bool = True,
     ) -> AsyncGenerator[Delta | Transcript]:
         """Deltas if `live`, then the whole transcript. Closing the generator stops all of its work."""
-        warnings = self.check(options) + recording.warnings
-        make_context = partial(Context, options, self._prompts, self._text_length(options))
-        context = (
-            await asyncio.to_thread(make_context) if options.prompt or options.hotwords else make_context()
-        )
-        warnings += context.warnings
-        language = options.languages[0] if len(options.languages) == 1 else self._prompts.only_language
-        group = next(self._groups)
+        context = await self.context_for(options)
+        warnings, group = context.warnings + recording.warnings, self.new_group()
 
         def most_windows() -> int:
             """Fewer when many share the turns, so that a newcomer waits for one window of each at most."""
@@ -113,16 +131,7 @@ class Transcriber:
                 on_progress(seconds / recording.channels, recording.duration)
 
         async def read(channel: int, *, live: bool) -> AsyncGenerator[Delta | Transcript]:
-            job = Job(
-                engine=self.engine,
-                tally=self.tally,
-                turns=self._turns,
-                spec=self._spec,
-                prompts=self._prompts,
-                options=options,
-                group=group,
-                language=language,
-            )
+            job = self.new_job(options, group)
             reader = ChannelReader(job, context, recording, channel, most_windows)
             self._channels += 1
             try:

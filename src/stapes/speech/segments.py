@@ -1,6 +1,7 @@
 """A passage as timed words and sentences, on the recording's own timeline."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean
 
@@ -28,9 +29,7 @@ def make_segments(passage: Passage, channel: int | None) -> list[Segment]:
         return []
     words = _timed_words(passage)
     breaks = [
-        index
-        for index, (before, after) in enumerate(pairwise(words), start=1)
-        if ends_sentence(before.word) or after.start - before.end >= _PAUSE_BETWEEN_SEGMENTS
+        index for index, (before, after) in enumerate(pairwise(words), start=1) if _is_break(before, after)
     ]
     segments = []
     for first, stop in pairwise([0, *breaks, len(words)]):
@@ -55,8 +54,29 @@ def make_segments(passage: Passage, channel: int | None) -> list[Segment]:
     return segments
 
 
+def _is_break(before: Word, after: Word) -> bool:
+    return ends_sentence(before.word) or after.start - before.end >= _PAUSE_BETWEEN_SEGMENTS
+
+
+def merged(pieces: list[Segment]) -> list[Segment]:
+    """Sentences that were committed a few words at a time, whole again."""
+    segments: list[Segment] = []
+    for piece in pieces:
+        if not segments or _is_break(segments[-1].words[-1], piece.words[0]):
+            segments.append(piece)
+            continue
+        last = segments.pop()
+        joined = {
+            name: getattr(last, name) + getattr(piece, name)
+            for name in ("text", "words", "tokens", "logprobs")
+        }
+        average = fmean(token.logprob for token in joined["logprobs"])
+        segments.append(replace(last, **joined, end=piece.end, avg_logprob=average))
+    return segments
+
+
 def _timed_words(passage: Passage) -> list[Word]:
-    times = passage.times or _estimated_times(passage)
+    times = passage.times or estimated_times(passage)
     edges = passage.excerpt.edges.tolist()
     spans = [
         _spoken_span(passage, edges, times[word.first], times[word.spoken_stop]) for word in passage.words
@@ -74,7 +94,7 @@ def _timed_words(passage: Passage) -> list[Word]:
     ]
 
 
-def _estimated_times(passage: Passage) -> list[int]:
+def estimated_times(passage: Passage) -> list[int]:
     """The text's bytes, spread evenly over the speech."""
     steps = (
         np.flatnonzero(passage.is_speech) if passage.is_speech.any() else np.arange(len(passage.is_speech))

@@ -36,6 +36,10 @@ class TextJoiner:
         shown, self._unshown = self._unshown, []
         return piece, shown
 
+    def forget(self) -> None:
+        """Keep only as much of `text` as spacing needs."""
+        del self._pieces[:-1]
+
     def end_passage(self, language: str | None) -> None:
         self._decoder.reset()
         self._unshown = []

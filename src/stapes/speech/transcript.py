@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 from stapes.models.family import Task
 
+_LISTED_SKIPS = 3
+
 
 class TokenLogprob(NamedTuple):
     bytes: bytes  # of UTF-8, not always a whole character
@@ -78,3 +80,14 @@ class Delta:
     # Running counts.
     prompt_tokens: int
     output_tokens: int
+
+
+def describe_skipped(gaps: list[Skipped]) -> list[str]:
+    if not gaps:
+        return []
+    places = ", ".join(f"{gap.start:.1f} s to {gap.end:.1f} s" for gap in gaps[:_LISTED_SKIPS])
+    if len(gaps) > _LISTED_SKIPS:
+        places += (
+            f" and {len(gaps) - _LISTED_SKIPS} more ({sum(gap.end - gap.start for gap in gaps):.0f} s in all)"
+        )
+    return [f"{places}: skipped, as no speech was detected there"]

@@ -1,0 +1,102 @@
+"""Bare samples that come in pieces of any size, as 16 kHz float32."""
+
+from collections.abc import Iterator
+from typing import IO, Literal
+
+import av
+import numpy as np
+
+from stapes.audio.convert import Chunk, check_format, mono_blocks, to_float
+from stapes.audio.recording import SAMPLE_RATE, Samples
+from stapes.audio.track import CONTAINER_OPTIONS, to_chunk
+from stapes.errors import InvalidRequestError
+
+Encoding = Literal["pcm16", "mulaw", "alaw"]
+
+_SIGNATURES = (b"RIFF", b"RF64", b"OggS", b"fLaC", b"ID3", b"\x1aE\xdf\xa3", b"caff", b".snd", b"#!AM")
+_SIGNATURE_BYTES = 8
+_PIPE_BYTES = 1 << 16
+
+
+class PcmReader:
+    """For one channel."""
+
+    def __init__(self, encoding: Encoding = "pcm16", rate: int = SAMPLE_RATE) -> None:
+        check_format(rate, 1)
+        self.encoding, self.rate = encoding, rate
+        self._table = None if encoding == "pcm16" else _companding_table(encoding)
+        self._half_sample = b""
+        self._resampler: av.AudioResampler | None = None
+
+    def read(self, data: bytes) -> Samples:
+        if self._table is not None:
+            return self.resample(self._table[np.frombuffer(data, np.uint8)])
+        data = self._half_sample + data
+        self._half_sample = data[len(data) // 2 * 2 :]
+        return self.resample(to_float(np.frombuffer(data, "<i2", len(data) // 2)))
+
+    def resample(self, samples: Samples) -> Samples:
+        if self.rate == SAMPLE_RATE or not len(samples):
+            return samples
+        frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+        frame.sample_rate = self.rate
+        self._resampler = self._resampler or av.AudioResampler(rate=SAMPLE_RATE, threads=1)
+        return _joined(self._resampler.resample(frame))
+
+    def drain(self) -> Samples:
+        """The few samples that resampling holds back."""
+        resampler, self._resampler = self._resampler, None
+        return _joined(resampler.resample(None) if resampler else [])
+
+
+def _joined(frames: list[av.AudioFrame]) -> Samples:
+    return np.concatenate([np.empty(0, np.float32), *(frame.to_ndarray()[0] for frame in frames)])
+
+
+def _companding_table(encoding: Encoding) -> Samples:
+    codec = av.AudioCodecContext.create(f"pcm_{encoding}", "r")
+    assert isinstance(codec, av.AudioCodecContext)
+    codec.sample_rate, codec.layout = 8000, "mono"
+    return to_float(codec.decode(av.Packet(bytes(range(256))))[0].to_ndarray()[0])
+
+
+class _Pipe:
+    """Gives what has come, without waiting for more; and first what was read to tell its format."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._read = getattr(file, "read1", file.read)
+        self.head: bytes = file.read(_SIGNATURE_BYTES)
+
+    def read(self, count: int) -> bytes:
+        data, self.head = self.head[:count], self.head[count:]
+        return data or self._read(count)
+
+
+def read_pipe(file: IO[bytes], rate: int | None) -> Iterator[Samples]:
+    """A stream that begins like WAV, Ogg, FLAC, tagged MP3 or WebM is decoded. Any other is 16-bit PCM."""
+    pipe = _Pipe(file)
+    if pipe.head[4:] == b"ftyp":
+        raise InvalidRequestError("MP4 cannot be read as it comes; pipe WAV, or leave out --live", "file")
+    if not pipe.head.startswith(_SIGNATURES):
+        reader = PcmReader(rate=rate or SAMPLE_RATE)
+        while data := pipe.read(_PIPE_BYTES):
+            yield reader.read(data)
+        yield reader.drain()
+    elif rate:
+        raise InvalidRequestError("the stream states its own rate, so none can be given", "rate")
+    else:
+        yield from mono_blocks(_decoded(pipe))
+
+
+def _decoded(pipe: _Pipe) -> Iterator[Chunk]:
+    # A recorder's header cannot know the length, and FFmpeg would wait for seconds to study the stream.
+    options = CONTAINER_OPTIONS | {"probesize": "4096", "analyzeduration": "1", "ignore_length": "1"}
+    try:
+        with av.open(pipe, "r", container_options=options) as container:
+            if not container.streams.audio:
+                raise InvalidRequestError("the stream has no audio", "file")
+            yield from (to_chunk(frame) for frame in container.decode(audio=0) if frame.samples)
+    except av.FFmpegError as error:
+        raise InvalidRequestError(
+            f"the stream cannot be decoded any further: {error.strerror}", "file"
+        ) from None

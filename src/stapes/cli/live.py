@@ -1,0 +1,72 @@
+"""`stapes transcribe --live -`: text on standard output while the audio is still coming."""
+
+import shutil
+import signal
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stapes.speech.transcript import Transcript
+
+_ERASE_TO_END, _DIM, _PLAIN, _SAVE_PLACE, _BACK = "\x1b[J", "\x1b[2m", "\x1b[0m", "\x1b7", "\x1b8"
+
+
+def until_interrupted(chunks: Iterable[Any]) -> Iterator[Any]:
+    """The first Ctrl-C ends the audio, so that its last words still come. A second does not wait."""
+    with _first_interrupt() as interrupts:
+        for chunk in chunks:
+            yield chunk
+            if interrupts:
+                return
+
+
+@contextmanager
+def _first_interrupt() -> Iterator[list[int]]:
+    def note(number: int, frame: object) -> None:
+        interrupts.append(number)
+        signal.signal(signal.SIGINT, before)
+
+    interrupts: list[int] = []
+    before = signal.signal(signal.SIGINT, note)
+    try:
+        yield interrupts
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def show_live(answers: Iterable[dict[str, Any]], *, prints_text: bool) -> "Transcript":
+    """A line for each utterance. A terminal also shows the tail, dimmed."""
+    shown, column = 0, 0
+    for answer in answers:
+        fixed, ends = answer["fixed_text"], answer["utterance_ends"]
+        for index, (start, stop) in enumerate(pairwise([shown, *ends, len(fixed)]) if prints_text else ()):
+            text = _printable(fixed[start:stop] if column else fixed[start:stop].lstrip())
+            column += len(text)
+            if index < len(ends) and column:
+                text, column = text + "\n", 0
+            _write(_ERASE_TO_END * sys.stdout.isatty() + text)
+        shown = len(fixed)
+        if prints_text and sys.stdout.isatty():
+            _show_tail(_printable(answer["text"][shown:]), column)
+    transcript: Transcript = answer["transcript"]
+    return transcript
+
+
+def _show_tail(tail: str, column: int) -> None:
+    """Only as much as fits on the line, as there is no way back once the screen has scrolled."""
+    width = shutil.get_terminal_size().columns
+    room = (width - 1 - column % width) // (1 if tail.isascii() else 2)
+    _write(f"{_SAVE_PLACE}{_DIM}{tail[: max(room, 0)]}{_PLAIN}{_BACK}")
+
+
+def _printable(text: str) -> str:
+    """A model's text must not steer the terminal."""
+    return "".join(" " if ord(c) < 0x20 or 0x7F <= ord(c) < 0xA0 else c for c in text)
+
+
+def _write(text: str) -> None:
+    sys.stdout.buffer.write(text.encode())  # As UTF-8, whatever the locale.
+    sys.stdout.flush()

@@ -1,0 +1,1 @@
+"""The WebSocket protocols, each an adapter over one live session."""

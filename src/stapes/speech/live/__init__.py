@@ -1,0 +1,1 @@
+"""Transcribing audio while it arrives."""

@@ -1,0 +1,45 @@
+"""Where utterances begin and end, found as the frames are rated."""
+
+from stapes.audio.excerpt import RELEASE, SpeechFilter
+from stapes.audio.growing import GrowingRecording
+from stapes.audio.recording import FRAME_SAMPLES, SAMPLE_RATE
+
+
+class Endpoints:
+    def __init__(self, audio: GrowingRecording, keep: SpeechFilter) -> None:
+        self._audio = audio
+        self.keep = keep
+        self._frame = 0  # the next to look at
+        self._last_speech: int | None = None  # the frame after it
+        self.floor = 0  # no utterance may begin before this
+
+    @property
+    def _padding(self) -> int:
+        return self.keep.padding_ms * SAMPLE_RATE // 1000
+
+    @property
+    def earliest_start(self) -> int:
+        return max(self._frame * FRAME_SAMPLES - self._padding, self.floor)
+
+    def find_start(self, limit: int) -> int | None:
+        while self._frame < limit // FRAME_SAMPLES:
+            if self._audio.speech[0, self._frame] >= 255 * self.keep.threshold:
+                return self.earliest_start
+            self._frame += 1
+        return None
+
+    def find_end(self, limit: int) -> int | None:
+        silence = max(self.keep.silence_ms * SAMPLE_RATE // 1000, FRAME_SAMPLES)
+        while self._frame < limit // FRAME_SAMPLES:
+            needed = self.keep.threshold * (1 if self._last_speech is None else RELEASE)
+            is_speech = self._audio.speech[0, self._frame] >= 255 * needed
+            self._frame += 1
+            if is_speech:
+                self._last_speech = self._frame
+            elif self._last_speech and (self._frame - self._last_speech) * FRAME_SAMPLES >= silence:
+                return self._last_speech * FRAME_SAMPLES + min(self._padding, silence)
+        return None
+
+    def restart(self, position: int) -> None:
+        self.floor, self._last_speech = position, None
+        self._frame = max(self._frame, position // FRAME_SAMPLES)

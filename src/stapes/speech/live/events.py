@@ -1,0 +1,33 @@
+"""What a live session gives. Times are seconds from its start."""
+
+from dataclasses import dataclass, field
+
+from stapes.speech.transcript import TokenLogprob, Transcript, Word
+
+
+@dataclass(frozen=True)
+class SpeechStarted:
+    time: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Update:
+    text: str = ""  # newly committed, and final; a session's text is these, joined
+    words: list[Word] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    tail: str = ""  # what may follow, in place of the last tail
+
+
+@dataclass(frozen=True)
+class SpeechStopped:
+    time: float
+
+
+@dataclass(frozen=True)
+class UtteranceEnded:
+    """All of its text has been committed."""
+
+    transcript: Transcript
+
+
+Event = SpeechStarted | Update | SpeechStopped | UtteranceEnded

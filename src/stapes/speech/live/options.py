@@ -1,0 +1,37 @@
+"""What a caller may ask of a live session."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from stapes import checks
+from stapes.audio.excerpt import SpeechFilter
+from stapes.errors import InvalidRequestError
+from stapes.speech.options import SpeechOptions, make_options
+
+_USUAL_CHUNK_MS = 500
+_USUAL_SILENCE_MS = 600
+_LONGEST_PADDING_MS = 5000
+
+
+@dataclass(frozen=True)
+class LiveOptions:
+    speech: SpeechOptions
+    endpoints: SpeechFilter
+    chunk_ms: int  # of new audio between two readings, at the least
+
+
+def make_live_options(**fields: Any) -> LiveOptions:
+    """The fields of a file's transcription, and `chunk_ms`."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    chunk_ms = checks.number(int, 100, 10_000)("chunk_ms", given.pop("chunk_ms", _USUAL_CHUNK_MS))
+    checks.number(int, 0, _LONGEST_PADDING_MS)("vad_padding_ms", given.get("vad_padding_ms", 0))
+    if given.get("channels") == "separate" or "max_completion_tokens" in given:
+        name = "max_completion_tokens" if "max_completion_tokens" in given else "channels"
+        raise InvalidRequestError(f"a live session cannot honour {name}", param=name)
+    # Utterances end at pauses even when nothing is skipped.
+    pauses = {
+        name: given.pop(name) for name in list(given) if name.startswith("vad_") and name != "vad_filter"
+    }
+    endpoints = make_options(**{"vad_silence_ms": _USUAL_SILENCE_MS} | pauses).speech_filter
+    assert endpoints is not None
+    return LiveOptions(make_options(**{"condition_on_previous_text": True} | given), endpoints, chunk_ms)
