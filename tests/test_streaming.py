@@ -119,7 +119,8 @@ def test_the_command_prints_before_its_input_ends_and_finishes_on_ctrl_c():
         process.stdin.flush()
         lines = [process.stdout.readline().decode() for _ in range(2)]
         process.send_signal(signal.SIGINT)
-        rest, _ = process.communicate(timeout=60)
+        process.wait(60)
+        rest = process.stdout.read()
     assert [*map(words, lines)] == [words(RIVER.text), words(DOOR.text)]
     assert (rest[:8], rest[-1:], process.returncode) == (b"She left", b"\n", 0)
 

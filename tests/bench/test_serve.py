@@ -1,15 +1,19 @@
 """`stapes bench serve` against a mock whose delays are known."""
 
+import asyncio
 import json
 import math
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from aiohttp import web
 
 from stapes.bench.load import Pace, Ramp
+from stapes.bench.serve import run_benchmark
 from stapes.cli.main import main
 from tests.bench.mock import USAGE, USUAL, frame
 
@@ -91,6 +95,9 @@ def test_the_request_is_vllms(bench, mock, monkeypatch):
 FAILURES = {
     "out of memory": [(0, frame("red")), (0, {"error": {"message": "out of memory"}}), (0, "[DONE]")],
     "finish_reason error": [(0, frame("red", finish_reason="error")), (0, "[DONE]")],
+    "boom": [(0, frame("red")), (0, b'event: error\ndata: {"message": "boom"}\n\n'), (0, "[DONE]")],
+    "in plain text": lambda: web.Response(text='data: {"error": "in plain text"}\n\n'),
+    "many": [(0, frame("red")), (0, {"usage": {"completion_tokens": "many"}}), (0, "[DONE]")],
     "broke off": [(0, frame("red"))],
     "no text frame": [(0, USAGE), (0, "[DONE]")],
     "not in OpenAI's form": [(0, "<html>")],
@@ -175,6 +182,8 @@ def test_files_have_vllms_names_and_can_be_appended_to(bench, mock):
     ("flags", "complaint"),
     [
         ("--result-dir a.wav", "cannot be saved"),
+        ("--base-url http://a:b@127.0.0.1:1", "give a password with"),
+        ("--header Authorization:abc==", "NAME=VALUE"),
         ("--goodput itl:5", "--goodput takes"),
         ("--percentile-metrics tttf", "--percentile-metrics takes"),
         ("--ramp-up-strategy linear", "a ramp needs"),
@@ -199,3 +208,26 @@ def test_gaps_follow_a_gamma_distribution(burstiness):
 def test_a_ramp(strategy, rates):
     arrivals = Pace(ramp=Ramp(strategy, 1, 9), burstiness=math.inf).arrivals(3)
     assert [1 / (b - a) for a, b in pairwise([0, *arrivals])] == pytest.approx(rates)
+
+
+def test_an_interrupted_run_keeps_what_it_has(bench, mock, monkeypatch):
+    async def interrupted(plan):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(run_benchmark(plan), 5)
+        return SimpleNamespace(answered=True)
+
+    monkeypatch.setattr("stapes.bench.serve.run_benchmark", interrupted)
+    mock.scripts = [USUAL, [(9, "[DONE]")]]
+    found = bench("--max-concurrency 1 --profile")
+    assert (found["errors"], mock.seen[-1][1]) == (["", "interrupted"], "/stop_profile")
+
+
+def test_scoring_metadata_and_keys(bench, mock, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "secret")
+    mock.scripts = [web.Response(status=401, text="secret is wrong")]
+    found = bench("--endpoint /v1/audio/translations --metadata backend=avx2")
+    assert ("wer" in found, found["metadata_backend"]) == (False, "avx2")
+    assert "HTTP 401 (hidden) is wrong" in found["errors"]
+    Path("clips.jsonl").write_text('{"audio": "a.wav", "text": "um red fox ran"}')
+    assert bench("--language auto")["wer"] == 0
+    assert "language" not in mock.seen[-1][3]

@@ -143,3 +143,9 @@ def test_collect_env_names_the_kernels_and_hides_keys(capsys, monkeypatch):
     assert facts["Kernels in use"] == "portable"
     assert "VLLM_API_KEY=(hidden)" in facts["Variables"]
     assert not [fact for fact in facts.values() if "failed" in fact or "secret" in fact]
+
+
+def test_dotted_keys_add_to_those_of_a_config_file(serve):
+    config = "profiler-config: {torch_profiler_dir: t}\nprofiler_config.max_iterations: 3"
+    found = serve("--profiler-config.delay_iterations 2", config).profiler_config
+    assert (found.torch_profiler_dir[-1], found.max_iterations, found.delay_iterations) == ("t", 3, 2)

@@ -188,6 +188,7 @@ def test_funasrs_commands(server, dial):
 
 BAD_FRAMES = [
     ('{"type": "input_audio_buffer.commit", "event_id": "e1"}', "input_audio_buffer_commit_empty"),
+    ('{"type": "session.update", "sesion": {}}', "invalid_event"),
     ("{", "invalid_json"),
     ("[" * 100_000, "invalid_json"),
     ("[]", "invalid_event"),
@@ -224,6 +225,29 @@ def test_bad_frames_a_clear_and_a_vanished_neighbour_leave_a_session_whole(serve
     assert [(e["transcript"], len(e["warnings"])) for e in line.commit()[-1:]] == [("", 1)]
     wait_for(lambda: "\nvllm:websocket_connections_active 1.0" in server.http.get("/metrics").text)
     assert "Traceback" not in server.log.read_text()
+
+
+def test_only_a_real_change_of_settings_ends_what_is_in_hand(server, dial):
+    line, data = dial(server), pcm(samples_of(RIVER))
+    assert line.ask('{"type": "session.update"}')["type"] == "error"
+    line.update(transcription={"temperature": 0.01, "chunk_ms": 10000})
+    line.speak(data[:100000])
+    line.send("session.update", session={})
+    assert line.receive()["type"] == "session.updated"
+    line.speak(data[100000:])
+    line.send("session.update", session={"turn_detection": {"type": "server_vad"}})
+    *_, done, _ = line.until("session.updated")
+    assert words(done["transcript"]) == words(RIVER.text)
+
+
+@pytest.mark.parametrize("seconds", [1.1, 2.3, 3.9])
+def test_silence_after_a_commit_in_mid_word_gives_no_words(server, dial, seconds):
+    line = dial(server)
+    line.update()
+    line.speak(pcm(samples_of(RIVER)[: round(seconds * 16000)]))
+    line.commit()
+    line.speak(bytes(64000))
+    assert line.commit()[-1]["transcript"] == ""
 
 
 def test_sessions_share_the_engine_with_files_and_outlast_it(server, dial):

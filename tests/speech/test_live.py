@@ -158,3 +158,14 @@ def test_hotwords_and_penalties_reach_every_reading(live):
 def test_what_a_live_session_cannot_honour_is_refused(options):
     with pytest.raises(InvalidRequestError, match=next(iter(options))):
         make_live_options(**options)
+
+
+@pytest.mark.parametrize("frame", [1600, 10**7])
+def test_a_long_pause_within_an_utterance_is_not_read(live, frame):
+    speech = [(0, 3), (15, 17), (40, 41)]
+    result = live(audio=clock(50, speech), frame=frame, vad_silence_ms=20000)
+    assert result.text == counted(*speech)
+    edges = [event.time for _, event in result.events if isinstance(event, SpeechStarted | SpeechStopped)]
+    assert edges == pytest.approx([0, 17.4, 39.6, 41.4], abs=0.04)
+    assert not any((each.timeline == 9 * 16000).any() for each in result.heard)
+    assert [round(gap.start) for gap in result.skipped] == [3, 17, 41]

@@ -49,6 +49,10 @@ class GrowingRecording(Recording):
         self.speech[0, first:last] = speech_at_level(frames, np.array(levels, np.float32), self._state)
         self.speech[0, last], self.rated_frames = self.speech[0, last - 1], last
 
+    def detect_afresh(self) -> None:
+        """After a break in the audio. The detector would take the silence after half a word for speech."""
+        self._state = load_silero().new_state()
+
     def read(self, start: int, stop: int, channel: int = 0) -> Samples:
         assert self._first <= start <= stop <= self._first + len(self._held)
         return self._held[start - self._first : stop - self._first].copy()

@@ -65,7 +65,7 @@ class _Pipe:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._read = getattr(file, "read1", file.read)
-        self.head: bytes = file.read(_SIGNATURE_BYTES)
+        self.head: bytes = file.read(_SIGNATURE_BYTES) or b""
 
     def read(self, count: int) -> bytes:
         data, self.head = self.head[:count], self.head[count:]

@@ -17,6 +17,9 @@ BACKENDS = {
     "openai-realtime": "/v1/realtime",
 }
 _INSTRUCTION = "Transcribe the audio."
+# Less than uvicorn's 5, or a request could be sent on a connection that the server is just closing.
+_KEEP_ALIVE_SECONDS = 3
+_SHORTEST_KEY = 4  # that is hidden; a shorter one would garble the message
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,16 @@ class Target:
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     verify: bool = True
 
+    @property
+    def gives_transcripts(self) -> bool:
+        translates = self.endpoint.endswith("translations") or self.fields.get("task") == "translate"
+        return not translates and self.fields.get("response_format") not in ("srt", "vtt")
+
+    def without_key(self, text: str) -> str:
+        """Some servers quote the key that they refuse."""
+        key = self.headers.get("authorization", "").rpartition(" ")[2]
+        return text.replace(key, "(hidden)") if len(key) >= _SHORTEST_KEY else text
+
     def session(self) -> aiohttp.ClientSession:
         """Without a time limit, since the last of many requests waits for all the others."""
         return aiohttp.ClientSession(
@@ -36,10 +49,6 @@ class Target:
             connector=aiohttp.TCPConnector(limit=0, ssl=self.verify, keepalive_timeout=_KEEP_ALIVE_SECONDS),
             timeout=aiohttp.ClientTimeout(sock_connect=60),
         )
-
-
-# Less than uvicorn's 5, or a request could be sent on a connection that the server is just closing.
-_KEEP_ALIVE_SECONDS = 3
 
 
 @dataclass
@@ -73,10 +82,12 @@ async def post(http: aiohttp.ClientSession, target: Target, outcome: Outcome, re
     ) as reply:
         if reply.status != 200:
             raise FailedError(f"HTTP {reply.status} {(await reply.text(errors='replace'))[:300]}")
-        if reply.content_type == "text/event-stream":
-            await _read_stream(reply, outcome)
+        # Some servers send a stream under another type.
+        first = await reply.content.readany()
+        if reply.content_type == "text/event-stream" or first.startswith((b"data:", b"event:")):
+            await _read_stream(_lines(first, reply), outcome)
         else:
-            _read_whole(await reply.text(), reply.content_type, outcome)
+            _read_whole((first + await reply.content.read()).decode(), reply.content_type, outcome)
 
 
 class FailedError(Exception):
@@ -115,10 +126,16 @@ def _read_whole(body: str, content_type: str, outcome: Outcome) -> None:
     outcome.text += text
 
 
-async def _read_stream(reply: aiohttp.ClientResponse, outcome: Outcome) -> None:
+async def _read_stream(lines: AsyncIterator[str], outcome: Outcome) -> None:
     """vLLM's frames or OpenAI's. A 200 proves nothing, as a server can fail after its headers."""
-    ended = False
-    async for data in _data_fields(reply):
+    ended, event = False, ""
+    async for line in lines:
+        name, _, data = (part.strip() for part in line.partition(":"))
+        event = data if name == "event" else event if line else ""
+        if name != "data":
+            continue
+        if event == "error":
+            raise FailedError(f"HTTP 200 with an error: {data[:300]}")
         now = time.perf_counter() - outcome.start
         if data == "[DONE]":
             ended = True
@@ -139,16 +156,16 @@ async def _read_stream(reply: aiohttp.ClientResponse, outcome: Outcome) -> None:
         raise FailedError("the stream had no text frame" if ended else "the stream broke off before its end")
 
 
-async def _data_fields(reply: aiohttp.ClientResponse) -> AsyncIterator[str]:
-    """Lines of any length, which aiohttp's own reader refuses."""
-    unfinished = b""
-    async for chunk in reply.content.iter_any():
-        *lines, unfinished = (unfinished + chunk).split(b"\n")
+async def _lines(unfinished: bytes, reply: aiohttp.ClientResponse) -> AsyncIterator[str]:
+    """Of any length, which aiohttp's own reader refuses."""
+    while True:
+        *lines, unfinished = unfinished.split(b"\n")
         for line in lines:
-            if line.startswith(b"data:"):
-                yield line[5:].decode().strip()
-    if unfinished.startswith(b"data:"):
-        yield unfinished[5:].decode().strip()
+            yield line.decode().strip()
+        if not (chunk := await reply.content.readany()):
+            yield unfinished.decode().strip()
+            return
+        unfinished += chunk
 
 
 def _without_error(frame: dict[str, Any], outcome: Outcome) -> dict[str, Any]:
@@ -156,6 +173,8 @@ def _without_error(frame: dict[str, Any], outcome: Outcome) -> dict[str, Any]:
     if frame.get("error") or "error" in (frame.get("type"), frame.get("object")):
         raise FailedError(f"HTTP 200 with an error: {json.dumps(frame.get('error') or frame)[:300]}")
     usage = frame.get("usage") or {}
-    outcome.input_tokens = usage.get("prompt_tokens", usage.get("input_tokens", outcome.input_tokens))
-    outcome.output_tokens = usage.get("completion_tokens", usage.get("output_tokens", outcome.output_tokens))
+    if (given := usage.get("prompt_tokens", usage.get("input_tokens"))) is not None:
+        outcome.input_tokens = int(given)
+    if (generated := usage.get("completion_tokens", usage.get("output_tokens"))) is not None:
+        outcome.output_tokens = int(generated)
     return frame

@@ -30,7 +30,7 @@ class Clip:
     @property
     def fields(self) -> dict[str, Any]:
         """What a request says of it."""
-        return {"language": None if self.language == "auto" else self.language, "prompt": self.prompt or None}
+        return {"language": self.language, "prompt": self.prompt or None}
 
     def read(self) -> bytes:
         try:

@@ -50,7 +50,7 @@ def select_samples(chosen: Selection) -> list[Sample]:
     samples: list[Sample] = []
     left_out = 0
     for clip in _clips(chosen):
-        if chosen.language:
+        if chosen.language and chosen.language != "auto":
             clip = replace(clip, language=language_code(chosen.language))
         sample = Sample.of(clip, as_wav=chosen.as_wav)
         if not chosen.shortest <= sample.seconds <= chosen.longest:

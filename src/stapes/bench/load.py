@@ -68,6 +68,13 @@ class Run:
         return statistics.median(outcome.latency for outcome in self.answered) if self.answered else None
 
 
+class Interrupted(asyncio.CancelledError):
+    """With the requests that had been sent. Those that were open count as failed."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+
 async def send(http: aiohttp.ClientSession, target: Target, sample: Sample, request_id: str) -> Outcome:
     outcome = Outcome(sample, time.perf_counter())
     try:
@@ -81,7 +88,7 @@ async def send(http: aiohttp.ClientSession, target: Target, sample: Sample, requ
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         outcome.error = f"the reply is not in OpenAI's form: {error!r}"
     if outcome.error:
-        outcome.text, outcome.events = "", []
+        outcome.text, outcome.events, outcome.error = "", [], target.without_key(outcome.error)
     return outcome
 
 
@@ -94,21 +101,27 @@ async def send_all(
     on_outcome: Callable[[Outcome], None] = lambda outcome: None,
 ) -> Run:
     clients = asyncio.Semaphore(pace.concurrency or max(len(samples), 1))
+    outcomes: dict[int, Outcome] = {}
 
-    async def send_in_turn(index: int) -> Outcome:
+    async def send_in_turn(index: int) -> None:
         arrived = time.perf_counter()
         async with clients:
-            queued = time.perf_counter() - arrived
-            outcome = await send(http, target, samples[index], f"{id_prefix}{index}")
-        outcome.queued = queued
-        on_outcome(outcome)
-        return outcome
+            now = time.perf_counter()
+            outcomes[index] = Outcome(samples[index], now, now - arrived, error="interrupted")
+            outcomes[index] = await send(http, target, samples[index], f"{id_prefix}{index}")
+        outcomes[index].queued = now - arrived
+        on_outcome(outcomes[index])
 
-    arrivals, tasks = pace.arrivals(len(samples)), []
-    start = time.perf_counter()
-    async with asyncio.TaskGroup() as group:
-        for index, arrival in enumerate(arrivals):
-            if (wait := start + arrival - time.perf_counter()) > 0:
-                await asyncio.sleep(wait)
-            tasks.append(group.create_task(send_in_turn(index)))
-    return Run([task.result() for task in tasks], time.perf_counter() - start)
+    def so_far() -> Run:
+        return Run([outcomes[index] for index in sorted(outcomes)], time.perf_counter() - start)
+
+    arrivals, start = pace.arrivals(len(samples)), time.perf_counter()
+    try:
+        async with asyncio.TaskGroup() as group:
+            for index, arrival in enumerate(arrivals):
+                if (wait := start + arrival - time.perf_counter()) > 0:
+                    await asyncio.sleep(wait)
+                group.create_task(send_in_turn(index))
+    except asyncio.CancelledError:
+        raise Interrupted(so_far()) from None
+    return so_far()

@@ -43,7 +43,7 @@ def save_timeline(run: Run, thresholds_ms: Sequence[float], path: Path) -> None:
     if failures:
         axes.plot(*zip(*failures, strict=True), "kx", label="failed")
     axes.autoscale()
-    axes.set(xlabel="Seconds", ylabel="Request", ylim=(len(run.outcomes), -1))
+    axes.set(xlabel="Seconds", ylabel="Request", ylim=(len(run.outcomes) - 0.5, -0.5))
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(loc="outside upper center", ncols=6, frameon=False)
     figure.savefig(picture := io.StringIO(), format="svg")
@@ -67,4 +67,6 @@ def save_dataset_stats(run: Run, output_tokens: Sequence[int], path: Path) -> No
     yields.set(xlabel="Seconds of audio", ylabel="Generated tokens")
     waits.plot(seconds, [outcome.latency for outcome, _ in answered], ".")
     waits.set(xlabel="Seconds of audio", ylabel="Latency in seconds")
+    for counts in (lengths, outputs):
+        counts.yaxis.set_major_locator(MaxNLocator(integer=True))
     figure.savefig(path)

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 # Of the keys that vLLM does not have. Raise it when one changes its meaning.
 FORMAT_VERSION = 1
+_LONGEST_LABEL = 40  # in a file's name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,11 +46,12 @@ class Saving:
         except OSError as error:
             raise StapesError(f"the result cannot be saved as {path}: {error.strerror}") from None
 
-    def save(self, result: dict[str, Any], run: Run) -> None:
+    def save(self, result: dict[str, Any], metadata: dict[str, str], run: Run) -> None:
         path = self.folder / (self.filename or _usual_name(result))
         try:
             if self.result:
                 kept = {key: value for key, value in result.items() if self.detailed or key not in DETAILS}
+                kept |= {f"metadata_{key}" if key in kept else key: value for key, value in metadata.items()}
                 with path.open("a" if self.append else "w", encoding="utf-8") as file:
                     file.write(
                         "\n" * bool(file.tell()) + json.dumps(kept | {"stapes_format": FORMAT_VERSION})
@@ -63,13 +65,12 @@ class Saving:
     def _plot(self, result: dict[str, Any], run: Run, path: Path) -> None:
         from stapes.bench import plots
 
+        stem = path.with_suffix("") if path.suffix in (".json", ".jsonl") else path
         if self.timeline:
-            plots.save_timeline(run, self.thresholds_ms, page := path.with_suffix(".timeline.html"))
+            plots.save_timeline(run, self.thresholds_ms, page := Path(f"{stem}.timeline.html"))
             log.info("Saved %s", page)
         if self.dataset_stats:
-            plots.save_dataset_stats(
-                run, result["output_lens"], picture := path.with_suffix(".dataset_stats.png")
-            )
+            plots.save_dataset_stats(run, result["output_lens"], picture := Path(f"{stem}.dataset_stats.png"))
             log.info("Saved %s", picture)
 
 
@@ -79,7 +80,7 @@ def _usual_name(result: dict[str, Any]) -> str:
         rate = f"ramp-up-{strategy}-{result['ramp_up_start_rps']:g}qps-{result['ramp_up_end_rps']:g}qps"
     clients = [f"concurrency{result['max_concurrency']}"] * bool(result["max_concurrency"])
     parts = [
-        result["label"] or result["backend"],
+        (result["label"] or result["backend"])[:_LONGEST_LABEL],
         rate,
         *clients,
         Path(result["model_id"]).name,

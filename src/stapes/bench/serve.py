@@ -17,7 +17,7 @@ from stapes.bench.clips import Sample
 from stapes.bench.counting import TokenCounter
 from stapes.bench.datasets import Selection, select_samples
 from stapes.bench.figures import Wanted, figures_of, format_table
-from stapes.bench.load import Pace, Run, send, send_all
+from stapes.bench.load import Interrupted, Pace, Run, send, send_all
 from stapes.bench.results import Saving
 from stapes.errors import StapesError
 
@@ -52,6 +52,9 @@ class Plan:
 async def run_benchmark(plan: Plan) -> Run:
     plan.saving.prepare()
     samples = select_samples(plan.selection)
+    if not plan.target.gives_transcripts and any(sample.clip.text is not None for sample in samples):
+        log.info("There is no error rate, as the replies are translations or subtitles")
+        samples = [replace(sample, clip=replace(sample.clip, text=None)) for sample in samples]
     scored = sum(sample.clip.text is not None for sample in samples)
     seconds = sum(sample.seconds for sample in samples)
     log.info("%d requests with %.1f s of audio; %d have a reference text", len(samples), seconds, scored)
@@ -66,17 +69,25 @@ async def run_benchmark(plan: Plan) -> Run:
         for error in (await send_all(http, target, [trial] * plan.warm_ups, warm_up, "warm-up-")).errors[:1]:
             log.warning("A warm-up request failed: %s", error)
 
-        profiling = plan.profile and await _tell_profiler(http, target, "start")
-        try:
-            run = await _measure(http, target, samples, plan)
-            described = _describe(plan, model, tokenizer, len(samples))
-            result = described | figures_of(run, counter, plan.wanted)
+        def report(run: Run) -> None:
+            result = _describe(plan, model, tokenizer, len(run.outcomes)) | figures_of(
+                run, counter, plan.wanted
+            )
             try:
-                plan.saving.save(plan.metadata | result, run)
+                plan.saving.save(result, plan.metadata, run)
             finally:
                 print(format_table(result, plan.wanted), flush=True)
             for error in list(dict.fromkeys(run.errors))[:_LISTED_ERRORS]:
                 log.warning("%d failed: %s", run.errors.count(error), error)
+
+        profiling = plan.profile and await _tell_profiler(http, target, "start")
+        try:
+            report(run := await _measure(http, target, samples, plan))
+        except Interrupted as interruption:
+            log.warning("Interrupted after %d requests were sent", len(interruption.run.outcomes))
+            if interruption.run.outcomes:
+                report(interruption.run)
+            raise
         finally:
             if profiling:
                 await _tell_profiler(http, target, "stop")
@@ -113,7 +124,10 @@ async def _when_ready(http: aiohttp.ClientSession, plan: Plan, sample: Sample) -
 
 
 async def _first_model(http: aiohttp.ClientSession, target: Target) -> tuple[str, str]:
-    async with http.get(f"{target.base_url}/v1/models", raise_for_status=True) as reply:
+    async with http.get(f"{target.base_url}/v1/models") as reply:
+        if reply.status in (401, 403):
+            raise StapesError(f"{target.base_url} wants a key, or another one; set OPENAI_API_KEY")
+        reply.raise_for_status()
         card = (await reply.json())["data"][0]
     return card["id"], card.get("root") or card["id"]
 

@@ -5,9 +5,11 @@ import asyncio
 import logging
 import math
 import os
+import re
 import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from stapes.cli.bench_flags import SAMPLING, add_bench_flags
 from stapes.errors import StapesError
@@ -87,11 +89,19 @@ def _target(arguments: argparse.Namespace, usual_length: int) -> "Target":
     base_url = (arguments.base_url or f"http://{host}:{arguments.port}").rstrip("/").removesuffix("/v1")
     if not base_url.startswith(("http://", "https://")):
         raise StapesError(f"--base-url must begin with http:// or https://, not {base_url}")
+    if "@" in urlsplit(base_url).netloc:
+        raise StapesError(
+            "--base-url is shown in messages, so give a password with --header or OPENAI_API_KEY"
+        )
+    if not all(re.fullmatch(r"[\w-]+", name) and value.isprintable() for name, value in arguments.header):
+        raise StapesError("--header takes NAME=VALUE")
     fields: dict[str, Any] = {name: getattr(arguments, name) for name in SAMPLING}
     fields |= {
         "max_completion_tokens": arguments.output_len or (None if is_live else usual_length),
         "ignore_eos": arguments.ignore_eos or None,
     }
+    if arguments.language == "auto":  # It is still scored in its own language.
+        fields["language"] = None
     key = os.environ.get("OPENAI_API_KEY")
     headers = {"authorization": f"Bearer {key}"} if key else {}
     return Target(

@@ -85,8 +85,8 @@ def _packages() -> str:
 
 
 def _variables() -> str:
-    names = sorted(filter(_VARIABLES.match, os.environ))
-    return (
-        " ".join(f"{name}={'(hidden)' if _SECRETS.search(name) else os.environ[name]}" for name in names)
-        or "none"
+    values = {name: os.environ[name] for name in sorted(filter(_VARIABLES.match, os.environ))}
+    shown = (
+        f"{n}={'(hidden)' if _SECRETS.search(n) or '@' in value else value}" for n, value in values.items()
     )
+    return " ".join(shown) or "none"

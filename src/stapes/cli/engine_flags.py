@@ -14,7 +14,7 @@ _SHORT = {
     "compilation_config": "-cc",
     "optimization_level": "-O",
 }
-_JSON = ("compilation_config", "hf_overrides", "override_generation_config")
+_JSON = ("compilation_config", "hf_overrides", "mm_processor_kwargs", "override_generation_config")
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,6 @@
 """`stapes transcribe --live -`: text on standard output while the audio is still coming."""
 
+import os
 import shutil
 import signal
 import sys
@@ -14,27 +15,20 @@ if TYPE_CHECKING:
 _ERASE_TO_END, _DIM, _PLAIN, _SAVE_PLACE, _BACK = "\x1b[J", "\x1b[2m", "\x1b[0m", "\x1b7", "\x1b8"
 
 
-def until_interrupted(chunks: Iterable[Any]) -> Iterator[Any]:
-    """The first Ctrl-C ends the audio, so that its last words still come. A second does not wait."""
-    with _first_interrupt() as interrupts:
-        for chunk in chunks:
-            yield chunk
-            if interrupts:
-                return
-
-
 @contextmanager
-def _first_interrupt() -> Iterator[list[int]]:
-    def note(number: int, frame: object) -> None:
-        interrupts.append(number)
+def interrupt_ends_input() -> Iterator[None]:
+    """The first Ctrl-C ends the audio with what has come, so that its last words still show."""
+
+    def stop_waiting(number: int, frame: object) -> None:
+        os.set_blocking(sys.stdin.fileno(), False)
         signal.signal(signal.SIGINT, before)
 
-    interrupts: list[int] = []
-    before = signal.signal(signal.SIGINT, note)
+    before = signal.signal(signal.SIGINT, stop_waiting)
     try:
-        yield interrupts
+        yield
     finally:
         signal.signal(signal.SIGINT, before)
+        os.set_blocking(sys.stdin.fileno(), True)
 
 
 def show_live(answers: Iterable[dict[str, Any]], *, prints_text: bool) -> "Transcript":

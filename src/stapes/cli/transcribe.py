@@ -134,14 +134,12 @@ def _run_live(
 ) -> int:
     """Only plain text can be shown as it comes. Other formats, and speakers, are written at the end."""
     from stapes.audio.pcm import read_pipe
-    from stapes.cli.live import show_live, until_interrupted
+    from stapes.cli.live import interrupt_ends_input, show_live
     from stapes.llm import LLM
 
     is_plain = formats == ["text"] and not (options["spk"] or options["num_speakers"])
-    with LLM(**engine_choices(arguments)) as llm:
-        answers = llm.streaming_generate(
-            until_interrupted(read_pipe(sys.stdin.buffer, arguments.rate)), **options
-        )
+    with LLM(**engine_choices(arguments)) as llm, interrupt_ends_input():
+        answers = llm.streaming_generate(read_pipe(sys.stdin.buffer, arguments.rate), **options)
         transcript = show_live(answers, prints_text=is_plain or arguments.output_dir is not None)
     if not transcript.duration:
         raise StapesError("no audio came on standard input")

@@ -25,19 +25,20 @@ class Words:
 
     def parse(self, words: list[str]) -> argparse.Namespace:
         end = words.index("--") if "--" in words else len(words)
-        given = self._parser.parse_args([*self._plain(words[:end]), *words[end:]])
+        given = self._parser.parse_args([*self._plain(words[:end], {}), *words[end:]])
         if not getattr(given, "config", None):
             return given
-        configured = self._parser.parse_args(self._plain([*self._from_file(given.config)]))
+        objects: dict[str, dict[str, Any]] = {}  # The command line's keys are added to the file's.
+        configured = self._parser.parse_args(self._plain([*self._from_file(given.config)], objects))
+        given = self._parser.parse_args([*self._plain(words[:end], objects), *words[end:]])
         if given.positional_model:
             configured.model = None
         typed = {self._actions[name].dest for name in map(_name_of, words[:end]) if name in self._actions}
         kept = {name: value for name, value in vars(configured).items() if name not in typed}
         return argparse.Namespace(**vars(given) | kept | {"positional_model": given.positional_model})
 
-    def _plain(self, words: list[str]) -> list[str]:
+    def _plain(self, words: list[str], objects: dict[str, dict[str, Any]]) -> list[str]:
         plain: list[str] = []
-        objects: dict[str, dict[str, Any]] = {}
         remaining = iter(words)
         for word in remaining:
             if not (match := _FLAG.fullmatch(word)):
@@ -57,7 +58,8 @@ class Words:
 
     def _from_file(self, path: Path) -> Iterator[str]:
         for key, value in _read_yaml(path).items():
-            name = "--" + str(key).strip().lstrip("-").replace("_", "-")
+            flag, dot, keys = str(key).strip().lstrip("-").partition(".")
+            name = "--" + flag.replace("_", "-")
             if name not in self._actions or name == "--config":
                 close = suggestion(name[2:], (known[2:] for known in self._actions))
                 raise StartupError(f"{path} has the unknown key {key!r}{close}")
@@ -71,7 +73,8 @@ class Words:
             elif action.nargs == "+" and isinstance(value, list):
                 yield from [name, *map(str, value)] * bool(value)
             else:
-                yield f"{name}={json.dumps(value, default=str) if isinstance(value, dict | list) else value}"
+                written = json.dumps(value, default=str) if isinstance(value, dict | list) else value
+                yield f"{name}{dot}{keys}={written}"
 
 
 def _name_of(word: str) -> str:

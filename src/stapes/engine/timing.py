@@ -42,7 +42,8 @@ class Timing:
         self._stats[reason] += 1
         if reason in ("abort", "error"):
             return
-        now, first, tokens = time.monotonic(), self._first_token, self._sequence.generated
+        now, first = time.monotonic(), self._first_token
+        tokens = self._sequence.generated - len(self._sequence.request.forced)
         for name, value in (
             ("e2e_request_latency_seconds", now - self._sent),
             ("request_queue_time_seconds", self._began - self._sent),

@@ -52,6 +52,10 @@ RESTRICTED: dict[str, tuple[tuple[object, ...], str]] = {
     "hf_token": ((), "set HF_TOKEN, which other users of the machine cannot see"),
     "hf_overrides": (("{}", {}), "edit config.json in a copy of the model's folder"),
     "override_generation_config": (("{}", {}), "edit generation_config.json in a copy of the model's folder"),
+    "mm_processor_kwargs": (
+        ("{}", {}),
+        "audio is prepared as the checkpoint publishes it, and never cut short",
+    ),
     "chat_template": ((), "put the template into a copy of the model's folder"),
     "tokenizer": ((), "put the tokenizer's files into the model's folder"),
     "enable_lora": ((False,), "merge the adapter into the checkpoint first"),

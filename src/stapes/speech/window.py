@@ -22,12 +22,22 @@ _MISSING = "there is more speech than text, so words may be missing"
 
 
 class Window:
-    """Starts decoding when it is made. A `live` one delivers its tokens as they come."""
+    """Starts decoding when it is made. A `live` one delivers its tokens as they come, after any `begun`."""
 
-    def __init__(self, job: Job, index: int, excerpt: Excerpt, hints: Hints, *, live: bool) -> None:
+    def __init__(
+        self,
+        job: Job,
+        index: int,
+        excerpt: Excerpt,
+        hints: Hints,
+        *,
+        live: bool,
+        begun: Passage | None = None,
+    ) -> None:
         self._job = job
         self.excerpt = excerpt
         self.delivery = Delivery(job, has_context=hints.has_text)
+        self.delivery.streamed = begun
         self._fallback = Fallback(job, index, hints, self.delivery if live else None)
         self._resumptions = itertools.repeat(True, _MOST_RESUMPTIONS)
         self.cut_off = False
@@ -36,7 +46,8 @@ class Window:
         self.task.add_done_callback(lambda _: self.delivery.close())
 
     async def _decode(self, excerpt: Excerpt) -> None:
-        if passage := await self._fallback.speech_in(excerpt):
+        hear = self._fallback.best_passage if self.delivery.streamed else self._fallback.speech_in
+        if passage := await hear(excerpt):
             await self._keep(passage)
         else:
             self.skipped += excerpt.spans

@@ -1,6 +1,7 @@
 """A live session on a WebSocket: what every protocol needs, short of its own words."""
 
 import asyncio
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing, suppress
@@ -38,6 +39,7 @@ class Call(ABC):
         self.service = service
         self.socket = socket
         self.reader = PcmReader()
+        self.seed = secrets.randbits(63)
         self.has_audio = False  # since the last flush
         self._share = Share(service.budget)
         self._kept_bytes = 0  # of the share, for text that has not been taken
@@ -176,6 +178,7 @@ class Call(ABC):
             await self._deliver(self.session.catch_up())
             self.session.is_ending = False
             self.session.discard()
+        await self.take_transcript()  # It is empty, and frees what the text held.
 
     async def configure(self, options: LiveOptions) -> None:
         """A change ends the utterance in hand, so that it applies to just the audio that follows."""

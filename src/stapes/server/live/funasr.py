@@ -87,7 +87,9 @@ class FunAsrCall(Call):
                 raise InvalidRequestError(f"the command {checks.shown(name)} is not known")
 
     async def _set(self, /, **fields: Any) -> None:
-        await self.configure(await asyncio.to_thread(partial(make_live_options, **self._fields | fields)))
+        await self.configure(
+            await asyncio.to_thread(partial(make_live_options, self.seed, **self._fields | fields))
+        )
         self._fields |= fields
 
     async def conclude(self) -> None:

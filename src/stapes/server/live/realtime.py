@@ -1,4 +1,4 @@
-"""WebSocket /v1/realtime, in OpenAI's dialect or, after a first update without `session`, in vLLM's."""
+"""WebSocket /v1/realtime, in OpenAI's dialect or, after a first update with `model` at its top, in vLLM's."""
 
 import asyncio
 import time
@@ -69,11 +69,11 @@ class RealtimeCall(Call):
                 await self.discard()
                 self._begin_item(None)
                 await self._say("input_audio_buffer.cleared")
-            case "session.update" if "session" not in event and self._is_vllm is not False:
+            case "session.update" if self._is_vllm or (self._is_vllm is None and _is_vllms(event)):
                 await self._update_as_vllm(event)
             case "session.update" | "transcription_session.update" as kind if not self._is_vllm:
-                self._is_vllm = False
                 await self._apply(self._settings.updated(event.get("session")))
+                self._is_vllm = False
                 session = self._settings.described(self._id)
                 await self._say(f"{kind}d", session=session, warnings=self._settings.warnings)
             case kind:
@@ -96,7 +96,7 @@ class RealtimeCall(Call):
             self._is_vllm, self.reader = True, PcmReader()
             self._settings = replace(self._settings, detection=None)
         self.service.check_name(event.pop("model", None))
-        await self.configure(await asyncio.to_thread(partial(make_live_options, **event)))
+        await self.configure(await asyncio.to_thread(partial(make_live_options, self.seed, **event)))
 
     async def _apply(self, settings: RealtimeSettings) -> None:
         self.service.check_name(settings.transcription.get("model"))
@@ -105,7 +105,11 @@ class RealtimeCall(Call):
             len(msgspec.json.encode(settings.transcription)),
             "the settings pass the limit of {} bytes",
         )
-        await self.configure(await asyncio.to_thread(settings.options))
+        options = await asyncio.to_thread(settings.options, self.seed)
+        self.service.transcriber.check(options.speech)
+        if settings.detection and not self._settings.detection and self.has_audio:
+            await self._commit(is_final=True)  # No turn's end would ever complete that item.
+        await self.configure(options)
         if (settings.encoding, settings.rate) != (self.reader.encoding, self.reader.rate):
             self.session.feed(self.reader.drain())
             self.reader = PcmReader(settings.encoding, settings.rate)
@@ -207,6 +211,10 @@ class RealtimeCall(Call):
         kind = "invalid_request_error" if body["code"] < 500 else "server_error"
         details = body | {"type": kind, "code": code, "event_id": self._event_id}
         return {"type": "error", "event_id": _new_id("event"), "error": details, "code": code}
+
+
+def _is_vllms(update: dict[str, Any]) -> bool:
+    return "model" in update and "session" not in update
 
 
 async def _audio_of(encoded: Any) -> bytes:

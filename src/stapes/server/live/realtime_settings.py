@@ -61,7 +61,10 @@ class RealtimeSettings:
         if "format" in heard:
             new = new._with_format(heard.pop("format"))
         if "transcription" in heard:
-            merged = new.transcription | _object("transcription", heard.pop("transcription") or {})
+            asked = _object("transcription", heard.pop("transcription") or {})
+            # They mean the same, and the later wins.
+            replaced = dict.fromkeys(["delay", "chunk_ms"] * ("delay" in asked or "chunk_ms" in asked))
+            merged = new.transcription | replaced | asked
             new = replace(
                 new, transcription={name: value for name, value in merged.items() if value not in (None, "")}
             )
@@ -103,7 +106,7 @@ class RealtimeSettings:
     def _warning(self, text: str) -> Self:
         return replace(self, warnings=(*self.warnings, text))
 
-    def options(self) -> LiveOptions:
+    def options(self, seed: int) -> LiveOptions:
         fields = {name: value for name, value in self.transcription.items() if name != "model"}
         if "delay" in fields:
             fields.setdefault(
@@ -113,7 +116,9 @@ class RealtimeSettings:
             terms = [read_terms(name, fields.pop(name, "")) for name in ("hotwords", "keywords")]
             fields["hotwords"] = [*terms[0], *terms[1]]
         detected = {ours: self.detection[theirs] for theirs, ours in _OUR_NAMES.items() if self.detection}
-        options = make_live_options(**detected | fields)
+        for name in detected.keys() & fields.keys():
+            raise InvalidRequestError(f"{name} is set by turn_detection, unless that is null", name)
+        options = make_live_options(seed, **detected | fields)
         if options.speech.spk and self.detection:
             raise InvalidRequestError(
                 "spk needs turn_detection to be null, as it goes by all of an item", "spk"

@@ -72,6 +72,7 @@ function showResult(name, result) {
   $("status").textContent = [name, ...summary, result.timing].filter(Boolean).join(" · ");
   view.finish(result.segments);
   showWarnings(result.warnings);
+  showError(result.error ?? "");
   files = { srt: result.srt, vtt: result.vtt, txt: view.plainText() };
   stem = name.replace(/\.[^.]*$/, "");
   $("downloads").hidden = $("hint").hidden = !result.segments.length;

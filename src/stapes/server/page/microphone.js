@@ -6,6 +6,8 @@ export async function transcribeMicrophone({ key, ...options }, view, signal, ev
   const context = new AudioContext();
   const socket = connect(key);
   const chunks = [];
+  let hasCommitted = false;
+  let early = null; // the result of a recording that the server has ended; its reason comes next
   const release = () => stream.getTracks().forEach((track) => track.stop());
   const send = (event) => socket.readyState === WebSocket.OPEN && socket.send(JSON.stringify(event));
 
@@ -16,6 +18,7 @@ export async function transcribeMicrophone({ key, ...options }, view, signal, ev
     capture.port.onmessage = ({ data: { samples, isLast } }) => {
       chunks.push(samples);
       send({ type: "input_audio_buffer.append", audio: base64(samples) });
+      hasCommitted = isLast;
       if (isLast) send({ type: "input_audio_buffer.commit" });
     };
     context.createMediaStreamSource(stream).connect(capture);
@@ -38,7 +41,9 @@ export async function transcribeMicrophone({ key, ...options }, view, signal, ev
         else if (event.type === "session.updated") listen().catch(reject);
         else if (event.type === `${TEXT}.delta`) view.append(event.delta);
         else if (event.type === `${TEXT}.tail`) view.setTail(event.tail);
-        else if (event.type === `${TEXT}.completed`) resolve(event);
+        else if (event.type === `${TEXT}.completed` && hasCommitted) resolve(event);
+        else if (event.type === `${TEXT}.completed`) early = event;
+        else if (event.type === "error" && early) resolve({ ...early, error: event.error.message });
         else if (event.type === "error") reject(new Error(event.error.message));
       };
     });

@@ -21,6 +21,16 @@ class Endpoints:
     def earliest_start(self) -> int:
         return max(self._frame * FRAME_SAMPLES - self._padding, self.floor)
 
+    @property
+    def _silence(self) -> int:
+        return max(self.keep.silence_ms * SAMPLE_RATE // 1000, FRAME_SAMPLES)
+
+    @property
+    def resumes_until(self) -> int | None:
+        """After an end that a shorter silence has caused: until when speech belongs to the same utterance."""
+        deadline = (self._last_speech or 0) * FRAME_SAMPLES + self._silence
+        return deadline if self._last_speech and deadline > self._frame * FRAME_SAMPLES else None
+
     def find_start(self, limit: int) -> int | None:
         while self._frame < limit // FRAME_SAMPLES:
             if self._audio.speech[0, self._frame] >= 255 * self.keep.threshold:
@@ -28,8 +38,8 @@ class Endpoints:
             self._frame += 1
         return None
 
-    def find_end(self, limit: int) -> int | None:
-        silence = max(self.keep.silence_ms * SAMPLE_RATE // 1000, FRAME_SAMPLES)
+    def find_end(self, limit: int, longest_silence: int) -> int | None:
+        silence = min(self._silence, longest_silence)
         while self._frame < limit // FRAME_SAMPLES:
             needed = self.keep.threshold * (1 if self._last_speech is None else RELEASE)
             is_speech = self._audio.speech[0, self._frame] >= 255 * needed
@@ -42,4 +52,4 @@ class Endpoints:
 
     def restart(self, position: int) -> None:
         self.floor, self._last_speech = position, None
-        self._frame = max(self._frame, position // FRAME_SAMPLES)
+        self._frame = max(self._frame, -(-position // FRAME_SAMPLES))

@@ -20,9 +20,14 @@ class LiveOptions:
     chunk_ms: int  # of new audio between two readings, at the least
 
 
-def make_live_options(**fields: Any) -> LiveOptions:
-    """The fields of a file's transcription, and `chunk_ms`."""
+def make_live_options(usual_seed: int | None = None, /, **fields: Any) -> LiveOptions:
+    """The fields of a file's transcription, and `chunk_ms`.
+
+    A session whose options may be sent again has a `usual_seed`, or each time would be a change.
+    """
     given = {name: value for name, value in fields.items() if value is not None}
+    if given.get("temperature"):
+        given.setdefault("seed", usual_seed)
     chunk_ms = checks.number(int, 100, 10_000)("chunk_ms", given.pop("chunk_ms", _USUAL_CHUNK_MS))
     checks.number(int, 0, _LONGEST_PADDING_MS)("vad_padding_ms", given.get("vad_padding_ms", 0))
     if given.get("channels") == "separate" or "max_completion_tokens" in given:

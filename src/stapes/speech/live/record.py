@@ -8,7 +8,7 @@ from stapes.speech.context import Context
 from stapes.speech.job import Job
 from stapes.speech.live.events import Update
 from stapes.speech.passage import Passage
-from stapes.speech.segments import make_segments, merged, seconds
+from stapes.speech.segments import estimated_times, make_segments, merged, seconds
 from stapes.speech.text import TextJoiner
 from stapes.speech.transcript import Segment, Skipped, TokenLogprob, Transcript
 from stapes.speech.window import Window
@@ -41,9 +41,13 @@ class Record:
         earlier = self._earlier[: max(len(self._earlier) - forced, 0)]
         return self.context.hints(earlier[max(len(earlier) - _EARLIER_TOKENS, 0) :])
 
-    def add(self, passage: Passage, *, timed: bool, begins: bool) -> Update:
-        """`begins` says that the model started afresh, and so wrote no space before it."""
-        if begins:
+    def add(self, whole: Passage, first: int, stop: int) -> Update:
+        """Commit some of a reading's tokens."""
+        timed = bool(whole.times)
+        if whole.words and not timed:
+            whole = replace(whole, times=estimated_times(whole))
+        passage = whole.part((first, stop), (0, whole.excerpt.num_samples))
+        if not first:  # The model started afresh, and may have written no space.
             self._joiner.end_passage(self._language)
         self._language = passage.language
         said = [i for i, data in enumerate(passage.token_bytes) if data]
@@ -88,7 +92,10 @@ class Record:
         self.warnings += window.delivery.warnings
         self._skipped += [Skipped(start=seconds(a), end=seconds(b), channel=None) for a, b in window.skipped]
         if window.delivery.doubtful:  # Or one loop would spread to all that follows.
-            self._earlier = []
+            self.forget_earlier()
+
+    def forget_earlier(self) -> None:
+        self._earlier = []
 
     def end_utterance(self, job: Job, position: int) -> Transcript:
         segments = merged(self._segments)

@@ -1,5 +1,6 @@
 """The one live session that every protocol and command is an adapter over."""
 
+import sys
 import time
 from collections.abc import AsyncGenerator
 from typing import Self
@@ -20,6 +21,8 @@ from stapes.speech.transcript import Skipped, Transcript, describe_skipped
 # No reading is longer, however much audio waits.
 _LONGEST_READING = 24 * SAMPLE_RATE
 _SHORTEST_FOR_LANGUAGE = _NOTABLE_SKIP = 2 * SAMPLE_RATE
+# A longer pause is not read even within an utterance, as the model would invent words for it.
+_LONGEST_PAUSE_READ = 2 * SAMPLE_RATE
 
 
 class LiveSession:
@@ -33,6 +36,8 @@ class LiveSession:
         self._endpoints = Endpoints(self._audio, options.endpoints)
         self._record = Record(context)
         self._utterance: Utterance | None = None
+        self._resumes_until: int | None = None  # while the utterance is in such a pause
+        self._voices_from = 0.0
         self._language: str | None = None  # once an utterance has left no doubt of it
         self._ended: list[Transcript] = []
         self._skipped: list[Skipped] = []
@@ -60,10 +65,14 @@ class LiveSession:
         return max(self._last_reading, under_way) if self._utterance else 0
 
     @property
+    def _skips(self) -> bool:
+        return self.options.speech.speech_filter is not None
+
+    @property
     def _needed_from(self) -> int:
-        if self._utterance:
+        if self._utterance and not self._resumes_until:
             return self._utterance.start
-        return self._endpoints.earliest_start if self.options.speech.speech_filter else self._endpoints.floor
+        return self._endpoints.earliest_start if self._skips else self._endpoints.floor
 
     def feed(self, samples: Samples) -> None:
         self._audio.append(samples, archive=self.options.speech.spk)
@@ -83,11 +92,15 @@ class LiveSession:
         if self._utterance:
             self._record.end_utterance(self._utterance.job, 0)
         self._utterance, self._ended, self._skipped = None, [], []
-        self._endpoints.restart(self._audio.num_samples)
+        self._resumes_until = None
+        self._record.forget_earlier()
+        self._break_at(self._audio.num_samples)
 
     async def configure(self, options: LiveOptions) -> None:
         """From the next utterance on."""
         self._record.context = await self._transcriber.context_for(options.speech)
+        if not self.options.speech.spk:
+            self._voices_from = self.seconds
         self.options, self._endpoints.keep, self._language = options, options.endpoints, None
 
     async def _advance(self, *, to_the_end: bool) -> AsyncGenerator[Event]:
@@ -95,37 +108,62 @@ class LiveSession:
             self._audio.rate()
             self._audio.forget(self._needed_from)
             limit = self._audio.num_samples if to_the_end else self._audio.rated_frames * FRAME_SAMPLES
-            if self._utterance is None:
+            utterance = self._utterance
+            if utterance is None:
                 if not (begun := self._begin(limit)):
                     break
                 yield SpeechStarted(seconds(begun.start))
-                continue
-            utterance = self._utterance
-            horizon = min(limit, utterance.start + min(_LONGEST_READING, self._transcriber.window_samples))
-            stop = self._endpoints.find_end(horizon) or (limit if to_the_end and horizon == limit else None)
-            is_due = (horizon - utterance.heard) * 1000 >= self.options.chunk_ms * SAMPLE_RATE
-            if stop is not None:
-                yield SpeechStopped(seconds(stop))
-                yield await utterance.finish(stop)
-                yield self._end(utterance, stop)
-            elif horizon < limit or (is_due and not self.is_ending):
-                yield await self._read(utterance, horizon)
+            elif self._resumes_until:
+                if self._resume(utterance, min(limit, self._resumes_until)):
+                    continue
+                if not (to_the_end or limit >= self._resumes_until):
+                    break
+                yield SpeechStopped(seconds(utterance.start))
+                yield self._end(utterance, utterance.start)
             else:
-                break
+                horizon = min(
+                    limit, utterance.start + min(_LONGEST_READING, self._transcriber.window_samples)
+                )
+                pause = self._endpoints.find_end(horizon, _LONGEST_PAUSE_READ if self._skips else sys.maxsize)
+                stop = pause or (limit if to_the_end and horizon == limit else None)
+                is_due = (horizon - utterance.heard) * 1000 >= self.options.chunk_ms * SAMPLE_RATE
+                if pause and (deadline := self._endpoints.resumes_until):
+                    yield await utterance.finish(pause)
+                    self._endpoints.restart(utterance.start)
+                    self._resumes_until = deadline
+                elif stop is not None:
+                    yield SpeechStopped(seconds(stop))
+                    yield await utterance.finish(stop)
+                    yield self._end(utterance, stop)
+                elif horizon < limit or (is_due and not self.is_ending):
+                    yield await self._read(utterance, horizon)
+                else:
+                    break
         if to_the_end:
             self._skip_to(limit)
-            self._endpoints.restart(limit)
+            self._break_at(limit)
         self._audio.forget(self._needed_from)
 
     def _begin(self, limit: int) -> Utterance | None:
         endpoints, speech = self._endpoints, self.options.speech
-        start = endpoints.find_start(limit) if speech.speech_filter else endpoints.floor
+        start = endpoints.find_start(limit) if self._skips else endpoints.floor
         if start is not None and start < limit:
             self._skip_to(start)
             job = self._transcriber.new_job(speech, self._group)
             job.language = job.language or self._language
             self._utterance = Utterance(job, self._record, self._audio, start)
         return self._utterance
+
+    def _resume(self, utterance: Utterance, limit: int) -> bool:
+        if (start := self._endpoints.find_start(limit)) is not None:
+            self._skip_to(start)
+            utterance.begin_again(start)
+            self._resumes_until = None
+        return start is not None
+
+    def _break_at(self, position: int) -> None:
+        self._endpoints.restart(position)
+        self._audio.detect_afresh()
 
     async def _read(self, utterance: Utterance, stop: int) -> Update:
         self._reading_since = start = time.monotonic()
@@ -138,7 +176,7 @@ class LiveSession:
         self._ended.append(transcript := self._record.end_utterance(job, stop))
         if transcript.text and job.language_probability >= SURE_LANGUAGE and length >= _SHORTEST_FOR_LANGUAGE:
             self._language = job.language
-        self._utterance = None
+        self._utterance = self._resumes_until = None
         self._endpoints.restart(max(stop, utterance.start))
         return UtteranceEnded(transcript)
 
@@ -174,6 +212,10 @@ class LiveSession:
         )
         if not (speech.spk and (recording := self._audio.archived())):
             return transcript
+        if any(word.end < self._voices_from for word in transcript.words[:1]):
+            transcript.warnings.append(
+                f"spk was off until {self._voices_from:.1f} s, so earlier speakers are guesses"
+            )
         return await with_speakers(transcript, recording, self._transcriber.engine, speech.num_speakers)
 
     def close(self) -> None:

@@ -5,7 +5,9 @@ draft. Audio is let go only well inside the committed words, where a cut can nei
 """
 
 import re
+import sys
 from dataclasses import replace
+from statistics import fmean
 
 from stapes.audio.excerpt import Excerpt
 from stapes.audio.pauses import best_pause
@@ -16,13 +18,12 @@ from stapes.speech.job import Attempt, Job
 from stapes.speech.live.events import Update
 from stapes.speech.live.record import Record
 from stapes.speech.passage import Passage
-from stapes.speech.segments import estimated_times
 from stapes.speech.window import Window
 from stapes.speech.words import ends_sentence
 
-# How long ago a word must have ended: if the model is sure of it, if it is not, and if readings disagree.
-_SURE_AGE, _UNSURE_AGE, _ANY_AGE = 0.4, 1.5, 3.0
-_SURE_LOGPROB = -0.5
+# How long ago a word must have ended, by how sure the model is of it, and if readings disagree.
+_AGES_BY_LOGPROB = ((-0.5, 0.4), (-1.0, 1.5))
+_ANY_AGE = 3.0
 # A model without times keeps so many words back instead.
 _UNTIMED_HELD_WORDS = 3
 SURE_LANGUAGE, _SECONDS_FOR_LANGUAGE = 0.8, 4
@@ -85,7 +86,7 @@ class Utterance:
         if self._is_troubled(passage) or (guard.is_doubtful(passage) and not self._forced):
             return await self._read_carefully(stop)
         update = self._commit(passage, len(passage.tokens))
-        self._begin_again(stop)
+        self.begin_again(stop)
         return update
 
     async def _decode(self, excerpt: Excerpt) -> Passage:
@@ -127,8 +128,14 @@ class Utterance:
         for index, word in enumerate(words):
             agrees = [_bare(word.text)] == earlier[index : index + 1]
             if passage.times:
-                is_sure = min(fresh.logprobs[word.first : word.spoken_stop]) > _SURE_LOGPROB
-                needed = (_SURE_AGE if is_sure else _UNSURE_AGE) if agrees else _ANY_AGE
+                # One likely word among unlikely ones is a guess too.
+                logprob = min(
+                    *fresh.logprobs[word.first : word.spoken_stop],
+                    fmean(passage.logprobs[: forced + words[-1].stop]),
+                )
+                needed = next(
+                    (age for least, age in _AGES_BY_LOGPROB if agrees and logprob > least), _ANY_AGE
+                )
                 if end - fresh.times[word.spoken_stop] < needed * SAMPLE_RATE:
                     break
             elif not agrees or end > _UNTIMED_COMMITTING:
@@ -147,15 +154,8 @@ class Utterance:
             self._settled = self.start + position_after(self._forced, len(self._forced.words))
         elif not passage.times:
             self._settled = self.heard
-        timed = (
-            passage
-            if passage.times or not passage.words
-            else replace(passage, times=estimated_times(passage))
-        )
         self._record.note_doubt(passage, forced, tokens)
-        return self._record.add(
-            timed.part((forced, tokens), whole), timed=bool(passage.times), begins=not forced
-        )
+        return self._record.add(passage, forced, tokens)
 
     def _trim(self) -> None:
         forced, settled = self._forced, self._settled - self.start
@@ -184,43 +184,35 @@ class Utterance:
         )
 
     async def _read_carefully(self, stop: int) -> Update:
-        """With all of the file pipeline's remedies and warnings."""
-        update = Update()
+        """With all of the file pipeline's remedies and warnings.
+
+        Without times the committed words cannot be cut off, so they are forced as a stream's would be.
+        """
         forced = self._forced if self._forced and not self._forced.times else None
-        start = self.start if forced else self._settled
+        start, given = (self.start, len(forced.tokens)) if forced else (self._settled, 0)
+        update = Update()
         if stop > start:
             excerpt = Excerpt(self._audio, 0, [(start, stop)])
-            window = Window(
-                self.job,
-                start,
-                excerpt,
-                self._record.hints(self._forced_tokens * bool(forced)),
-                live=bool(forced),
-            )
-            window.delivery.streamed = forced
-            given = len(forced.tokens) if forced else 0
+            # For mere noise, the model would say the earlier text again.
+            hints = self._record.hints(given if guard.has_clear_speech(excerpt) else sys.maxsize)
+            window = Window(self.job, start, excerpt, hints, begun=forced, live=bool(forced))
             try:
                 async for passage, complete in window.delivery.passages():
                     if complete:
-                        timed = (
-                            passage
-                            if passage.times or not passage.words
-                            else replace(passage, times=estimated_times(passage))
+                        update, given = (
+                            _both(update, self._record.add(passage, given, len(passage.tokens))),
+                            0,
                         )
-                        fresh = timed.part((given, len(passage.tokens)), (0, passage.excerpt.num_samples))
-                        update = _both(
-                            update, self._record.add(fresh, timed=bool(passage.times), begins=not given)
-                        )
-                        given = 0
                 window.task.result()
             finally:
                 window.task.cancel()
             self._record.note_window(window)
-        self._begin_again(stop)
+        self.begin_again(stop)
         return update
 
-    def _begin_again(self, position: int) -> None:
+    def begin_again(self, position: int) -> None:
         self.start = self._settled = position
+        self.heard = max(self.heard, position)
         self._forced = self._tail = None
 
     def _excerpt(self, stop: int) -> Excerpt:
