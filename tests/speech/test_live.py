@@ -82,9 +82,9 @@ def test_words_come_soon_with_their_times_and_a_tail_after_them(live):
 
 def test_each_reading_is_short_and_checks_the_last_one_as_its_draft(live):
     heard = live(audio=90).heard
-    assert max(len(each.timeline) for each in heard) < 8 * 16000
+    assert max(len(each.timeline) for each in heard) < 10 * 16000
     assert all(each.request.draft and each.request.forced for each in heard[4:])
-    assert max(len(each.context) + len(each.request.forced) for each in heard) < 100
+    assert max(len(each.context) + len(each.request.forced) for each in heard) < 120
 
 
 def test_pauses_end_utterances_and_long_ones_are_declared(live):

@@ -15,7 +15,7 @@ from stapes.speech.window import Window
 from stapes.speech.words import takes_space
 
 # More costs time at every reading, and spreads mistakes.
-_EARLIER_TOKENS = 32
+_EARLIER_TOKENS = 64
 _REMEMBERED_TOKENS = 512
 
 

@@ -29,7 +29,7 @@ _UNTIMED_HELD_WORDS = 3
 SURE_LANGUAGE, _SECONDS_FOR_LANGUAGE = 0.8, 4
 
 # Once the committed audio is longer than the second, it is cut to about the first.
-_SHORTEST_KEPT, _LONGEST_KEPT = 2 * SAMPLE_RATE, 5 * SAMPLE_RATE
+_SHORTEST_KEPT, _LONGEST_KEPT = 3 * SAMPLE_RATE, 7 * SAMPLE_RATE
 # Audio that no reading accounts for goes to the file pipeline after this long, or after the first if it is
 # plain that the readings have gone wrong.
 _TROUBLED_SAMPLES, _OVERDUE_SAMPLES = 3 * SAMPLE_RATE, 8 * SAMPLE_RATE
