@@ -272,6 +272,18 @@ def test_sessions_share_the_engine_with_files_and_outlast_it(server, dial):
         assert file.result().json()["text"] == DOOR.text
 
 
+def test_a_reading_that_the_engine_refuses_ends_its_session(tmp_path, dial):
+    with faulty_serving(tmp_path, "openai/whisper-tiny") as server:
+        (tmp_path / "struck-segfault").touch()
+        line = dial(server, "/ws")
+        line.ask('OPTIONS:{"seed": 1004, "chunk_ms": 5000}')
+        line.ask("START")
+        line.ask(pcm(samples_of(RIVER)[:24000]))
+        assert "died on it" in line.ask("COMMIT")["error"]
+        with pytest.raises(ConnectionClosed, match="1008"):
+            line.ask("STOP")
+
+
 def test_keys_limits_and_shutdown_cover_live_sessions(tmp_path, dial):
     flags = (
         "--api-key k,1 --max-live-sessions 2 --live-idle-timeout 3 --max-audio-seconds 20 --max-live-lag 0.2"

@@ -67,9 +67,11 @@ class WebServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         for listener in self.servers:
             listener.close()
-        deadline = asyncio.create_task(self._give_up_later())
+        lobby, deadline = self._service.lobby, asyncio.create_task(self._give_up_later())
         try:
-            await self._service.lobby.close()
+            lobby.closing.set()
+            while not (lobby.is_empty or self.force_exit or deadline.done()):
+                await asyncio.sleep(0.05)
             await super().shutdown(sockets)
         finally:
             deadline.cancel()
@@ -81,6 +83,7 @@ class WebServer(uvicorn.Server):
         await asyncio.gather(
             self._service.transcriber.engine.close(UnavailableError(reason)), self._service.decoders.close()
         )
+        await asyncio.sleep(_FAREWELL_SECONDS)
 
 
 def _is_news(record: logging.LogRecord) -> bool:

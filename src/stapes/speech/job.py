@@ -87,59 +87,51 @@ class Job:
     ) -> Passage:
         """Go on from the `delivered` tokens, calling `on_tokens` while the passage grows."""
         async with self.turns:
-            return await self._decode(excerpt, attempt, delivered, on_tokens)
-
-    async def _decode(
-        self,
-        excerpt: Excerpt,
-        attempt: Attempt,
-        delivered: Passage | None,
-        on_tokens: Callable[[Passage], None] | None,
-    ) -> Passage:
-        options, prompts = self.options, self.prompts
-        language = delivered.language if delivered else self.language
-        languages = [language] if language else options.languages
-        prompt = prompts.build(_audio(excerpt, attempt.fold), options.task, languages, attempt.hints)
-        passage = Passage(
-            excerpt=excerpt,
-            language=language,
-            temperature=attempt.temperature,
-            prompt_tokens=positions_taken(prompt, self.spec),
-            had_context=attempt.hints.has_text,
-        )
-        if delivered:
-            passage.language_probability = delivered.language_probability
-            self._extend(passage, delivered.tokens, delivered.logprobs)
-        most = min(
-            attempt.token_limit or options.max_completion_tokens or prompts.most_tokens, prompts.most_tokens
-        )
-        request = Request(
-            prompt,
-            max_tokens=most,
-            sampling=replace(options.sampling, temperature=attempt.temperature),
-            stop_tokens=prompts.stop_tokens,
-            suppressed=prompts.suppressed,
-            suppressed_first=prompts.suppressed_first,
-            forced=tuple(passage.tokens),
-            draft=attempt.draft,
-            beams=1 if attempt.temperature else options.beam_size,
-            length_penalty=options.length_penalty,
-            longest_repeat=guard.longest_repeat(excerpt),
-            timed=True,
-            draw_key=attempt.draw_key,
-            group=self.group,
-            tokens_per_report=1 if on_tokens else most,
-        )
-        async with aclosing(self.engine.generate(request)) as reports:
-            async for progress in reports:
-                if progress.choices:
-                    passage.language, passage.language_probability = self._chosen_language(progress)
-                if progress.watched is not None:
-                    passage.no_speech = progress.watched
-                self._extend(passage, progress.tokens, progress.logprobs)
-                passage.finish, passage.times = progress.finish, progress.times
-                if on_tokens and not progress.finish:
-                    on_tokens(passage)
+            options, prompts = self.options, self.prompts
+            language = delivered.language if delivered else self.language
+            languages = [language] if language else options.languages
+            prompt = prompts.build(_audio(excerpt, attempt.fold), options.task, languages, attempt.hints)
+            passage = Passage(
+                excerpt=excerpt,
+                language=language,
+                temperature=attempt.temperature,
+                prompt_tokens=positions_taken(prompt, self.spec),
+                had_context=attempt.hints.has_text,
+            )
+            if delivered:
+                passage.language_probability = delivered.language_probability
+                self._extend(passage, delivered.tokens, delivered.logprobs)
+            most = min(
+                attempt.token_limit or options.max_completion_tokens or prompts.most_tokens,
+                prompts.most_tokens,
+            )
+            request = Request(
+                prompt,
+                max_tokens=most,
+                sampling=replace(options.sampling, temperature=attempt.temperature),
+                stop_tokens=prompts.stop_tokens,
+                suppressed=prompts.suppressed,
+                suppressed_first=prompts.suppressed_first,
+                forced=tuple(passage.tokens),
+                draft=attempt.draft,
+                beams=1 if attempt.temperature else options.beam_size,
+                length_penalty=options.length_penalty,
+                longest_repeat=guard.longest_repeat(excerpt),
+                timed=True,
+                draw_key=attempt.draw_key,
+                group=self.group,
+                tokens_per_report=1 if on_tokens else most,
+            )
+            async with aclosing(self.engine.generate(request)) as reports:
+                async for progress in reports:
+                    if progress.choices:
+                        passage.language, passage.language_probability = self._chosen_language(progress)
+                    if progress.watched is not None:
+                        passage.no_speech = progress.watched
+                    self._extend(passage, progress.tokens, progress.logprobs)
+                    passage.finish, passage.times = progress.finish, progress.times
+                    if on_tokens and not progress.finish:
+                        on_tokens(passage)
         return passage
 
     def _extend(self, passage: Passage, tokens: list[int], logprobs: list[float]) -> None:

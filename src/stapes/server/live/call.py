@@ -43,6 +43,7 @@ class Call(ABC):
         self.has_audio = False  # since the last flush
         self._share = Share(service.budget)
         self._kept_bytes = 0  # of the share, for text that has not been taken
+        self._has_failed = False  # in a reading, which cannot be taken up again
         self._turn = asyncio.Lock()
         self._fed, self._read = asyncio.Event(), asyncio.Event()
 
@@ -102,6 +103,8 @@ class Call(ABC):
                 try:
                     await self.on_frame(frame)
                 except (InvalidRequestError, UnknownModelError) as error:
+                    if self._has_failed:
+                        raise
                     await self._send_error(error)
         finally:
             closing.cancel()
@@ -142,10 +145,14 @@ class Call(ABC):
                 await self._deliver(self.session.catch_up())
 
     async def _deliver(self, events: AsyncGenerator[Event]) -> None:
-        async with aclosing(events):
-            async for event in events:
-                await self.on_event(event)
-                self._read.set()
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    await self.on_event(event)
+                    self._read.set()
+        except StapesError:
+            self._has_failed = True
+            raise
         self._read.set()
 
     async def feed(self, data: bytes) -> None:

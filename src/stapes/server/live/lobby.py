@@ -19,7 +19,7 @@ class Lobby:
     def __init__(self, limits: RequestLimits) -> None:
         self._limits = limits
         self._sessions: set[LiveSession] = set()
-        self.closing = asyncio.Event()
+        self.closing = asyncio.Event()  # has each session deliver the text of its audio, and end
         self._active = Gauge("vllm:websocket_connections_active", "Open live sessions", registry=None)
         self._active.set_function(lambda: len(self._sessions))
         self._total = Counter("vllm:websocket_connections", "Live sessions begun", registry=None)
@@ -29,6 +29,10 @@ class Lobby:
             buckets=_LABELLED_SECONDS,
             registry=None,
         )
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._sessions
 
     def report_to(self, registry: CollectorRegistry) -> None:
         for metric in (self._active, self._total, self._seconds):
@@ -56,9 +60,3 @@ class Lobby:
         finally:
             self._sessions.remove(session)
             self._seconds.observe(time.monotonic() - start)
-
-    async def close(self) -> None:
-        """Have each session deliver the text of the audio that it has, and end."""
-        self.closing.set()
-        while self._sessions:
-            await asyncio.sleep(0.05)
