@@ -19,7 +19,7 @@ from tests.spoken import DOOR, words
 def offline(monkeypatch):
     asked = []
 
-    def refuse(repo, name, revision):
+    def refuse(repo, name, revision, cache_dir):
         asked.append(name)
         raise ConnectionError("no network")
 
@@ -48,7 +48,7 @@ def test_a_model_that_is_not_there(offline, name, complaint):
 
 @pytest.mark.parametrize(("status", "moves_on"), [(404, True), (503, False)])
 def test_only_an_absent_file_leads_to_the_next_layout(monkeypatch, status, moves_on):
-    def download(repo, name, revision):
+    def download(repo, name, revision, cache_dir):
         if name == "first":
             httpx.Response(status, request=httpx.Request("GET", "http://localhost")).raise_for_status()
         return name

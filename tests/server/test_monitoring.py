@@ -44,7 +44,7 @@ def metrics(server):
     found = {}
     for family in text_string_to_metric_families(server.http.get("/metrics").text):
         for name, labels, value, *_ in family.samples:
-            if ":" in name:
+            if ":" in name and "websocket" not in name:
                 assert (labels.pop("model_name"), labels.pop("engine")) == (MODEL, "0")
             found[" ".join([name, *labels.values()])] = value
     return found

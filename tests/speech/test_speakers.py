@@ -6,6 +6,7 @@ from transformers.audio_utils import mel_filter_bank, spectrogram, window_functi
 from benchmarks.speakers import assemble, right_words
 from stapes import InvalidRequestError, render
 from stapes.engine.errands import Errands
+from stapes.engine.journal import Journal
 from stapes.engine.messages import Failure, VoiceRequest
 from stapes.models.prompt import Audio
 from stapes.models.speaker.encoder import SpeakerEncoder
@@ -58,8 +59,8 @@ def test_a_voice_request_fails_alone_and_can_be_cancelled():
     for id, clips in enumerate([[], [Audio(bytes(4))], [Audio(bytes(8))] * 3]):
         errands.add(VoiceRequest(clips, id))
     errands.cancel(1)
-    assert isinstance(errands.step()[0], Failure)
-    [rows] = errands.step()
+    assert isinstance(errands.step(Journal())[0], Failure)
+    [rows] = errands.step(Journal())
     assert (rows.id, len(rows.data), errands.busy) == (2, 3 * 256 * 4, False)
 
 
