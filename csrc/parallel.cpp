@@ -43,7 +43,9 @@ struct Buffer {
 
 template <class Function>
 void look_up(void* library, const char* name, Function& function) {
-  function = reinterpret_cast<Function>(dlsym(library, name));
+  // A runtime that was preloaded, such as Intel's, takes PyTorch's calls, so it must get ours too.
+  void* preloaded = dlsym(RTLD_DEFAULT, name);
+  function = reinterpret_cast<Function>(preloaded ? preloaded : dlsym(library, name));
 }
 
 }  // namespace

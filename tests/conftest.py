@@ -6,6 +6,9 @@ from hypothesis import settings
 
 # As the engine sets it. Here PyTorch is imported before any engine starts.
 os.environ.setdefault("GOMP_SPINCOUNT", "4000")
+# These tests expect the CPU's numerics. benchmarks/gpu checks a GPU.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from stapes.resources import default_threads, memory_limit
+from stapes.resources import default_threads, memory_limit, share_of_cpus
 
 
 @pytest.fixture
@@ -55,3 +55,9 @@ def test_threads_follow_affinity_and_the_variable_wins(host, monkeypatch):
 
 def test_memory_follows_the_limit(host):
     assert memory_limit(host(V2 | {"sys/fs/cgroup/pod/memory.max": "1000000"})) == 1000000
+
+
+def test_ranks_get_whole_cores_of_one_memory_node(host):
+    root = host({f"sys/devices/system/cpu/cpu{n}/node{n % 2}": "" for n in range(64)})
+    assert [share_of_cpus(rank, 2, root) for rank in range(2)] == [(*range(0, 64, 2),), (*range(1, 64, 2),)]
+    assert [len(share_of_cpus(0, count, root)) for count in (3, 32, 64, 65)] == [20, 2, 1, 0]

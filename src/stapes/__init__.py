@@ -7,6 +7,7 @@ from stapes.errors import EngineError, InvalidRequestError, StapesError, Startup
 from stapes.inputs import EmbedsPrompt, TextPrompt, TokensPrompt
 
 if TYPE_CHECKING:
+    from stapes.cli.serve import ray_app
     from stapes.generation.outputs import CompletionOutput, RequestOutput
     from stapes.generation.params import SamplingParams
     from stapes.llm import LLM
@@ -29,6 +30,7 @@ __all__ = [
     "TokensPrompt",
     "Transcript",
     "Word",
+    "ray_app",
     "render",
 ]
 
@@ -37,6 +39,7 @@ _LAZY = {
     "LLM": "stapes.llm",
     "SamplingParams": "stapes.generation.params",
     **dict.fromkeys(["CompletionOutput", "RequestOutput"], "stapes.generation.outputs"),
+    "ray_app": "stapes.cli.serve",
     "render": "stapes.speech.formats",
     **dict.fromkeys(["Segment", "Transcript", "Word"], "stapes.speech.transcript"),
 }

@@ -19,9 +19,8 @@ from stapes import checks
 from stapes.audio.decode import decode, from_array
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.audio.silero import load_silero
-from stapes.engine.client import EngineClient
-from stapes.engine.hosts import ThreadHost
 from stapes.engine.messages import ProfileRequest, profile_start
+from stapes.engine.replicas import Replicas
 from stapes.errors import EngineError, InvalidRequestError, StapesError
 from stapes.generation.chat_tokenizer import ChatTokenizer
 from stapes.generation.generator import Generator as TextGenerator
@@ -32,7 +31,7 @@ from stapes.generation.prompts import Caller, Prompt
 from stapes.limits import RequestLimits
 from stapes.models.files import ModelFiles
 from stapes.models.registry import open_family
-from stapes.settings import DEFAULT_MODEL, make_settings
+from stapes.settings import DEFAULT_MODEL, EngineSettings, make_settings
 from stapes.speech.intake import Intake
 from stapes.speech.live.chunks import ChunkedSession, given_chunks, recording_chunks
 from stapes.speech.live.options import make_live_options
@@ -46,7 +45,7 @@ AudioInput = str | os.PathLike[str] | bytes | BinaryIO | NDArray[Any] | tuple[ND
 
 
 class LLM:
-    """A model, loaded in this process. Its methods may be called from several threads at once.
+    """A loaded model. Its methods may be called from several threads at once.
 
     `settings` are the engine flags of `stapes serve`, with underscores: `dtype`, `quantization`, `fold`,
     `max_num_seqs` and so on.
@@ -56,11 +55,11 @@ class LLM:
         chosen = make_settings(model=os.fspath(model), **settings)
         family = open_family(ModelFiles(chosen.model, chosen.revision, chosen.download_dir))
         load_silero()
-        engine = EngineClient(partial(ThreadHost, chosen))
         # A loop of its own, so that this also works where one is already running, as in a notebook.
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, name="stapes-requests", daemon=True)
         thread.start()
+        engine = asyncio.run_coroutine_threadsafe(_launch(chosen), self._loop).result()
         self._process = os.getpid()
         self._can_profile = chosen.profiler_config is not None
         shut_down = partial(_shut_down, self._process, self._loop, thread, engine)
@@ -117,9 +116,7 @@ class LLM:
         try:
             for source in audio:
                 running.append(asyncio.run_coroutine_threadsafe(_transcribe(intake, source), self._loop))
-                while running and (
-                    running[0].done() or len(running) > self._transcriber.engine.info.max_num_seqs
-                ):
+                while running and (running[0].done() or len(running) > self._transcriber.engine.info.seats):
                     yield running[0].result()
                     running.popleft()
             while running:
@@ -267,7 +264,7 @@ class LLM:
         if len(each) != len(builds) or not all(isinstance(own, SamplingParams) for own in each):
             raise InvalidRequestError("give one SamplingParams, or one for each prompt", "sampling_params")
         # Enough to keep the batch full, without holding every prompt's audio at once.
-        turn = asyncio.Semaphore(2 * self._transcriber.engine.info.max_num_seqs)
+        turn = asyncio.Semaphore(2 * self._transcriber.engine.info.seats)
 
         async def run(build: Callable[[], Awaitable[Prompt]], own: SamplingParams) -> RequestOutput:
             async with turn:
@@ -302,6 +299,12 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+async def _launch(settings: EngineSettings) -> Replicas:
+    """On the loop's thread, since a child process ends with the thread that started it."""
+    needs_processes = settings.processes > 1 or settings.may_use_gpu
+    return Replicas(settings, RequestLimits().step_timeout if needs_processes else None)
 
 
 def _cancel(futures: Iterable[Future[Any]]) -> None:
@@ -339,7 +342,7 @@ def _shut_down(
     process: int,
     loop: asyncio.AbstractEventLoop,
     thread: threading.Thread,
-    engine: EngineClient,
+    engine: Replicas,
     wait: bool = True,
 ) -> None:
     if os.getpid() != process:
@@ -356,4 +359,4 @@ def _shut_down(
     if wait and not threading.current_thread().name.startswith("stapes-"):
         thread.join()
         loop.close()
-        engine.host.wait()
+        engine.wait()

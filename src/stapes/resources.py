@@ -13,16 +13,15 @@ _SMALL_FILE_BYTES, _DISK_RESERVE_BYTES = 1 << 25, 1 << 30
 
 
 def default_threads(root: Path = _ROOT) -> int:
-    """OMP_NUM_THREADS if set; otherwise the physical cores allowed by affinity and quota."""
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    if asked.isdecimal() and int(asked) > 0:
-        return int(asked)
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    cores = {
-        _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus
-    }
+    return int(asked) if asked.isdecimal() and int(asked) > 0 else usable_cores(root)
+
+
+def usable_cores(root: Path = _ROOT) -> int:
+    """The physical cores that affinity and quota allow."""
+    cores = _cores(root)
     # A core's second thread adds little, except on a machine so small that every bit counts.
-    threads = max(len(cores), min(len(cpus), 4))
+    threads = max(len(cores), min(sum(map(len, cores)), 4))
     for group in _control_groups(root, "cpu"):
         quota, _, period = _read(group / "cpu.max").partition(" ")
         quota, period = (
@@ -32,6 +31,28 @@ def default_threads(root: Path = _ROOT) -> int:
         if quota.isdecimal() and period.isdecimal():
             threads = min(threads, max(1, int(quota) // int(period)))
     return threads
+
+
+def share_of_cpus(index: int, count: int, root: Path = _ROOT) -> tuple[int, ...]:
+    """One of `count` even parts, each within one socket as far as may be. Empty if there are too few."""
+    cores = _cores(root)
+    if len(cores) < count:
+        cores = [[cpu] for core in cores for cpu in core]
+    each = len(cores) // count * hasattr(os, "sched_setaffinity")
+    first = index * len(cores) // count
+    return tuple(sorted(cpu for core in cores[first : first + each] for cpu in core))
+
+
+def _cores(root: Path) -> list[list[int]]:
+    """The CPUs of each physical core that we may use, memory node by memory node."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    cores: dict[tuple[str, str], list[int]] = {}
+    for cpu in sorted(cpus):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node = next((entry.name for entry in folder.glob("node*")), "")
+        siblings = _read(folder / "topology/thread_siblings_list") or str(cpu)
+        cores.setdefault((node, siblings), []).append(cpu)
+    return [cores[key] for key in sorted(cores, key=lambda key: (len(key[0]), key[0]))]
 
 
 def memory_limit(root: Path = _ROOT) -> int:

@@ -88,7 +88,11 @@ def test_a_config_file_gives_way_to_the_command_line(serve, config):
         ("--profiler-config", None, "needs a value"),
         ("--kv-cache-dtype fp8", None, "the type of --dtype"),
         ("--hf-token secret", None, "cannot be given; set HF_TOKEN"),
-        ("--data-parallel-size 2", None, "leave it out"),
+        ("--pipeline-parallel-size 2", None, "with tensor_parallel_size"),
+        ("-dp 0", None, "from 1 to"),
+        ("--device tpu", None, "auto, cpu, cuda"),
+        ("-cc [1]", None, "a JSON object"),
+        ("-cc.inductor_compile_config 1", None, "a JSON object"),
         ("", "max-num-seq: 4", "did you mean max-num-seqs?"),
         ("", "port: 1\nport: 2", "port twice"),
         ("", "port: [", "not valid YAML"),
@@ -118,9 +122,13 @@ def test_the_docs_list_every_such_flag(request):
 def test_variables(serve):
     core = min(os.sched_getaffinity(0))
     found = serve(VLLM_CPU_OMP_THREADS_BIND=f"{core}-{core}", VLLM_CPU_KVCACHE_SPACE="1")
-    assert (found.cores, found.kv_cache_memory_bytes) == ((core,), 1 << 30)
+    assert (found.cores, found.kv_cache_memory_bytes) == (((core,),), 1 << 30)
     assert serve("--kv-cache-memory-bytes 2G").kv_cache_memory_bytes == 2 << 30
-    for value, complaint in (("0|1", "several ranks"), ("4095", "may not use"), ("3-1", "a list like")):
+    for value, complaint in (
+        (f"{core}|{core}", "one list for each rank"),
+        ("4095", "may not use"),
+        ("3-1", "a list like"),
+    ):
         assert complaint in serve(VLLM_CPU_OMP_THREADS_BIND=value)
 
 

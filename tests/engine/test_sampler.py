@@ -6,7 +6,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from stapes.engine.messages import Request
-from stapes.engine.sampler import sample
+from stapes.engine.sampler import Sampled
 from stapes.engine.sampling import Sampling
 from stapes.engine.sequence import Sequence
 from stapes.errors import InvalidRequestError
@@ -14,6 +14,10 @@ from stapes.models.prompt import Choice, Embeddings, Tokens
 from tests.engine.scripted import Spec
 
 LOGITS = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15]).log()
+
+
+def sample(logits, lanes):
+    return Sampled(logits, lanes).offers()
 
 
 def sequence(prompt=None, request=None, **sampling):

@@ -213,7 +213,7 @@ def test_what_a_family_cannot_do_is_refused_by_name(saved, name, options, param)
 @pytest.mark.parametrize(
     ("settings", "remedy"),
     [
-        ({"tensor_parallel_size": 2}, "leave it out"),
+        ({"pipeline_parallel_size": 2}, "tensor_parallel_size"),
         ({"hub": "ms"}, "modelscope download"),
         ({"device": "cuda:0"}, "runs on the CPU"),
         ({"gpu_memory_utilization": 1.5}, "at most 1"),
@@ -272,7 +272,7 @@ def test_what_would_leave_no_token_or_fill_the_memory_is_refused(listener):
 
 
 def test_weights_that_cannot_fit_unquantised_are_refused_with_the_remedy(saved, monkeypatch):
-    monkeypatch.setattr("stapes.engine.loader.memory_limit", lambda: 10**5)
+    monkeypatch.setattr("stapes.engine.forms.memory_limit", lambda: 10**5)
     with pytest.raises(StartupError, match="use --quantization int8"):
         LLM(saved("llama")[0], dtype="float32")
 

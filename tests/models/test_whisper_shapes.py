@@ -75,7 +75,7 @@ def test_logits_match_transformers(tmp_path, shape):
 )
 @pytest.mark.parametrize("narrow_products", [False, True])
 def test_each_precision_on_each_back_end(tmp_path, monkeypatch, make, dtype, error, narrow_products):
-    monkeypatch.setattr("stapes.ops.reference.multiplies_natively", lambda _: narrow_products)
+    monkeypatch.setattr("stapes.ops.devices.multiplies_natively", lambda _: narrow_products)
     wanted = reference_logits(save_random_whisper(tmp_path))
     found = forced_logits(tmp_path, make(Precision(dtype)), CLIPS, TOKENS)
     assert (found - wanted).norm() / wanted.norm() < error

@@ -55,7 +55,7 @@ def events_of(trace):
         return json.load(file)["traceEvents"]
 
 
-def test_the_profiled_benchmark_runs_to_its_end_and_leaves_a_trace(server, tmp_path):
+def run_profiled_benchmark(server, tmp_path):
     real = [(row["audio"], row["text"]) for row in manifest("librispeech/clips32.jsonl")[:4]]
     clips = real or [(clip.path, clip.text) for clip in (RIVER, DOOR, KEYS, TRAIN)]
     save_hub_copy(tmp_path / "openslr/librispeech_asr", clips)
@@ -70,6 +70,9 @@ def test_the_profiled_benchmark_runs_to_its_end_and_leaves_a_trace(server, tmp_p
     assert (table["Successful requests"], table["Failed requests"], table["Total input tokens"]) == (4, 0, 28)
     assert table["WER (%)"] < 20
 
+
+def test_the_profiled_benchmark_runs_to_its_end_and_leaves_a_trace(server, tmp_path):
+    run_profiled_benchmark(server, tmp_path)
     [trace], [summary] = (
         server.traces.glob("rank0.*.pt.trace.json.gz"),
         server.traces.glob("rank0.*.summary.txt"),

@@ -29,6 +29,11 @@ class Listing:
     passed_over: list[str]  # files in folders that do not look like recordings
     complaints: list[str]
 
+    def describe_passed_over(self) -> str:
+        first, *others = self.passed_over
+        more = f" and {len(others)} more" if others else ""
+        return f"passed over {first}{more}, not being named like audio or video"
+
 
 def list_sources(arguments: list[str]) -> Listing:
     if arguments.count(STANDARD_INPUT) > 1:

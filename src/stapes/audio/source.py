@@ -50,19 +50,34 @@ class Content:
 def open_content(source: Source) -> Iterator[Content]:
     """A seekable file is read from its start. A file that the caller opened stays open."""
     with ExitStack() as stack:
-        try:
+        with _reading():
             file = _seekable_file(source, stack)
             size = file.seek(0, os.SEEK_END)
-        except OSError as error:
-            raise _unreadable(error) from error
-        except ValueError as error:  # A null in the path, or a closed file.
-            raise InvalidRequestError(f"the file cannot be read: {error}", param="file") from error
 
         def read_at(offset: int, count: int) -> bytes:
             file.seek(offset)
             return file.read(count)
 
         yield Content(read_at, size)
+
+
+def open_file(path: str) -> BinaryIO:
+    with _reading():
+        if os.path.exists(path) and not os.path.isfile(path):  # Opening a pipe would wait for its writer.
+            raise ValueError("it is not a regular file")
+        return open(path, "rb")
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError:
+        raise
+    except OSError as error:
+        raise _unreadable(error) from error
+    except ValueError as error:  # A null in the path, or a closed file.
+        raise InvalidRequestError(f"the file cannot be read: {error}", param="file") from error
 
 
 def _seekable_file(source: Source, stack: ExitStack) -> IO[bytes]:

@@ -14,7 +14,7 @@ _AUDIO_KEYS = ("audio", "audio_filepath", "audio_path", "file_name")
 _GAP = re.compile(r"[\s,\ufeff]*")
 
 
-def load_manifest(path: str | Path) -> list[Clip]:
+def load_manifest(path: str | Path, usual_language: str = "en") -> list[Clip]:
     """Paths are relative to the manifest. Objects may also span lines, or stand in one list."""
     manifest, line = Path(path), 0
     try:
@@ -22,7 +22,7 @@ def load_manifest(path: str | Path) -> list[Clip]:
         text = data.decode(json.detect_encoding(data))
         clips = []
         for line, row in _rows(text.replace("\r\n", "\n").replace("\r", "\n")):  # noqa: B007
-            clips.append(_clip(row, manifest.parent))
+            clips.append(_clip(row, manifest.parent, usual_language))
         return clips
     except OSError as error:
         complaint = f"it cannot be read: {error.strerror}"
@@ -55,7 +55,7 @@ def _skip_gap(text: str, start: int) -> int:
     return gap.end() if gap else start
 
 
-def _clip(pairs: Any, folder: Path) -> Clip:
+def _clip(pairs: Any, folder: Path, usual_language: str) -> Clip:
     if not isinstance(pairs, tuple):
         raise ValueError('expected an object such as {"audio": "a.wav", "text": "Hello."}')
     row = {key.strip().lower(): value for key, value in pairs}
@@ -73,11 +73,14 @@ def _clip(pairs: Any, folder: Path) -> Clip:
     path = folder / Path(audio).expanduser()
     if "\\" in audio and not path.exists():  # As written on Windows.
         path = folder / audio.replace("\\", "/")
+    if row.get("offset") not in (None, "", "0", 0):
+        raise ValueError("it has an offset, but only whole files are read; cut the part out first")
+    language = (text_of("language") or "").strip()
     return Clip(
         path,
         text_of(*TEXT_KEYS),
         _seconds(row.get("duration")),
-        language_code(text_of("language") or "en"),
+        usual_language if language.lower() in ("", "auto") else language_code(language),
         text_of("kind"),
         text_of("prompt") or "",
     )

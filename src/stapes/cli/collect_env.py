@@ -14,7 +14,7 @@ from stapes.native import chosen_kernels, native_kernels
 from stapes.resources import default_threads, memory_limit
 
 _FEATURES = re.compile(r"avx|fma|f16c|amx|asimd|sve|i8mm|bf16")
-_VARIABLES = re.compile(r"(STAPES|VLLM|OMP|GOMP|KMP|MKL|TORCH|CUDA|HF_HUB)_|LD_PRELOAD$|TMPDIR$")
+_VARIABLES = re.compile(r"(STAPES|VLLM|OMP|GOMP|KMP|MKL|TORCH|CUDA|NCCL|RAY|HF_HUB)_|LD_PRELOAD$|TMPDIR$")
 _SECRETS = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL")
 
 
@@ -76,7 +76,13 @@ def _ffmpeg() -> str:
 def _packages() -> str:
     required = [line for line in metadata.requires("stapes") or () if "extra ==" not in line]
     versions = []
-    for name in (*(re.split(r"[^\w-]", line)[0] for line in required), "resemblyzer", "datasets"):
+    for name in (
+        *(re.split(r"[^\w-]", line)[0] for line in required),
+        "resemblyzer",
+        "datasets",
+        "triton",
+        "ray",
+    ):
         try:
             versions.append(f"{name} {metadata.version(name)}")
         except metadata.PackageNotFoundError:

@@ -7,14 +7,8 @@ from typing import Any
 from stapes.limits import flag_of
 from stapes.settings import CHOICES, DEFAULT_MODEL, SETTING_NAMES, foreign, size
 
-_SHORT = {
-    "tensor_parallel_size": "-tp",
-    "pipeline_parallel_size": "-pp",
-    "data_parallel_size": "-dp",
-    "compilation_config": "-cc",
-    "optimization_level": "-O",
-}
-_JSON = ("compilation_config", "hf_overrides", "mm_processor_kwargs", "override_generation_config")
+_SHORT = {"pipeline_parallel_size": "-pp", "optimization_level": "-O"}
+_JSON = ("hf_overrides", "mm_processor_kwargs", "override_generation_config")
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +16,10 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     flag("--model", help=f"a name on the Hugging Face hub, or a folder (default: {DEFAULT_MODEL})")
     flag("--revision", help="the branch, tag or commit on the hub")
     flag(
-        "--dtype", choices=CHOICES["dtype"], metavar="TYPE", help="auto (int8), float32, bfloat16 or float16"
+        "--dtype",
+        choices=CHOICES["dtype"],
+        metavar="TYPE",
+        help="auto (int8; 16 bits on a GPU), float32, bfloat16 or float16",
     )
     flag(
         "-q",
@@ -36,9 +33,13 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="prompt and output tokens per window (default: the model's)",
     )
-    flag("--max-num-seqs", type=size, metavar="N", help="windows decoded together (default: 64)")
+    flag(
+        "--max-num-seqs",
+        type=size,
+        metavar="N",
+        help="windows decoded together (default: 64, or 256 on a GPU)",
+    )
     flag("--kv-cache-memory-bytes", type=size, metavar="N", help="the size of the cache, such as 2G")
-    flag("--threads", type=int, metavar="N", help="default: the cores that affinity and quota allow")
     flag("--load-format", choices=CHOICES["load_format"], help="dummy runs on random weights, for timing")
     flag(
         "--limit-mm-per-prompt",
@@ -48,7 +49,12 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
     flag("--enable-prompt-embeds", **switch, help="accept embeddings in place of a prompt")
     flag("--enable-mm-embeds", **switch, help="accept embeddings in place of a clip")
-    flag("--max-num-batched-tokens", type=size, metavar="N", help="positions in one step (default: 512)")
+    flag(
+        "--max-num-batched-tokens",
+        type=size,
+        metavar="N",
+        help="positions in one step (default: 512, or 8192 on a GPU)",
+    )
     flag(
         "--enable-prefix-caching", **switch, help="share the pages of prompts that begin alike (default: on)"
     )
@@ -59,6 +65,22 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     )
     flag("--download-dir", metavar="FOLDER", help="in place of the hub's usual cache")
 
+    flag = parser.add_argument_group("hardware").add_argument
+    flag("--device", help="auto (a GPU if there is one), cpu, cuda or xpu")
+    flag("--threads", type=int, metavar="N", help="of each rank; default: its share of the usable cores")
+    flag("-tp", "--tensor-parallel-size", type=int, metavar="N", help="ranks that share the model's layers")
+    flag("-dp", "--data-parallel-size", type=int, metavar="N", help="whole copies of the model")
+    flag(
+        "--gpu-memory-utilization", type=float, metavar="X", help="the share of a GPU to fill (default: 0.92)"
+    )
+    flag("--enforce-eager", **switch, help="no CUDA graphs and no compilation")
+    flag(
+        "-cc",
+        "--compilation-config",
+        metavar="JSON",
+        help='compile unquantised layers, as with {"inductor_compile_config": {"max_autotune": true}}',
+    )
+
     # They are many, and docs/from-vllm.md lists them.
     for name in foreign.NAMES:
         kind: dict[str, Any] = {"type": int} if name.endswith("parallel_size") else {}
@@ -66,8 +88,6 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
             kind = switch
         elif name in _JSON:
             kind = {"type": json.loads, "metavar": "JSON"}
-        elif name == "gpu_memory_utilization":
-            kind = {"type": float}
         parser.add_argument(*filter(None, [_SHORT.get(name), flag_of(name)]), **kind, help=argparse.SUPPRESS)
 
 

@@ -8,12 +8,18 @@ from typing import NoReturn
 
 from stapes import __version__
 from stapes.checks import suggestion
-from stapes.cli import bench, collect_env, serve, transcribe
+from stapes.cli import batch, bench, collect_env, serve, transcribe
 from stapes.cli.words import Words
 from stapes.errors import StapesError
 from stapes.logs import log_to_stderr
 
-_COMMANDS = {"serve": serve, "transcribe": transcribe, "bench serve": bench, "collect-env": collect_env}
+_COMMANDS = {
+    "serve": serve,
+    "transcribe": transcribe,
+    "batch": batch,
+    "bench serve": bench,
+    "collect-env": collect_env,
+}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,7 +1,5 @@
 """Naming and writing a command's output files."""
 
-import os
-import secrets
 import tempfile
 from collections import Counter
 from collections.abc import Collection
@@ -10,6 +8,7 @@ from pathlib import Path
 
 from stapes.audio.listing import Source
 from stapes.errors import StapesError
+from stapes.files import replacing
 
 
 def suffixes(formats: list[str]) -> dict[str, str]:
@@ -58,17 +57,5 @@ def prepare_folder(folder: Path) -> None:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """The file is either as it was or complete, whatever stops the command."""
-    partial = path.with_name(f".stapes-{secrets.token_hex(8)}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("x", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise StapesError(f"{path}: the file cannot be written: {error.strerror}") from None
+    with replacing(path) as file:
+        file.write(text.encode())

@@ -41,12 +41,14 @@ class Progress:
     def hear(self, seconds: float, duration: float) -> None:
         """Count `seconds` more of a recording that lasts `duration`."""
         self._heard += seconds
-        self._bar.update(self._task, advance=seconds / duration, description=self._status())
+        self._bar.update(
+            self._task, advance=seconds / duration if duration else 1, description=self._status()
+        )
 
     @contextmanager
-    def between_files(self) -> Iterator[None]:
+    def between_files(self, finished: int = 1) -> Iterator[None]:
         """Takes the bar away while a file's result is printed."""
-        self._finished += 1
+        self._finished += finished
         if not self._interactive:
             yield
             print(self._status(), file=sys.stderr)

@@ -2,12 +2,20 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from stapes.cli.engine_flags import add_engine_flags, engine_choices
+from stapes.cli.ray_flags import add_ray_flags
 from stapes.cli.server_flags import add_server_flags, server_options
+from stapes.cli.words import Words
 from stapes.errors import StartupError
 from stapes.limits import flag_of
-from stapes.settings import make_settings
+from stapes.settings import EngineSettings, make_settings
+
+if TYPE_CHECKING:
+    from stapes.cluster.serve import Scaling
+
+_SCALING = ("cpus_per_worker", "min_workers", "max_workers")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,11 +27,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_server_flags(parser)
     add_engine_flags(parser)
+    flag = add_ray_flags(parser).add_argument
+    flag("--min-workers", type=int, metavar="N", help="default: 1")
+    flag("--ray", action=argparse.BooleanOptionalAction, help="run on Ray Serve; --ray-address implies it")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    settings, options = _settings(arguments), server_options(arguments)
+    if arguments.ray or arguments.ray_address:
+        from stapes.cluster.serve import run_on_ray
+
+        run_on_ray(settings, options, _scaling(arguments), arguments.ray_address)
+        return 0
+    for name in _SCALING:
+        if getattr(arguments, name) is not None:
+            raise StartupError(f"{flag_of(name)} needs --ray; on one machine, use --data-parallel-size")
     from stapes.server.run import run_server
 
+    run_server(settings, options)
+    return 0
+
+
+def ray_app(flags: dict[str, Any]) -> Any:
+    """The application for a Ray Serve config, whose `args` are the flags of `stapes serve`."""
+    from stapes.cluster.serve import application
+
+    parser = argparse.ArgumentParser(prog="stapes.ray_app", exit_on_error=False)
+    add_arguments(parser)
+    try:
+        arguments = Words(parser).parse_keys(flags, "args")
+    except argparse.ArgumentError as error:
+        raise StartupError(str(error)) from None
+    for name in flags:
+        if name.replace("-", "_").startswith(("host", "port", "root_path", "ssl_", "ray")):
+            raise StartupError(f"{name} belongs in the config's http_options, or is Ray's own business")
+    return application(_settings(arguments), server_options(arguments), _scaling(arguments))
+
+
+def _scaling(arguments: argparse.Namespace) -> "Scaling":
+    from stapes.cluster.serve import Scaling
+
+    scaling = Scaling(**{name: value for name in _SCALING if (value := getattr(arguments, name)) is not None})
+    if not 0 <= scaling.min_workers <= (scaling.max_workers or scaling.min_workers):
+        raise StartupError(f"--min-workers must be from 0 to --max-workers, not {scaling.min_workers}")
+    return scaling
+
+
+def _settings(arguments: argparse.Namespace) -> EngineSettings:
     choices = engine_choices(arguments)
     positional = arguments.positional_model
     if positional is not None and choices.setdefault("model", positional) != positional:
@@ -33,5 +83,4 @@ def run(arguments: argparse.Namespace) -> int:
             raise StartupError(
                 f"{flag_of(name)} took all the words after it; put the model first, or use --model"
             )
-    run_server(make_settings(**choices), server_options(arguments))
-    return 0
+    return make_settings(**choices)

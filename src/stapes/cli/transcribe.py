@@ -9,34 +9,12 @@ from typing import TYPE_CHECKING, Any
 from stapes.audio.listing import STANDARD_INPUT, Listing, list_sources
 from stapes.cli.engine_flags import add_engine_flags, engine_choices
 from stapes.cli.outputs import output_stems, prepare_folder, suffixes, write_atomically
+from stapes.cli.speech_flags import add_speech_flags, speech_choices
 from stapes.errors import StapesError
 from stapes.speech.formats import FORMATS, render, warnings_for
 
 if TYPE_CHECKING:
     from stapes.speech.transcript import Transcript
-
-_SWITCH = argparse.BooleanOptionalAction
-# By the name that the Python API has for each.
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "language": {"help": "the language spoken, such as en, pt-BR or German (default: detect it)"},
-    "languages": {"metavar": "A,B", "help": "detect the language among these"},
-    "task": {"choices": ["transcribe", "translate"], "help": "translate gives English"},
-    "prompt": {"metavar": "TEXT", "help": "text that precedes the audio, to guide spelling and style"},
-    "hotwords": {"metavar": "A,B", "help": "names and terms to expect"},
-    "itn": {"action": _SWITCH, "help": "write numbers as figures (default: on; Fun-ASR can turn it off)"},
-    "channels": {"choices": ["mix", "separate"], "help": "separate transcribes each side of a call"},
-    "num_speakers": {"type": int, "metavar": "N", "help": "how many speak, if known; implies --speakers"},
-    "condition_on_previous_text": {"action": _SWITCH, "help": "give each window the text before it (slower)"},
-    "vad_filter": {"action": _SWITCH, "help": "skip what is not speech (default: on)"},
-    "vad_threshold": {"type": float, "metavar": "P", "help": "lower keeps more (default: 0.35)"},
-    "vad_padding_ms": {"type": int, "metavar": "N", "help": "kept around speech (default: 400)"},
-    "vad_silence_ms": {"type": int, "metavar": "N", "help": "the shortest pause to skip (default: 2000)"},
-    "beam_size": {"type": int, "metavar": "N", "help": "search with N beams (default: 1)"},
-    "temperature": {"type": float, "metavar": "T", "help": "default: 0"},
-    "fallback": {"action": _SWITCH, "help": "decode doubtful or missing text again (default: on)"},
-    "repetition_penalty": {"type": float, "metavar": "X", "help": "default: 1"},
-    "seed": {"type": int, "metavar": "N", "help": "for random draws"},
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,10 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     live.add_argument(
         "--chunk-ms", type=int, metavar="N", help="the audio between two readings (default: 500)"
     )
-    decoding = parser.add_argument_group("decoding")
-    decoding.add_argument("--speakers", dest="spk", action="store_true", default=None, help="say who speaks")
-    for name, settings in _OPTIONS.items():
-        decoding.add_argument(f"--{name.replace('_', '-')}", **settings)
+    add_speech_flags(parser)
     add_engine_flags(parser)
 
 
@@ -84,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
     from stapes.speech.live.options import make_live_options
     from stapes.speech.options import make_options
 
-    options = {name: getattr(arguments, name) for name in [*_OPTIONS, "spk"]}
+    options = speech_choices(arguments)
     formats = arguments.format or ["text"]
     if "diarized_json" in formats and arguments.channels != "separate":
         options["spk"] = True
@@ -183,9 +158,8 @@ class _Output:
 def _report_listing(listing: Listing) -> None:
     for complaint in listing.complaints:
         _complain(complaint)
-    if others := listing.passed_over:
-        more = f" and {len(others) - 1} more" if len(others) > 1 else ""
-        _complain(f"passed over {others[0]}{more}, not being named like audio or video")
+    if listing.passed_over:
+        _complain(listing.describe_passed_over())
 
 
 def _complain(message: str) -> None:

@@ -29,13 +29,19 @@ class Words:
         if not getattr(given, "config", None):
             return given
         objects: dict[str, dict[str, Any]] = {}  # The command line's keys are added to the file's.
-        configured = self._parser.parse_args(self._plain([*self._from_file(given.config)], objects))
+        configured = self._parser.parse_args(
+            self._plain([*self._from_keys(_read_yaml(given.config), given.config)], objects)
+        )
         given = self._parser.parse_args([*self._plain(words[:end], objects), *words[end:]])
         if given.positional_model:
             configured.model = None
         typed = {self._actions[name].dest for name in map(_name_of, words[:end]) if name in self._actions}
         kept = {name: value for name, value in vars(configured).items() if name not in typed}
         return argparse.Namespace(**vars(given) | kept | {"positional_model": given.positional_model})
+
+    def parse_keys(self, keys: dict[str, Any], path: str) -> argparse.Namespace:
+        """As they would stand in a file for --config."""
+        return self.parse([*self._from_keys(keys, path)])
 
     def _plain(self, words: list[str], objects: dict[str, dict[str, Any]]) -> list[str]:
         plain: list[str] = []
@@ -56,8 +62,8 @@ class Words:
             plain.append(name + keys + ("" if value is None else f"={value}"))
         return [*(f"{name}={json.dumps(content)}" for name, content in objects.items()), *plain]
 
-    def _from_file(self, path: Path) -> Iterator[str]:
-        for key, value in _read_yaml(path).items():
+    def _from_keys(self, given: dict[str, Any], path: Path | str) -> Iterator[str]:
+        for key, value in given.items():
             flag, dot, keys = str(key).strip().lstrip("-").partition(".")
             name = "--" + flag.replace("_", "-")
             if name not in self._actions or name == "--config":

@@ -38,13 +38,7 @@ class _Pending:
     def message(self) -> Request | Errand:
         if not isinstance(self.request, Request):
             return self.request
-        forced = (*self.request.forced, *self.received)
-        return replace(
-            self.request,
-            forced=forced,
-            draft=self.request.draft[len(self.received) :],
-            apart=self.suspicion is not None,
-        )
+        return replace(self.request.after(self.received), apart=self.suspicion is not None)
 
 
 class EngineClient:
@@ -55,7 +49,9 @@ class EngineClient:
 
     info: Ready
 
-    def __init__(self, launch: Callable[[], Host], step_timeout: float = math.inf) -> None:
+    def __init__(
+        self, launch: Callable[[], Host], step_timeout: float = math.inf, blame: Blame | None = None
+    ) -> None:
         self._launch = launch
         self._step_timeout = step_timeout
         self._launched = time.monotonic()
@@ -63,7 +59,7 @@ class EngineClient:
         self._supervisor: asyncio.Task[None] | None = None
         self._pending: dict[int, _Pending] = {}
         self._abandoned: dict[int, _Pending] = {}  # cancelled in the midst of a pass, which may have hung
-        self._blame = Blame()
+        self._blame = blame or Blame()
         self._ids = itertools.count(1)
         self._stopped: EngineError | None = EngineError("the engine has not been started")
         self._earlier = Stats()  # of the engines that have died
@@ -94,8 +90,12 @@ class EngineClient:
         self._stop(error or EngineError("the engine was shut down"))
         self._link.close()
 
-    def check_running(self) -> None:
+    @property
+    def is_running(self) -> bool:
         """An engine that is being replaced counts, as requests can wait for it."""
+        return self._stopped is None
+
+    def check_running(self) -> None:
         if self._stopped:
             raise copy(self._stopped)
 

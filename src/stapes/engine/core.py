@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -16,6 +17,10 @@ from stapes.errors import InvalidRequestError
 from stapes.models.family import ModelSpec
 
 log = logging.getLogger(__name__)
+
+
+class Breakdown(BaseException):
+    """The engine's process must end, so that the supervisor starts another. No handler may hold it up."""
 
 
 @dataclass
@@ -44,6 +49,8 @@ class Engine:
         self._max_length = max_length
         self.scheduler = Scheduler(limits)
         self.journal = Journal()
+        # Called before an error is put down to one request. What it raises ends the step.
+        self.on_error: Callable[[Exception], None] = lambda error: None
         self._sequences: dict[int, Sequence] = {}
         self._timings: dict[int, Timing] = {}
         self._reports: list[Report] = []
@@ -59,6 +66,7 @@ class Engine:
         except InvalidRequestError as error:
             self._reports.append(Failure(request.id, str(error), invalid=True, param=error.param))
         except Exception as error:
+            self.on_error(error)
             self._reports.append(unforeseen(request.id, error))
             self.journal.stats["error"] += 1
         else:
@@ -73,7 +81,7 @@ class Engine:
             self._note_load()
 
     def step(self) -> list[Report]:
-        step, now = self.scheduler.schedule(), time.monotonic()
+        step, now = self._schedule(), time.monotonic()
         self._note_load()
         for work in step:
             self._timings[work.sequence.request.id].runs(now, looked_up=self._limits.shares_prefixes)
@@ -84,6 +92,12 @@ class Engine:
             self._execute(part)
         reports, self._reports = self._reports, []
         return reports
+
+    def _schedule(self) -> list[Work]:
+        return self.scheduler.schedule()
+
+    def _run(self, step: list[Work]) -> list[Outcome]:
+        return self._runner.run(step)
 
     def _note_load(self) -> None:
         stats, scheduler = self.journal.stats, self.scheduler
@@ -96,8 +110,9 @@ class Engine:
         """Run a step. If it raises, halve it until the culprit stands alone."""
         self.journal.note([work.sequence.request.id for work in step])
         try:
-            outcomes = self._runner.run(step)
+            outcomes = self._run(step)
         except Exception as error:
+            self.on_error(error)
             if len(step) == 1:
                 self._fail(step[0].sequence, unforeseen(step[0].sequence.request.id, error))
                 return
@@ -132,6 +147,7 @@ class Engine:
             if sequence.unreported.finish and sequence.request.timed:
                 sequence.unreported.times = self._runner.times(sequence)
         except Exception as error:
+            self.on_error(error)
             self._fail(sequence, unforeseen(sequence.request.id, error))
             return
         if progress := sequence.take_report():

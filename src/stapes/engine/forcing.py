@@ -12,11 +12,13 @@ from stapes.models.family import Family, Hints
 from stapes.models.model import Model
 from stapes.models.prompt import Audio, Tokens
 from stapes.ops.cache import PagedCache
+from stapes.ops.devices import CPU
 from stapes.ops.pages import pages_for
 
 
 class Forcer:
-    def __init__(self, family: Family) -> None:
+    def __init__(self, family: Family, device: torch.device = CPU) -> None:
+        self._device = device
         self._family = family
         self._speech = family.prompts()
 
@@ -27,7 +29,7 @@ class Forcer:
         length = len(sequence.tokens)
         cross, own = pages_for(sequence.cross_rows), pages_for(length)
         sequence.cross_pages, sequence.pages = list(range(cross)), list(range(cross, cross + own))
-        runner = Runner(model, PagedCache(model.cache_shape, cross + own, dtype))
+        runner = Runner(model, PagedCache(model.cache_shape, cross + own, dtype, self._device))
         return runner.logits([Work(sequence, 0, length)], [range(length - len(request.forced) - 1, length)])
 
     def _request(self, clip: ProbeClip, fold: bool) -> Request:

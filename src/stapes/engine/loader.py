@@ -1,215 +1,135 @@
 """From settings to an engine that has run an inference."""
 
 import logging
-import os
 import time
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cache
+from functools import partial
 
 import torch
 
-from stapes.engine import selfcheck, verdicts
-from stapes.engine.calibration import build_model
-from stapes.engine.core import Engine
-from stapes.engine.messages import Failure, Ready, Request
-from stapes.engine.probe import probe_clips
+from stapes.engine.core import Breakdown, Engine
+from stapes.engine.forms import choose_model, suited_to
+from stapes.engine.graphs import DecodeGraphs
+from stapes.engine.messages import Ready
+from stapes.engine.overlap import OverlappedEngine
+from stapes.engine.placement import Place, take_place
 from stapes.engine.runner import Runner
-from stapes.engine.scheduler import Limits
+from stapes.engine.sizing import longest_pages, size_engine, wanted_length
+from stapes.engine.trials import run_trial, short_request
 from stapes.errors import StartupError
-from stapes.models.checkpoint import DummyCheckpoint, StoredCheckpoint
-from stapes.models.family import Family, ModelSpec
+from stapes.models.family import Family
 from stapes.models.files import ModelFiles
-from stapes.models.model import Model
-from stapes.models.prompt import Audio, Tokens
 from stapes.models.registry import open_family
 from stapes.native import native_kernels
-from stapes.ops.backend import Backend, Precision
 from stapes.ops.cache import PagedCache
-from stapes.ops.cpu_features import multiplies_natively
+from stapes.ops.devices import CPU, is_broken
 from stapes.ops.memory import keep_freed_activations, return_freed_memory
-from stapes.ops.pages import PAGE_TOKENS, pages_for
+from stapes.ops.reference import float_layer
 from stapes.ops.select import make_backend
-from stapes.resources import default_threads, memory_limit
 from stapes.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
-_SHORTEST_MODEL_LEN = 8
-# A window of speech with its prompt and text, in a model whose audio takes positions.
-_USUAL_POSITIONS = 384
-_IDLE_PREFIX_BYTES = 1 << 29
 
-
-def load_engine(settings: EngineSettings) -> tuple[Engine, Ready]:
-    if settings.cores:
-        os.sched_setaffinity(0, settings.cores)  # Of this thread, and so of those that it starts.
-    threads = settings.threads or len(settings.cores) or default_threads()
-    torch.set_num_threads(threads)
+def load_engine(settings: EngineSettings, place: Place | None = None) -> tuple[Engine, Ready]:
+    place = place or take_place(settings)
     family = open_family(ModelFiles(settings.model, settings.revision, settings.download_dir))
-    settings = _suited_to(family, settings)
-    max_length = settings.max_model_len or family.spec.max_positions
-    if not _SHORTEST_MODEL_LEN <= max_length <= family.spec.max_positions:
+    settings = suited_to(family, place.device, settings)
+    wanted_length(settings, family.spec)  # A mistake should not have to wait for the weights.
+    try:
+        engine, ready = _load(settings, family, place)
+    except torch.OutOfMemoryError:
         raise StartupError(
-            f"max_model_len must be from {_SHORTEST_MODEL_LEN} to {family.spec.max_positions} for "
-            f"{settings.model}, not {max_length}"
-        )
-
-    model, ops, fold = _choose_model(settings, family)
-    page_bytes = model.cache_shape.page_bytes(ops.precision.dtype)
-    if settings.max_model_len is None and not family.spec.cross_attention:
-        max_length = _length_that_fits(settings, max_length, page_bytes)
-    pages = _pool_pages(settings, family.spec, max_length, page_bytes, threads)
-    runner = Runner(model, PagedCache(model.cache_shape, pages, ops.precision.dtype))
-    tokens_per_step = settings.max_num_batched_tokens or max(512, settings.max_num_seqs)
-    idle_pages = _IDLE_PREFIX_BYTES // page_bytes
-    # A language model's steps read all of its weights, so it pays to fill its batches sooner.
-    encoder_rows = (128 if family.spec.cross_attention else 256) * threads
-    limits = Limits(
-        pages,
-        settings.max_num_seqs,
-        tokens_per_step,
-        encoder_rows,
-        idle_pages,
-        settings.enable_prefix_caching,
-    )
-    engine = Engine(family.spec, runner, limits, max_length)
-    return_freed_memory()
-    keep_freed_activations()
-    start = time.monotonic()
-    _warm_up(engine, family.spec, max_length)
-    seconds = round(time.monotonic() - start, 3)
-
-    dtype = str(ops.precision.dtype).removeprefix("torch.")
-    quantization = "int8" if ops.precision.int8 else "none"
-    ready = Ready(
-        ops.name, ops.isa, dtype, quantization, fold, threads, max_length, settings.max_num_seqs, seconds
-    )
+            f"{settings.model} does not fit the memory of {place.device}; free some, or split the model "
+            "with --tensor-parallel-size"
+        ) from None
+    engine.on_error = partial(_end_if_unsound, place)
     _announce(settings, ready, family)
     return engine, ready
 
 
-def _suited_to(family: Family, settings: EngineSettings) -> EngineSettings:
-    if not family.folds and settings.fold == "on":
-        raise StartupError(f"{settings.model} does not pad its audio, so there is nothing to fold")
-    if family.overflows_float16 and settings.dtype == "float16" and settings.quantization != "int8":
-        log.warning("%s overflows in float16, so it runs in bfloat16", settings.model)
-        settings = replace(settings, dtype="bfloat16")
-    return settings if family.folds else replace(settings, fold="off")
+def _load(settings: EngineSettings, family: Family, place: Place) -> tuple[Engine, Ready]:
+    spec, compilation, compiled = family.spec, settings.compilation_config, None
+    if compilation.inductor is not None and not settings.enforce_eager:
+        from stapes.ops.compiled import CompiledLayer  # Importing the compiler takes seconds.
+
+        compiled = CompiledLayer(compilation.inductor)
+    backend = partial(
+        make_backend,
+        device=place.device,
+        group=place.group,
+        float_layer=compiled or float_layer,
+        traced=settings.profiler_config is not None,
+    )
+    model, ops, fold = choose_model(settings, family, place, backend)
+    compiles = compiled is not None and not ops.precision.int8
+    if compiles:
+        log.info("Compiling the layers, which can take a minute; --enforce-eager leaves that out")
+    limits, max_length = size_engine(settings, spec, model, ops.precision.dtype, place)
+
+    has_graphs = ops.name == "cuda" and compilation.graphs and not settings.enforce_eager
+    cache = PagedCache(model.cache_shape, limits.pages + has_graphs, ops.precision.dtype, place.device)
+    forward = model.forward
+    if has_graphs:
+        forward = DecodeGraphs(model, spec, cache, limits.max_sequences, longest_pages(spec, max_length))
+    runner = Runner(model, cache, forward)
+    engine = (Engine if place.device == CPU else OverlappedEngine)(spec, runner, limits, max_length)
+    if compiled is not None and compiles:
+        run_trial(engine, [short_request(spec, max_length)] * 2)  # Single rows are not compiled.
+        compiled.freeze()
+    return_freed_memory()
+    keep_freed_activations()
+    start = time.monotonic()
+    run_trial(engine, [short_request(spec, max_length)])
+    return engine, Ready(
+        backend=ops.name,
+        isa=ops.isa,
+        dtype=str(ops.precision.dtype).removeprefix("torch."),
+        quantization="int8" if ops.precision.int8 else "none",
+        fold=fold,
+        threads=place.threads,
+        max_model_len=max_length,
+        max_num_seqs=limits.max_sequences,
+        warm_up_seconds=round(time.monotonic() - start, 3),
+        device=place.device.type,
+        compiled=compiles,
+        graphs=has_graphs,
+        tensor_parallel_size=settings.tensor_parallel_size,
+        data_parallel_size=settings.data_parallel_size,
+    )
 
 
-def _length_that_fits(settings: EngineSettings, wanted: int, page_bytes: int) -> int:
-    room = max((settings.kv_cache_memory_bytes or memory_limit() // 4) // page_bytes, 1) * PAGE_TOKENS
-    if room < wanted:
-        log.info(
-            "The cache holds %d of the model's %d positions; --max-model-len asks for more", room, wanted
-        )
-    return min(room, wanted)
-
-
-def _precision(settings: EngineSettings, int8: bool) -> Precision:
-    automatic = "float16" if int8 else "float32"
-    return Precision(getattr(torch, automatic if settings.dtype == "auto" else settings.dtype), int8)
-
-
-def _choose_model(settings: EngineSettings, family: Family) -> tuple[Model, Backend, bool]:
-    """The model in the fastest form that the settings allow and that the checkpoint has earned."""
-    checkpoint = DummyCheckpoint() if settings.load_format == "dummy" else family.checkpoint()
-
-    @cache
-    def build(precision: Precision) -> tuple[Model, Backend]:
-        ops = make_backend(precision, traced=settings.profiler_config is not None)
-        return build_model(family, checkpoint, ops), ops
-
-    # The reference back end's int8 is only a twin for testing: it is slower than float32.
-    automatic_int8 = settings.dtype == "auto" and make_backend(Precision()).name != "reference"
-    int8_options = {"int8": [True], "none": [False], "auto": [True, False] if automatic_int8 else [False]}
-    fold_options = {"on": [True], "off": [False], "auto": [True, False]}
-    # Fastest first: folding gives more than int8.
-    options = [
-        (int8, fold) for fold in fold_options[settings.fold] for int8 in int8_options[settings.quantization]
-    ]
-
-    int8, fold = options[0]
-    if len(options) > 1 and isinstance(checkpoint, StoredCheckpoint):
-        found = _divergences(family, checkpoint, lambda: build(Precision(torch.float16, int8=True))[0])
-        passed = (o for o in options if found.of(int8=o[0], fold=o[1]) <= selfcheck.TOLERANCE)
-        int8, fold = next(passed, options[-1])
-        _log_verdict(found, options[0], (int8, fold))
-        if _precision(settings, int8) != Precision(torch.float16, int8=True):
-            build.cache_clear()
-    if not int8 and isinstance(checkpoint, StoredCheckpoint):
-        _check_memory(settings.model, checkpoint, _precision(settings, int8).dtype)
-    return *build(_precision(settings, int8)), fold
-
-
-def _check_memory(model: str, checkpoint: StoredCheckpoint, dtype: torch.dtype) -> None:
-    needed = checkpoint.values() * (dtype if multiplies_natively(dtype) else torch.float32).itemsize
-    if needed > memory_limit():
-        raise StartupError(
-            f"{model} needs {needed / 1e9:.1f} GB unquantised, and there are {memory_limit() / 1e9:.1f}; "
-            "use --quantization int8"
-        )
-
-
-def _divergences(
-    family: Family, checkpoint: StoredCheckpoint, quantised: Callable[[], Model]
-) -> selfcheck.Divergences:
-    key = verdicts.verdict_key(checkpoint.fingerprint())
-    found = verdicts.recall(key)
-    if found is None:
-        log.info("Checking int8 and folding against this checkpoint's exact output; this happens once")
-        found = selfcheck.measure(family, checkpoint, quantised())
-        verdicts.remember(key, found)
-    return found
-
-
-def _log_verdict(found: selfcheck.Divergences, fastest: tuple[bool, bool], chosen: tuple[bool, bool]) -> None:
-    measured = f"divergence {found.of(int8=fastest[0], fold=fastest[1]):.4f}, limit {selfcheck.TOLERANCE}"
-    if chosen == fastest:
-        log.info("Self-check passed (%s)", measured)
-        return
-    names = ("int8 (--quantization int8 forces it)", "folding (--fold on forces it)")
-    dropped = [name for name, wanted, kept in zip(names, fastest, chosen, strict=True) if wanted and not kept]
-    log.warning("Self-check failed (%s), so this checkpoint runs without %s", measured, " or ".join(dropped))
-
-
-def _pool_pages(
-    settings: EngineSettings, spec: ModelSpec, max_length: int, page_bytes: int, threads: int
-) -> int:
-    cross_rows = spec.audio_rows(spec.window_samples, fold=False) if spec.cross_attention else 0
-    longest = pages_for(cross_rows) + pages_for(max_length)
-    if settings.kv_cache_memory_bytes is None:
-        # Beyond a few full windows per core, a larger batch no longer decodes faster.
-        wanted = longest * min(settings.max_num_seqs, 2 * max(threads, 2) + 1)
-        if not spec.cross_attention:
-            wanted = pages_for(_USUAL_POSITIONS) * settings.max_num_seqs
-        if longest * page_bytes > memory_limit():
-            raise StartupError(f"a max_model_len of {max_length} needs more memory than there is")
-        return max(longest, min(wanted, memory_limit() // 4 // page_bytes))
-    if not longest * page_bytes <= settings.kv_cache_memory_bytes <= memory_limit():
-        raise StartupError(
-            f"kv_cache_memory_bytes (or VLLM_CPU_KVCACHE_SPACE) must be from {longest * page_bytes}, "
-            f"which holds one sequence, to {memory_limit()}, which is all the memory there is"
-        )
-    return settings.kv_cache_memory_bytes // page_bytes
-
-
-def _warm_up(engine: Engine, spec: ModelSpec, max_length: int) -> None:
-    pcm = min(probe_clips(), key=lambda clip: len(clip.text)).pcm(spec.window_samples)
-    hears = spec.cross_attention or (pcm and spec.audio_rows(len(pcm) // 4, True) + 2 < max_length)
-    engine.add(Request([*[Audio(pcm, fold=True)] * bool(hears), Tokens((0,))], max_tokens=2))
-    while engine.busy:
-        for report in engine.step():
-            if isinstance(report, Failure):
-                raise StartupError(f"the first inference failed: {report.reason}")
+def _end_if_unsound(place: Place, error: Exception) -> None:
+    """Ranks cannot know how far each other got, and a GPU's fault lasts as long as the process."""
+    if place.group.size > 1 or (place.device != CPU and is_broken(place.device)):
+        raise Breakdown from error
 
 
 def _announce(settings: EngineSettings, ready: Ready, family: Family) -> None:
-    kernels = f"{ready.backend} back end" + (f" with {ready.isa} kernels" if ready.isa else "")
-    precision = f"int8 with a {ready.dtype} cache" if ready.quantization == "int8" else ready.dtype
-    folding = "on" if ready.fold else "off"
-    log.info("%s: %s, %s, folding %s, %d threads", settings.model, kernels, precision, folding, ready.threads)
+    on_cpu = ready.device == "cpu"
+    facts = [
+        f"{ready.backend} back end" + (f" with {ready.isa} kernels" if ready.isa else ""),
+        f"int8 with a {ready.dtype} cache" if ready.quantization == "int8" else ready.dtype,
+        f"folding {'on' if ready.fold else 'off'}",
+        *["compiled"] * ready.compiled,
+        *["CUDA graphs"] * ready.graphs,
+        f"{ready.threads} threads" if on_cpu else f"on {ready.device}",
+    ]
+    if settings.processes > 1:
+        facts[-1] += (
+            f" in each of {ready.tensor_parallel_size} ranks times {ready.data_parallel_size} replicas"
+        )
+    log.info("%s: %s", settings.model, ", ".join(facts))
+    if settings.compilation_config.inductor is not None and not ready.compiled:
+        reason = "enforce_eager is given" if settings.enforce_eager else "int8 has its own kernels"
+        log.info("compilation_config has no effect: %s", reason)
+    if family.folds and settings.fold == "off":
+        log.info("--fold auto would be faster on clips under 30 s")
+    if ready.device == "cuda" and ready.backend != "cuda":
+        log.warning("The GPU kernels need Triton and an NVIDIA GPU from Ampere on, so plain PyTorch is used")
+    if not on_cpu:
+        return
+    if settings.gpu_memory_utilization is not None:
+        log.info("gpu_memory_utilization has no effect: the model runs on the CPU")
     if not native_kernels():
         log.warning(
             "The native kernels are not installed, so Stapes runs on plain PyTorch, several times slower. "
@@ -217,5 +137,3 @@ def _announce(settings: EngineSettings, ready: Ready, family: Family) -> None:
         )
     elif settings.quantization == "none" or (settings.dtype != "auto" and settings.quantization == "auto"):
         log.info("--quantization int8 would be faster")
-    if family.folds and settings.fold == "off":
-        log.info("--fold auto would be faster on clips under 30 s")

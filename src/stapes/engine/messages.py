@@ -1,8 +1,8 @@
 """What passes between the engine and its client."""
 
 import re
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 from stapes import checks
 from stapes.engine.sampling import Sampling
@@ -43,6 +43,14 @@ class Request:
     sent: float = 0.0  # on the monotonic clock, which a machine's processes share
     apart: bool = False  # whether it shares no pass of the model, so that a crash can be traced to it
     id: int = 0
+
+    @property
+    def adjusts_logits(self) -> bool:
+        return bool(self.sampling.penalises or self.logit_bias or self.banned_phrases)
+
+    def after(self, received: list[int]) -> Self:
+        """The same, for an engine that is to go on where another stopped."""
+        return replace(self, forced=(*self.forced, *received), draft=self.draft[len(received) :])
 
 
 @dataclass
@@ -100,6 +108,11 @@ class Cancel:
 
 
 @dataclass
+class Step:
+    """The first rank tells the others to take one."""
+
+
+@dataclass
 class Progress:
     """What a request has produced since its last report. A stop token is included."""
 
@@ -137,6 +150,23 @@ class Ready:
     max_model_len: int
     max_num_seqs: int
     warm_up_seconds: float = 0.0
+    device: str = "cpu"
+    compiled: bool = False
+    graphs: bool = False
+    tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
+
+    @property
+    def seats(self) -> int:
+        """The sequences that can run at once."""
+        return self.max_num_seqs * self.data_parallel_size
+
+    @property
+    def busy_at(self) -> int:
+        """The sequences beyond which a larger batch gains little."""
+        if self.device != "cpu":
+            return self.seats
+        return min(self.seats, 4 * max(self.threads * self.tensor_parallel_size, 2) * self.data_parallel_size)
 
 
 @dataclass
@@ -146,4 +176,4 @@ class CannotStart:
 
 Errand = VoiceRequest | TensorRequest | ProfileRequest
 Report = Progress | Rows | Failure
-Message = Request | Errand | Cancel | Report | Ready | CannotStart
+Message = Request | Errand | Cancel | Step | Report | Ready | CannotStart

@@ -21,9 +21,9 @@ def summarise(events: Iterable[Any]) -> str:
     by_name: dict[str, _Total] = defaultdict(_Total)
     by_shapes: dict[str, _Total] = defaultdict(_Total)
     timed = [event for event in events if not event.is_python_function() and event.duration_ns() > 0]
-    enclosing: dict[int, list[tuple[int, list[_Total]]]] = defaultdict(list)  # by thread
+    enclosing: dict[object, list[tuple[int, list[_Total]]]] = defaultdict(list)  # by device and thread
     for event in sorted(timed, key=lambda event: (event.start_ns(), -event.duration_ns())):
-        duration, stack = event.duration_ns(), enclosing[event.start_thread_id()]
+        duration, stack = event.duration_ns(), enclosing[event.device_type(), event.start_thread_id()]
         while stack and stack[-1][0] <= event.start_ns():
             stack.pop()
         for outer in stack[-1][1] if stack else ():

@@ -14,10 +14,12 @@ import torch
 
 from stapes.engine.journal import WRITING_PROFILE, Journal
 from stapes.engine.messages import Failure, ProfileRequest, Rows
+from stapes.engine.placement import Place
 from stapes.engine.profile_summary import summarise
 from stapes.ops.memory import return_freed_memory
 from stapes.ops.traced import run_named
 from stapes.resources import memory_limit
+from stapes.settings import EngineSettings
 from stapes.settings.profiler import ProfilerSettings
 
 log = logging.getLogger(__name__)
@@ -27,14 +29,22 @@ _SHARE_OF_MEMORY = 1 / 8
 
 
 class Profiler:
-    def __init__(self, settings: ProfilerSettings, journal: Journal) -> None:
-        self._settings = settings
+    def __init__(self, settings: EngineSettings, place: Place, journal: Journal) -> None:
+        self._settings = settings.profiler_config or ProfilerSettings()
+        self._place = place
+        self._processes = settings.processes
+        self._name = f"dp{settings.replica}_" * (settings.data_parallel_size > 1) + f"rank{settings.rank}"
         self._journal = journal
         self._asked: ProfileRequest | None = None
         self._recording: torch.profiler.profile | None = None
         self._steps = self._most_memory = 0
 
     def answer(self, request: ProfileRequest) -> Rows | Failure:
+        """Once all ranks have done it."""
+        answers = self._place.group.everyones(self._own_answer(request))
+        return next((each for each in answers if isinstance(each, Failure)), answers[0])
+
+    def _own_answer(self, request: ProfileRequest) -> Rows | Failure:
         if request.start and self._asked:
             return Failure(request.id, "the profiler has been started already", invalid=True)
         try:
@@ -77,9 +87,10 @@ class Profiler:
         if self._steps < (settings.delay_iterations if delay is None else delay):
             return
         self._steps, in_use = 0, _memory_in_use()
-        self._most_memory = in_use + round(_SHARE_OF_MEMORY * (memory_limit() - in_use))
+        self._most_memory = in_use + round(_SHARE_OF_MEMORY * (memory_limit() / self._processes - in_use))
+        kinds = dict.fromkeys(["CPU", self._place.device.type.upper()])
         recording = torch.profiler.profile(
-            activities=[torch.profiler.ProfilerActivity.CPU],
+            activities=[getattr(torch.profiler.ProfilerActivity, kind) for kind in kinds],
             record_shapes=settings.torch_profiler_record_shapes,
             with_flops=settings.torch_profiler_with_flops,
             profile_memory=settings.torch_profiler_with_memory,
@@ -98,7 +109,7 @@ class Profiler:
         recording.stop()
         folder = Path(self._settings.torch_profiler_dir)
         folder.mkdir(parents=True, exist_ok=True)
-        stem = "_".join(filter(None, [asked.prefix, f"rank0.{time.time_ns()}"]))
+        stem = "_".join(filter(None, [asked.prefix, f"{self._name}.{time.time_ns()}"]))
         trace, summary = folder / f"{stem}.pt.trace.json", folder / f"{stem}.summary.txt"
         recording.export_chrome_trace(str(trace))
         if self._settings.torch_profiler_use_gzip:

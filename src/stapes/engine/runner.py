@@ -1,26 +1,24 @@
 """Turning a step's work into tensors and running the model on them."""
 
 from collections.abc import Callable, Iterable
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from stapes.engine.core import Outcome
-from stapes.engine.sampler import sample
+from stapes.engine.overlap import Launched
+from stapes.engine.sampler import Lane, Sampled
 from stapes.engine.scheduler import Work
 from stapes.engine.sequence import Sequence
 from stapes.models.model import Batch, CrossAttending, Model
 from stapes.models.prompt import Audio, Embeddings
-from stapes.ops.cache import PagedCache, PagedKeys
+from stapes.ops.cache import TILE_ROWS, PagedCache, PagedKeys
+from stapes.ops.devices import CPU, Download, indices, upload
 from stapes.ops.pages import PAGE_TOKENS, pages_for, slots_of
-
-
-def _indices(values: list[int]) -> Tensor:
-    return torch.from_numpy(np.array(values, np.int64))  # Several times faster than torch.tensor.
 
 
 class _Run(NamedTuple):
@@ -33,42 +31,73 @@ class _Run(NamedTuple):
     pages: list[int]
 
 
+class _Launched:
+    """A step that has been queued on the device."""
+
+    def __init__(self, step: list[Work], watching: list[list[int]], logits: Tensor) -> None:
+        self.step = step
+        self._rows: dict[Sequence, slice] = {}  # among the sampled
+        lanes: list[Lane] = []
+        rows, row, watched = [], 0, {}
+        for work, positions in zip(step, watching, strict=True):
+            sequence, first = work.sequence, len(lanes)
+            for tokens in sequence.lanes:
+                if positions and sequence.watch:
+                    watched[sequence] = logits[row].softmax(0)[sequence.watch[1]]
+                    row += 1
+                if len(tokens) < work.stop:  # The step before is still choosing its last.
+                    tokens = [*tokens, None]
+                for drafted in range(work.needs_token + len(work.draft)):
+                    lanes.append((sequence, _with(tokens, work.draft[:drafted])))
+                    rows.append(row)
+                    row += 1
+            self._rows[sequence] = slice(first, len(lanes))
+        self._watchers, self._watched = list(watched), Download(list(watched.values()), logits.device)
+        self._sampled = Sampled(logits if row == len(rows) else logits[indices(rows, logits.device)], lanes)
+
+    def tokens_for(self, following: list[Work]) -> Tensor:
+        tokens = self._sampled.tokens
+        return tokens[indices([self._rows[work.sequence].start for work in following], tokens.device)]
+
+    def outcomes(self, wanted: list[Work]) -> list[Outcome]:
+        offers, watched = (
+            self._sampled.offers(),
+            dict(zip(self._watchers, self._watched.lists(), strict=True)),
+        )
+        outcomes = []
+        for work in wanted:
+            own, lanes = offers[self._rows[work.sequence]], len(work.sequence.lanes)
+            outcomes.append(Outcome(own[:lanes], watched.get(work.sequence), own[lanes:]))
+        return outcomes
+
+
 class Runner:
     """A step writes only to its own sequences' pages, so one that failed can be run again."""
 
-    def __init__(self, model: Model, cache: PagedCache) -> None:
+    def __init__(
+        self, model: Model, cache: PagedCache, forward: Callable[[Batch, PagedCache], Tensor] | None = None
+    ) -> None:
         self._model = model
+        self._forward = forward or model.forward
         self._cross = model if isinstance(model, CrossAttending) else None
         self._cache = cache
+        self._indices = partial(indices, device=cache.device)
         # For models without cross-attention: each clip's rows, until the prompt has taken them.
         self._audio_rows: WeakKeyDictionary[Sequence, dict[range, Tensor]] = WeakKeyDictionary()
         self._timers: WeakKeyDictionary[Sequence, Callable[[list[int]], list[int]]] = WeakKeyDictionary()
 
-    @torch.inference_mode()
     def run(self, step: list[Work]) -> list[Outcome]:
-        outcomes = [Outcome() for _ in step]
+        return self.launch(step).outcomes(step)
+
+    @torch.inference_mode()
+    def launch(self, step: list[Work], after: Launched | None = None) -> Launched:
         watching = [_watched_position(work) for work in step]
         scored = [
             [*watched, *range(work.stop - 1, work.stop + len(work.draft) - (not work.needs_token))]
             for work, watched in zip(step, watching, strict=True)
         ]
-        logits = self.logits(step, scored)
-        lanes, rows, row = [], [], 0
-        for work, watched, outcome in zip(step, watching, outcomes, strict=True):
-            for lane in range(len(work.sequence.lanes)):
-                if watched and work.sequence.watch:
-                    outcome.watched = float(logits[row].softmax(0)[work.sequence.watch[1]])
-                    row += 1
-                for drafted in range(work.needs_token + len(work.draft)):
-                    lanes.append((work.sequence, _with(work.sequence.lanes[lane], work.draft[:drafted])))
-                    rows.append(row)
-                    row += 1
-        offers = iter(sample(logits if len(rows) == len(logits) else logits[rows], lanes))
-        for work, outcome in zip(step, outcomes, strict=True):
-            if work.needs_token:
-                outcome.candidates = [next(offers) for _ in work.sequence.lanes]
-                outcome.after_draft = [next(offers) for _ in work.draft]
-        return outcomes
+        tokens = after.tokens_for(step) if isinstance(after, _Launched) else None
+        return _Launched(step, watching, self.logits(step, scored, tokens))
 
     @torch.inference_mode()
     def times(self, sequence: Sequence) -> list[int]:
@@ -80,14 +109,14 @@ class Runner:
                 else []
             )
         # The last token was never fed to the model; the position before each token is what predicted it.
-        slots = _indices(slots_of(sequence.lane_pages(0), 0, len(sequence.tokens) - 1))
+        slots = self._indices(slots_of(sequence.lane_pages(0), 0, len(sequence.tokens) - 1))
         samples = len(sequence.clips[0].samples)
         return self._cross.times(
-            slots, sequence.generated, _indices(sequence.cross_pages), samples, self._cache
+            slots, sequence.generated, self._indices(sequence.cross_pages), samples, self._cache
         )
 
-    def logits(self, step: list[Work], scored: Iterable[Iterable[int]]) -> Tensor:
-        """Logits at the positions scored[i], for each lane of each step[i]."""
+    def logits(self, step: list[Work], scored: Iterable[Iterable[int]], fed: Tensor | None = None) -> Tensor:
+        """Logits at the positions scored[i], for each lane of each step[i]. `fed` replaces their tokens."""
         self._encode(step)
         runs: list[_Run] = []
         positions: list[int] = []
@@ -99,15 +128,34 @@ class Runner:
                 runs.append(_Run(work.sequence, work.start, stop, _with(tokens, work.draft), pages))
                 scored_rows += [len(positions) + position - work.start for position in wanted]
                 positions += range(work.start, stop)
+        tiles = self._tiles(runs) if self._cache.device != CPU and len(positions) > len(runs) else None
+        own_keys = self._keys(runs, [run.pages for run in runs], [p + 1 for p in positions], False, tiles)
+        audio_keys = None
+        if self._cross is not None:
+            lengths = [run.sequence.cross_rows for run in runs for _ in range(run.start, run.stop)]
+            audio_keys = self._keys(runs, [run.sequence.cross_pages for run in runs], lengths, True, tiles)
         batch = Batch(
-            inputs=self._inputs(runs),
-            positions=_indices(positions),
-            slots=_indices([slot for run in runs for slot in slots_of(run.pages, run.start, run.stop)]),
-            own_keys=_keys(runs, [run.pages for run in runs], [p + 1 for p in positions], biased=False),
-            audio_keys=_audio_keys(runs),
-            scored_rows=_indices(scored_rows),
+            inputs=self._inputs(runs) if fed is None else self._model.embed(fed),
+            positions=self._indices(positions),
+            slots=self._indices([slot for run in runs for slot in slots_of(run.pages, run.start, run.stop)]),
+            own_keys=own_keys,
+            audio_keys=audio_keys,
+            scored_rows=self._indices(scored_rows),
         )
-        return self._model.forward(batch, self._cache)
+        return self._forward(batch, self._cache)
+
+    def _keys(
+        self, runs: list[_Run], pages: list[list[int]], lengths: list[int], biased: bool, tiles: Tensor | None
+    ) -> PagedKeys:
+        starts = accumulate(map(len, pages[:-1]), initial=0)
+        by_row = [start for run, start in zip(runs, starts, strict=True) for _ in range(run.start, run.stop)]
+        listed = [page for own in pages for page in own]
+        return PagedKeys(self._indices(listed), self._indices(by_row), self._indices(lengths), biased, tiles)
+
+    def _tiles(self, runs: list[_Run]) -> Tensor:
+        bounds = list(accumulate((run.stop - run.start for run in runs), initial=0))
+        firsts = [row for start, stop in pairwise(bounds) for row in range(start, stop, TILE_ROWS)]
+        return self._indices([*firsts, bounds[-1]])
 
     def _copy_lanes(self, work: Work) -> None:
         """No lane is both a source and a target, so doing this again changes nothing."""
@@ -122,11 +170,15 @@ class Runner:
         elif sequences := [work.sequence for work in step if work.start == 0]:
             slots = [slot for s in sequences for slot in slots_of(s.cross_pages, 0, s.cross_rows)]
             self._cross.store_audio(
-                self._model.encode([s.clips[0] for s in sequences]), _indices(slots), self._cache
+                self._model.encode([s.clips[0] for s in sequences]), self._indices(slots), self._cache
             )
 
     def _encode_inserts(self, step: list[Work]) -> None:
         """Each clip when its positions come up, so that an hour of audio does not hold up one step."""
+        for work in step if self._audio_rows else ():
+            held = self._audio_rows.pop(work.sequence, {})
+            if needed := {span: rows for span, rows in held.items() if span.stop > work.start}:
+                self._audio_rows[work.sequence] = needed
         wanted = [
             (work.sequence, span, part)
             for work in step
@@ -149,14 +201,12 @@ class Runner:
 
     def _inputs(self, runs: list[_Run]) -> Tensor:
         tokens = [token for run in runs for token in run.tokens[run.start : run.stop]]
-        embedded = self._model.embed(_indices([token for token in tokens if token is not None]))
+        embedded = self._model.embed(self._indices([token for token in tokens if token is not None]))
         if len(embedded) == len(tokens):
             return embedded
-        inputs = embedded.new_empty(len(tokens), embedded.shape[1])
-        has_id = torch.tensor([token is not None for token in tokens])
-        inputs[has_id] = embedded
-        inputs[~has_id] = torch.cat([rows for run in runs for rows in self._inserted_rows(run)])
-        return inputs
+        rows = torch.cat([embedded, *(rows for run in runs for rows in self._inserted_rows(run))])
+        places = sorted(range(len(tokens)), key=lambda row: tokens[row] is None)
+        return torch.empty_like(rows).index_copy_(0, self._indices(places), rows)
 
     def _inserted_rows(self, run: _Run) -> list[Tensor]:
         pieces = []
@@ -164,7 +214,7 @@ class Runner:
             if run.start < span.stop and span.start < run.stop:
                 wanted = slice(max(run.start - span.start, 0), run.stop - span.start)
                 if isinstance(part, Embeddings):
-                    pieces.append(torch.tensor(part.rows[wanted]))
+                    pieces.append(upload(torch.tensor(part.rows[wanted]), self._cache.device))
                 else:
                     pieces.append(self._audio_rows[run.sequence][span][wanted])
         return pieces
@@ -177,22 +227,3 @@ def _with(tokens: list[int | None], draft: tuple[int, ...]) -> list[int | None]:
 def _watched_position(work: Work) -> list[int]:
     watch = work.sequence.watch
     return [watch[0]] if watch and work.start <= watch[0] < work.stop else []
-
-
-def _keys(runs: list[_Run], pages: list[list[int]], lengths: list[int], *, biased: bool) -> PagedKeys:
-    starts = accumulate(map(len, pages[:-1]), initial=0)
-    return PagedKeys(
-        _indices([page for listed in pages for page in listed]),
-        _indices(
-            [start for run, start in zip(runs, starts, strict=True) for _ in range(run.start, run.stop)]
-        ),
-        _indices(lengths),
-        biased,
-    )
-
-
-def _audio_keys(runs: list[_Run]) -> PagedKeys | None:
-    if not runs[0].sequence.cross_rows:
-        return None
-    lengths = [run.sequence.cross_rows for run in runs for _ in range(run.start, run.stop)]
-    return _keys(runs, [run.sequence.cross_pages for run in runs], lengths, biased=True)

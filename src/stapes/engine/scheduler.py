@@ -30,7 +30,7 @@ class Work:
 
     @property
     def needs_token(self) -> bool:
-        return self.stop == self.sequence.known
+        return self.stop >= self.sequence.known
 
     @property
     def rows(self) -> int:
@@ -92,6 +92,18 @@ class Scheduler:
             budget -= work.rows
         return step
 
+    def continuation(self, step: list[Work]) -> list[Work]:
+        """The step after this one, if that is known before its tokens are. It has its pages."""
+        has_seat = self._waiting and len(self._running) < self._limits.max_sequences
+        if has_seat or len(step) < len(self._running) or not all(map(_merely_goes_on, step)):
+            return []
+        growing = [work.sequence for work in step if pages_for(work.stop + 1) > len(work.sequence.pages)]
+        if len(growing) > self._pool.available:
+            return []
+        for sequence in growing:
+            sequence.pages += self._pool.take(1)
+        return [Work(work.sequence, work.stop, work.stop + 1) for work in step]
+
     def _admit_next(self) -> Sequence | None:
         if not self._waiting or len(self._running) >= self._limits.max_sequences:
             return None
@@ -139,6 +151,13 @@ class Scheduler:
         self._publish(sequence)
         self._pool.release(sequence.pages + sequence.cross_pages)
         sequence.pages, sequence.cross_pages, sequence.computed = [], [], 0
+
+
+def _merely_goes_on(work: Work) -> bool:
+    """Whether only the model needs to know the token that this work gives."""
+    sequence = work.sequence
+    is_plain = sequence.width == 1 and not (sequence.open_choices or sequence.request.adjusts_logits)
+    return is_plain and work.needs_token and not work.draft
 
 
 def _own_pages(sequence: Sequence) -> int:

@@ -13,6 +13,8 @@ from stapes.models.checkpoint import Checkpoint
 from stapes.models.family import Family
 from stapes.models.model import Model
 from stapes.ops.backend import Precision
+from stapes.ops.devices import CPU
+from stapes.ops.group import ALONE, Group
 from stapes.ops.reference import TransientBackend
 
 # The largest mean KL divergence, in nats per token, that counts as the same model. docs/accuracy.md has
@@ -20,6 +22,7 @@ from stapes.ops.reference import TransientBackend
 TOLERANCE = 0.02
 # Another clip is begun only if, at the pace so far, the check would still end within this.
 _BUDGET_SECONDS = 45
+_FAILED = 1e9
 
 
 @dataclass(frozen=True)
@@ -36,14 +39,18 @@ class Divergences:
 
 @torch.inference_mode()
 def measure(
-    family: Family, checkpoint: Checkpoint, quantised: Model, clock: Callable[[], float] = time.monotonic
+    family: Family,
+    checkpoint: Checkpoint,
+    quantised: Model | None,
+    device: torch.device = CPU,
+    group: Group = ALONE,
+    clock: Callable[[], float] = time.monotonic,
 ) -> Divergences:
     """The exact model is read one layer at a time, so the check needs little more memory than serving."""
-    forcer = Forcer(family)
-    exact = family.build(checkpoint, TransientBackend(Precision()))
-    variants = (
-        [(quantised, True), (quantised, False), (exact, True)] if family.folds else [(quantised, False)]
-    )
+    forcer = Forcer(family, device)
+    exact = family.build(checkpoint, TransientBackend(Precision(), device, group))
+    variants = [(quantised, fold) for fold in (True, False)[not family.folds :] if quantised is not None]
+    variants += [(exact, True)] * family.folds
     divergences: list[list[Tensor]] = [[] for _ in variants]
     start = clock()
     # Shortest first, and each clip counts alike: the shorter a clip, the sooner bad folding shows.
@@ -53,7 +60,9 @@ def measure(
             dtype = torch.float32 if model is exact else torch.float16
             found = forcer.logits(model, clip, fold=fold, dtype=dtype).log_softmax(1)
             results.append((wanted.exp() * (wanted - found)).sum(1).mean())
-        if (clock() - start) * (done + 1) / done > _BUDGET_SECONDS:
+        if any(group.everyones((clock() - start) * (done + 1) / done > _BUDGET_SECONDS)):
             break
-    means = [float(torch.stack(results).mean().nan_to_num(nan=1e9)) for results in divergences]
+    means = [float(torch.stack(results).mean().nan_to_num(nan=_FAILED)) for results in divergences]
+    if quantised is None:
+        return Divergences(_FAILED, _FAILED, *means)
     return Divergences(*means) if family.folds else Divergences(means[0], means[0], 0.0)

@@ -94,11 +94,16 @@ class Stats:
     def clear(self) -> None:
         self._values.cast("B")[:] = bytes(STATS_BYTES)
 
+    @staticmethod
+    def total(each: list["Stats"]) -> "Stats":
+        sums = array("d", map(sum, zip(*(stats._values for stats in each), strict=True)))
+        total = Stats(memoryview(sums).cast("B"))
+        total["kv_cache_usage_perc"] /= len(each)
+        return total
+
     def plus(self, earlier: "Stats") -> "Stats":
         """With the counts of engines that have ended, but not their gauges."""
-        total = Stats(
-            memoryview(array("d", map(sum, zip(self._values, earlier._values, strict=True)))).cast("B")
-        )
+        total = Stats.total([self, earlier])
         for name in GAUGES:
             total[name] = self[name]
         return total

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
-from typing import Any, get_args
+from typing import IO, Any, get_args
 
 from msgspec import msgpack
 
@@ -26,6 +26,12 @@ def frame(messages: Sequence[Message]) -> bytes:
 def parse(body: bytes) -> list[Message]:
     messages: list[Message] = msgpack.decode(body, ext_hook=_untagged)
     return messages
+
+
+def read_frame(stream: IO[bytes]) -> list[Message]:
+    """Empty once the other side has gone."""
+    body = stream.read(size := int.from_bytes(stream.read(HEADER_BYTES)))
+    return parse(body) if body and len(body) == size else []
 
 
 def _tagged(value: Any) -> Any:

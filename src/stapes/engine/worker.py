@@ -1,4 +1,4 @@
-"""The engine behind a socket. The server runs this in a process of its own; the Python API, in a thread."""
+"""The engine behind a socket, in a process of its own or on a thread of the Python API's."""
 
 import logging
 import os
@@ -6,10 +6,13 @@ import queue
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import repeat
 
 from stapes.children import end_with_parent
+from stapes.engine.core import Breakdown
+from stapes.engine.hosts import BROKE_DOWN
 from stapes.engine.journal import Journal
 from stapes.engine.messages import (
     Cancel,
@@ -17,14 +20,15 @@ from stapes.engine.messages import (
     Message,
     ProfileRequest,
     Request,
+    Step,
     TensorRequest,
     VoiceRequest,
 )
-from stapes.engine.wire import HEADER_BYTES, frame, parse
+from stapes.engine.ranks import Followers
+from stapes.engine.wire import frame, read_frame
 from stapes.errors import StartupError
 from stapes.logs import log_to_stderr
 from stapes.settings import EngineSettings
-from stapes.settings.profiler import ProfilerSettings
 
 log = logging.getLogger(__name__)
 
@@ -35,86 +39,116 @@ def serve(
     connection: socket.socket,
     journal: Journal,
     settings: EngineSettings,
-    on_hang_up: Callable[[], None] | None = None,
+    end_process: Callable[[int], None] | None = None,
+    meeting: int = -1,
 ) -> None:
-    """Load the model and answer requests until the client hangs up."""
+    """Load the model and answer requests until the client hangs up. A later rank's client is the first."""
     inbox = Inbox()
-    threading.Thread(target=_receive, args=(connection, inbox, on_hang_up), daemon=True).start()
+    threading.Thread(target=_receive, args=(connection, inbox, end_process), daemon=True).start()
     try:
         with suppress(ConnectionError):
-            _run(connection, journal, settings, inbox)
+            _run(connection, journal, settings, inbox, meeting)
+    except Breakdown as breakdown:
+        log.error("The engine cannot go on", exc_info=breakdown.__cause__)
+        if end_process:
+            end_process(BROKE_DOWN)
     finally:
         with connection, suppress(OSError):
             connection.shutdown(socket.SHUT_RDWR)
 
 
-def _run(connection: socket.socket, journal: Journal, settings: EngineSettings, inbox: Inbox) -> None:
-    # Read when PyTorch is imported. By default a waiting thread spins for milliseconds, and one busy
-    # neighbour on our cores then makes every step many times slower.
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "4000")
+def _run(
+    connection: socket.socket, journal: Journal, settings: EngineSettings, inbox: Inbox, meeting: int
+) -> None:
+    _shorten_spinning()
+    leads = settings.rank == 0
     try:
+        followers = Followers(settings, connection) if leads and settings.tensor_parallel_size > 1 else None
         # Importing PyTorch can fail too.
         from stapes.engine.errands import Errands
         from stapes.engine.loader import load_engine
+        from stapes.engine.placement import take_place
         from stapes.engine.profiler import Profiler
 
-        engine, ready = load_engine(settings)
+        place = take_place(settings, f"/dev/fd/{followers.meeting if followers else meeting}")
+        engine, ready = load_engine(settings, place)
     except Exception as error:
         if not isinstance(error, StartupError):
             log.exception("The engine could not start")
         connection.sendall(frame([CannotStart(str(error) or repr(error))]))
+        if not leads:
+            inbox.get()  # Or the first rank might report our leaving before it has read the reason.
         return
-    connection.sendall(frame([ready]))
 
+    def report(messages: list[Message]) -> None:
+        if messages and leads:
+            connection.sendall(frame(messages))
+
+    report([ready])
     engine.journal = journal
-    profiler = Profiler(settings.profiler_config or ProfilerSettings(), journal)
+    profiler = Profiler(settings, place, journal)
     errands = Errands(ready.max_model_len * engine.spec.hidden_size)
+    turns = (
+        _with_steps(inbox, journal, lambda: engine.busy or errands.busy)
+        if leads
+        else map(Inbox.get, repeat(inbox))
+    )
+    for message in turns:
+        if followers and isinstance(message, Request | ProfileRequest | Cancel | Step):
+            followers.tell(message)
+        match message:
+            case Step():
+                profiler.run(lambda: report([*engine.step(), *errands.step(journal)]))
+            case Request():
+                engine.add(message)
+            case VoiceRequest() | TensorRequest():
+                errands.add(message)
+            case ProfileRequest():
+                report([profiler.answer(message)])
+            case Cancel(request_id):
+                errands.cancel(request_id)
+                engine.cancel(request_id)
+            case None:
+                return
 
-    def step() -> None:
-        if reports := [*engine.step(), *errands.step(journal)]:
-            connection.sendall(frame(reports))
 
+def _shorten_spinning() -> None:
+    """By default a waiting thread spins for milliseconds, and one busy neighbour on our cores then makes
+    every step many times slower. These are read when PyTorch is imported; the second by Intel's OpenMP."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "4000")
+        os.environ.setdefault("KMP_BLOCKTIME", "1")
+
+
+def _with_steps(inbox: Inbox, journal: Journal, is_busy: Callable[[], bool]) -> Iterator[Message | None]:
     while True:
-        while not (engine.busy or errands.busy) or not inbox.empty():
+        while not is_busy() or not inbox.empty():
             if journal.ids:
                 journal.note(())
-            match inbox.get():
-                case Request() as request:
-                    engine.add(request)
-                case VoiceRequest() | TensorRequest() as errand:
-                    errands.add(errand)
-                case ProfileRequest() as asked:
-                    connection.sendall(frame([profiler.answer(asked)]))
-                case Cancel(request_id):
-                    errands.cancel(request_id)
-                    engine.cancel(request_id)
-                case None:
-                    return
-        profiler.run(step)
+            yield inbox.get()
+        yield Step()
 
 
-def _receive(connection: socket.socket, inbox: Inbox, on_hang_up: Callable[[], None] | None) -> None:
+def _receive(connection: socket.socket, inbox: Inbox, end_process: Callable[[int], None] | None) -> None:
     try:
         with suppress(OSError), connection.makefile("rb") as stream:
-            while header := stream.read(HEADER_BYTES):
-                body = stream.read(size := int.from_bytes(header))
-                for message in parse(body) if len(body) == size else ():
+            while messages := read_frame(stream):
+                for message in messages:
                     inbox.put(message)
     finally:
         inbox.put(None)
-        if on_hang_up:
-            on_hang_up()
+        if end_process:
+            end_process(0)  # At once, even in the middle of a download: it must not outlive its parent.
 
 
 if __name__ == "__main__":
     end_with_parent()
-    descriptor, journal_descriptor, log_level, encoded_settings = sys.argv[1:]
-    log_to_stderr(int(log_level))
+    descriptor, journal_descriptor, meeting_descriptor, log_level = map(int, sys.argv[1:5])
+    log_to_stderr(log_level)
     serve(
-        socket.socket(fileno=int(descriptor)),
-        Journal(int(journal_descriptor)),
-        EngineSettings.from_json(encoded_settings),
-        # At once, even in the middle of a download: this process must not outlive its parent.
-        on_hang_up=lambda: os._exit(0),
+        socket.socket(fileno=descriptor),
+        Journal(journal_descriptor),
+        EngineSettings.from_json(sys.argv[5]),
+        os._exit,
+        meeting_descriptor,
     )

@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from stapes.budget import Share
-from stapes.engine.client import EngineClient
 from stapes.engine.messages import Request
+from stapes.engine.replicas import Replicas
 from stapes.errors import InvalidRequestError
 from stapes.generation.detokenizer import Detokenizer
 from stapes.generation.outputs import CompletionOutput, Logprob, RequestOutput
@@ -38,7 +38,7 @@ _SAMPLE_BYTES, _ENTRY_BYTES = 16384, 500
 class Generator:
     def __init__(
         self,
-        engine: EngineClient,
+        engine: Replicas,
         family: Family,
         settings: EngineSettings,
         limits: RequestLimits,

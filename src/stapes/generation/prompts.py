@@ -13,8 +13,8 @@ import numpy as np
 from stapes import checks
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.budget import Share
-from stapes.engine.client import EngineClient
 from stapes.engine.messages import TensorRequest
+from stapes.engine.replicas import Replicas
 from stapes.errors import InvalidRequestError
 from stapes.generation.addresses import Address, Addresses
 from stapes.generation.messages import ChatOptions, Conversation, Media, tensor_media
@@ -60,7 +60,7 @@ class Caller:
 class PromptBuilder:
     def __init__(
         self,
-        engine: EngineClient,
+        engine: Replicas,
         family: Family,
         settings: EngineSettings,
         limits: RequestLimits,

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from stapes.models.checkpoint import Checkpoint
 from stapes.ops.backend import Backend, LayerNorm, Linear, LinearWeights
+from stapes.ops.devices import upload
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class LayerReader:
     def get(self, name: str, *shape: int) -> Tensor:
         return self.checkpoint.get(self.prefix + name, *shape)
 
+    def on_device(self, tensor: Tensor) -> Tensor:
+        """For the few small tensors that a model keeps outside its layers."""
+        return tensor.to(self.ops.device, torch.float32, copy=True).contiguous()
+
     def norm(self, name: str, width: int | None = None) -> LayerNorm:
         weight = self.get(f"{name}.weight", width or self.width)
         bias = torch.zeros_like(weight) if self.rms else self.get(f"{name}.bias", len(weight))
@@ -39,23 +46,41 @@ class LayerReader:
         norm: str | None = None,
         gelu: bool = False,
         many_rows: bool = False,
+        split: Literal["outputs", "inputs"] | None = None,
+        stacked: int = 1,
     ) -> Linear:
-        """The named projections side by side. Sizes default to the model's width."""
+        """The named projections side by side. Sizes default to the model's width.
+
+        Layers are split among ranks in pairs: one by its outputs, and the one that reads those by its inputs.
+        `stacked` is the number of projections in each tensor.
+        """
         sizes = outputs if isinstance(outputs, Sequence) else [outputs or self.width] * len(names)
-        columns = inputs or self.width
+        columns, group = inputs or self.width, self.ops.group
 
         def load() -> LinearWeights:
-            parts = list(zip(names, sizes, strict=True))
-            weights = [self.get(f"{name}.weight", rows, columns) for name, rows in parts]
-            biases = [
-                weight.new_zeros(rows) if name.endswith(self.unbiased) else self.get(f"{name}.bias", rows)
-                for weight, (name, rows) in zip(weights, parts, strict=True)
-            ]
-            weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-            before = None if norm is None else self.norm(norm, columns)
-            return LinearWeights(weight, torch.cat(biases).float(), before, gelu, many_rows=many_rows)
+            weights: list[Tensor] = []
+            biases: list[Tensor] = []
+            for name, rows in zip(names, sizes, strict=True):
+                weight = self.get(f"{name}.weight", rows, columns)
+                has_bias = not (name.endswith(self.unbiased) or (split == "inputs" and group.rank))
+                bias = self.get(f"{name}.bias", rows) if has_bias else weight.new_zeros(rows)
+                own_rows = group.share(rows // stacked) if split == "outputs" else slice(None)
+                own_columns = group.share(columns) if split == "inputs" else slice(None)
+                weights += (part[own_rows, own_columns] for part in weight.chunk(stacked))
+                biases += (part[own_rows] for part in bias.chunk(stacked))
+            return LinearWeights(
+                torch.cat(weights) if len(weights) > 1 else weights[0].contiguous(),
+                torch.cat(biases).float(),
+                None if norm is None else self.norm(norm, columns),
+                gelu,
+                many_rows=many_rows,
+                inner=split == "outputs",
+            )
 
-        return self.ops.linear(load)
+        layer = self.ops.linear(load)
+        if split != "inputs" or group.size == 1:
+            return layer
+        return lambda x, residual=None: group.sum(layer(x, None if group.rank else residual))
 
     def convolution(
         self, name: str, outputs: int, inputs: int, *kernel: int, keep_float32: bool = False
@@ -72,30 +97,37 @@ class LayerReader:
     def embedding(self, name: str, rows: int) -> Callable[[Tensor], Tensor]:
         return self.ops.embedding(lambda: self.get(f"{name}.weight", rows, self.width))
 
-    def output(self, full_name: str, vocab_size: int, norm: str) -> Linear:
-        return self.ops.linear(
-            lambda: LinearWeights(
-                self.checkpoint.get(full_name, vocab_size, self.width), norm=self.norm(norm)
-            )
-        )
+    def output(self, full_name: str, vocab_size: int, norm: str) -> Callable[[Tensor], Tensor]:
+        group = self.ops.group
+
+        def load() -> LinearWeights:
+            weight = self.checkpoint.get(full_name, vocab_size, self.width)
+            return LinearWeights(weight[group.share(vocab_size)], norm=self.norm(norm))
+
+        layer = self.ops.linear(load)
+        return lambda x: group.side_by_side(layer(x), vocab_size)
 
 
 class WhisperLayer:
     """Self-attention and feed-forward weights under Whisper's names, which the Qwen encoders use too."""
 
-    def __init__(self, read: LayerReader, name: str, inner: int, *, many_rows: bool = True) -> None:
-        self._ops = read.ops
+    def __init__(
+        self, read: LayerReader, name: str, inner: int, heads: int, *, many_rows: bool = True
+    ) -> None:
+        read.ops.group.own_heads(heads, f"attention heads of {read.prefix}{name}")
+        self._ops, self._head_size = read.ops, read.width // heads
+        linear = partial(read.linear, many_rows=many_rows)
         projections = (f"{name}.self_attn.{part}_proj" for part in "qkv")
-        self.qkv = read.linear(*projections, norm=f"{name}.self_attn_layer_norm", many_rows=many_rows)
-        self.attended = read.linear(f"{name}.self_attn.out_proj", many_rows=many_rows)
-        self.expand = read.linear(
-            f"{name}.fc1", outputs=inner, norm=f"{name}.final_layer_norm", gelu=True, many_rows=many_rows
+        self.qkv = linear(*projections, norm=f"{name}.self_attn_layer_norm", split="outputs")
+        self.attended = linear(f"{name}.self_attn.out_proj", split="inputs")
+        self.expand = linear(
+            f"{name}.fc1", outputs=inner, norm=f"{name}.final_layer_norm", gelu=True, split="outputs"
         )
-        self.contract = read.linear(f"{name}.fc2", inputs=inner, many_rows=many_rows)
+        self.contract = linear(f"{name}.fc2", inputs=inner, split="inputs")
 
-    def encode(self, x: Tensor, offsets: Tensor, key_bias: Tensor | None, heads: int) -> Tensor:
+    def encode(self, x: Tensor, offsets: Tensor, key_bias: Tensor | None = None) -> Tensor:
         q, k, v = self.qkv(x).chunk(3, 1)
-        x = self.attended(self._ops.attention(q, k, v, offsets, key_bias, x.shape[1] // heads), x)
+        x = self.attended(self._ops.attention(q, k, v, offsets, key_bias, self._head_size), x)
         return self.contract(self.expand(x), x)
 
 
@@ -112,13 +144,14 @@ class WhisperStem:
         # Row r reads frames 2r - 1 to 2r + 1. Frame -1 is the second convolution's zero padding.
         frames, places = torch.unique(2 * rows[:, None] + torch.arange(-1, 2), return_inverse=True)
         hidden = self._conv1(_with_neighbours(F.pad(mel, (0, 0, 2, 1)), frames + 2))
-        hidden[0] = 0
-        return self._conv2(_with_neighbours(hidden, places[:, 1]), self._positions(rows))
+        hidden[0].zero_()
+        return self._conv2(_with_neighbours(hidden, places[:, 1]), self._positions(upload(rows, mel.device)))
 
 
 def _with_neighbours(frames: Tensor, centres: Tensor) -> Tensor:
     """The frames before, at and after each centre, side by side."""
-    return frames.index_select(0, (centres[:, None] + torch.arange(-1, 2)).flatten()).view(len(centres), -1)
+    wanted = (centres[:, None] + torch.arange(-1, 2)).flatten()
+    return frames.index_select(0, upload(wanted, frames.device)).view(len(centres), -1)
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stapes.ops.backend import Backend, LinearWeights
+from stapes.ops.devices import CPU, upload
 
 _FFT_SAMPLES, _HOP_SAMPLES = 400, 160
 _NYQUIST = 8000.0
@@ -28,7 +29,9 @@ class LogMel:
     """Gives [frames, bins]."""
 
     def __init__(self, bins: int, ops: Backend) -> None:
-        self._taper = torch.hann_window(_FFT_SAMPLES, dtype=torch.float32)
+        self._taper = torch.hann_window(_FFT_SAMPLES, dtype=torch.float32).to(ops.device)
+        # A GPU plans its transform anew for each length, so there the lengths go by whole seconds.
+        self._step = 1 if ops.device == CPU else 16000
         self._filter = ops.linear(lambda: LinearWeights(mel_filters(bins), keep_float32=True))
 
     def padded(self, samples: NDArray[np.float32], length: int) -> Tensor:
@@ -36,8 +39,10 @@ class LogMel:
         length = max(length, len(samples))
         frames = length // _HOP_SAMPLES
         # Frames past these zeros hear nothing, so they need no transform.
-        padded = self._taper.new_zeros(min(len(samples) + 2 * _FFT_SAMPLES, length))
+        heard = -(-(len(samples) + 2 * _FFT_SAMPLES) // self._step) * self._step
+        padded = torch.zeros(min(heard, length), dtype=torch.float32)
         padded.numpy()[: len(samples)] = samples
+        padded = upload(padded, self._taper.device)
         spectrum = torch.stft(padded, _FFT_SAMPLES, _HOP_SAMPLES, window=self._taper, return_complex=True)
         real, imaginary = torch.view_as_real(spectrum.T[:frames]).unbind(2)
         power = (real * real + imaginary * imaginary).contiguous()

@@ -1,4 +1,8 @@
-"""What a model may ask of a back end. Activations are float32 matrices with one row per position."""
+"""What a model may ask of a back end.
+
+Activations are float32 matrices on its device, with one row per position. Only the results of `inner` layers,
+and what the operations make of them, may have its 16-bit type.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stapes.ops.cache import PagedCache, PagedKeys
+from stapes.ops.group import Group
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class LinearWeights:
     gelu: bool = False
     keep_float32: bool = False  # for small layers at the input, where rounding would cost most
     many_rows: bool = False  # a hint: the layer runs on hundreds of rows at a time
+    inner: bool = False  # whether the result goes on only to the operations and to other layers
     input_sizes: NDArray[np.float32] | None = None  # of each channel, before the norm's weight, if measured
 
 
@@ -58,6 +64,8 @@ class Backend(Protocol):
     name: str
     isa: str | None
     precision: Precision
+    device: torch.device
+    group: Group
 
     def linear(self, load: Callable[[], LinearWeights]) -> Linear: ...
 
@@ -67,7 +75,10 @@ class Backend(Protocol):
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_bias: Tensor | None, head_size: int
     ) -> Tensor:
-        """Full attention within each sequence, where sequence i is rows offsets[i] to offsets[i + 1]."""
+        """Full attention within each sequence, where sequence i is rows offsets[i] to offsets[i + 1].
+
+        `offsets` stay in main memory.
+        """
 
     def write_cache(self, k: Tensor, v: Tensor, slots: Tensor, cache: PagedCache, layer: int) -> None: ...
 

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from stapes.ops.devices import CPU
 from stapes.ops.memory import reserve_bytes
 from stapes.ops.pages import PAGE_TOKENS
+
+TILE_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,11 @@ class CacheShape:
     def page_bytes(self, dtype: torch.dtype) -> int:
         return self.layers * 2 * self.heads * PAGE_TOKENS * self.head_size * dtype.itemsize
 
+    @property
+    def side_bytes(self) -> int:
+        """What goes with each page: its key bias and its kept queries."""
+        return PAGE_TOKENS * (1 + self.kept_queries) * torch.float32.itemsize
+
 
 class PagedCache:
     """A page holds all layers of PAGE_TOKENS positions in one stretch of memory.
@@ -27,14 +35,15 @@ class PagedCache:
     [head_size, PAGE_TOKENS] and values [PAGE_TOKENS, head_size].
     """
 
-    def __init__(self, shape: CacheShape, pages: int, dtype: torch.dtype) -> None:
-        self.shape = shape
-        storage = reserve_bytes(pages * shape.page_bytes(dtype)).view(dtype)
-        self._pages = storage.view(pages, shape.layers, 2, shape.heads, -1)
+    def __init__(self, shape: CacheShape, pages: int, dtype: torch.dtype, device: torch.device = CPU) -> None:
+        self.shape, self.device, self.pages = shape, device, pages
+        size = pages * shape.page_bytes(dtype)
+        storage = reserve_bytes(size) if device == CPU else torch.empty(size, dtype=torch.int8, device=device)
+        self._pages = storage.view(dtype).view(pages, shape.layers, 2, shape.heads, -1)
         self.layers = self._pages.unbind(1)
-        self.key_bias = torch.zeros(pages * PAGE_TOKENS, dtype=torch.float32)
+        self.key_bias = torch.zeros(pages * PAGE_TOKENS, dtype=torch.float32, device=device)
         # Left empty, so that pages that hold only audio never touch their part of it.
-        self.queries = torch.empty(pages * PAGE_TOKENS, shape.kept_queries, dtype=torch.float32)
+        self.queries = self.key_bias.new_empty(pages * PAGE_TOKENS, shape.kept_queries)
 
     def copy_page(self, source: int, target: int) -> None:
         """For pages of tokens, which have no key bias."""
@@ -51,3 +60,5 @@ class PagedKeys:
     page_starts: Tensor
     lengths: Tensor
     biased: bool = False  # whether the cache's key_bias is added to the scores
+    # For a GPU, the bounds of blocks of at most TILE_ROWS rows that share their pages. None if no two do.
+    tiles: Tensor | None = None

@@ -9,15 +9,25 @@ from stapes._native import Kernels
 from stapes.ops.backend import HeadNorm, Linear, LinearWeights, Precision
 from stapes.ops.cache import PagedCache, PagedKeys
 from stapes.ops.cpu_linear import NativeFloatLinear, NativeInt8Linear, OneDnnRace
+from stapes.ops.devices import CPU
+from stapes.ops.group import ALONE, Group
 from stapes.ops.memory import Arena
-from stapes.ops.reference import FloatLinear, ReferenceBackend
+from stapes.ops.reference import FloatLayer, FloatLinear, ReferenceBackend, float_layer
 
 
 class CpuBackend(ReferenceBackend):
     name = "cpu"
 
-    def __init__(self, precision: Precision, kernels: Kernels, *, try_onednn: bool = False) -> None:
-        super().__init__(precision)
+    def __init__(
+        self,
+        precision: Precision,
+        kernels: Kernels,
+        group: Group = ALONE,
+        float_layer: FloatLayer = float_layer,
+        *,
+        try_onednn: bool = False,
+    ) -> None:
+        super().__init__(precision, CPU, group, float_layer)
         self.isa = kernels.name
         self._kernels = kernels
         self._arena = Arena()
@@ -29,7 +39,7 @@ class CpuBackend(ReferenceBackend):
             return NativeFloatLinear(self._kernels, weights)
         if self.precision.int8:
             return NativeInt8Linear(self._kernels, weights, self._arena, self._race)
-        return FloatLinear(weights, self.precision.dtype)
+        return FloatLinear(weights, self.precision.dtype, CPU, self.float_layer)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_bias: Tensor | None, head_size: int

@@ -11,31 +11,51 @@ from torch import Tensor
 from stapes.ops import quantize
 from stapes.ops.backend import HeadNorm, Linear, LinearWeights, Precision
 from stapes.ops.cache import PagedCache, PagedKeys
-from stapes.ops.cpu_features import multiplies_natively
+from stapes.ops.devices import CPU, has_arithmetic
+from stapes.ops.group import ALONE, Group
 from stapes.ops.pages import PAGE_TOKENS, pages_for
 
+FloatLayer = Callable[[Tensor, LinearWeights, Tensor | None], Tensor]
 
-def _finish(product: Tensor, gelu: bool, residual: Tensor | None) -> Tensor:
-    result = F.gelu(product) if gelu else product
-    return result if residual is None else result.add_(residual)
+
+def float_layer(x: Tensor, weights: LinearWeights, residual: Tensor | None) -> Tensor:
+    if (norm := weights.norm) and norm.centred:
+        x = F.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.epsilon)
+    elif norm:
+        x = F.rms_norm(x, [x.shape[1]], norm.weight, norm.epsilon)
+    product = F.linear(x.to(weights.weight.dtype), weights.weight, weights.bias)
+    if weights.gelu:
+        product = F.gelu(product if weights.inner else product.float())
+    if residual is not None:
+        return residual + product
+    return product if weights.inner else product.float()
 
 
 class FloatLinear:
-    def __init__(self, weights: LinearWeights, dtype: torch.dtype) -> None:
-        arithmetic = dtype if multiplies_natively(dtype) else torch.float32
-        self._weight = weights.weight.to(dtype, copy=True).to(arithmetic)
-        self._bias = None if weights.bias is None else weights.bias.to(dtype).to(arithmetic)
-        self._gelu = weights.gelu
-        norm = weights.norm
-        self._norm = norm and replace(norm, weight=norm.weight.float(), bias=norm.bias.float())
+    def __init__(
+        self,
+        weights: LinearWeights,
+        dtype: torch.dtype,
+        device: torch.device = CPU,
+        run: FloatLayer = float_layer,
+        *,
+        may_stay_narrow: bool = False,
+    ) -> None:
+        arithmetic = dtype if has_arithmetic(dtype, device) else torch.float32
+
+        def placed(tensor: Tensor) -> Tensor:
+            return tensor.to(device, dtype, copy=True).to(arithmetic).contiguous()
+
+        if norm := weights.norm:
+            norm = replace(norm, weight=norm.weight.float().to(device), bias=norm.bias.float().to(device))
+        bias = None if weights.bias is None else placed(weights.bias)
+        self._weights = LinearWeights(
+            placed(weights.weight), bias, norm, weights.gelu, inner=weights.inner and may_stay_narrow
+        )
+        self._run = run
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if (norm := self._norm) and norm.centred:
-            x = F.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.epsilon)
-        elif norm:
-            x = F.rms_norm(x, [x.shape[1]], norm.weight, norm.epsilon)
-        product = F.linear(x.to(self._weight.dtype), self._weight, self._bias)
-        return _finish(product.float(), self._gelu, residual)
+        return self._run(x, self._weights, residual)
 
 
 class Int8Linear:
@@ -53,7 +73,8 @@ class Int8Linear:
         product = (values.float() @ self._weight.float().T) * (scales[:, None] * self._scales)
         if self._balance.bias is not None:
             product += self._balance.bias
-        return _finish(product, self._gelu, residual)
+        result = F.gelu(product) if self._gelu else product
+        return result if residual is None else result.add_(residual)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
@@ -73,17 +94,28 @@ class ReferenceBackend:
     name = "reference"
     isa: str | None = None
 
-    def __init__(self, precision: Precision) -> None:
+    def __init__(
+        self,
+        precision: Precision,
+        device: torch.device = CPU,
+        group: Group = ALONE,
+        float_layer: FloatLayer = float_layer,
+    ) -> None:
         self.precision = precision
+        self.device = device
+        self.group = group
+        self.float_layer = float_layer
 
     def linear(self, load: Callable[[], LinearWeights]) -> Linear:
         weights = load()
         if weights.keep_float32:
-            return FloatLinear(weights, torch.float32)
-        return Int8Linear(weights) if self.precision.int8 else FloatLinear(weights, self.precision.dtype)
+            return FloatLinear(weights, torch.float32, self.device)
+        if self.precision.int8:
+            return Int8Linear(weights)
+        return FloatLinear(weights, self.precision.dtype, self.device, self.float_layer)
 
     def embedding(self, load: Callable[[], Tensor]) -> Callable[[Tensor], Tensor]:
-        table = load().to(self.precision.dtype, copy=True)
+        table = load().to(self.device, self.precision.dtype, copy=True)
         return lambda indices: table.index_select(0, indices).float()
 
     def attention(
@@ -109,7 +141,7 @@ class ReferenceBackend:
             longest = int(lengths.max())
             pages = keys.pages[first_page : first_page + pages_for(longest)]
             k, v = (x[pages].transpose(0, 1).flatten(1, 2)[:, :longest].float() for x in stored)
-            bias = torch.where(torch.arange(longest) < lengths[:, None], 0.0, -torch.inf)
+            bias = torch.where(torch.arange(longest, device=q.device) < lengths[:, None], 0.0, -torch.inf)
             if keys.biased:
                 bias += cache.key_bias.view(-1, PAGE_TOKENS)[pages].flatten()[:longest]
             results.append(_attend(q[rows], k, v, bias))
@@ -138,4 +170,4 @@ class TransientBackend(ReferenceBackend):
         return lambda x, residual=None: build(load)(x, residual)
 
     def embedding(self, load: Callable[[], Tensor]) -> Callable[[Tensor], Tensor]:
-        return lambda indices: load().index_select(0, indices).to(self.precision.dtype).float()
+        return lambda indices: load()[indices.cpu()].to(self.device, self.precision.dtype).float()

@@ -2,6 +2,7 @@
 
 import logging
 from functools import cache
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -9,7 +10,9 @@ import torch
 from stapes.native import chosen_kernels, forced_isa
 from stapes.ops.backend import Backend, Precision
 from stapes.ops.cpu_features import onednn_multiplies_int8
-from stapes.ops.reference import ReferenceBackend
+from stapes.ops.devices import CPU
+from stapes.ops.group import ALONE, Group
+from stapes.ops.reference import FloatLayer, ReferenceBackend, float_layer
 from stapes.ops.traced import TracedKernels
 
 if TYPE_CHECKING:
@@ -27,10 +30,28 @@ def share_threads() -> None:
         log.warning("This PyTorch has no OpenMP runtime to share, so the native kernels run on one thread")
 
 
-def make_backend(precision: Precision, *, traced: bool = False) -> Backend:
-    kernels = chosen_kernels()
+def has_triton_kernels(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return (
+        is_nvidia and find_spec("triton") is not None and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
+def make_backend(
+    precision: Precision,
+    device: torch.device = CPU,
+    group: Group = ALONE,
+    float_layer: FloatLayer = float_layer,
+    *,
+    traced: bool = False,
+) -> Backend:
+    if has_triton_kernels(device):
+        from stapes.ops.cuda.backend import CudaBackend
+
+        return CudaBackend(precision, device, group, float_layer)
+    kernels = chosen_kernels() if device == CPU else None
     if kernels is None:
-        return ReferenceBackend(precision)
+        return ReferenceBackend(precision, device, group, float_layer)
 
     from stapes.ops.cpu import CpuBackend
 
@@ -38,4 +59,6 @@ def make_backend(precision: Precision, *, traced: bool = False) -> Backend:
     if traced:
         kernels = cast("Kernels", TracedKernels(kernels))
     # oneDNN picks its own instructions, so it stays out when the user has named a set.
-    return CpuBackend(precision, kernels, try_onednn=not forced_isa() and onednn_multiplies_int8())
+    return CpuBackend(
+        precision, kernels, group, float_layer, try_onednn=not forced_isa() and onednn_multiplies_int8()
+    )

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator
+from itertools import product
 
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
@@ -39,37 +40,48 @@ class _EngineCollector(Collector):
         self._service = service
 
     def collect(self) -> Iterator[Metric]:
-        service, engine = self._service, self._service.transcriber.engine
-        stats, labels = engine.stats(), [service.names[0], "0"]
-        gauges = [(f"vllm:{name}", meaning, stats[name]) for name, meaning in GAUGES.items()]
-        counters = [(f"vllm:{name}", meaning, stats[name]) for name, meaning in COUNTERS.items()]
+        service = self._service
+        clients = service.transcriber.engine.clients
+        stats = [client.stats() for client in clients]
+        labels = [[service.names[0], str(index)] for index in range(len(clients))]
+        gauges, counters = (
+            [(f"vllm:{name}", meaning, [each[name] for each in stats]) for name, meaning in listed.items()]
+            for listed in (GAUGES, COUNTERS)
+        )
+        # The first two are the web process's, and go under the first engine.
         counters += [
-            ("stapes:audio_seconds", "Audio transcribed, or taken into prompts", _audio_seconds(service)),
+            ("stapes:audio_seconds", "Audio transcribed, or taken into prompts", [_audio_seconds(service)]),
             (
                 "stapes:fallbacks",
                 "Further attempts at doubtful or missing text",
-                service.transcriber.tally.fallbacks,
+                [service.transcriber.tally.fallbacks],
             ),
-            ("stapes:isolated_failures", "Sequences that failed or crashed the engine alone", stats["error"]),
-            ("stapes:engine_restarts", "Engines that died or hung", engine.deaths),
+            (
+                "stapes:isolated_failures",
+                "Sequences that failed or crashed the engine alone",
+                [each["error"] for each in stats],
+            ),
+            ("stapes:engine_restarts", "Engines that died or hung", [client.deaths for client in clients]),
         ]
         for kind, listed in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
-            for name, meaning, value in listed:
+            for name, meaning, values in listed:
                 family = kind(name, meaning, labels=_LABELS)
-                family.add_metric(labels, value)
+                for own_labels, value in zip(labels, values, strict=False):
+                    family.add_metric(own_labels, value)
                 yield family
+        engines = list(zip(labels, stats, strict=True))
         ended = CounterMetricFamily(
             "vllm:request_success", "Sequences that ended", labels=[*_LABELS, "finished_reason"]
         )
-        for reason in FINISH_REASONS:
-            ended.add_metric([*labels, reason], stats[reason])
+        for (own_labels, own), reason in product(engines, FINISH_REASONS):
+            ended.add_metric([*own_labels, reason], own[reason])
         yield ended
         for name, (meaning, bounds) in HISTOGRAMS.items():
             edges = [*(str(float(bound)) for bound in bounds), "+Inf"]
             histogram = HistogramMetricFamily(f"vllm:{name}", meaning, labels=_LABELS)
-            histogram.add_metric(
-                labels, list(zip(edges, stats.counts_up_to_bounds(name), strict=True)), stats[name]
-            )
+            for own_labels, own in engines:
+                counts = own.counts_up_to_bounds(name)
+                histogram.add_metric(own_labels, list(zip(edges, counts, strict=True)), own[name])
             yield histogram
 
 

@@ -25,3 +25,8 @@ class ServerOptions:
     logs_requests: bool = False
     log_interval: float = 10
     limits: RequestLimits = field(default_factory=RequestLimits)
+
+    def url(self, host: str, port: int) -> str:
+        return (
+            f"{'https' if any(self.tls.values()) else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        )

@@ -6,11 +6,9 @@ import signal
 import socket
 import sys
 from contextlib import AsyncExitStack
-from functools import partial
+from dataclasses import replace
 
-from stapes.budget import Budget
-from stapes.engine.client import EngineClient
-from stapes.engine.hosts import ProcessHost
+from stapes.engine.replicas import Replicas
 from stapes.errors import StartupError
 from stapes.models.family import Family
 from stapes.models.files import ModelFiles
@@ -32,14 +30,13 @@ def run_server(settings: EngineSettings, options: ServerOptions) -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
     with _bind(options.host, options.port) as listener:
         family = open_family(ModelFiles(settings.model, settings.revision, settings.download_dir))
-        engine = EngineClient(partial(ProcessHost, settings), options.limits.step_timeout)
+        engine = Replicas(settings, options.limits.step_timeout)
         try:
             asyncio.run(_serve(listener, engine, family, settings, options))
         except KeyboardInterrupt:
             log.info("Stopped")
         finally:
-            engine.host.connection.close()
-            engine.host.wait()
+            engine.wait()
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -56,38 +53,19 @@ def _bind(host: str, port: int) -> socket.socket:
 
 async def _serve(
     listener: socket.socket,
-    engine: EngineClient,
+    engine: Replicas,
     family: Family,
     settings: EngineSettings,
     options: ServerOptions,
 ) -> None:
     # Imported here, while the engine's process is already loading.
-    from stapes.audio.pool import DecoderPool
-    from stapes.generation.generator import Generator
-    from stapes.server.live.lobby import Lobby
     from stapes.server.metrics import log_throughput
-    from stapes.server.service import Service
+    from stapes.server.service import open_service
     from stapes.server.web import WebServer, within_room
-    from stapes.speech.pipeline import Transcriber
 
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(engine.close)
-        limits = within_room(options.limits)
-        decoders = DecoderPool(limits=limits)
-        generator = Generator(engine, family, settings, limits, decoders.decode)
-        names = options.names or (settings.model,)
-        service = Service(
-            settings.model,
-            names,
-            Transcriber(engine, family),
-            generator,
-            decoders,
-            Budget(limits),
-            Lobby(limits),
-            settings.profiler_config is not None,
-        )
-        stack.push_async_callback(decoders.close)
-        await decoders.start()
+        options = replace(options, limits=within_room(options.limits))
+        service = await stack.enter_async_context(open_service(engine, family, settings, options))
         server = WebServer(service, options)
         await engine.start()
 
@@ -96,8 +74,7 @@ async def _serve(
             listener.listen(server.config.backlog)
         except OSError as error:  # Another server has taken the port meanwhile.
             raise StartupError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-        scheme = "https" if server.config.is_ssl else "http"
-        log.info("Ready at %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
+        log.info("Ready at %s", options.url(host, port))
         if not settings.disable_log_stats:
             stack.callback(asyncio.create_task(log_throughput(service, options.log_interval)).cancel)
         await server.serve([listener])

@@ -5,15 +5,16 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
-from numbers import Integral
+from dataclasses import asdict, dataclass, field, fields
+from numbers import Integral, Real
 from typing import Any, Self
 
 from stapes.checks import suggestion
 from stapes.errors import StartupError
 from stapes.settings import foreign
+from stapes.settings.compilation import CompilationSettings, read_compilation_config
 from stapes.settings.profiler import ProfilerSettings, read_profiler_config
-from stapes.settings.variables import settings_from_variables
+from stapes.settings.variables import check_core_lists, settings_from_variables
 
 DEFAULT_MODEL = "openai/whisper-small"
 MOST_CLIPS = 999
@@ -38,8 +39,10 @@ _LARGEST = {
     "max_num_seqs": 2**31,
     "max_num_batched_tokens": 2**31,
     "kv_cache_memory_bytes": 2**62,
-    "threads": 1024,
+    **dict.fromkeys(["threads", "tensor_parallel_size", "data_parallel_size"], 1024),
 }
+_GPU_FILES = ("/dev/nvidiactl", "/dev/dxg")  # The second is under Windows.
+_INTERNAL = ("cores", "replica", "rank")
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class EngineSettings:
     quantization: str = "auto"
     fold: str = "auto"
     max_model_len: int | None = None
-    max_num_seqs: int = 64
+    max_num_seqs: int | None = None
     kv_cache_memory_bytes: int | None = None
     threads: int | None = None
     load_format: str = "auto"
@@ -66,7 +69,29 @@ class EngineSettings:
     download_dir: str | None = None
     disable_log_stats: bool = False
     profiler_config: ProfilerSettings | None = None
-    cores: tuple[int, ...] = ()  # to bind the compute threads to
+    device: str = "auto"
+    gpu_memory_utilization: float | None = None
+    enforce_eager: bool = False
+    compilation_config: CompilationSettings = field(default_factory=CompilationSettings)
+    tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
+    # To bind each process's compute threads to. None leaves that to us.
+    cores: tuple[tuple[int, ...], ...] | None = None
+    # Which of the processes these settings are for.
+    replica: int = 0
+    rank: int = 0
+
+    @property
+    def processes(self) -> int:
+        return self.tensor_parallel_size * self.data_parallel_size
+
+    @property
+    def may_use_gpu(self) -> bool:
+        """As far as can be told without PyTorch."""
+        if self.device != "auto":
+            return self.device != "cpu"
+        is_visible = os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+        return self.quantization != "int8" and is_visible and any(map(os.path.exists, _GPU_FILES))
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -75,10 +100,14 @@ class EngineSettings:
     def from_json(cls, text: str) -> Self:
         given = json.loads(text)
         profiler = given.pop("profiler_config")
+        given["compilation_config"] = CompilationSettings(**given["compilation_config"])
         return cls(**given, profiler_config=profiler and ProfilerSettings(**profiler))
 
 
-SETTING_NAMES = (*(field.name for field in fields(EngineSettings) if field.name != "cores"), *foreign.NAMES)
+SETTING_NAMES = (
+    *(each.name for each in fields(EngineSettings) if each.name not in _INTERNAL),
+    *foreign.NAMES,
+)
 
 
 def make_settings(**choices: Any) -> EngineSettings:
@@ -89,7 +118,9 @@ def make_settings(**choices: Any) -> EngineSettings:
     for source in (settings_from_variables(), choices):
         given |= {name: value for name, value in source.items() if value is not None}
     own = foreign.without_foreign(given)
-    return EngineSettings(**{name: _convert(name, value) for name, value in own.items()})
+    settings = EngineSettings(**{name: _convert(name, value) for name, value in own.items()})
+    check_core_lists(settings.cores, settings.processes)
+    return settings
 
 
 def size(text: str) -> int:
@@ -133,11 +164,28 @@ def _folder(value: Any) -> str | None:
     return os.path.realpath(value) if value else None
 
 
+def _device(value: Any) -> str:
+    if not re.fullmatch(r"auto|cpu|(cuda|xpu)(:[0-9]{1,3})?", name := str(value).lower()):
+        raise StartupError(
+            f"device must be auto, cpu, cuda, xpu, or the first to use as in cuda:1, not {value!r}"
+        )
+    return name
+
+
+def _share(value: Any) -> float:
+    if not (isinstance(value, Real) and 0 < float(value) <= 1):
+        raise StartupError(f"gpu_memory_utilization must be above 0 and at most 1, not {value!r}")
+    return float(value)
+
+
 _READERS: dict[str, Callable[[Any], Any]] = {
     "allowed_media_domains": _domains,
     "allowed_local_media_path": _folder,
     "limit_mm_per_prompt": _clip_limit,
     "profiler_config": read_profiler_config,
+    "compilation_config": read_compilation_config,
+    "device": _device,
+    "gpu_memory_utilization": _share,
     "cores": tuple,
 }
 
@@ -151,7 +199,7 @@ def _convert(name: str, value: object) -> Any:
         if not isinstance(value, Integral):
             raise StartupError(f"seed must be a whole number, not {value!r}")
         return int(value)
-    if name.startswith(("enable_", "disable_")):
+    if name.startswith(("enable_", "disable_", "enforce_")):
         if not isinstance(value, bool):
             raise StartupError(f"{name} must be True or False, not {value!r}")
         return value

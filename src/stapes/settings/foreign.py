@@ -1,7 +1,6 @@
 """vLLM's and FunASR's settings that Stapes has no use for. docs/from-vllm.md lists them."""
 
 import logging
-from numbers import Real
 from typing import Any
 
 from stapes.errors import StartupError
@@ -10,14 +9,12 @@ log = logging.getLogger(__name__)
 
 # By the reason why they have no effect: those that are switches, and those that take a value.
 _WITHOUT_EFFECT = {
-    "Stapes runs on the CPU": (
+    "Stapes has one way of using a GPU": (
         "disable_custom_all_reduce",
-        "gpu_memory_utilization device_memory_utilization swap_space cpu_offload_gb attention_backend",
+        "swap_space cpu_offload_gb attention_backend max_cudagraph_capture_size max_seq_len_to_capture",
     ),
-    "nothing is compiled": (
-        "enforce_eager",
-        "compilation_config optimization_level max_cudagraph_capture_size max_seq_len_to_capture",
-    ),
+    "gpu_memory_utilization sizes the cache on any GPU": ("", "device_memory_utilization"),
+    "compilation_config and enforce_eager decide what is compiled": ("", "optimization_level"),
     "a checkpoint's own code is never run": ("trust_remote_code", "code_revision model_impl"),
     "Stapes has one way of scheduling": (
         "enable_chunked_prefill async_scheduling disable_chunked_mm_input disable_cascade_attn",
@@ -42,11 +39,9 @@ _WITHOUT_EFFECT = {
 SWITCHES = {name: reason for reason, (names, _) in _WITHOUT_EFFECT.items() for name in names.split()}
 VALUED = {name: reason for reason, (_, names) in _WITHOUT_EFFECT.items() for name in names.split()}
 
-_ONE_PROCESS = ((1,), "one process uses all cores, so leave it out")
 # Those of which only some values can be honoured, and the remedy for the rest.
 RESTRICTED: dict[str, tuple[tuple[object, ...], str]] = {
-    **dict.fromkeys(["tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"], _ONE_PROCESS),
-    "device": (("auto", "cpu"), "Stapes runs on the CPU, so leave it out"),
+    "pipeline_parallel_size": ((1,), "split the model with tensor_parallel_size"),
     "hub": (("hf", "huggingface"), "download the model with `modelscope download`, and give its folder"),
     "kv_cache_dtype": (("auto",), "the cache has the type of --dtype, or float16 with int8"),
     "hf_token": ((), "set HF_TOKEN, which other users of the machine cannot see"),
@@ -65,9 +60,6 @@ NAMES = (*SWITCHES, *VALUED, *RESTRICTED)
 
 def without_foreign(given: dict[str, Any]) -> dict[str, Any]:
     """Each that is given gets a notice or a refusal."""
-    share = given.get("gpu_memory_utilization", 1)
-    if not (isinstance(share, Real) and 0 < float(share) <= 1):
-        raise StartupError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")
     for name, value in given.items():
         if reason := SWITCHES.get(name) or VALUED.get(name):
             log.info("%s has no effect: %s", name, reason)

@@ -36,7 +36,10 @@ def read_profiler_config(value: Any) -> ProfilerSettings:
         raise StartupError(f'profiler_config takes only "profiler": "torch", not {kind!r}')
     for name in _WITHOUT_EFFECT:
         if given.pop(name, None) is not None:
-            log.info("profiler_config's %s has no effect: only the engine is profiled, on the CPU", name)
+            log.info(
+                "profiler_config's %s has no effect: only the engine is profiled, with its table",
+                name,
+            )
     kinds = {field.name: type(field.default) for field in fields(ProfilerSettings)}
     for name, item in given.items():
         if name not in kinds:

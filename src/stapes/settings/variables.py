@@ -28,8 +28,8 @@ def settings_from_variables() -> dict[str, Any]:
         if name.startswith("VLLM_") and value.strip()
     }
     settings: dict[str, Any] = {}
-    if (bind := given.pop(_BIND, "auto")) not in ("auto", "nobind", "all"):
-        settings["cores"] = _cores(bind)
+    if (bind := given.pop(_BIND, "auto")) != "auto":
+        settings["cores"] = () if bind in ("nobind", "all") else tuple(map(_cores, bind.split("|")))
     if gibibytes := given.pop(_CACHE, None):
         if not gibibytes.isdecimal():
             raise StartupError(f"{_CACHE} must be a whole number of GiB, not {gibibytes!r}")
@@ -42,11 +42,15 @@ def settings_from_variables() -> dict[str, Any]:
     return settings
 
 
-def _cores(text: str) -> tuple[int, ...]:
-    if "|" in text:
+def check_core_lists(lists: tuple[tuple[int, ...], ...] | None, processes: int) -> None:
+    if lists and len(lists) != processes:
         raise StartupError(
-            f"{_BIND} has a list for each of several ranks, but there is one; join them with commas"
+            f"{_BIND} has {len(lists)} lists of CPUs, but tensor_parallel_size times data_parallel_size is "
+            f"{processes}; give one list for each rank, with | between them"
         )
+
+
+def _cores(text: str) -> tuple[int, ...]:
     cores: set[int] = set()
     for part in text.split(","):
         span = re.fullmatch(r"\s*([0-9]+)(?:-([0-9]+))?\s*", part)

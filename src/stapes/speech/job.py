@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stapes.audio.excerpt import Excerpt
-from stapes.engine.client import EngineClient
 from stapes.engine.messages import Progress, Request
+from stapes.engine.replicas import Replicas
 from stapes.models.family import Hints, ModelSpec, SpeechPrompts, positions_taken
 from stapes.models.prompt import Audio
 from stapes.speech import guard
@@ -45,7 +45,7 @@ class Tally:
 @dataclass(kw_only=True)
 class Job:
     tally: Tally
-    engine: EngineClient
+    engine: Replicas
     turns: asyncio.Semaphore  # for holding a window's samples in memory
     spec: ModelSpec
     prompts: SpeechPrompts

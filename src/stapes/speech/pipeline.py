@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from stapes.audio.recording import Recording
-from stapes.engine.client import EngineClient
+from stapes.engine.replicas import Replicas
 from stapes.errors import InvalidRequestError
 from stapes.models.family import Family, Hints, SpeechPrompts, positions_taken
 from stapes.models.prompt import Audio
@@ -26,7 +26,7 @@ OnProgress = Callable[[float, float], None]
 
 
 class Transcriber:
-    def __init__(self, engine: EngineClient, family: Family) -> None:
+    def __init__(self, engine: Replicas, family: Family) -> None:
         self.engine = engine
         self._spec = family.spec
         self.window_samples = family.spec.window_samples
@@ -37,7 +37,7 @@ class Transcriber:
 
     @property
     def _windows_in_memory(self) -> int:
-        return 2 * self.engine.info.max_num_seqs
+        return 2 * self.engine.info.seats
 
     @cached_property
     def _turns(self) -> asyncio.Semaphore:
@@ -52,7 +52,7 @@ class Transcriber:
     @property
     def most_windows(self) -> int:
         """Enough to fill a batch, while the memory held stays the same for any length of recording."""
-        return min(self.engine.info.max_num_seqs, 4 * max(self.engine.info.threads, 2))
+        return self.engine.info.busy_at
 
     def _text_length(self, options: SpeechOptions) -> int:
         """The positions that a full window leaves for context and output."""

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from stapes.audio.excerpt import Excerpt, Span, SpeechFilter
 from stapes.audio.recording import SAMPLE_RATE, Recording
-from stapes.engine.client import EngineClient
 from stapes.engine.messages import VoiceRequest
+from stapes.engine.replicas import Replicas
 from stapes.models.prompt import Audio
 from stapes.speech.clustering import Vectors, find_speakers, similarities
 from stapes.speech.transcript import Segment, Transcript, Word
@@ -29,7 +29,7 @@ _PAUSE_SECONDS = 0.25
 
 
 async def with_speakers(
-    transcript: Transcript, recording: Recording, engine: EngineClient, count: int | None
+    transcript: Transcript, recording: Recording, engine: Replicas, count: int | None
 ) -> Transcript:
     """Its segments, split wherever the speaker changes. `count` is the number of speakers, if known."""
     words = transcript.words
@@ -79,7 +79,7 @@ def _voice_clips(recording: Recording, words: list[Word]) -> list[Span]:
     return clips
 
 
-async def _embed(engine: EngineClient, recording: Recording, clips: list[Span]) -> Vectors:
+async def _embed(engine: Replicas, recording: Recording, clips: list[Span]) -> Vectors:
     remaining, parts = iter(clips), []
     while batch := list(islice(remaining, _CLIPS_PER_REQUEST)):
         rows = await engine.run_errand(

@@ -52,10 +52,10 @@ def patch_engine(folder):
         return run(self, works)
 
     def report(engine):
-        (folder / "next").write_text(
+        (written := folder / f"next-{os.getpid()}").write_text(
             f"{len(engine._sequences)} {engine._limits.pages - engine.scheduler.free_pages}"
         )
-        (folder / "next").replace(folder / "held")
+        written.replace(folder / "held")
 
     def gated_step(self):
         gate = folder / "gate"

@@ -22,18 +22,20 @@ class _Layer:
     def __init__(self, read: LayerReader, name: str, config: DecoderConfig, widths: list[int]) -> None:
         attention, inner = f"{name}.self_attn", config.intermediate_size
         projections = (f"{attention}.{part}_proj" for part in "qkv")
-        self.qkv = read.linear(*projections, outputs=widths, norm=f"{name}.input_layernorm")
-        self.attended = read.linear(f"{attention}.o_proj", inputs=widths[0])
+        self.qkv = read.linear(*projections, outputs=widths, norm=f"{name}.input_layernorm", split="outputs")
+        self.attended = read.linear(f"{attention}.o_proj", inputs=widths[0], split="inputs")
         self.expand = read.linear(
             f"{name}.mlp.gate_proj",
             f"{name}.mlp.up_proj",
             outputs=inner,
             norm=f"{name}.post_attention_layernorm",
+            split="outputs",
         )
-        self.contract = read.linear(f"{name}.mlp.down_proj", inputs=inner)
+        self.contract = read.linear(f"{name}.mlp.down_proj", inputs=inner, split="inputs")
         self.q_norm, self.k_norm = (
             HeadNorm(
-                read.get(f"{attention}.{part}_norm.weight", config.head_dim).float(), config.rms_norm_eps
+                read.on_device(read.get(f"{attention}.{part}_norm.weight", config.head_dim)),
+                config.rms_norm_eps,
             )
             if config.model_type == "qwen3"
             else None
@@ -59,18 +61,18 @@ class Decoder:
         read = LayerReader(
             checkpoint, ops, config.hidden_size, body, config.unbiased, config.rms_norm_eps, rms=True
         )
-        self.cache_shape = CacheShape(config.num_hidden_layers, config.num_key_value_heads, config.head_dim)
-        self._widths = [
+        key_heads = ops.group.own_heads(config.num_key_value_heads, "key/value heads of the decoder")
+        self.cache_shape = CacheShape(config.num_hidden_layers, key_heads, config.head_dim)
+        widths = [
             config.head_dim * heads
             for heads in (config.num_attention_heads, *[config.num_key_value_heads] * 2)
         ]
+        self._widths = [width // ops.group.size for width in widths]
         output = f"{body}embed_tokens." if config.tie_word_embeddings else head
         self._logits = read.output(f"{output}weight", config.vocab_size, "norm")
         self._tokens = read.embedding("embed_tokens", config.vocab_size)
-        self._layers = [
-            _Layer(read, f"layers.{i}", config, self._widths) for i in range(config.num_hidden_layers)
-        ]
-        self._rates = _rotation_rates(config)
+        self._layers = [_Layer(read, f"layers.{i}", config, widths) for i in range(config.num_hidden_layers)]
+        self._rates = read.on_device(_rotation_rates(config))
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self._tokens(tokens)

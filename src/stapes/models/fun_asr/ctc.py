@@ -49,7 +49,7 @@ class CtcTimer:
         self, read: LayerReader, classes: int, vocabulary: CtcVocabulary, token_bytes: Callable[[int], bytes]
     ) -> None:
         self._weights = read.embedding("ctc_lo", classes)
-        self._bias = read.get("ctc_lo.bias", classes).float()
+        self._bias = read.on_device(read.get("ctc_lo.bias", classes))
         self._blank = classes - 1
         self._vocabulary = vocabulary
         self._token_bytes = token_bytes
@@ -59,11 +59,10 @@ class CtcTimer:
         decoder = codecs.getincrementaldecoder("utf-8")("ignore")
         texts = [decoder.decode(self._token_bytes(token)) for token in tokens]
         pieces = self._vocabulary.pieces("".join(texts))
-        classes = torch.tensor([self._blank, *(self._vocabulary.ranks[piece] for piece in pieces)])
+        labels = [self._vocabulary.ranks[piece] for piece in pieces]
+        classes = torch.tensor([self._blank, *labels]).to(hidden.device)
         # Every path takes one class from each row, so the rows need no softmax, and other classes no score.
-        spans = force_align(
-            (hidden @ self._weights(classes).T + self._bias[classes]).numpy(), classes[1:].tolist()
-        )
+        spans = force_align((hidden @ self._weights(classes).T + self._bias[classes]).cpu().numpy(), labels)
         if not spans:
             return []
         rows = [*(first for first, _ in spans), spans[-1][1]]

@@ -16,14 +16,15 @@ from stapes.models.layers import LayerReader, sinusoids
 from stapes.models.model import Encoded
 from stapes.models.prompt import Audio
 from stapes.ops.backend import Backend
+from stapes.ops.devices import upload
 
 
 class _FeedForward:
     def __init__(self, read: LayerReader, name: str, inner: int) -> None:
         self._expand = read.linear(
-            f"{name}.feed_forward.w_1", outputs=inner, norm=f"{name}.norm2", many_rows=True
+            f"{name}.feed_forward.w_1", outputs=inner, norm=f"{name}.norm2", many_rows=True, split="outputs"
         )
-        self._contract = read.linear(f"{name}.feed_forward.w_2", inputs=inner, many_rows=True)
+        self._contract = read.linear(f"{name}.feed_forward.w_2", inputs=inner, many_rows=True, split="inputs")
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._contract(self._expand(x).relu_(), x)
@@ -35,7 +36,8 @@ class _MemoryLayer:
     def __init__(
         self, read: LayerReader, name: str, config: EncoderConfig, inputs: int | None = None
     ) -> None:
-        self._ops, self._head_size = read.ops, read.width // config.attention_heads
+        read.ops.group.own_heads(config.attention_heads, "attention heads of the encoder")
+        self._ops, self._width, self._head_size = read.ops, read.width, read.width // config.attention_heads
         attention = f"{name}.self_attn"
         self._qkv = read.linear(
             f"{attention}.linear_q_k_v",
@@ -43,16 +45,19 @@ class _MemoryLayer:
             inputs=inputs,
             norm=f"{name}.norm1",
             many_rows=True,
+            split="outputs",
+            stacked=3,
         )
-        self._attended = read.linear(f"{attention}.linear_out", many_rows=True)
+        self._attended = read.linear(f"{attention}.linear_out", many_rows=True, split="inputs")
         taps = read.get(f"{attention}.fsmn_block.weight", read.width, 1, config.kernel_size)
-        self._taps = taps[:, 0].T.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        self._taps = read.on_device(taps[read.ops.group.share(read.width), 0].T)
         self._taps[config.kernel_size // 2] += 1  # The values themselves are added too.
         self._feed_forward = _FeedForward(read, name, config.linear_units)
 
     def __call__(self, x: Tensor, rows: list[int], offsets: Tensor) -> Tensor:
         q, k, v = self._qkv(x).chunk(3, 1)
         memory = torch.cat([self._ops.depthwise(own, self._taps) for own in v.split(rows)])
+        memory = self._ops.group.side_by_side(memory, self._width)
         if x.shape == memory.shape:  # The first layer changes the width, and so has no residual.
             memory += x
         return self._feed_forward(
@@ -62,10 +67,11 @@ class _MemoryLayer:
 
 class _AdaptorLayer:
     def __init__(self, read: LayerReader, name: str, heads: int) -> None:
+        read.ops.group.own_heads(heads, "attention heads of the adaptor")
         self._ops, self._head_size = read.ops, read.width // heads
         projections = (f"{name}.self_attn.linear_{part}" for part in "qkv")
-        self._qkv = read.linear(*projections, norm=f"{name}.norm1", many_rows=True)
-        self._attended = read.linear(f"{name}.self_attn.linear_out", many_rows=True)
+        self._qkv = read.linear(*projections, norm=f"{name}.norm1", many_rows=True, split="outputs")
+        self._attended = read.linear(f"{name}.self_attn.linear_out", many_rows=True, split="inputs")
         self._feed_forward = _FeedForward(read, name, read.width // 4)
 
     def __call__(self, x: Tensor, offsets: Tensor) -> Tensor:
@@ -80,10 +86,14 @@ class _Adaptor:
 
     def __init__(self, encoder: LayerReader, name: str, config: AdaptorConfig, outputs: int) -> None:
         self._widen = replace(encoder, prefix="").linear(
-            f"{name}.linear1", outputs=config.ffn_dim, norm=f"{encoder.prefix}tp_norm", many_rows=True
+            f"{name}.linear1",
+            outputs=config.ffn_dim,
+            norm=f"{encoder.prefix}tp_norm",
+            many_rows=True,
+            split="outputs",
         )
         read = replace(encoder, prefix=f"{name}.", width=outputs, epsilon=1e-12)
-        self._narrow = read.linear("linear2", inputs=config.ffn_dim, many_rows=True)
+        self._narrow = read.linear("linear2", inputs=config.ffn_dim, many_rows=True, split="inputs")
         self._blocks = [
             _AdaptorLayer(read, f"blocks.{i}", config.attention_heads) for i in range(config.n_layer)
         ]
@@ -104,7 +114,7 @@ class FunAsrEncoder:
         self._lower = [_MemoryLayer(read, "encoders0.0", config, STACKED_FRAMES * BINS)]
         self._lower += [_MemoryLayer(read, f"encoders.{i}", config) for i in range(config.num_blocks - 1)]
         norm = read.norm("after_norm")
-        self._between = norm.weight.float(), norm.bias.float(), norm.epsilon
+        self._between = read.on_device(norm.weight), read.on_device(norm.bias), norm.epsilon
         self._upper = [_MemoryLayer(read, f"tp_encoders.{i}", config) for i in range(config.tp_blocks)]
         self._adaptor = _Adaptor(read, "audio_adaptor", family.adaptor, family.hidden_size)
         self._ctc = None
@@ -120,9 +130,8 @@ class FunAsrEncoder:
         features = [self._features(clip.samples) for clip in clips]
         rows = [len(own) for own in features]
         offsets = torch.tensor([0, *accumulate(rows)])
-        x = torch.cat(
-            [own * self._gain + sinusoids(1 + torch.arange(len(own)), own.shape[1]) for own in features]
-        )
+        positions = torch.cat([sinusoids(1 + torch.arange(len(own)), own.shape[1]) for own in features])
+        x = torch.cat(features) * self._gain + upload(positions, features[0].device)
         for layer in self._lower:
             x = layer(x, rows, offsets)
         x = F.layer_norm(x, x.shape[1:], *self._between)

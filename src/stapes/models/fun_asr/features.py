@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stapes.models.fun_asr.family import BINS, FRAME_SAMPLES, FRAMES_PER_ROW, HOP_SAMPLES, STACKED_FRAMES
 from stapes.ops.backend import Backend, LinearWeights
+from stapes.ops.devices import upload
 
 _FFT_SAMPLES = 512
 _LOWEST_HERTZ, _NYQUIST = 20, 8000
@@ -23,16 +24,17 @@ def _filters() -> Tensor:
 
 class FilterBank:
     def __init__(self, ops: Backend) -> None:
-        self._taper = torch.hamming_window(FRAME_SAMPLES, periodic=False, dtype=torch.float32)
+        self._taper = torch.hamming_window(FRAME_SAMPLES, periodic=False, dtype=torch.float32).to(ops.device)
         self._filter = ops.linear(lambda: LinearWeights(_filters(), keep_float32=True))
 
     def __call__(self, samples: NDArray[np.float32]) -> Tensor:
         """[rows, STACKED_FRAMES * BINS]."""
         padded = F.pad(torch.from_numpy(samples * 32768), (0, max(FRAME_SAMPLES - len(samples), 0)))
-        frames = padded.unfold(0, FRAME_SAMPLES, HOP_SAMPLES)
+        frames = upload(padded, self._taper.device).unfold(0, FRAME_SAMPLES, HOP_SAMPLES)
         frames = frames - frames.mean(1, keepdim=True)
         frames = frames - _PRE_EMPHASIS * torch.cat([frames[:, :1], frames[:, :-1]], 1)
         real, imaginary = torch.view_as_real(torch.fft.rfft(frames * self._taper, _FFT_SAMPLES)).unbind(2)
         levels = self._filter(real * real + imaginary * imaginary).clamp_(min=torch.finfo().eps).log_()
         around = torch.arange(0, len(levels), FRAMES_PER_ROW)[:, None] + torch.arange(STACKED_FRAMES)
-        return levels[(around - STACKED_FRAMES // 2).clamp(0, len(levels) - 1)].flatten(1)
+        around = (around - STACKED_FRAMES // 2).clamp(0, len(levels) - 1)
+        return levels[upload(around, levels.device)].flatten(1)

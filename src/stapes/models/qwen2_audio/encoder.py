@@ -20,7 +20,9 @@ class Qwen2AudioEncoder:
         self._log_mel = LogMel(config.num_mel_bins, ops)
         self._stem = WhisperStem(read, "audio_tower.", config.num_mel_bins, config.max_source_positions)
         self._layers = [
-            WhisperLayer(read, f"audio_tower.layers.{i}", config.encoder_ffn_dim)
+            WhisperLayer(
+                read, f"audio_tower.layers.{i}", config.encoder_ffn_dim, config.encoder_attention_heads
+            )
             for i in range(config.encoder_layers)
         ]
         self._project = read.linear(
@@ -34,5 +36,5 @@ class Qwen2AudioEncoder:
         x = torch.cat([self._stem(mel, torch.arange(count)) for mel, count in zip(mels, rows, strict=True)])
         offsets = torch.tensor([0, *accumulate(rows)])
         for layer in self._layers:
-            x = layer.encode(x, offsets, None, self._config.encoder_attention_heads)
+            x = layer.encode(x, offsets)
         return Encoded(self._project(torch.cat([(own[0:-1:2] + own[1::2]) / 2 for own in x.split(rows)])))

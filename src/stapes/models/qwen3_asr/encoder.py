@@ -31,9 +31,12 @@ class Qwen3AsrEncoder:
         self._flatten = read.linear(
             "conv_out", inputs=channels * -(-config.num_mel_bins // 8), many_rows=True
         )
-        self._positions = sinusoids(torch.arange(config.rows(config.chunk_frames)), config.d_model)
+        self._positions = read.on_device(
+            sinusoids(torch.arange(config.rows(config.chunk_frames)), config.d_model)
+        )
         self._layers = [
-            WhisperLayer(read, f"layers.{i}", config.encoder_ffn_dim) for i in range(config.encoder_layers)
+            WhisperLayer(read, f"layers.{i}", config.encoder_ffn_dim, config.encoder_attention_heads)
+            for i in range(config.encoder_layers)
         ]
         read = replace(read, prefix="")
         self._expand = read.linear(layout.projections[0], norm=f"{layout.tower}ln_post", gelu=True)
@@ -49,8 +52,9 @@ class Qwen3AsrEncoder:
                 chunks += map(self._convolve, block.split(config.chunk_frames))
                 offsets.append(offsets[-1] + config.rows(len(block)))
         x = self._flatten(torch.cat(chunks), torch.cat([self._positions[: len(chunk)] for chunk in chunks]))
+        bounds = torch.tensor(offsets)
         for layer in self._layers:
-            x = layer.encode(x, torch.tensor(offsets), None, config.encoder_attention_heads)
+            x = layer.encode(x, bounds)
         return Encoded(self._project(self._expand(x)))
 
     def _convolve(self, mel: Tensor) -> Tensor:

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stapes.models.whisper.config import ROW_SAMPLES, WhisperConfig
+from stapes.ops.backend import Backend
 from stapes.ops.cache import PagedCache
+from stapes.ops.devices import CPU
 from stapes.ops.pages import PAGE_TOKENS, pages_for
 
 # Whisper's own method compares each token's attention with that of its three opening tokens as well.
@@ -33,34 +35,45 @@ def alignment_heads(config: WhisperConfig, listed: Any) -> list[tuple[int, int]]
 class Aligner:
     """The heads' queries are kept in the pool as they are computed, so timing needs no second pass."""
 
-    def __init__(self, heads: Sequence[tuple[int, int]], config: WhisperConfig) -> None:
-        self._heads = heads
+    def __init__(self, heads: Sequence[tuple[int, int]], config: WhisperConfig, ops: Backend) -> None:
+        self._group = ops.group
+        held = range(config.decoder_attention_heads)[ops.group.share(config.decoder_attention_heads)]
+        self._heads = [(layer, held.index(head)) for layer, head in heads if head in held]
+        # On a CPU, one head's matrices stay in the processor's cache. A GPU pays for each launch.
+        self._at_once = 1 if ops.device == CPU else 16
         self._size = config.d_model // config.decoder_attention_heads
-        self._layers = sorted({layer for layer, _ in heads})
-        firsts = [self._layers.index(layer) * config.d_model + head * self._size for layer, head in heads]
-        self._columns = (torch.tensor(firsts)[:, None] + torch.arange(self._size)).flatten()
-        self.width = len(self._columns)
+        self._layers = sorted({layer for layer, _ in self._heads})
+        places = [self._layers.index(layer) * len(held) + head for layer, head in self._heads]
+        columns = [place * self._size + column for place in places for column in range(self._size)]
+        self._columns = torch.tensor(columns, dtype=torch.int64).to(ops.device)
+        self.width = len(columns)
 
     def keep(self, queries: list[Tensor], slots: Tensor, cache: PagedCache) -> None:
         """`queries` are the cross-attention queries of every layer."""
-        side_by_side = torch.cat([queries[layer] for layer in self._layers], 1)
-        cache.queries.index_copy_(0, slots, side_by_side.index_select(1, self._columns))
+        if self._heads:
+            side_by_side = torch.cat([queries[layer] for layer in self._layers], 1)
+            cache.queries.index_copy_(0, slots, side_by_side.index_select(1, self._columns).float())
 
     def times(
         self, slots: Tensor, count: int, audio_pages: Tensor, samples: int, cache: PagedCache
     ) -> list[int]:
         rows = -(-samples // ROW_SAMPLES)
         pages = audio_pages[: pages_for(rows)]
-        queries = cache.queries[slots[-count - _OPENING_ROWS :]].unflatten(1, (-1, self._size))
-        attention, scores = torch.zeros(count, rows), torch.zeros(count, rows)
-        # One head at a time, so that its matrices stay in the processor's cache.
-        for index, (layer, head) in enumerate(self._heads):
-            keys = cache.layers[layer][:, 0, head].index_select(0, pages).view(-1, self._size, PAGE_TOKENS)
-            keys = keys.transpose(0, 1).flatten(1)[:, :rows].float()
-            weights = (queries[:, index] * self._size**-0.5 @ keys).softmax(1)
-            attention += weights[-count:]
-            weights -= weights.mean(0)
-            scores += median_of_seven(weights[-count:] / weights.square().mean(0).sqrt_().clamp_(min=1e-18))
+        kept = cache.queries[slots[-count - _OPENING_ROWS :]]
+        queries = kept.view(len(kept), len(self._heads), self._size).transpose(0, 1) * self._size**-0.5
+        attention, scores = both = kept.new_zeros(2, count, rows)
+        for first in range(0, len(self._heads), self._at_once):
+            some = slice(first, first + self._at_once)
+            keys = torch.stack(
+                [cache.layers[layer][:, 0, head].index_select(0, pages) for layer, head in self._heads[some]]
+            )
+            keys = keys.unflatten(2, (self._size, PAGE_TOKENS)).transpose(1, 2).flatten(2)[..., :rows].float()
+            weights = (queries[some] @ keys).softmax(2)
+            attention += weights[:, -count:].sum(0)
+            weights -= weights.mean(1, keepdim=True)
+            weights = weights[:, -count:] / weights.square().mean(1, keepdim=True).sqrt_().clamp_(min=1e-18)
+            scores += median_of_seven(weights.flatten(0, 1)).view_as(weights).sum(0)
+        attention, scores = self._group.sum(both).cpu()
         end = min(_reach(attention.numpy()) + _ROWS_PAST_REACH, rows)
         return [min(row * ROW_SAMPLES, samples) for row in [*best_path(scores.numpy()[:, :end]), end]]
 

@@ -39,4 +39,5 @@ class WhisperFamily:
         from stapes.models.whisper.model import Whisper
 
         listed = self._files.read_json("generation_config.json", optional=True).get("alignment_heads")
-        return Whisper(self.spec, checkpoint, ops, Aligner(alignment_heads(self.spec, listed), self.spec))
+        aligner = Aligner(alignment_heads(self.spec, listed), self.spec, ops)
+        return Whisper(self.spec, checkpoint, ops, aligner)

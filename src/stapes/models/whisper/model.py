@@ -14,18 +14,19 @@ from stapes.models.whisper.alignment import Aligner
 from stapes.models.whisper.config import WhisperConfig
 from stapes.ops.backend import Backend
 from stapes.ops.cache import CacheShape, PagedCache
+from stapes.ops.devices import upload
 
 
 class _DecoderLayer(WhisperLayer):
-    def __init__(self, read: LayerReader, name: str, inner: int) -> None:
-        super().__init__(read, name, inner, many_rows=False)
+    def __init__(self, read: LayerReader, name: str, inner: int, heads: int) -> None:
+        super().__init__(read, name, inner, heads, many_rows=False)
         cross = f"{name}.encoder_attn"
-        self.cross_q = read.linear(f"{cross}.q_proj", norm=f"{cross}_layer_norm")
+        self.cross_q = read.linear(f"{cross}.q_proj", norm=f"{cross}_layer_norm", split="outputs")
         # The encoder's last norm is fused into each of its readers.
         self.cross_kv = read.linear(
-            f"{cross}.k_proj", f"{cross}.v_proj", norm="encoder.layer_norm", many_rows=True
+            f"{cross}.k_proj", f"{cross}.v_proj", norm="encoder.layer_norm", many_rows=True, split="outputs"
         )
-        self.cross_attended = read.linear(f"{cross}.out_proj")
+        self.cross_attended = read.linear(f"{cross}.out_proj", split="inputs")
 
 
 class Whisper:
@@ -35,7 +36,10 @@ class Whisper:
         self._aligner = aligner
         read = LayerReader(checkpoint, ops, config.d_model, "model.", unbiased=("k_proj",))
         heads = config.decoder_attention_heads
-        self.cache_shape = CacheShape(config.decoder_layers, heads, config.d_model // heads, aligner.width)
+        own_heads = ops.group.own_heads(heads, "attention heads of the decoder")
+        self.cache_shape = CacheShape(
+            config.decoder_layers, own_heads, config.d_model // heads, aligner.width
+        )
 
         # The largest tensor first, while there is little else in memory.
         output = "model.decoder.embed_tokens.weight" if config.tie_word_embeddings else "proj_out.weight"
@@ -43,14 +47,14 @@ class Whisper:
         self._tokens = read.embedding("decoder.embed_tokens", config.vocab_size)
         self._token_positions = read.embedding("decoder.embed_positions", config.max_target_positions)
         self._decoder = [
-            _DecoderLayer(read, f"decoder.layers.{i}", config.decoder_ffn_dim)
+            _DecoderLayer(read, f"decoder.layers.{i}", config.decoder_ffn_dim, heads)
             for i in range(config.decoder_layers)
         ]
 
         self._log_mel = LogMel(config.num_mel_bins, ops)
         self._stem = WhisperStem(read, "encoder.", config.num_mel_bins, config.max_source_positions)
         self._encoder = [
-            WhisperLayer(read, f"encoder.layers.{i}", config.encoder_ffn_dim)
+            WhisperLayer(read, f"encoder.layers.{i}", config.encoder_ffn_dim, config.encoder_attention_heads)
             for i in range(config.encoder_layers)
         ]
 
@@ -59,9 +63,10 @@ class Whisper:
         mels = (self._log_mel.padded(clip.samples, self._config.window_samples) for clip in clips)
         x = torch.cat([self._stem(mel, torch.tensor(kept)) for mel, kept in zip(mels, rows, strict=True)])
         key_bias = torch.cat([torch.tensor(counts, dtype=torch.float32).log() for counts in weights])
+        key_bias = upload(key_bias, x.device)
         offsets = torch.tensor([0, *accumulate(map(len, rows))])
         for layer in self._encoder:
-            x = layer.encode(x, offsets, key_bias, self._config.encoder_attention_heads)
+            x = layer.encode(x, offsets, key_bias)
         return Encoded(x, key_bias)
 
     def store_audio(self, encoded: Encoded, slots: Tensor, cache: PagedCache) -> None:

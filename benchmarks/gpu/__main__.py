@@ -1,0 +1,94 @@
+"""Parity, then throughput beside transformers with torch.compile: PYTHONPATH=src python -m benchmarks.gpu"""
+
+import argparse
+import gc
+import sys
+import time
+from collections.abc import Callable
+from itertools import chain
+
+import numpy as np
+import torch
+
+from benchmarks.gpu import ours
+from benchmarks.gpu.kernel_parity import check_kernels
+from benchmarks.gpu.models import TOKENS, Clip, make_clips, request_for
+
+MODELS = ("whisper-large-v3", "qwen2-audio")
+PARTS = ("parity", *MODELS)
+
+
+def check_parity(device: str) -> bool:
+    print("| Check | Error | Limit | |\n|---|---:|---:|---|")
+    passed = True
+    engines = (ours.check_engine(model, device) for model in MODELS)
+    for name, error, limit in chain(check_kernels(torch.device(device)), *engines):
+        passed &= error <= limit
+        print(f"| {name} | {error:.1e} | {limit:.1e} | {'ok' if error <= limit else 'FAILED'} |", flush=True)
+    return passed
+
+
+def times_real_time(run: Callable[[list[Clip]], object], workloads: dict[str, list[Clip]]) -> list[float]:
+    """The better of two passes, after one in which everything is compiled."""
+    rates = []
+    for clips in workloads.values():
+        seconds = []
+        for _ in range(3):
+            start = time.perf_counter()
+            run(clips)
+            seconds.append(time.perf_counter() - start)
+        rates.append(sum(map(len, clips)) / 16000 / min(seconds[1:]))
+    return rates
+
+
+def compare(model: str, arguments: argparse.Namespace) -> None:
+    from benchmarks.gpu.baseline import Baseline
+
+    # About as LibriSpeech's test sets have them: 7 s on average.
+    lengths = np.random.default_rng(0).lognormal(1.8, 0.6, arguments.clips).clip(1, 30).tolist()
+    workloads = {"clips": make_clips(lengths), "30 s windows": make_clips([30] * arguments.clips)}
+    engine = ours.start(model, small=arguments.small, device=arguments.device, enable_prefix_caching=False)
+    own = times_real_time(
+        lambda clips: ours.run_all(engine, [request_for(model, c) for c in clips]), workloads
+    )
+    print(f"{model}: Stapes alone, {[round(rate) for rate in own]}", file=sys.stderr, flush=True)
+    engine = None
+    free_memory()
+    baseline = Baseline(
+        model, arguments.device, arguments.batch, small=arguments.small, compiles=not arguments.eager_baseline
+    )
+    for name, mine, theirs in zip(workloads, own, times_real_time(baseline.run_all, workloads), strict=True):
+        print(f"| {model} | {name} | {mine:.0f} | {theirs:.0f} | {mine / theirs:.2f} |", flush=True)
+
+
+def free_memory() -> None:
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--clips", type=int, default=256, help="a multiple of --batch")
+    parser.add_argument("--batch", type=int, default=64, help="the baseline's")
+    parser.add_argument("--small", action="store_true", help="small shapes, to try the command out")
+    parser.add_argument("--eager-baseline", action="store_true", help="leave out its torch.compile")
+    arguments = parser.parse_args()
+    if arguments.device == "cuda":
+        if not torch.cuda.is_available():
+            parser.error("PyTorch finds no GPU")
+        print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
+    if "parity" in arguments.only and not check_parity(arguments.device):
+        return 1
+    print(f"\nTimes real time, on random weights: {arguments.clips} recordings of {TOKENS} tokens each\n")
+    print("| Model | Audio | Stapes | transformers | Ratio |\n|---|---|---:|---:|---:|")
+    for model in (name for name in MODELS if name in arguments.only):
+        free_memory()
+        compare(model, arguments)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,69 @@
+"""transformers with torch.compile: a compiled encoder, and a static cache, which compiles its steps."""
+
+import torch
+import transformers
+
+from benchmarks.gpu.models import (
+    AFTER_AUDIO,
+    AUDIO_TOKEN,
+    BEFORE_AUDIO,
+    TOKENS,
+    WHISPER_OPENING,
+    Clip,
+    config_of,
+)
+
+
+class Baseline:
+    def __init__(self, model: str, device: str, batch: int, *, small: bool, compiles: bool) -> None:
+        self._device, self._batch, self._is_whisper = device, batch, model == "whisper-large-v3"
+        self._dtype = (
+            torch.float32 if device == "cpu" else torch.float16 if self._is_whisper else torch.bfloat16
+        )
+        config = transformers.AutoConfig.for_model(**config_of(model, small=small))
+        kind = (
+            transformers.AutoModelForSpeechSeq2Seq if self._is_whisper else transformers.AutoModelForSeq2SeqLM
+        )
+        with torch.device(device):
+            self._model = kind.from_config(config, dtype=self._dtype).eval()
+        self._features = transformers.WhisperFeatureExtractor(feature_size=128)
+        self._generation = transformers.GenerationConfig(
+            max_new_tokens=TOKENS,
+            min_new_tokens=TOKENS,
+            cache_implementation="static",
+            disable_compile=not compiles,
+            pad_token_id=0,
+            eos_token_id=0,
+            decoder_start_token_id=WHISPER_OPENING[0],
+        )
+        if compiles:
+            next(m for m in self._model.modules() if type(m).__name__.endswith("Encoder")).compile()
+
+    @torch.inference_mode()
+    def run_all(self, clips: list[Clip]) -> None:
+        """Longest first, so that batches need little padding and one cache serves them all."""
+        ordered = sorted(clips, key=len, reverse=True)
+        for first in range(0, len(ordered), self._batch):
+            written = self._generate(ordered[first : first + self._batch]).cpu()
+            assert written.shape[1] == TOKENS
+
+    def _generate(self, clips: list[Clip]) -> torch.Tensor:
+        heard = self._features(
+            clips, sampling_rate=16000, return_tensors="pt", return_attention_mask=True, device=self._device
+        )
+        inputs = {"input_features": heard.input_features.to(self._dtype)}
+        if self._is_whisper:
+            prompts = inputs["decoder_input_ids"] = torch.tensor([WHISPER_OPENING] * len(clips))
+        else:
+            rows = (((heard.attention_mask.sum(1) - 1) // 2 + 1) // 2).tolist()
+            tokens = [torch.tensor([*BEFORE_AUDIO, *[AUDIO_TOKEN] * count, *AFTER_AUDIO]) for count in rows]
+            prompts = torch.nn.utils.rnn.pad_sequence(tokens, batch_first=True, padding_side="left")
+            inputs |= {"input_ids": prompts, "attention_mask": (prompts > 0).long()}
+            inputs["feature_attention_mask"] = heard.attention_mask
+        # Whisper's own `generate` adds long-form logic, which would only slow it down here.
+        output = transformers.GenerationMixin.generate(
+            self._model,
+            generation_config=self._generation,
+            **{name: tensor.to(self._device) for name, tensor in inputs.items()},
+        )
+        return output[:, prompts.shape[1] :]

@@ -1,0 +1,118 @@
+"""Each Triton kernel beside its plain twin. The tests run the same cases under Triton's interpreter."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from stapes.ops.backend import HeadNorm, LayerNorm, LinearWeights, Precision
+from stapes.ops.cache import TILE_ROWS, CacheShape, PagedCache, PagedKeys
+from stapes.ops.pages import pages_for, slots_of
+from stapes.ops.reference import ReferenceBackend
+
+# Of the worst row's error, relative to its size: a few roundings of each type.
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
+
+
+class Inputs:
+    """The same random values for both sides, rounded to `dtype` first."""
+
+    def __init__(self, ops: ReferenceBackend, dtype: torch.dtype) -> None:
+        self.ops, self.dtype, self._generator = ops, dtype, torch.Generator().manual_seed(0)
+
+    def host(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self.dtype).float()
+
+    def wide(self, *shape: int) -> Tensor:
+        return self.host(*shape).to(self.ops.device)
+
+    def narrow(self, *shape: int) -> Tensor:
+        return self.wide(*shape).to(self.ops.precision.dtype)
+
+    def indices(self, values: list[int]) -> Tensor:
+        return torch.tensor(values).to(self.ops.device)
+
+
+def _packed(lengths: list[int], heads: int, size: int, biased: bool, given: Inputs) -> Tensor:
+    q, k, v = given.narrow(sum(lengths), 3 * heads * size).chunk(3, 1)
+    bias = 2 * given.wide(len(q)) if biased else None
+    return given.ops.attention(q, k, v, torch.tensor([0, *accumulate(lengths)]), bias, size)
+
+
+def _paged(queries: list[int], heads: int, key_heads: int, size: int, biased: bool, given: Inputs) -> Tensor:
+    """The last `queries` of each sequence's positions attend, on pages that are otherwise full of NaN."""
+    stored, order = [1, 64, 65, 200], iter([7, 2, 9, 0, 4, 11, 1, 5])
+    pages = [[next(order) for _ in range(pages_for(count))] for count in stored]
+    slots = given.indices(
+        [slot for own, n in zip(pages, stored, strict=True) for slot in slots_of(own, 0, n)]
+    )
+    cache = PagedCache(CacheShape(2, key_heads, size), 12, given.ops.precision.dtype, given.ops.device)
+    cache.layers[1].fill_(torch.nan)
+    cache.key_bias.fill_(torch.nan)
+    cache.key_bias[slots] = given.wide(len(slots))
+    given.ops.write_cache(*given.narrow(len(slots), 2 * key_heads * size).chunk(2, 1), slots, cache, 1)
+
+    firsts = accumulate(map(len, pages), initial=0)
+    rows = [
+        (first, n - count + 1 + i)
+        for first, n, count in zip(firsts, stored, queries, strict=False)
+        for i in range(count)
+    ]
+    starts, lengths = (given.indices(list(column)) for column in zip(*rows, strict=True))
+    keys = PagedKeys(given.indices([page for own in pages for page in own]), starts, lengths, biased)
+    if max(queries) > 1:
+        bounds = pairwise(accumulate(queries, initial=0))
+        tiles = [row for start, stop in bounds for row in range(start, stop, TILE_ROWS)]
+        keys = replace(keys, tiles=given.indices([*tiles, len(rows)]))
+    return given.ops.paged_attention(
+        given.narrow(len(rows), 2 * heads * size)[:, : heads * size], keys, cache, 1
+    )
+
+
+def _linear(width: int, centred: bool, given: Inputs) -> Tensor:
+    norm = LayerNorm(1 + given.host(width) / 8, given.host(width) * centred, 1e-5, centred)
+    weights = LinearWeights(given.host(48, width) / 16, given.host(48), norm, gelu=centred, inner=centred)
+    return given.ops.linear(lambda: weights)(
+        3 + 50 * given.wide(5, width), None if centred else given.wide(5, 48)
+    )
+
+
+def _rotation(heads: int, size: int, normed: bool, given: Inputs) -> Tensor:
+    norm = HeadNorm(1 + given.wide(size) / 8, 1e-6) if normed else None
+    return given.ops.rotate_heads(given.narrow(5, 2 * heads * size).chunk(2, 1)[1], given.wide(5, size), norm)
+
+
+CASES: dict[str, Callable[[Inputs], Tensor]] = {
+    "packed attention, 64, folded": partial(_packed, [130, 1, 47], 2, 64, True),
+    "packed attention, 80": partial(_packed, [3, 64, 65], 2, 80, False),
+    "packed attention, 128": partial(_packed, [70], 1, 128, False),
+    "paged attention, 64, decoding, folded": partial(_paged, [1, 1, 1, 1], 2, 2, 64, True),
+    "paged attention, 128, decoding, shared keys": partial(_paged, [1, 1, 1, 1], 4, 2, 128, False),
+    "paged attention, 48, prompts, folded": partial(_paged, [1, 1, 3, 70], 2, 2, 48, True),
+    "paged attention, 128, prompts, shared keys": partial(_paged, [1, 64, 65, 2], 2, 1, 128, False),
+    "layer norm": partial(_linear, 1280, True),
+    "RMS norm": partial(_linear, 3584, False),
+    "gated SiLU": lambda given: given.ops.gated_silu(given.narrow(3, 2 * 1100)),
+    "rotary positions": partial(_rotation, 4, 128, False),
+    "rotary positions, normed": partial(_rotation, 3, 48, True),
+    "depthwise convolution": lambda given: given.ops.depthwise(given.narrow(7, 32), given.wide(11, 32)),
+}
+
+
+@torch.inference_mode()
+def error_of(case: str, dtype: torch.dtype, device: torch.device) -> float:
+    from stapes.ops.cuda.backend import CudaBackend
+
+    found = CASES[case](Inputs(CudaBackend(Precision(dtype), device), dtype)).float().cpu()
+    wanted = CASES[case](Inputs(ReferenceBackend(Precision()), dtype))
+    return float(((found - wanted).norm(dim=1) / wanted.norm(dim=1)).nan_to_num(nan=torch.inf).max())
+
+
+def check_kernels(device: torch.device) -> Iterator[tuple[str, float, float]]:
+    """What was checked, its error and its limit."""
+    for dtype, tolerance in TOLERANCES.items():
+        for case in CASES:
+            yield f"{case}, {str(dtype).removeprefix('torch.')}", error_of(case, dtype, device), tolerance

@@ -1,0 +1,61 @@
+"""The published shapes of the two models that are timed, small ones of the same kinds, and audio for them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stapes.engine.messages import Request
+from stapes.engine.probe import probe_clips
+from stapes.models.prompt import Audio, Tokens
+
+Clip = NDArray[np.float32]
+
+# Random weights never stop by themselves, so both sides write this many tokens for each clip.
+TOKENS = 28
+BEFORE_AUDIO, AFTER_AUDIO = tuple(range(10, 28)), tuple(range(30, 50))
+WHISPER_OPENING = (1, 2, 3, 4)
+AUDIO_TOKEN = 5
+
+
+def config_of(model: str, *, small: bool) -> dict[str, Any]:
+    width, layers, heads = (128, 2, 2) if small else (1280, 32, 20)
+    encoder = {"d_model": width, "num_mel_bins": 128, "encoder_layers": layers}
+    encoder |= {"encoder_attention_heads": heads, "encoder_ffn_dim": 4 * width}
+    if model == "whisper-large-v3":
+        decoder = {"decoder_layers": layers, "decoder_attention_heads": heads, "decoder_ffn_dim": 4 * width}
+        ids = {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0, "decoder_start_token_id": 1}
+        return {"model_type": "whisper", "vocab_size": 500 if small else 51866, **encoder, **decoder, **ids}
+    sizes = (500, 128, 192, 2, 2) if small else (156032, 4096, 11008, 32, 32)
+    names = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    text = dict(zip(names, sizes, strict=True)) | {"num_key_value_heads": sizes[-1], "model_type": "qwen2"}
+    text["max_position_embeddings"] = 8192
+    return {
+        "model_type": "qwen2_audio",
+        "audio_config": encoder,
+        "text_config": text,
+        "audio_token_index": AUDIO_TOKEN,
+    }
+
+
+def save_config(model: str, folder: Path, *, small: bool) -> None:
+    (folder / "config.json").write_text(json.dumps(config_of(model, small=small)))
+    # large-v3 times its words with ten heads.
+    heads = [[1, 0]] if small else [[layer, layer % 20] for layer in range(7, 27, 2)]
+    (folder / "generation_config.json").write_text(json.dumps({"alignment_heads": heads}))
+
+
+def make_clips(seconds: list[float]) -> list[Clip]:
+    """No two are alike, or a prefix cache would answer for them."""
+    speech = np.frombuffer(b"".join(clip.pcm(480000) for clip in probe_clips()), np.float32)
+    return [np.resize(np.roll(speech, -997 * i), round(16000 * length)) for i, length in enumerate(seconds)]
+
+
+def request_for(model: str, clip: Clip, tokens: int = TOKENS) -> Request:
+    """As the server makes it, word times included."""
+    audio = Audio(clip.tobytes(), fold=True)
+    if model == "whisper-large-v3":
+        return Request([audio, Tokens(WHISPER_OPENING)], tokens, timed=True, tokens_per_report=tokens)
+    return Request([Tokens(BEFORE_AUDIO), audio, Tokens(AFTER_AUDIO)], tokens, tokens_per_report=tokens)

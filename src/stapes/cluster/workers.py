@@ -1,0 +1,78 @@
+"""What each worker on a cluster takes of it, and the service that it runs."""
+
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+
+from stapes.engine.replicas import Replicas
+from stapes.errors import StartupError
+from stapes.logs import log_to_stderr
+from stapes.models.files import ModelFiles
+from stapes.models.registry import open_family
+from stapes.resources import usable_cores
+from stapes.server.options import ServerOptions
+from stapes.server.service import Service, open_service
+from stapes.settings import EngineSettings
+
+# Beyond these, more workers use a machine better than more threads in each.
+_MOST_CPUS, _MOST_CPUS_PER_GPU = 16, 8
+
+
+@dataclass(frozen=True)
+class Claim:
+    settings: EngineSettings
+    cpus: int
+    gpus: int
+    fitting: int  # how many such workers the cluster has room for now
+
+    @property
+    def busy_at(self) -> int:
+        """About how many short recordings at once keep a worker busy."""
+        return 128 * self.settings.data_parallel_size if self.gpus else 4 * max(self.cpus, 2)
+
+
+def claim_for(settings: EngineSettings, cpus: int | None) -> Claim:
+    """By default a worker takes a machine, or a GPU's share of one."""
+    import ray
+
+    if settings.device not in ("auto", "cpu", "cuda"):
+        raise StartupError(
+            f"Ray hands out the devices, so device must be auto, cpu or cuda, not {settings.device}"
+        )
+    open_family(ModelFiles(settings.model, settings.revision, settings.download_dir))  # To fail early.
+    offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = [(int(offer.get("CPU", 0)), int(offer.get("GPU", 0))) for offer in offers]
+    prefers_gpu = settings.device == "auto" and settings.quantization != "int8" and any(g for _, g in nodes)
+    gpus = settings.processes * (prefers_gpu or settings.device == "cuda")
+    nodes = [(c, g) for c, g in nodes if c and g >= gpus]
+    if cpus is None:
+        if not nodes:
+            raise StartupError(
+                f"no node of the cluster has {f'{gpus} GPUs' if gpus else 'CPUs'}; if it starts such nodes "
+                "on demand, give --cpus-per-worker"
+            )
+        shares = (min(c // g, _MOST_CPUS_PER_GPU) * gpus if gpus else min(c, _MOST_CPUS) for c, g in nodes)
+        cpus = max(min(shares), 1)
+    fitting = sum(min(c // cpus, g // gpus if gpus else c) for c, g in nodes)
+    # Workers have other working folders.
+    model = os.path.abspath(settings.model) if os.path.isdir(settings.model) else settings.model
+    download_dir = settings.download_dir and os.path.abspath(settings.download_dir)
+    own = replace(settings, model=model, download_dir=download_dir, device="cuda" if gpus else "cpu")
+    return Claim(own, cpus, gpus, fitting)
+
+
+@asynccontextmanager
+async def running_service(claim: Claim, options: ServerOptions) -> AsyncIterator[Service]:
+    """The server's own processes, so that no recording can take a worker down."""
+    log_to_stderr(logging.INFO)
+    settings = claim.settings
+    if not settings.cores:  # The machine may be shared, so nothing is bound.
+        share = max(min(claim.cpus, usable_cores()) // settings.processes, 1)
+        settings = replace(settings, cores=(), threads=settings.threads or share)
+    family = open_family(ModelFiles(settings.model, settings.revision, settings.download_dir))
+    engine = Replicas(settings, options.limits.step_timeout)
+    async with open_service(engine, family, settings, options) as service:
+        await engine.start()
+        yield service

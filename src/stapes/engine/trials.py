@@ -1,0 +1,60 @@
+"""The requests that an engine runs before it takes any."""
+
+from dataclasses import replace
+from typing import NoReturn
+
+import numpy as np
+
+from stapes.engine.core import Engine
+from stapes.engine.messages import Failure, Request
+from stapes.engine.probe import probe_clips
+from stapes.engine.sampling import Sampling
+from stapes.engine.scheduler import Limits
+from stapes.errors import StartupError
+from stapes.models.family import ModelSpec
+from stapes.models.prompt import Audio, Part, Tokens
+
+# Enough steps for the last of the requests to be admitted while the first still run.
+_CROWDED_STEPS = 8
+
+
+def run_trial(engine: Engine, requests: list[Request]) -> None:
+    def give_up(reason: object) -> NoReturn:
+        raise StartupError(f"the first inference failed: {reason}")
+
+    engine.on_error, usual = give_up, engine.on_error
+    for id, request in enumerate(requests):
+        engine.add(replace(request, id=id))
+    while engine.busy:
+        for report in engine.step():
+            if isinstance(report, Failure):
+                give_up(report.reason)
+    engine.on_error = usual
+
+
+def short_request(spec: ModelSpec, max_length: int) -> Request:
+    speech = _speech(spec)
+    return Request([*[speech] * _fits(spec, max_length, len(speech.samples)), Tokens((0,))], max_tokens=2)
+
+
+def heaviest_requests(spec: ModelSpec, max_length: int, limits: Limits) -> list[Request]:
+    """They fill the encoder's budget, the step's positions and the batch, and draw their tokens."""
+    prompts: list[list[Part]] = []
+    # The longest clip that fits, to a tenth of a second.
+    if samples := next((n for n in range(spec.window_samples, 0, -1600) if _fits(spec, max_length, n)), 0):
+        window = Audio(np.resize(_speech(spec).samples, samples).tobytes())
+        count = limits.encoder_rows_per_step // spec.audio_rows(samples, fold=False) + 2
+        prompts += [[window, Tokens((0,))]] * min(count, limits.max_sequences)
+    text = max(min(max_length - _CROWDED_STEPS, limits.tokens_per_step), 1)
+    clip = [_speech(spec)] * spec.cross_attention
+    prompts += [[*clip, Tokens((0,) * text)]] * min(limits.tokens_per_step // text + 1, limits.max_sequences)
+    prompts += [short_request(spec, max_length).prompt] * limits.max_sequences
+    return [Request(prompt, _CROWDED_STEPS, Sampling(temperature=1)) for prompt in prompts]
+
+
+def _speech(spec: ModelSpec) -> Audio:
+    return Audio(min(probe_clips(), key=lambda clip: len(clip.text)).pcm(spec.window_samples), fold=True)
+
+
+def _fits(spec: ModelSpec, max_length: int, samples: int) -> bool:
+    return spec.cross_attention or (samples > 0 and spec.audio_rows(samples, fold=False) + 2 < max_length)

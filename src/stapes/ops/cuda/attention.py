@@ -1,0 +1,111 @@
+"""Attention in Triton: blocks of keys with a running softmax, in float32 whatever the operands are."""
+
+import triton
+import triton.language as tl
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _take_in(scores, values, peak, total, result):
+    """Adds a block of keys to the running softmax. `scores` are in bits, so that exp2 serves."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    result = tl.dot(weights.to(values.dtype), values, result * fade[:, None], input_precision="ieee")
+    return new_peak, total * fade + tl.sum(weights, 1), result
+
+
+@triton.jit
+def packed_attention(
+    q,
+    k,
+    v,
+    offsets,
+    key_bias,
+    out,
+    q_stride,
+    k_stride,
+    v_stride,
+    out_stride,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+):
+    """The grid is (blocks of ROWS in the longest sequence, heads, sequences)."""
+    start, stop = tl.load(offsets + tl.program_id(2)), tl.load(offsets + tl.program_id(2) + 1)
+    first = start + tl.program_id(0) * ROWS
+    if first >= stop:
+        return
+    rows, within = first + tl.arange(0, ROWS), tl.arange(0, PADDED)
+    columns, in_head = (tl.program_id(1) * SIZE + within)[None, :], (within < SIZE)[None, :]
+    own = (rows < stop)[:, None] & in_head
+    queries = tl.load(q + rows[:, None] * q_stride + columns, own, other=0.0)
+
+    peak, total = tl.full([ROWS], -float("inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+    result = tl.zeros([ROWS, PADDED], tl.float32)
+    for block in range(start, stop, KEYS):
+        keys = block + tl.arange(0, KEYS).to(tl.int64)
+        present = (keys < stop)[:, None] & in_head
+        block_keys = tl.load(k + keys[:, None] * k_stride + columns, present, other=0.0)
+        scores = tl.dot(queries, tl.trans(block_keys), input_precision="ieee") * (SIZE**-0.5 * _LOG2_E)
+        if key_bias is not None:
+            scores += tl.load(key_bias + keys, keys < stop, other=0.0)[None, :] * _LOG2_E
+        scores = tl.where((keys < stop)[None, :], scores, -float("inf"))
+        values = tl.load(v + keys[:, None] * v_stride + columns, present, other=0.0)
+        peak, total, result = _take_in(scores, values, peak, total, result)
+    tl.store(out + rows[:, None] * out_stride + columns, result / total[:, None], own)
+
+
+@triton.jit
+def paged_attention(
+    q,
+    layer,
+    pages,
+    page_starts,
+    lengths,
+    tiles,
+    key_bias,
+    out,
+    q_stride,
+    page_stride,
+    out_stride,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+    PAGE: tl.constexpr,
+):
+    """The grid is tiles times heads, so that heads which share their keys run side by side."""
+    tile, head = tl.program_id(0) // (KEY_HEADS * GROUP), tl.program_id(0) % (KEY_HEADS * GROUP)
+    if tiles is None:
+        first = tile.to(tl.int64)
+        stop = first + 1
+    else:
+        first, stop = tl.load(tiles + tile), tl.load(tiles + tile + 1)
+    rows, within, places = first + tl.arange(0, ROWS), tl.arange(0, PADDED), tl.arange(0, PAGE)
+    in_head = within < SIZE
+    columns, own = (head * SIZE + within)[None, :], (rows < stop)[:, None] & in_head[None, :]
+    queries = tl.load(q + rows[:, None] * q_stride + columns, own, other=0.0)
+    reach = tl.load(lengths + rows, rows < stop, other=1).to(tl.int32)
+    longest, listed = tl.max(reach, 0), pages + tl.load(page_starts + first)
+
+    peak, total = tl.full([ROWS], -float("inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+    result = tl.zeros([ROWS, PADDED], tl.float32)
+    for index in range(tl.cdiv(longest, PAGE)):
+        page, positions = tl.load(listed + index), index * PAGE + places
+        keys = layer + page * page_stride + head // GROUP * (PAGE * SIZE)
+        # The keys' columns are read whole, which is faster. The rest of a page may hold anything, even NaN.
+        page_keys = tl.load(keys + within[:, None] * PAGE + places[None, :], in_head[:, None], other=0.0)
+        scores = tl.dot(queries, page_keys, input_precision="ieee") * (SIZE**-0.5 * _LOG2_E)
+        if key_bias is not None:
+            scores += tl.load(key_bias + page * PAGE + places)[None, :] * _LOG2_E
+        scores = tl.where(positions[None, :] < reach[:, None], scores, -float("inf"))
+        values = tl.load(
+            keys + KEY_HEADS * PAGE * SIZE + places[:, None] * SIZE + within[None, :],
+            (positions < longest)[:, None] & in_head[None, :],
+            other=0.0,
+        )
+        peak, total, result = _take_in(scores, values, peak, total, result)
+    tl.store(out + rows[:, None] * out_stride + columns, result / total[:, None], own)

@@ -1,0 +1,83 @@
+"""Choosing a device, and moving tensors to and from it without waiting for its queue."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stapes.errors import StartupError
+from stapes.ops.cpu_features import multiplies_natively
+
+CPU = torch.device("cpu")
+_ACCELERATORS = ("cuda", "xpu")
+
+
+def claim_device(name: str, index: int, count: int) -> torch.device:
+    """The device of process `index` among `count`. `name` may say where counting begins, as cuda:2 does."""
+    kind, _, first = name.partition(":")
+    if kind == "auto":
+        kind = next((each for each in _ACCELERATORS if torch.get_device_module(each).is_available()), "cpu")
+    if kind == "cpu":
+        return CPU
+    runtime, start = torch.get_device_module(kind), int(first or 0)
+    if not runtime.is_available():
+        raise StartupError(
+            f"PyTorch {torch.__version__} finds no {kind} device; check the driver and that this build of "
+            "PyTorch is made for it, or use --device cpu"
+        )
+    if start + count > runtime.device_count():
+        raise StartupError(
+            f"the device and parallel sizes given need {start + count} {kind} devices, and there are "
+            f"{runtime.device_count()}"
+        )
+    runtime.set_device(start + index)
+    return torch.device(kind, start + index)
+
+
+def has_arithmetic(dtype: torch.dtype, device: torch.device) -> bool:
+    if device == CPU:
+        return multiplies_natively(dtype)
+    runtime = torch.get_device_module(device)
+    return dtype != torch.bfloat16 or runtime.is_bf16_supported(including_emulation=False)
+
+
+def is_broken(device: torch.device) -> bool:
+    """After a fault in a kernel, every later call in the process fails. Running out of memory is not one."""
+    try:
+        torch.zeros(1, device=device).item()
+    except torch.OutOfMemoryError:
+        return False
+    except Exception:
+        return True
+    return False
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    if device == CPU:
+        return tensor
+    # A copy from ordinary memory would first wait for all the work in the queue.
+    return (tensor.pin_memory() if device.type in _ACCELERATORS else tensor).to(device, non_blocking=True)
+
+
+def indices(values: Sequence[int], device: torch.device) -> Tensor:
+    return upload(
+        torch.from_numpy(np.array(values, np.int64)), device
+    )  # Several times faster than torch.tensor.
+
+
+class Download:
+    """Tensors on their way to main memory. Work that is queued after them does not hold them up."""
+
+    def __init__(self, tensors: list[Tensor], device: torch.device) -> None:
+        self._tensors, self._arrival = tensors, None
+        if device != CPU:
+            self._tensors = [tensor.to(CPU, non_blocking=True) for tensor in tensors]
+            self._arrival = torch.get_device_module(device).Event()
+            self._arrival.record()
+
+    def lists(self) -> list[Any]:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return [tensor.tolist() for tensor in self._tensors]

@@ -1,0 +1,36 @@
+"""`--compilation-config`, with vLLM's keys."""
+
+import json
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from stapes.checks import suggestion
+from stapes.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+_KEYS = ("mode", "level", "cudagraph_mode", "inductor_compile_config")
+_OFF = ("0", "NONE")
+
+
+@dataclass(frozen=True)
+class CompilationSettings:
+    inductor: dict[str, Any] | None = None  # its options, if anything is to be compiled
+    graphs: bool = True
+
+
+def read_compilation_config(value: Any) -> CompilationSettings:
+    try:
+        given = json.loads(value) if isinstance(value, str) else value
+        given = {"mode": given} if isinstance(given, int) else json.loads(json.dumps(dict(given)))
+    except (ValueError, TypeError):
+        raise StartupError(f"compilation_config must be a JSON object, not {value!r}") from None
+    for name in sorted(given.keys() - _KEYS):
+        log.info("compilation_config's %s has no effect%s", name, suggestion(name, _KEYS))
+    options, mode = given.get("inductor_compile_config"), given.get("mode", given.get("level"))
+    if not isinstance(options, dict | None):
+        raise StartupError(f"inductor_compile_config must be a JSON object, not {options!r}")
+    compiles = options is not None if mode is None else str(mode).upper() not in _OFF
+    graphs = str(given.get("cudagraph_mode", "FULL")).upper() not in _OFF
+    return CompilationSettings(options or {} if compiles else None, graphs)

@@ -1,0 +1,139 @@
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+
+import psutil
+import pytest
+from pyarrow import parquet
+
+from stapes import StapesError, StartupError, ray_app
+from stapes.cli.main import main
+from stapes.cluster.ledger import open_ledger
+from stapes.cluster.rows import read_rows, row_of
+from stapes.cluster.tasks import in_groups, list_tasks
+from stapes.settings import EngineSettings
+from tests.server.running import wait_for
+from tests.server.test_processes import all_ended
+from tests.spoken import DOOR, RIVER, words
+
+
+def test_a_local_ray_stays_private_and_a_bad_file_is_a_row(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    (folder / "a.wav").symlink_to(DOOR.path)
+    (folder / "b.mp3").write_text("no audio")
+    (folder / os.fsdecode(b"c\xff.wav")).symlink_to(RIVER.path)
+    os.mkfifo(folder / "d.wav")
+    flags = ["in", "-o", "out/rows.parquet", "--model", "openai/whisper-tiny", "--word-times"]
+    with tempfile.TemporaryDirectory() as scratch:
+        command, variables = (
+            [sys.executable, "-m", "stapes", "batch", *flags],
+            os.environ | {"RAY_TMPDIR": scratch},
+        )
+        job = psutil.Popen(command, cwd=tmp_path, env=variables, stderr=subprocess.PIPE, text=True)
+        wait_for(
+            lambda: (
+                job.poll() is not None
+                or any(child.name().startswith("ray::Map") for child in job.children(True))
+            )
+        )
+        children = job.children(recursive=True)
+        sockets = [link for link in psutil.net_connections() if link.pid in {child.pid for child in children}]
+        log = job.communicate(timeout=200)[1]
+    assert (job.returncode, "4 recordings, of which 2 failed" in log) == (1, True), log
+    assert {link.laddr.ip.removeprefix("::ffff:") for link in sockets} <= {"127.0.0.1", "::1"}
+    wait_for(lambda: all_ended(children))
+    good, bad, odd, pipe = parquet.read_table(tmp_path / "out/rows.parquet").to_pylist()
+    assert (good["audio"], good["text"], good["language"]) == (str(folder / "a.wav"), DOOR.text, "en")
+    assert [word["word"] for word in good["segments"][0]["words"]] == DOOR.text.split()
+    assert (bad["text"], "audio" in bad["error"], "not a regular file" in pipe["error"]) == (None, True, True)
+    assert (odd["audio"][-9:], words(odd["text"])) == (r"c\xff.wav", words(RIVER.text))
+
+
+@pytest.fixture
+def tasks(tmp_path):
+    rows = [
+        {"audio": "a.wav"},
+        {"audio": "b.wav", "language": "German", "prompt": "Hallo"},
+        {"audio": "./a.wav"},
+    ]
+    (tmp_path / "m.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return list_tasks(
+        str(tmp_path / "m.jsonl"), EngineSettings(), {"languages": "en,fr", "seed": None}, False
+    )
+
+
+def test_a_manifests_own_fields_win_and_a_repeated_file_counts_once(tasks, caplog):
+    assert [task.options for task in tasks] == [{"languages": "en,fr"}, {"language": "de", "prompt": "Hallo"}]
+    assert [len(group) for group in in_groups(tasks * 4, 3)] == [3, 3, 2]
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+def test_a_ledger_outlasts_a_torn_line_and_a_finished_job(tasks, tmp_path, tiny, name):
+    output, (first, second) = tmp_path / name, tasks
+    said = replace(tiny.transcribe(DOOR.path), text="=1+1\n\u2028 é")
+    with open_ledger(output) as ledger:
+        ledger.add([row_of(second, said)] * 2)
+        with pytest.raises(StapesError, match="another job"), open_ledger(output):
+            pass
+    with (tmp_path / f"{name}.progress").open("ab") as file:
+        file.write(json.dumps(row_of(first, said)).encode())
+    with open_ledger(output) as ledger:
+        assert ledger.missing(tasks) == [first]
+        ledger.add([row_of(first, "unreadable \udcff")])
+        ledger.publish(tasks)
+    assert [row["error"] for row in read_rows(output)] == [r"unreadable \udcff", None]
+    with open_ledger(output) as ledger:
+        with pytest.raises(StapesError, match="other options"):
+            ledger.missing([replace(second, settings="other")])
+        assert ledger.missing(tasks) == [first]
+        ledger.add([row_of(first, said)])
+        ledger.publish([first])
+    assert list(read_rows(output)) == [row_of(task, said) for task in tasks]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.jsonl", name]
+
+
+@pytest.mark.parametrize(
+    ("manifest", "output", "existing", "complaint"),
+    [
+        ('{"audio": "a"}', "o.csv", None, "must end in .jsonl or .parquet"),
+        ('{"audio": "a"}', "m.jsonl", None, "the manifest itself"),
+        ("", "o.jsonl", None, "lists no recordings"),
+        ('{"audio": "a", "offset": 1.5}', "o.jsonl", None, "only whole files"),
+        ('{"audio": "a"} {"audio": "a", "language": "de"}', "o.jsonl", None, "twice"),
+        ('{"audio": "a"}', "o.jsonl", '{"mine": 1}', "not the work of stapes batch"),
+        ('{"audio": "a"}', "o.parquet", "mine", "not the work of stapes batch"),
+        (
+            '{"audio": "a"}',
+            "o.jsonl",
+            '{"audio":"","error":0,"settings":"","format_version":2}',
+            "a later Stapes",
+        ),
+        ('{"audio": "a"}', "m.jsonl/o.jsonl", None, "cannot be used"),
+    ],
+)
+def test_a_mistake_is_named_and_harms_nothing(
+    tmp_path, monkeypatch, capsys, manifest, output, existing, complaint
+):
+    monkeypatch.chdir(tmp_path)
+    files = {"m.jsonl": manifest} | ({output: existing} if existing else {})
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    assert main(["batch", "m.jsonl", "-o", output]) == 1
+    assert complaint in capsys.readouterr().err
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == files
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ({"port": 1}, "http_options"),
+        ({"max-num-seq": 1}, "did you mean"),
+        ({"max_workers": 0}, "invalid count"),
+    ],
+)
+def test_a_mistake_in_a_serve_config_is_named(flags, complaint):
+    with pytest.raises(StartupError, match=complaint):
+        ray_app(flags)

@@ -1,0 +1,174 @@
+"""Whole engines on the pretend GPU, beside the CPU."""
+
+import gc
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.gpu.ours import check_engine, run_all
+from stapes import StartupError
+from stapes.engine.core import Breakdown
+from stapes.engine.loader import load_engine
+from stapes.settings import make_settings
+from tests.mixed_requests import FAMILIES, assert_alike, mixed_requests
+
+# The interpreter also computes the lanes that a kernel masks off.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+
+
+@pytest.fixture
+def start(saved):
+    def start(name, device, **settings):
+        usual = {"dtype": "float32", "max_num_seqs": 6, "max_model_len": 128, "max_num_batched_tokens": 100}
+        usual["fold"] = "on" if name == "whisper" else "auto"
+        return load_engine(make_settings(model=saved(name)[0], device=device, **usual | settings))
+
+    return start
+
+
+@pytest.fixture(autouse=True)
+def made_on_the_cpu(saved):
+    for name in FAMILIES:
+        saved(name)
+
+
+@pytest.fixture
+def light_trial(monkeypatch):
+    """The interpreter would take minutes over full windows."""
+    monkeypatch.setattr("stapes.engine.sizing.heaviest_requests", lambda *_: [])
+
+
+def slowly(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [
+        *((name, "xpu") for name in FAMILIES),
+        *(slowly(name, "cuda") for name in FAMILIES[:-1]),
+        (FAMILIES[-1], "cuda"),
+    ],
+)
+def test_every_family_gives_what_the_cpu_gives(gpu, light_trial, start, name, device):
+    plain, _ = start(name, "cpu")
+    wanted = run_all(plain, requests := mixed_requests(plain.spec))
+    engine, ready = start(name, device)
+    assert_alike(run_all(engine, requests), wanted)
+    has_kernels = device == "cuda"
+    assert (ready.backend, ready.graphs) == ("cuda" if has_kernels else "reference", has_kernels)
+    assert (gpu.launches > 0, gpu.replays > 5) == (has_kernels, has_kernels)
+
+
+@pytest.mark.parametrize("name", ["whisper", slowly("qwen3-asr"), slowly("fun-asr-ctc")])
+def test_no_step_waits_for_the_device_and_decoding_launches_only_graphs(gpu, light_trial, start, name):
+    engine, _ = start(name, "cuda", dtype="float16" if name != "fun-asr-ctc" else "float32")
+    waits = gpu.waits
+    for id, request in enumerate(mixed_requests(engine.spec)[1:5]):
+        engine.add(replace(request, id=id, timed=False, max_tokens=4))
+    engine.step(), engine.step()
+    launches = gpu.launches
+    while engine.busy:
+        assert all(report.finish == "length" for report in engine.step())
+    assert (gpu.waits, gpu.launches) == (waits, launches)
+
+
+@pytest.mark.parametrize(
+    "flags", [{"enforce_eager": True}, {"compilation_config": {"cudagraph_mode": "NONE"}}]
+)
+def test_graphs_can_be_turned_off(gpu, light_trial, start, flags):
+    assert not start("llama3", "cuda", **flags)[1].graphs
+    assert gpu.launches and not gpu.replays
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "dtype"),
+    [
+        ("whisper", "auto", "float16"),
+        ("qwen3-asr", "auto", "bfloat16"),
+        ("fun-asr-ctc", "float16", "bfloat16"),
+    ],
+)
+def test_sixteen_bits_are_chosen_by_family(gpu, light_trial, start, name, asked, dtype):
+    _, ready = start(name, "xpu", dtype=asked, fold="auto")
+    assert (ready.dtype, ready.quantization) == (dtype, "none")
+
+
+@pytest.mark.parametrize("name", ["whisper", "qwen2-audio"])
+def test_the_pool_takes_the_share_that_the_heaviest_step_leaves(gpu, start, name):
+    for share in (0.6, 0.9):
+        engine, _ = start(
+            name, "xpu", gpu_memory_utilization=share, max_model_len=448 if name == "whisper" else 900
+        )
+        gpu.reset_peak_memory_stats()
+        window = replace(request := mixed_requests(engine.spec)[0], max_tokens=2).prompt[0]
+        prompt = [replace(window, pcm=(window.pcm * 30)[: 4 * 480000]), *request.prompt[1:]]
+        run_all(engine, [replace(request, prompt=prompt, max_tokens=2)] * 7)
+        assert share - 0.1 < gpu.max_memory_reserved() / gpu.total <= share
+        del engine
+        gc.collect()
+
+
+@pytest.mark.parametrize(
+    ("total", "settings", "complaint"),
+    [
+        (1 << 18, {}, "does not fit the memory"),
+        (1 << 26, {"gpu_memory_utilization": 0.01}, "raise --gpu-memory-utilization"),
+        (1 << 26, {"quantization": "int8"}, "only on a CPU"),
+    ],
+)
+def test_what_cannot_run_is_refused_with_the_remedy(gpu, start, total, settings, complaint):
+    gpu.total = total
+    with pytest.raises(StartupError, match=complaint):
+        start("llama3", "xpu", **settings)
+
+
+def test_a_lack_of_memory_fails_a_request_and_a_fault_ends_the_engine(gpu, start):
+    engine, _ = start("qwen2-audio", "xpu")
+    requests = mixed_requests(engine.spec)
+    gpu.total, total = gpu.memory_reserved() + 1000, gpu.total
+    with pytest.raises(RuntimeError, match="out of memory"):
+        run_all(engine, requests[:1])
+    gpu.total = total
+    assert run_all(engine, requests[:1])[0].finish == "length"
+    gpu.broken = True
+    with pytest.raises(Breakdown):
+        run_all(engine, requests)
+
+
+def test_a_device_that_is_not_there_is_named(start):
+    with pytest.raises(StartupError, match="finds no cuda device"):
+        start("llama3", "cuda:1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["whisper-large-v3", "qwen2-audio"])
+def test_the_gpu_commands_own_check_passes(gpu, light_trial, model, monkeypatch):
+    monkeypatch.setattr("benchmarks.gpu.ours._LOGPROB_TOLERANCES", {"float32": 1e-4, "float16": 2e-2})
+    assert [0 < error <= limit for _, error, limit in check_engine(model, "cuda")] == [True, True]
+
+
+def test_the_gpu_command_needs_nothing_of_the_server(request):
+    absent = [
+        "av",
+        "fastapi",
+        "msgspec",
+        "rich",
+        "silero_vad",
+        "stapes._native",
+        "jiwer",
+        "uvicorn",
+        "librosa",
+    ]
+    code = (
+        f"import sys, runpy; sys.modules.update(dict.fromkeys({absent}))\n"
+        "sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in type(f).__module__]\n"
+        "sys.path.insert(0, 'src'); runpy.run_module('benchmarks.gpu', run_name='__main__')"
+    )
+    flags = "--device cpu --small --clips 2 --batch 2 --eager-baseline --only whisper-large-v3 qwen2-audio"
+    command = [sys.executable, "-c", code, *flags.split()]
+    run = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert [line.count("|") for line in run.stdout.splitlines()[-4:]] == [6] * 4

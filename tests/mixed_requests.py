@@ -1,0 +1,42 @@
+"""Requests that between them take every path of the runner and the sampler, for any small random model."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from stapes.engine.messages import Request
+from stapes.engine.sampling import Sampling
+from stapes.models.prompt import Audio, Choice, Embeddings, Tokens, Watch
+from tests.spoken import DOOR, RIVER
+
+FAMILIES = ["whisper", "llama3", "qwen2-audio", "qwen3-asr", "fun-asr-ctc"]
+
+
+def mixed_requests(spec):
+    heard = [
+        [Audio(clip.pcm(n), True)] * bool(spec.window_samples) for clip, n in ((RIVER, 21000), (DOOR, 6000))
+    ]
+    first, second = (Request([*audio, Tokens((7, 8, 9))], 12, timed=True) for audio in heard)
+    rows = np.random.default_rng(0).normal(size=(3, spec.hidden_size)).astype(np.float32)
+    embedded = [] if spec.cross_attention else [Embeddings(rows.tobytes(), spec.hidden_size)]
+    penalties = Sampling(repetition_penalty=1.5, frequency_penalty=0.3)
+    requests = [
+        replace(first, suppressed=(1, 2, 3), suppressed_first=(4,), alternatives=2, draft=(5, 6)),
+        replace(
+            second, prompt=[*heard[1], *embedded, Tokens((7,)), Watch(9), Choice((10, 11))], max_tokens=9
+        ),
+        replace(
+            second, prompt=[*heard[1], Tokens(tuple(range(20, 80)))], max_tokens=10, allowed=tuple(range(40))
+        ),
+        replace(second, sampling=Sampling(temperature=0.8, top_k=20, top_p=0.9, min_p=0.01, seed=3)),
+        replace(second, sampling=penalties, logit_bias=((9, 2.0),), banned_phrases=((9,),), max_tokens=3),
+        replace(second, beams=2, max_tokens=3),
+    ]
+    return [replace(request, tokens_per_report=99) for request in requests]
+
+
+def assert_alike(found, wanted, tolerance=1e-3):
+    assert [(r.tokens, r.finish, r.times) for r in found] == [(r.tokens, r.finish, r.times) for r in wanted]
+    for own, other in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(own.logprobs, other.logprobs, atol=tolerance)
+        np.testing.assert_allclose(own.alternatives, other.alternatives, atol=tolerance)
