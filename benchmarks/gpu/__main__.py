@@ -5,6 +5,7 @@ import gc
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -28,17 +29,29 @@ def check_parity(device: str) -> bool:
     return passed
 
 
-def times_real_time(run: Callable[[list[Clip]], object], workloads: dict[str, list[Clip]]) -> list[float]:
+def times_real_time(run: Callable[[list[Clip]], object], clips: list[Clip]) -> float:
     """The better of two passes, after one in which everything is compiled."""
-    rates = []
-    for clips in workloads.values():
-        seconds = []
-        for _ in range(3):
-            start = time.perf_counter()
-            run(clips)
-            seconds.append(time.perf_counter() - start)
-        rates.append(sum(map(len, clips)) / 16000 / min(seconds[1:]))
-    return rates
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        run(clips)
+        seconds.append(time.perf_counter() - start)
+    return sum(map(len, clips)) / 16000 / min(seconds[1:])
+
+
+def time_ours(
+    model: str, workloads: dict[str, list[Clip]], arguments: argparse.Namespace
+) -> dict[str, list[float]]:
+    """With folding and without. Real weights must pass the self-check to have it."""
+    engine = ours.start(model, small=arguments.small, device=arguments.device, enable_prefix_caching=False)
+
+    def run(fold: bool, clips: list[Clip]) -> None:
+        ours.run_all(engine, [request_for(model, clip, fold=fold) for clip in clips])
+
+    return {
+        name: [times_real_time(partial(run, fold), clips) for fold in (True, False)]
+        for name, clips in workloads.items()
+    }
 
 
 def compare(model: str, arguments: argparse.Namespace) -> None:
@@ -47,18 +60,18 @@ def compare(model: str, arguments: argparse.Namespace) -> None:
     # About as LibriSpeech's test sets have them: 7 s on average.
     lengths = np.random.default_rng(0).lognormal(1.8, 0.6, arguments.clips).clip(1, 30).tolist()
     workloads = {"clips": make_clips(lengths), "30 s windows": make_clips([30] * arguments.clips)}
-    engine = ours.start(model, small=arguments.small, device=arguments.device, enable_prefix_caching=False)
-    own = times_real_time(
-        lambda clips: ours.run_all(engine, [request_for(model, c) for c in clips]), workloads
-    )
-    print(f"{model}: Stapes alone, {[round(rate) for rate in own]}", file=sys.stderr, flush=True)
-    engine = None
+    rates = time_ours(model, workloads, arguments)
+    print(f"{model}, before the baseline: {rates}", file=sys.stderr, flush=True)
     free_memory()
     baseline = Baseline(
         model, arguments.device, arguments.batch, small=arguments.small, compiles=not arguments.eager_baseline
     )
-    for name, mine, theirs in zip(workloads, own, times_real_time(baseline.run_all, workloads), strict=True):
-        print(f"| {model} | {name} | {mine:.0f} | {theirs:.0f} | {mine / theirs:.2f} |", flush=True)
+    for name, (own, unfolded) in rates.items():
+        theirs = times_real_time(baseline.run_all, workloads[name])
+        print(
+            f"| {model} | {name} | {own:.0f} | {unfolded:.0f} | {theirs:.0f} | {own / theirs:.2f} |",
+            flush=True,
+        )
 
 
 def free_memory() -> None:
@@ -76,6 +89,8 @@ def main() -> int:
     parser.add_argument("--small", action="store_true", help="small shapes, to try the command out")
     parser.add_argument("--eager-baseline", action="store_true", help="leave out its torch.compile")
     arguments = parser.parse_args()
+    if arguments.clips % arguments.batch:
+        parser.error("--clips must be a multiple of --batch")
     if arguments.device == "cuda":
         if not torch.cuda.is_available():
             parser.error("PyTorch finds no GPU")
@@ -83,7 +98,8 @@ def main() -> int:
     if "parity" in arguments.only and not check_parity(arguments.device):
         return 1
     print(f"\nTimes real time, on random weights: {arguments.clips} recordings of {TOKENS} tokens each\n")
-    print("| Model | Audio | Stapes | transformers | Ratio |\n|---|---|---:|---:|---:|")
+    print(f"| Model | Audio | Stapes | Without folding | transformers, {arguments.batch} at once | Ratio |")
+    print("|---|---|---:|---:|---:|---:|")
     for model in (name for name in MODELS if name in arguments.only):
         free_memory()
         compare(model, arguments)

@@ -30,18 +30,28 @@ class Baseline:
         self._generation = transformers.GenerationConfig(
             max_new_tokens=TOKENS,
             min_new_tokens=TOKENS,
-            cache_implementation="static",
             disable_compile=not compiles,
             pad_token_id=0,
             eos_token_id=0,
             decoder_start_token_id=WHISPER_OPENING[0],
         )
-        if compiles:
-            next(m for m in self._model.modules() if type(m).__name__.endswith("Encoder")).compile()
+        # One for all batches, or the step's graph would be recorded anew whenever its addresses moved.
+        text = config.get_text_config(decoder=True)
+        own_length = TOKENS + (
+            len(WHISPER_OPENING) if self._is_whisper else len(BEFORE_AUDIO + AFTER_AUDIO) + 750
+        )
+        self._cache = transformers.StaticCache(text, own_length)
+        if self._is_whisper:
+            self._cache = transformers.EncoderDecoderCache(self._cache, transformers.StaticCache(text, 1500))
+        # By itself, Qwen2-Audio computes logits at every position of its prompt.
+        self._model.get_output_embeddings().register_forward_pre_hook(lambda _, given: given[0][:, -1:])
+        for module in self._model.modules():
+            if compiles and type(module).__name__.endswith("EncoderLayer"):
+                module.compile()  # The layers share one compilation.
 
     @torch.inference_mode()
     def run_all(self, clips: list[Clip]) -> None:
-        """Longest first, so that batches need little padding and one cache serves them all."""
+        """Longest first, so that batches need little padding."""
         ordered = sorted(clips, key=len, reverse=True)
         for first in range(0, len(ordered), self._batch):
             written = self._generate(ordered[first : first + self._batch]).cpu()
@@ -60,10 +70,12 @@ class Baseline:
             prompts = torch.nn.utils.rnn.pad_sequence(tokens, batch_first=True, padding_side="left")
             inputs |= {"input_ids": prompts, "attention_mask": (prompts > 0).long()}
             inputs["feature_attention_mask"] = heard.attention_mask
+        self._cache.reset()
         # Whisper's own `generate` adds long-form logic, which would only slow it down here.
         output = transformers.GenerationMixin.generate(
             self._model,
             generation_config=self._generation,
+            past_key_values=self._cache,
             **{name: tensor.to(self._device) for name, tensor in inputs.items()},
         )
         return output[:, prompts.shape[1] :]

@@ -1,15 +1,14 @@
 """Each Triton kernel beside its plain twin. The tests run the same cases under Triton's interpreter."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from stapes.ops.backend import HeadNorm, LayerNorm, LinearWeights, Precision
-from stapes.ops.cache import TILE_ROWS, CacheShape, PagedCache, PagedKeys
+from stapes.ops.cache import CacheShape, PagedCache, PagedKeys, tile_bounds
 from stapes.ops.pages import pages_for, slots_of
 from stapes.ops.reference import ReferenceBackend
 
@@ -21,10 +20,10 @@ class Inputs:
     """The same random values for both sides, rounded to `dtype` first."""
 
     def __init__(self, ops: ReferenceBackend, dtype: torch.dtype) -> None:
-        self.ops, self.dtype, self._generator = ops, dtype, torch.Generator().manual_seed(0)
+        self.ops, self.dtype, self.generator = ops, dtype, torch.Generator().manual_seed(0)
 
     def host(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator).to(self.dtype).float()
+        return torch.randn(shape, generator=self.generator).to(self.dtype).float()
 
     def wide(self, *shape: int) -> Tensor:
         return self.host(*shape).to(self.ops.device)
@@ -42,41 +41,45 @@ def _packed(lengths: list[int], heads: int, size: int, biased: bool, given: Inpu
     return given.ops.attention(q, k, v, torch.tensor([0, *accumulate(lengths)]), bias, size)
 
 
-def _paged(queries: list[int], heads: int, key_heads: int, size: int, biased: bool, given: Inputs) -> Tensor:
+def _paged(
+    queries: list[int],
+    heads: int,
+    key_heads: int,
+    size: int,
+    biased: bool,
+    given: Inputs,
+    longest: int = 200,
+    first_page: int = 0,
+) -> Tensor:
     """The last `queries` of each sequence's positions attend, on pages that are otherwise full of NaN."""
-    stored, order = [1, 64, 65, 200], iter([7, 2, 9, 0, 4, 11, 1, 5])
-    pages = [[next(order) for _ in range(pages_for(count))] for count in stored]
+    stored, count = [1, 64, 65, longest], pages_for(longest) + 8
+    order = iter((first_page + torch.randperm(count, generator=given.generator)).tolist())
+    pages = [[next(order) for _ in range(pages_for(n))] for n in stored]
     slots = given.indices(
         [slot for own, n in zip(pages, stored, strict=True) for slot in slots_of(own, 0, n)]
     )
-    cache = PagedCache(CacheShape(2, key_heads, size), 12, given.ops.precision.dtype, given.ops.device)
-    cache.layers[1].fill_(torch.nan)
+    shape, ops = CacheShape(2, key_heads, size), given.ops
+    cache = PagedCache(shape, first_page + count, ops.precision.dtype, ops.device)
+    cache.layers[1][first_page:].fill_(torch.nan)
     cache.key_bias.fill_(torch.nan)
     cache.key_bias[slots] = given.wide(len(slots))
-    given.ops.write_cache(*given.narrow(len(slots), 2 * key_heads * size).chunk(2, 1), slots, cache, 1)
+    ops.write_cache(*given.narrow(len(slots), 2 * key_heads * size).chunk(2, 1), slots, cache, 1)
 
-    firsts = accumulate(map(len, pages), initial=0)
-    rows = [
-        (first, n - count + 1 + i)
-        for first, n, count in zip(firsts, stored, queries, strict=False)
-        for i in range(count)
-    ]
+    sequences = zip(accumulate(map(len, pages), initial=0), stored, queries, strict=False)
+    rows = [(first, n - i) for first, n, asking in sequences for i in reversed(range(asking))]
     starts, lengths = (given.indices(list(column)) for column in zip(*rows, strict=True))
-    keys = PagedKeys(given.indices([page for own in pages for page in own]), starts, lengths, biased)
-    if max(queries) > 1:
-        bounds = pairwise(accumulate(queries, initial=0))
-        tiles = [row for start, stop in bounds for row in range(start, stop, TILE_ROWS)]
-        keys = replace(keys, tiles=given.indices([*tiles, len(rows)]))
-    return given.ops.paged_attention(
-        given.narrow(len(rows), 2 * heads * size)[:, : heads * size], keys, cache, 1
-    )
+    tiles = given.indices(tile_bounds(queries)) if max(queries) > 1 else None
+    keys = PagedKeys(given.indices([page for own in pages for page in own]), starts, lengths, biased, tiles)
+    return ops.paged_attention(given.narrow(len(rows), 2 * heads * size)[:, : heads * size], keys, cache, 1)
 
 
 def _linear(width: int, centred: bool, given: Inputs) -> Tensor:
     norm = LayerNorm(1 + given.host(width) / 8, given.host(width) * centred, 1e-5, centred)
-    weights = LinearWeights(given.host(48, width) / 16, given.host(48), norm, gelu=centred, inner=centred)
+    weights = LinearWeights(
+        given.host(45, width) / 16, given.host(45) if centred else None, norm, gelu=centred, inner=centred
+    )
     return given.ops.linear(lambda: weights)(
-        3 + 50 * given.wide(5, width), None if centred else given.wide(5, 48)
+        3 + 50 * given.wide(5, width), None if centred else given.wide(5, 45)
     )
 
 
@@ -100,19 +103,30 @@ CASES: dict[str, Callable[[Inputs], Tensor]] = {
     "rotary positions, normed": partial(_rotation, 3, 48, True),
     "depthwise convolution": lambda given: given.ops.depthwise(given.narrow(7, 32), given.wide(11, 32)),
 }
+# Too slow for the interpreter. In the last, the pages lie beyond what 32 bits can count.
+FULL_SIZE_CASES: dict[str, Callable[[Inputs], Tensor]] = {
+    "packed attention, large-v3": partial(_packed, [1500, 480], 20, 64, True),
+    "paged attention, Qwen2-Audio's prompts": partial(
+        _paged, [1, 1, 3, 788], 32, 32, 128, False, longest=788
+    ),
+    "paged attention, large-v3, far pages": partial(
+        _paged, [1] * 4, 20, 20, 64, True, longest=1500, first_page=6600
+    ),
+}
 
 
 @torch.inference_mode()
 def error_of(case: str, dtype: torch.dtype, device: torch.device) -> float:
     from stapes.ops.cuda.backend import CudaBackend
 
-    found = CASES[case](Inputs(CudaBackend(Precision(dtype), device), dtype)).float().cpu()
-    wanted = CASES[case](Inputs(ReferenceBackend(Precision()), dtype))
+    run = (CASES | FULL_SIZE_CASES)[case]
+    found = run(Inputs(CudaBackend(Precision(dtype), device), dtype)).float().cpu()
+    wanted = run(Inputs(ReferenceBackend(Precision()), dtype))
     return float(((found - wanted).norm(dim=1) / wanted.norm(dim=1)).nan_to_num(nan=torch.inf).max())
 
 
 def check_kernels(device: torch.device) -> Iterator[tuple[str, float, float]]:
     """What was checked, its error and its limit."""
     for dtype, tolerance in TOLERANCES.items():
-        for case in CASES:
+        for case in CASES | FULL_SIZE_CASES:
             yield f"{case}, {str(dtype).removeprefix('torch.')}", error_of(case, dtype, device), tolerance

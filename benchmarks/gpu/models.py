@@ -5,11 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from safetensors.torch import save_file
 
 from stapes.engine.messages import Request
 from stapes.engine.probe import probe_clips
+from stapes.models.files import ModelFiles
 from stapes.models.prompt import Audio, Tokens
+from stapes.models.registry import open_family
+from stapes.ops.backend import Precision
+from stapes.ops.reference import ReferenceBackend
 
 Clip = NDArray[np.float32]
 
@@ -47,15 +53,30 @@ def save_config(model: str, folder: Path, *, small: bool) -> None:
     (folder / "generation_config.json").write_text(json.dumps({"alignment_heads": heads}))
 
 
+class _LivelyWeights(dict[str, torch.Tensor]):
+    """With the engine's dummy weights attention is nearly even, and a fault in it would not show."""
+
+    def get(self, name: str, *shape: int) -> torch.Tensor:
+        values = torch.randn(shape, generator=torch.Generator().manual_seed(len(self)))
+        if len(shape) == 1:
+            return self.setdefault(name, values / 10 + name.endswith(".weight"))
+        return self.setdefault(name, values * values[0].numel() ** -0.5)
+
+
+def save_weights(folder: Path) -> None:
+    open_family(ModelFiles(str(folder))).build(weights := _LivelyWeights(), ReferenceBackend(Precision()))
+    save_file(dict(weights), folder / "model.safetensors")
+
+
 def make_clips(seconds: list[float]) -> list[Clip]:
     """No two are alike, or a prefix cache would answer for them."""
     speech = np.frombuffer(b"".join(clip.pcm(480000) for clip in probe_clips()), np.float32)
     return [np.resize(np.roll(speech, -997 * i), round(16000 * length)) for i, length in enumerate(seconds)]
 
 
-def request_for(model: str, clip: Clip, tokens: int = TOKENS) -> Request:
+def request_for(model: str, clip: Clip, tokens: int = TOKENS, *, fold: bool = True) -> Request:
     """As the server makes it, word times included."""
-    audio = Audio(clip.tobytes(), fold=True)
+    audio = Audio(clip.tobytes(), fold)
     if model == "whisper-large-v3":
         return Request([audio, Tokens(WHISPER_OPENING)], tokens, timed=True, tokens_per_report=tokens)
     return Request([Tokens(BEFORE_AUDIO), audio, Tokens(AFTER_AUDIO)], tokens, tokens_per_report=tokens)

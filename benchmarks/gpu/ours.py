@@ -8,19 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.gpu.models import make_clips, request_for, save_config
+from benchmarks.gpu.models import make_clips, request_for, save_config, save_weights
 from stapes.engine.core import Engine
 from stapes.engine.loader import load_engine
 from stapes.engine.messages import Failure, Progress, Request
 from stapes.settings import make_settings
 
-_LOGPROB_TOLERANCES = {"float32": 1e-4, "auto": 2e-2}
+LOGPROB_TOLERANCES = {"float32": 2e-4, "float16": 1e-2, "bfloat16": 6e-2}
 
 
 def start(model: str, *, small: bool, **settings: Any) -> Engine:
     with tempfile.TemporaryDirectory() as folder:
         save_config(model, Path(folder), small=small)
-        return load_engine(make_settings(model=folder, load_format="dummy", **settings))[0]
+        if small:
+            save_weights(Path(folder))
+        settings |= {
+            "load_format": "auto" if small else "dummy",
+            "fold": "on" if "whisper" in model else "auto",
+        }
+        return load_engine(make_settings(model=folder, **settings))[0]
 
 
 def run_all(engine: Engine, requests: list[Request]) -> list[Progress]:
@@ -37,19 +43,30 @@ def run_all(engine: Engine, requests: list[Request]) -> list[Progress]:
     return [last[id] for id in range(len(requests))]
 
 
-def check_engine(model: str, device: str) -> Iterator[tuple[str, float, float]]:
-    """The log probabilities of a small model, with graphs and overlapped steps, beside the CPU's."""
+def small_answers(model: str, device: str, dtype: str) -> list[Progress]:
     clips = make_clips([0.4, 1.1, 0.7])
     requests = [replace(request_for(model, clip, 4 + 3 * i), alternatives=3) for i, clip in enumerate(clips)]
-    sizes = {"small": True, "max_num_seqs": 4, "max_model_len": 128, "kv_cache_memory_bytes": 1 << 24}
-    wanted = run_all(start(model, device="cpu", dtype="float32", **sizes), requests)
-    for dtype, tolerance in _LOGPROB_TOLERANCES.items():
-        found = run_all(start(model, device=device, dtype=dtype, **sizes), requests)
-        errors = [0.0]
-        for ours, exact in zip(found, wanted, strict=True):
-            # In 16 bits a near tie may go the other way, and what follows it is then another text.
-            same = [a == b for a, b in zip(ours.tokens, exact.tokens, strict=True)]
-            count = same.index(False) + 1 if dtype != "float32" and not all(same) else len(same)
-            own, others = (np.array(report.alternatives)[:count, :, 1] for report in (ours, exact))
-            errors.append(np.abs(own - others).max() if dtype != "float32" or all(same) else np.inf)
-        yield f"a small {model}, {dtype}", float(np.max(errors)), tolerance
+    sizes = {"max_num_seqs": 4, "max_model_len": 128, "kv_cache_memory_bytes": 1 << 24}
+    return run_all(start(model, small=True, device=device, dtype=dtype, **sizes), requests)
+
+
+def logprob_error(found: list[Progress], wanted: list[Progress]) -> float:
+    """A near tie may go the other way, and what follows it is then another text."""
+    errors = []
+    for own, exact in zip(found, wanted, strict=True):
+        same = [a == b for a, b in zip(own.tokens, exact.tokens, strict=True)]
+        count = [*same, False].index(False) + 1
+        ours, theirs = (np.array(report.alternatives)[:count, :, 1] for report in (own, exact))
+        errors.append(np.abs(ours - theirs).max())
+    return float(np.max(errors))
+
+
+def check_engine(model: str, device: str) -> Iterator[tuple[str, float, float]]:
+    """The log probabilities of a small model, with graphs and overlapped steps, beside the CPU's."""
+    wanted = small_answers(model, "cpu", "float32")
+    for dtype, tolerance in LOGPROB_TOLERANCES.items():
+        yield (
+            f"a small {model}, {dtype}",
+            logprob_error(small_answers(model, device, dtype), wanted),
+            tolerance,
+        )

@@ -15,7 +15,7 @@ from stapes.cluster.ledger import open_ledger
 from stapes.cluster.rows import read_rows, row_of
 from stapes.cluster.tasks import in_groups, list_tasks
 from stapes.settings import EngineSettings
-from tests.server.running import wait_for
+from tests.server.running import free_port, wait_for
 from tests.server.test_processes import all_ended
 from tests.spoken import DOOR, RIVER, words
 
@@ -44,6 +44,7 @@ def test_a_local_ray_stays_private_and_a_bad_file_is_a_row(tmp_path):
         log = job.communicate(timeout=200)[1]
     assert (job.returncode, "4 recordings, of which 2 failed" in log) == (1, True), log
     assert {link.laddr.ip.removeprefix("::ffff:") for link in sockets} <= {"127.0.0.1", "::1"}
+    assert "core_worker" not in log and "Traceback" not in log
     wait_for(lambda: all_ended(children))
     good, bad, odd, pipe = parquet.read_table(tmp_path / "out/rows.parquet").to_pylist()
     assert (good["audio"], good["text"], good["language"]) == (str(folder / "a.wav"), DOOR.text, "en")
@@ -56,7 +57,7 @@ def test_a_local_ray_stays_private_and_a_bad_file_is_a_row(tmp_path):
 def tasks(tmp_path):
     rows = [
         {"audio": "a.wav"},
-        {"audio": "b.wav", "language": "German", "prompt": "Hallo"},
+        {"audio": "b.wav", "id": 7, "language": "German", "prompt": "Hallo"},
         {"audio": "./a.wav"},
     ]
     (tmp_path / "m.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -67,6 +68,7 @@ def tasks(tmp_path):
 
 def test_a_manifests_own_fields_win_and_a_repeated_file_counts_once(tasks, caplog):
     assert [task.options for task in tasks] == [{"languages": "en,fr"}, {"language": "de", "prompt": "Hallo"}]
+    assert [row_of(task, "")["id"] for task in tasks] == [None, "7"]
     assert [len(group) for group in in_groups(tasks * 4, 3)] == [3, 3, 2]
 
 
@@ -85,9 +87,10 @@ def test_a_ledger_outlasts_a_torn_line_and_a_finished_job(tasks, tmp_path, tiny,
         ledger.add([row_of(first, "unreadable \udcff")])
         ledger.publish(tasks)
     assert [row["error"] for row in read_rows(output)] == [r"unreadable \udcff", None]
+    with pytest.raises(StapesError, match="other options"), open_ledger(output) as ledger:
+        ledger.missing([replace(second, settings="other")])
+    assert not (tmp_path / f"{name}.progress").exists()
     with open_ledger(output) as ledger:
-        with pytest.raises(StapesError, match="other options"):
-            ledger.missing([replace(second, settings="other")])
         assert ledger.missing(tasks) == [first]
         ledger.add([row_of(first, said)])
         ledger.publish([first])
@@ -131,9 +134,38 @@ def test_a_mistake_is_named_and_harms_nothing(
     [
         ({"port": 1}, "http_options"),
         ({"max-num-seq": 1}, "did you mean"),
-        ({"max_workers": 0}, "invalid count"),
+        ({"max_workers": 0}, "at least 1"),
     ],
 )
 def test_a_mistake_in_a_serve_config_is_named(flags, complaint):
     with pytest.raises(StartupError, match=complaint):
         ray_app(flags)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_list_of_paths_or_one_recording(tmp_path, encoding):
+    (tmp_path / "all.txt").write_text('é 1.wav\r\n\r\n "/b.mp3" \r\n', encoding)
+    for source, paths in (("all.txt", [f"{tmp_path}/é 1.wav", "/b.mp3"]), ("a.flac", [f"{tmp_path}/a.flac"])):
+        assert [
+            task.path for task in list_tasks(f"{tmp_path}/{source}", EngineSettings(), {}, False)
+        ] == paths
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--max-model-len 99999", "max_model_len must be from 8 to 448"),
+        ("--cpus-per-worker 4096", "this machine has room for 0 workers"),
+    ],
+)
+def test_a_local_ray_serve_names_why_it_cannot_start(flags, complaint):
+    command = f"-m stapes serve openai/whisper-tiny --ray --port {free_port()} {flags}"
+    with tempfile.TemporaryDirectory() as scratch:
+        variables = os.environ | {"RAY_TMPDIR": scratch}
+        run = subprocess.run(
+            [sys.executable, *command.split()], env=variables, capture_output=True, text=True
+        )
+    assert (run.returncode, run.stderr.splitlines()[-1].startswith(f"stapes: {complaint}")) == (1, True), (
+        run.stderr
+    )

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,19 +12,13 @@ import pytest
 
 from stapes.bench.manifest import load_manifest
 from stapes.bench.scoring import error_rate
-from tests.server.running import post, serving, wait_for
+from tests.server.running import free_port, post, serving, wait_for
 from tests.server.test_live import dial, pcm  # noqa: F401
 from tests.shared_speech import SPEECH
 from tests.spoken import DOOR, samples_of
 
 pytestmark = pytest.mark.slow
 MODEL = "openai/whisper-tiny"
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
 
 
 def test_the_official_client_transcribes_through_ray_serve_which_scales_up(cluster, tmp_path, dial):  # noqa: F811
@@ -45,6 +38,10 @@ def test_the_official_client_transcribes_through_ray_serve_which_scales_up(clust
         line.speak(pcm(samples_of(DOOR)))
         assert line.commit()[-1]["transcript"] == DOOR.text
         line.socket.close()
+
+        second = [sys.executable, "-m", "stapes", "serve", MODEL, *flags]
+        refused = subprocess.run(second, env=os.environ | cluster.variables, capture_output=True, text=True)
+        assert "running on this cluster already" in refused.stderr
 
         [engine] = cluster.engines()
         engine.kill()

@@ -38,9 +38,15 @@ class QueuedModel(ScriptedModel):
             work.sequence.tokens.pop()
         return Launched(step, outcomes, len(step) > 2 and len(self.steps) in self._faults)
 
+    def launch_times(self, sequence):
+        times = self.times(sequence)
+        return lambda: times if sequence.request.id != 99 else 1 / 0
+
 
 def make_engine(model, pages=100, sequences=8, tokens=512):
-    return OverlappedEngine(Spec(), model, Limits(pages, sequences, tokens, 10**6), MAX_LENGTH)
+    return OverlappedEngine(
+        Spec(), model, Limits(pages, sequences, tokens, 10**6, drafted_per_step=5), MAX_LENGTH
+    )
 
 
 @settings(max_examples=150)
@@ -63,7 +69,7 @@ def test_any_traffic_gives_the_same_tokens_and_frees_every_page(arrivals, pages,
     engine, wanted, results = make_engine(QueuedModel(faults), pages, sequences, tokens), {}, {}
     for id, (pause, prompt, output, kind) in enumerate(arrivals):
         wanted[id] = expected_tokens(plain := request(id, prompt, output))
-        engine.add(replace(plain, draft=(*wanted[id][:3], 7) if kind == "draft" else ()))
+        engine.add(replace(plain, draft=(*wanted[id][:3], 7) * (kind == "draft"), timed=kind != "cancel"))
         for _ in range(pause):
             collect(engine.step(), results)
         if kind == "cancel":
@@ -82,3 +88,22 @@ def test_all_steps_but_those_that_admit_are_queued_ahead():
     engine.add(request(3))
     drain(engine)
     assert len(model.steps) - model.ahead == 2
+
+
+def test_a_lone_newcomer_to_a_crowd_waits_only_a_few_steps():
+    engine = make_engine(model := QueuedModel(), sequences=32)
+    for id in range(20):
+        engine.add(request(id, output=100))
+    engine.step()
+    engine.add(request(20))
+    drain(engine)
+    assert [n for n, step in enumerate(model.steps) for work in step if work.start == 0] == [0] * 20 + [10]
+
+
+def test_times_follow_a_step_later_and_fail_alone():
+    engine = make_engine(QueuedModel())
+    for id in (1, 99):
+        engine.add(replace(request(id, output=1), timed=True))
+    assert (engine.step(), engine.busy, engine.scheduler.free_pages) == ([], True, 100)
+    progress, failure = engine.step()
+    assert (progress.times, "division" in failure.reason, engine.busy) == ([1, 1, 1], True, False)

@@ -215,7 +215,7 @@ def test_what_a_family_cannot_do_is_refused_by_name(saved, name, options, param)
     [
         ({"pipeline_parallel_size": 2}, "tensor_parallel_size"),
         ({"hub": "ms"}, "modelscope download"),
-        ({"device": "cuda:0"}, "runs on the CPU"),
+        ({"device": "mps"}, "auto, cpu, cuda"),
         ({"gpu_memory_utilization": 1.5}, "at most 1"),
         ({"limit_mm_per_prompt": "two"}, "must be like"),
     ],

@@ -7,10 +7,12 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.gpu.ours import check_engine, run_all
+from benchmarks.gpu.ours import LOGPROB_TOLERANCES, logprob_error, run_all, small_answers
 from stapes import StartupError
 from stapes.engine.core import Breakdown
 from stapes.engine.loader import load_engine
+from stapes.engine.overlap import OverlappedEngine
+from stapes.ops.cpu import CpuBackend
 from stapes.settings import make_settings
 from tests.mixed_requests import FAMILIES, assert_alike, mixed_requests
 
@@ -59,6 +61,7 @@ def test_every_family_gives_what_the_cpu_gives(gpu, light_trial, start, name, de
     assert_alike(run_all(engine, requests), wanted)
     has_kernels = device == "cuda"
     assert (ready.backend, ready.graphs) == ("cuda" if has_kernels else "reference", has_kernels)
+    assert isinstance(engine, OverlappedEngine)
     assert (gpu.launches > 0, gpu.replays > 5) == (has_kernels, has_kernels)
 
 
@@ -67,7 +70,7 @@ def test_no_step_waits_for_the_device_and_decoding_launches_only_graphs(gpu, lig
     engine, _ = start(name, "cuda", dtype="float16" if name != "fun-asr-ctc" else "float32")
     waits = gpu.waits
     for id, request in enumerate(mixed_requests(engine.spec)[1:5]):
-        engine.add(replace(request, id=id, timed=False, max_tokens=4))
+        engine.add(replace(request, id=id, timed=name == "whisper", max_tokens=4))
     engine.step(), engine.step()
     launches = gpu.launches
     while engine.busy:
@@ -96,7 +99,7 @@ def test_sixteen_bits_are_chosen_by_family(gpu, light_trial, start, name, asked,
     assert (ready.dtype, ready.quantization) == (dtype, "none")
 
 
-@pytest.mark.parametrize("name", ["whisper", "qwen2-audio"])
+@pytest.mark.parametrize("name", [slowly("whisper"), "qwen2-audio"])
 def test_the_pool_takes_the_share_that_the_heaviest_step_leaves(gpu, start, name):
     for share in (0.6, 0.9):
         engine, _ = start(
@@ -138,16 +141,44 @@ def test_a_lack_of_memory_fails_a_request_and_a_fault_ends_the_engine(gpu, start
         run_all(engine, requests)
 
 
+@pytest.mark.slow
+def test_the_measured_pool_and_the_graphs_go_together(gpu, start):
+    engine, ready = start("llama3", "cuda", max_num_batched_tokens=16, max_num_seqs=2)
+    assert run_all(engine, mixed_requests(engine.spec)[:2])[0].finish == "length"
+    assert ready.graphs and 0.8 < gpu.max_memory_reserved() / gpu.total <= 0.92
+
+
 def test_a_device_that_is_not_there_is_named(start):
     with pytest.raises(StartupError, match="finds no cuda device"):
         start("llama3", "cuda:1")
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("device", "dtype"), [*(("xpu", dtype) for dtype in LOGPROB_TOLERANCES), slowly("cuda", "float16")]
+)
 @pytest.mark.parametrize("model", ["whisper-large-v3", "qwen2-audio"])
-def test_the_gpu_commands_own_check_passes(gpu, light_trial, model, monkeypatch):
-    monkeypatch.setattr("benchmarks.gpu.ours._LOGPROB_TOLERANCES", {"float32": 1e-4, "float16": 2e-2})
-    assert [0 < error <= limit for _, error, limit in check_engine(model, "cuda")] == [True, True]
+def test_the_gpu_commands_own_check_passes(gpu, light_trial, model, device, dtype):
+    wanted = small_answers(model, "cpu", "float32")
+    assert 0 < logprob_error(small_answers(model, device, dtype), wanted) <= LOGPROB_TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize(
+    ("model", "operation", "spoil"),
+    [
+        ("whisper-large-v3", "paged_attention", lambda q, *rest: (0 * q, *rest)),
+        (
+            "whisper-large-v3",
+            "paged_attention",
+            lambda q, keys, *rest: (q, replace(keys, biased=False), *rest),
+        ),
+        ("qwen2-audio", "attention", lambda q, k, v, *rest: (q, k, 0 * v, *rest)),
+        ("qwen2-audio", "rotate_heads", lambda x, turns, norm: (x, turns[:1].expand_as(turns).clone(), norm)),
+    ],
+)
+def test_the_gpu_commands_own_check_sees_a_fault(monkeypatch, model, operation, spoil):
+    wanted, sound = small_answers(model, "cpu", "float32"), getattr(CpuBackend, operation)
+    monkeypatch.setattr(CpuBackend, operation, lambda self, *given: sound(self, *spoil(*given)))
+    assert logprob_error(small_answers(model, "cpu", "float32"), wanted) > max(LOGPROB_TOLERANCES.values())
 
 
 def test_the_gpu_command_needs_nothing_of_the_server(request):
@@ -171,4 +202,4 @@ def test_the_gpu_command_needs_nothing_of_the_server(request):
     command = [sys.executable, "-c", code, *flags.split()]
     run = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    assert [line.count("|") for line in run.stdout.splitlines()[-4:]] == [6] * 4
+    assert [line.count("|") for line in run.stdout.splitlines()[-4:]] == [7] * 4

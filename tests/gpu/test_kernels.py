@@ -21,6 +21,11 @@ def test_a_kernel_matches_its_twin(case, dtype, monkeypatch):
     assert error_of(case, dtype, CPU) <= TOLERANCES[dtype]
 
 
+@pytest.mark.slow
+def test_pages_beyond_32_bits():
+    assert error_of("paged attention, large-v3, far pages", torch.float32, CPU) <= TOLERANCES[torch.float32]
+
+
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
     "dtype", ["bfloat16", *(pytest.param(name, marks=pytest.mark.slow) for name in ("float16", "float32"))]

@@ -25,6 +25,12 @@ def wait_for(condition, seconds=120):
     return result
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
 def post(server, audio=None, route="transcriptions", **fields):
     audio = DOOR.path.read_bytes() if audio is None else audio
     return server.http.post(f"/v1/audio/{route}", files={"file": ("a.wav", audio)}, data=fields)

@@ -35,6 +35,10 @@ class Listing:
         return f"passed over {first}{more}, not being named like audio or video"
 
 
+def is_named_like_media(name: str) -> bool:
+    return Path(name).suffix.lower() in _MEDIA
+
+
 def list_sources(arguments: list[str]) -> Listing:
     if arguments.count(STANDARD_INPUT) > 1:
         raise StapesError("- stands for one recording piped to standard input")
@@ -63,7 +67,7 @@ def _add_folder(root: str, listing: Listing) -> None:
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         for name in sorted(name for name in names if not name.startswith(".")):
             path = os.path.join(folder, name)
-            if Path(name).suffix.lower() in _MEDIA:
+            if is_named_like_media(name):
                 listing.sources.append(Source(path, Path(path).relative_to(root)))
             else:
                 listing.passed_over.append(path)

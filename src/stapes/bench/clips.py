@@ -26,6 +26,7 @@ class Clip:
     kind: str | None = None
     prompt: str = ""
     content: bytes | None = field(default=None, repr=False)  # if `audio` is only its name
+    id: str | None = None
 
     @property
     def fields(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,28 @@ _GAP = re.compile(r"[\s,\ufeff]*")
 
 def load_manifest(path: str | Path, usual_language: str = "en") -> list[Clip]:
     """Paths are relative to the manifest. Objects may also span lines, or stand in one list."""
-    manifest, line = Path(path), 0
+    return _load(Path(path), _rows, usual_language)
+
+
+def load_paths(path: Path, usual_language: str) -> list[Clip]:
+    """A path on each line, relative to the list."""
+
+    def rows(text: str) -> Iterator[tuple[int, Any]]:
+        names = (line.strip().removeprefix('"').removesuffix('"') for line in text.split("\n"))
+        return ((number, (("audio", name),)) for number, name in enumerate(names, 1) if name)
+
+    return _load(path, rows, usual_language)
+
+
+def _load(
+    manifest: Path, rows: Callable[[str], Iterator[tuple[int, Any]]], usual_language: str
+) -> list[Clip]:
+    line = 0
     try:
         data = manifest.read_bytes()
         text = data.decode(json.detect_encoding(data))
         clips = []
-        for line, row in _rows(text.replace("\r\n", "\n").replace("\r", "\n")):  # noqa: B007
+        for line, row in rows(text.replace("\r\n", "\n").replace("\r", "\n")):  # noqa: B007
             clips.append(_clip(row, manifest.parent, usual_language))
         return clips
     except OSError as error:
@@ -83,6 +99,7 @@ def _clip(pairs: Any, folder: Path, usual_language: str) -> Clip:
         usual_language if language.lower() in ("", "auto") else language_code(language),
         text_of("kind"),
         text_of("prompt") or "",
+        id=next((str(row[key]) for key in ("id", "key") if row.get(key) is not None), None),
     )
 
 

@@ -3,21 +3,25 @@
 import argparse
 import logging
 import os
-import signal
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from stapes.cli.engine_flags import add_engine_flags, engine_choices
 from stapes.cli.ray_flags import add_ray_flags
 from stapes.cli.speech_flags import add_speech_flags, speech_choices
 from stapes.errors import StapesError
-from stapes.settings import make_settings
+from stapes.settings import EngineSettings, make_settings
+
+if TYPE_CHECKING:
+    from stapes.cluster.ledger import Ledger
+    from stapes.cluster.tasks import Task
 
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
-    flag("source", metavar="INPUT", help='a folder, or JSON Lines with "audio", that every node can read')
+    flag("source", metavar="INPUT", help='a folder, a .txt list of paths, or JSON Lines with "audio"')
     flag("-o", "--output", type=Path, required=True, metavar="FILE", help="ending in .jsonl or .parquet")
     flag("--word-times", action="store_true", help="give each segment its words")
     add_ray_flags(parser)
@@ -26,13 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from stapes.cli.progress import Progress
-    from stapes.cluster.batch import transcribe_all
-    from stapes.cluster.connection import connected, require_ray
+    from stapes.cluster.connection import require_ray
     from stapes.cluster.ledger import open_ledger
     from stapes.cluster.rows import SUFFIXES
     from stapes.cluster.tasks import list_tasks
-    from stapes.cluster.workers import claim_for
     from stapes.speech.options import make_options
 
     require_ray()
@@ -43,23 +44,42 @@ def run(arguments: argparse.Namespace) -> int:
         raise StapesError("the output cannot be the manifest itself")
     make_options(**options)
     settings = make_settings(**engine_choices(arguments))
-    tasks, failed = list_tasks(arguments.source, settings, options, arguments.word_times), 0
+    tasks = list_tasks(arguments.source, settings, options, arguments.word_times)
     with open_ledger(output) as ledger:
         missing = ledger.missing(tasks)
         if len(missing) < len(tasks):
             log.info("%d of %d recordings are done already", len(tasks) - len(missing), len(tasks))
-        if missing:
-            with connected(arguments.ray_address), Progress(len(missing)) as progress:
-                signal.signal(signal.SIGTERM, signal.default_int_handler)
-                claim = claim_for(settings, arguments.cpus_per_worker)
-                for rows in transcribe_all(missing, claim, options, arguments.max_workers):
-                    ledger.add(rows)
-                    with progress.between_files(len(rows)):
-                        for row in rows:
-                            progress.hear(row["duration"] or 0, row["duration"] or 0)
-                            if row["error"] is not None:
-                                failed += 1
-                                log.error("%s: %s", row["audio"], row["error"])
+        try:
+            if missing:
+                _transcribe(missing, ledger, settings, arguments)
+        except KeyboardInterrupt:
+            log.warning(
+                "Stopped with %d recordings to go; the same command resumes", len(ledger.missing(tasks))
+            )
+            raise
+        failed = len(ledger.missing(tasks))
         ledger.publish(tasks)
     log.info("Wrote %s: %d recordings, of which %d failed", output, len(tasks), failed)
     return int(bool(failed))
+
+
+def _transcribe(
+    tasks: list["Task"], ledger: "Ledger", settings: EngineSettings, arguments: argparse.Namespace
+) -> None:
+    from stapes.cli.progress import Progress
+    from stapes.cluster.batch import transcribe_all
+    from stapes.cluster.connection import cluster_address, connected
+    from stapes.cluster.workers import check_settings, claim_for
+
+    check_settings(settings)
+    # Ray's core reports Ray Data's own way of starting a worker as an error.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    with connected(address := cluster_address(arguments.ray_address)), Progress(len(tasks)) as progress:
+        claim = claim_for(settings, arguments.cpus_per_worker, 1, may_grow=address is not None)
+        for rows in transcribe_all(tasks, claim, speech_choices(arguments), arguments.max_workers):
+            ledger.add(rows)
+            with progress.between_files(len(rows)):
+                for row in rows:
+                    progress.hear(row["duration"] or 0, row["duration"] or 0)
+                    if row["error"] is not None:
+                        log.error("%s: %s", row["audio"], row["error"])

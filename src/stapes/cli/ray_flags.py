@@ -5,7 +5,7 @@ import argparse
 
 def count(text: str) -> int:
     if int(text) < 1:
-        raise ValueError(text)
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
     return int(text)
 
 

@@ -51,6 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
 def ray_app(flags: dict[str, Any]) -> Any:
     """The application for a Ray Serve config, whose `args` are the flags of `stapes serve`."""
     from stapes.cluster.serve import application
+    from stapes.cluster.workers import check_settings
 
     parser = argparse.ArgumentParser(prog="stapes.ray_app", exit_on_error=False)
     add_arguments(parser)
@@ -61,7 +62,8 @@ def ray_app(flags: dict[str, Any]) -> Any:
     for name in flags:
         if name.replace("-", "_").startswith(("host", "port", "root_path", "ssl_", "ray")):
             raise StartupError(f"{name} belongs in the config's http_options, or is Ray's own business")
-    return application(_settings(arguments), server_options(arguments), _scaling(arguments))
+    check_settings(settings := _settings(arguments))
+    return application(settings, server_options(arguments), _scaling(arguments))
 
 
 def _scaling(arguments: argparse.Namespace) -> "Scaling":

@@ -71,8 +71,6 @@ def transcribe_all(
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
-    if not claim.fitting:
-        log.warning("The cluster has no room for a worker now; the job waits for it to grow")
     workers = min(workers or max(claim.fitting, 1), len(tasks))
     most = max(min(2 * claim.busy_at, len(tasks) // workers) // _GROUPS_AT_ONCE, 1)
     groups = [{"tasks": json.dumps(list(map(asdict, group)))} for group in in_groups(tasks, most)]

@@ -3,13 +3,16 @@
 import logging
 import os
 import secrets
+import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from unittest.mock import patch
 
 from stapes.errors import StartupError, missing_extra
 from stapes.resources import usable_cores
+
+log = logging.getLogger(__name__)
 
 # Only descriptions of work and text pass through it.
 _OBJECT_STORE_BYTES = 256 << 20
@@ -20,31 +23,65 @@ def require_ray() -> None:
         raise missing_extra("running on Ray", "ray")
 
 
+def cluster_address(given: str | None) -> str | None:
+    """None for a Ray of our own."""
+    return given or os.environ.get("RAY_ADDRESS") or None
+
+
 @contextmanager
 def connected(address: str | None) -> Iterator[None]:
+    """Within, SIGTERM interrupts as Ctrl-C does."""
     require_ray()
-    if address := address or os.environ.get("RAY_ADDRESS"):
+    quiet = {"logging_level": logging.WARNING, "log_to_driver": False}
+    with ExitStack() as stack:
+        if address is None:
+            stack.enter_context(kept_private())
         import ray
 
         try:
-            ray.init(address, logging_level=logging.WARNING, log_to_driver=False)
+            if address is None:
+                stack.callback(_end_own_ray)
+                with _undisturbed():
+                    sizes = {"num_cpus": usable_cores(), "object_store_memory": _OBJECT_STORE_BYTES}
+                    log.info(
+                        "Ray's logs are in %s/logs",
+                        ray.init("local", **sizes, **quiet).address_info["session_dir"],
+                    )
+            else:
+                stack.callback(ray.shutdown)
+                ray.init(address, **quiet)
         except Exception as error:  # Ray raises many kinds.
-            raise StartupError(f"the Ray cluster at {address} cannot be joined: {error}") from None
-    else:
-        with kept_private():
-            import ray
+            what = f"the Ray cluster at {address} cannot be joined" if address else "Ray cannot start"
+            raise StartupError(f"{what}: {error}") from None
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        yield
 
-            ray.init(
-                "local",
-                num_cpus=usable_cores(),
-                object_store_memory=_OBJECT_STORE_BYTES,
-                logging_level=logging.WARNING,
-                log_to_driver=False,
-            )
+
+def _end_own_ray() -> None:
+    """Some of its agents outlive a shutdown that comes early."""
+    import psutil
+    import ray
+
+    with _undisturbed():
+        descendants = psutil.Process().children(recursive=True)
+        ray.shutdown()
+        for process in descendants:
+            with suppress(psutil.Error):
+                process.kill()
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """An interrupt waits until the end, or it would leave half a Ray behind."""
+    caught: list[int] = []
+    usual = {n: signal.signal(n, lambda n, _: caught.append(n)) for n in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
     finally:
-        ray.shutdown()
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+    if caught:
+        raise KeyboardInterrupt
 
 
 @contextmanager

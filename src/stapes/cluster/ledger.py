@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -35,12 +35,20 @@ class Ledger:
             offset += len(line)
         if offset and not line.endswith(b"\n"):
             file.truncate(offset - len(line))
+        self._own_bytes = file.seek(0, os.SEEK_END)
+
+    def take_in_output(self) -> None:
         try:
-            for row in read_rows(output) if output.exists() else ():
-                if _checked(row, output)["audio"] not in self._entries:
+            for row in read_rows(self._output) if self._output.exists() else ():
+                if _checked(row, self._output)["audio"] not in self._entries:
                     self._append(row)
         except ValueError:
-            raise _foreign(output) from None
+            raise _foreign(self._output) from None
+
+    def close(self) -> None:
+        """Rows that were only copied must not outlive an output that is then deleted."""
+        if not self._file.truncate(self._own_bytes):
+            os.unlink(self._file.name)
 
     def missing(self, tasks: list[Task]) -> list[Task]:
         """Those without a row, or with an error that may have passed."""
@@ -48,8 +56,8 @@ class Ledger:
         for task, entry in known:
             if entry and not entry.failed and entry.settings != task.settings:
                 raise StapesError(
-                    f"{task.name} was done for {self._output} with another model or other options; give the "
-                    "same ones, or another output"
+                    f"{task.name} was done with another model or other options; give the same ones, or "
+                    f"delete {self._output} and {self._file.name}"
                 )
         return [task for task, entry in known if entry is None or entry.failed]
 
@@ -58,13 +66,14 @@ class Ledger:
             self._append(row)
         self._file.flush()
         os.fsync(self._file.fileno())
+        self._own_bytes = self._file.tell()
 
     def publish(self, tasks: list[Task]) -> None:
         """In the order of `tasks`, and then the rows of recordings that are no longer listed."""
         names = dict.fromkeys([*(task.name for task in tasks), *self._entries])
         with replacing(self._output) as file:
             write_rows(map(self._row, names), file, self._output.suffix)
-        self._file.truncate(0)
+        self._own_bytes = 0
 
     def _append(self, row: Row) -> None:
         self._note(row, self._file.seek(0, os.SEEK_END))
@@ -89,11 +98,9 @@ def open_ledger(output: Path) -> Iterator[Ledger]:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise StapesError(f"another job is writing {output}") from None
-            try:
-                yield Ledger(output, file)
-            finally:
-                if not file.seek(0, os.SEEK_END):
-                    path.unlink()
+            with closing(Ledger(output, file)) as ledger:
+                ledger.take_in_output()
+                yield ledger
     except OSError as error:
         raise StapesError(f"{error.filename or path} cannot be used: {error.strerror or error}") from None
 

@@ -20,16 +20,24 @@ _WORD_FIELDS = ("start", "end", "probability")
 
 def row_of(task: Task, result: Transcript | str) -> Row:
     """A text stands for an error."""
-    row: Row = {"audio": task.name, **dict.fromkeys(["text", "language", "duration", "error"])}
+    row: Row = {
+        "audio": task.name,
+        "id": task.id and _valid(task.id),
+        **dict.fromkeys(["text", "language", "duration", "error"]),
+    }
     row |= {"warnings": [], "segments": [], "settings": task.settings, "format_version": FORMAT_VERSION}
     if isinstance(result, str):
-        return row | {"error": result.encode(errors="backslashreplace").decode()}
+        return row | {"error": _valid(result)}
     for segment in result.segments:
         words = [{"word": w.word.strip(), **{n: getattr(w, n) for n in _WORD_FIELDS}} for w in segment.words]
         fields = {name: getattr(segment, name) for name in ("start", "end", "text", "speaker", "channel")}
         row["segments"].append(fields | {"words": words if task.word_times else None})
     described = {name: getattr(result, name) for name in ("text", "language", "duration")}
     return row | described | {"warnings": warnings_for(result, "verbose_json")}
+
+
+def _valid(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
 
 
 def as_line(row: Row) -> bytes:
@@ -49,7 +57,7 @@ def write_rows(rows: Iterable[Row], file: IO[bytes], suffix: str) -> None:
         [*span, ("text", text), ("speaker", pa.int32()), ("channel", pa.int32()), ("words", words)]
     )
     schema = pa.schema(
-        {"audio": text, "text": text, "language": text, "duration": pa.float64(), "error": text}
+        {"audio": text, "id": text, "text": text, "language": text, "duration": pa.float64(), "error": text}
         | {"warnings": pa.list_(text), "segments": pa.list_(segment), "settings": text}
         | {"format_version": pa.int32()}
     )

@@ -2,26 +2,27 @@
 
 import logging
 import re
-import signal
-import threading
+import time
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
-from stapes.cluster.connection import connected
-from stapes.cluster.workers import Claim, claim_for, running_service
-from stapes.errors import StartupError
+from stapes.cluster.connection import cluster_address, connected
+from stapes.cluster.workers import Claim, check_settings, claim_for, running_service
+from stapes.errors import StapesError, StartupError
 from stapes.limits import flag_of
 from stapes.server.app import create_app
 from stapes.server.options import ServerOptions
+from stapes.server.run import bind
 from stapes.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
 _NAME = "stapes"
 _TLS_OF_RAYS_PROXY = ("ssl_certfile", "ssl_keyfile")
+_LOOK_SECONDS = 10
 _NEARLY_ENDLESS = 10**6  # Ray takes no infinite limits.
 
 
@@ -58,12 +59,15 @@ class Stapes:
         await self._stack.aclose()
 
 
-def application(settings: EngineSettings, options: ServerOptions, scaling: Scaling) -> Any:
+def application(
+    settings: EngineSettings, options: ServerOptions, scaling: Scaling, *, may_grow: bool = True
+) -> Any:
     from ray import serve
 
-    claim, limits = claim_for(settings, scaling.cpus_per_worker), options.limits
-    if claim.fitting < scaling.min_workers:
-        log.warning("The cluster has room for %d workers now; the rest wait for it to grow", claim.fitting)
+    claim = claim_for(
+        settings, scaling.cpus_per_worker, max(scaling.min_workers, not may_grow), may_grow=may_grow
+    )
+    limits = options.limits
     deployment = serve.deployment(
         serve.ingress()(Stapes),
         ray_actor_options={"num_cpus": claim.cpus, "num_gpus": claim.gpus},
@@ -90,23 +94,54 @@ def run_on_ray(
         raise StartupError(f"Ray's proxy has nothing like {flag_of(name)}; put a proxy that has before it")
     if not options.port:
         raise StartupError("Ray's proxy needs a port other than 0")
-    with connected(address):
+    check_settings(settings)
+    if (address := cluster_address(address)) is None:
+        bind(options.host, options.port).close()
+    with suppress(KeyboardInterrupt), connected(address):
         from ray import serve
 
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        app = application(settings, options, scaling)
+        logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
+        # Its proxies would keep the address and the certificate that they have, whatever we asked for.
+        if serve.status().proxies:
+            raise StartupError(
+                "Ray Serve is running on this cluster already; add stapes:ray_app to its config, or end it "
+                "with `serve shutdown`"
+            )
+        app = application(settings, options, scaling, may_grow=address is not None)
         try:
-            with suppress(KeyboardInterrupt):
-                listening = {"host": options.host, "port": options.port, "root_path": options.root_path}
-                serve.start(proxy_location="EveryNode", http_options=listening | options.tls)
-                serve.run(app, name=_NAME)
-                log.info("Ready at %s", options.url(options.host, options.port))
-                threading.Event().wait()
-        except (RuntimeError, serve.exceptions.RayServeException) as error:
-            ours = re.findall(r"^stapes\.errors\.\w+: (.*)", str(error), re.MULTILINE)
-            raise StartupError(ours[-1] if ours else f"Ray Serve cannot start: {error}") from None
+            _deploy(app, options)
+            _serve_until_interrupted(options)
         finally:
-            serve.delete(_NAME)
-            if not serve.status().applications:
+            if address is not None and serve.status().applications.keys() <= {_NAME}:
                 serve.shutdown()
     log.info("Stopped")
+
+
+def _deploy(app: Any, options: ServerOptions) -> None:
+    from ray import serve
+
+    try:
+        listening = {"host": options.host, "port": options.port, "root_path": options.root_path}
+        serve.start(proxy_location="EveryNode", http_options=listening | options.tls)
+        serve.run(app, name=_NAME)
+    except (RuntimeError, serve.exceptions.RayServeException) as error:
+        failed = serve.status().applications.get(_NAME)
+        told = "\n".join(
+            [str(error), *(each.message for each in (failed.deployments.values() if failed else ()))]
+        )
+        ours = re.findall(r"^stapes\.errors\.\w+: (.*)", told, re.MULTILINE)
+        raise StartupError(
+            ours[-1] if ours else f"Ray Serve cannot start: {told.strip().splitlines()[-1]}"
+        ) from None
+
+
+def _serve_until_interrupted(options: ServerOptions) -> None:
+    from ray import serve
+
+    log.info("Ready at %s", options.url(options.host, options.port))
+    with suppress(KeyboardInterrupt):
+        while _NAME in serve.status().applications:
+            time.sleep(_LOOK_SECONDS)
+        raise StapesError("the application has been deleted from the cluster")
+    log.info("Waiting for running requests; another Ctrl-C does not wait")
+    serve.delete(_NAME)

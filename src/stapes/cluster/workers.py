@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from stapes.engine.replicas import Replicas
 from stapes.errors import StartupError
 from stapes.logs import log_to_stderr
-from stapes.models.files import ModelFiles
+from stapes.models.files import ModelFiles, full_name
 from stapes.models.registry import open_family
 from stapes.resources import usable_cores
 from stapes.server.options import ServerOptions
 from stapes.server.service import Service, open_service
 from stapes.settings import EngineSettings
+
+log = logging.getLogger(__name__)
 
 # Beyond these, more workers use a machine better than more threads in each.
 _MOST_CPUS, _MOST_CPUS_PER_GPU = 16, 8
@@ -33,15 +35,23 @@ class Claim:
         return 128 * self.settings.data_parallel_size if self.gpus else 4 * max(self.cpus, 2)
 
 
-def claim_for(settings: EngineSettings, cpus: int | None) -> Claim:
-    """By default a worker takes a machine, or a GPU's share of one."""
-    import ray
-
+def check_settings(settings: EngineSettings) -> None:
+    """For mistakes that need not wait for Ray."""
     if settings.device not in ("auto", "cpu", "cuda"):
         raise StartupError(
             f"Ray hands out the devices, so device must be auto, cpu or cuda, not {settings.device}"
         )
-    open_family(ModelFiles(settings.model, settings.revision, settings.download_dir))  # To fail early.
+    if settings.cores:
+        raise StartupError(
+            "Ray hands out the cores; unset VLLM_CPU_OMP_THREADS_BIND and give --cpus-per-worker"
+        )
+    open_family(ModelFiles(settings.model, settings.revision, settings.download_dir))
+
+
+def claim_for(settings: EngineSettings, cpus: int | None, fewest: int, *, may_grow: bool) -> Claim:
+    """By default a worker takes a machine, or a GPU's share of one."""
+    import ray
+
     offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     nodes = [(int(offer.get("CPU", 0)), int(offer.get("GPU", 0))) for offer in offers]
     prefers_gpu = settings.device == "auto" and settings.quantization != "int8" and any(g for _, g in nodes)
@@ -56,10 +66,19 @@ def claim_for(settings: EngineSettings, cpus: int | None) -> Claim:
         shares = (min(c // g, _MOST_CPUS_PER_GPU) * gpus if gpus else min(c, _MOST_CPUS) for c, g in nodes)
         cpus = max(min(shares), 1)
     fitting = sum(min(c // cpus, g // gpus if gpus else c) for c, g in nodes)
-    # Workers have other working folders.
-    model = os.path.abspath(settings.model) if os.path.isdir(settings.model) else settings.model
-    download_dir = settings.download_dir and os.path.abspath(settings.download_dir)
-    own = replace(settings, model=model, download_dir=download_dir, device="cuda" if gpus else "cpu")
+    if fitting < fewest:
+        size = f"{cpus} CPUs" + f" and {gpus} GPUs" * bool(gpus)
+        if not may_grow:
+            raise StartupError(f"this machine has room for {fitting} workers of {size}, and not for {fewest}")
+        log.warning("The cluster has room for %d workers of %s; the rest wait for it to grow", fitting, size)
+    # Workers have other working folders, and nothing is bound, since their machine may be shared.
+    own = replace(
+        settings,
+        model=full_name(settings.model),
+        download_dir=settings.download_dir and os.path.abspath(settings.download_dir),
+        device="cuda" if gpus else "cpu",
+        cores=(),
+    )
     return Claim(own, cpus, gpus, fitting)
 
 
@@ -67,10 +86,8 @@ def claim_for(settings: EngineSettings, cpus: int | None) -> Claim:
 async def running_service(claim: Claim, options: ServerOptions) -> AsyncIterator[Service]:
     """The server's own processes, so that no recording can take a worker down."""
     log_to_stderr(logging.INFO)
-    settings = claim.settings
-    if not settings.cores:  # The machine may be shared, so nothing is bound.
-        share = max(min(claim.cpus, usable_cores()) // settings.processes, 1)
-        settings = replace(settings, cores=(), threads=settings.threads or share)
+    share = max(min(claim.cpus, usable_cores()) // claim.settings.processes, 1)
+    settings = replace(claim.settings, threads=claim.settings.threads or share)
     family = open_family(ModelFiles(settings.model, settings.revision, settings.download_dir))
     engine = Replicas(settings, options.limits.step_timeout)
     async with open_service(engine, family, settings, options) as service:

@@ -99,6 +99,9 @@ class Engine:
     def _run(self, step: list[Work]) -> list[Outcome]:
         return self._runner.run(step)
 
+    def _time(self, sequence: Sequence) -> None:
+        sequence.unreported.times = self._runner.times(sequence)
+
     def _note_load(self) -> None:
         stats, scheduler = self.journal.stats, self.scheduler
         stats["num_requests_running"] = scheduler.running
@@ -145,7 +148,7 @@ class Engine:
                 sequence.accept([offered], self._max_length)
             self._timings[sequence.request.id].has_stepped(time.monotonic())
             if sequence.unreported.finish and sequence.request.timed:
-                sequence.unreported.times = self._runner.times(sequence)
+                self._time(sequence)
         except Exception as error:
             self.on_error(error)
             self._fail(sequence, unforeseen(sequence.request.id, error))

@@ -45,7 +45,7 @@ def choose_model(
     settings: EngineSettings, family: Family, place: Place, make_backend: Callable[[Precision], Backend]
 ) -> tuple[Model, Backend, bool]:
     """The model, its back end, and whether to fold."""
-    checkpoint = DummyCheckpoint() if settings.load_format == "dummy" else family.checkpoint()
+    checkpoint = DummyCheckpoint(place.device) if settings.load_format == "dummy" else family.checkpoint()
 
     @cache
     def build(precision: Precision) -> tuple[Model, Backend]:

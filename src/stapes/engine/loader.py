@@ -24,7 +24,7 @@ from stapes.ops.cache import PagedCache
 from stapes.ops.devices import CPU, is_broken
 from stapes.ops.memory import keep_freed_activations, return_freed_memory
 from stapes.ops.reference import float_layer
-from stapes.ops.select import make_backend
+from stapes.ops.select import has_triton_kernels, make_backend
 from stapes.settings import EngineSettings
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,8 @@ def load_engine(settings: EngineSettings, place: Place | None = None) -> tuple[E
     place = place or take_place(settings)
     family = open_family(ModelFiles(settings.model, settings.revision, settings.download_dir))
     settings = suited_to(family, place.device, settings)
+    if len(set(place.group.everyones((settings.dtype, has_triton_kernels(place.device))))) > 1:
+        raise StartupError("the ranks' GPUs are of kinds too different; choose with CUDA_VISIBLE_DEVICES")
     wanted_length(settings, family.spec)  # A mistake should not have to wait for the weights.
     try:
         engine, ready = _load(settings, family, place)
@@ -64,9 +66,9 @@ def _load(settings: EngineSettings, family: Family, place: Place) -> tuple[Engin
     compiles = compiled is not None and not ops.precision.int8
     if compiles:
         log.info("Compiling the layers, which can take a minute; --enforce-eager leaves that out")
+    has_graphs = ops.name == "cuda" and compilation.graphs and not settings.enforce_eager
     limits, max_length = size_engine(settings, spec, model, ops.precision.dtype, place)
 
-    has_graphs = ops.name == "cuda" and compilation.graphs and not settings.enforce_eager
     cache = PagedCache(model.cache_shape, limits.pages + has_graphs, ops.precision.dtype, place.device)
     forward = model.forward
     if has_graphs:
@@ -114,10 +116,8 @@ def _announce(settings: EngineSettings, ready: Ready, family: Family) -> None:
         *["CUDA graphs"] * ready.graphs,
         f"{ready.threads} threads" if on_cpu else f"on {ready.device}",
     ]
-    if settings.processes > 1:
-        facts[-1] += (
-            f" in each of {ready.tensor_parallel_size} ranks times {ready.data_parallel_size} replicas"
-        )
+    sizes = {"ranks": ready.tensor_parallel_size, "replicas": ready.data_parallel_size}
+    facts += [f"{count} such {kind}" for kind, count in sizes.items() if count > 1]
     log.info("%s: %s", settings.model, ", ".join(facts))
     if settings.compilation_config.inductor is not None and not ready.compiled:
         reason = "enforce_eager is given" if settings.enforce_eager else "int8 has its own kernels"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,7 +16,7 @@ from stapes.engine.scheduler import Work
 from stapes.engine.sequence import Sequence
 from stapes.models.model import Batch, CrossAttending, Model
 from stapes.models.prompt import Audio, Embeddings
-from stapes.ops.cache import TILE_ROWS, PagedCache, PagedKeys
+from stapes.ops.cache import PagedCache, PagedKeys, tile_bounds
 from stapes.ops.devices import CPU, Download, indices, upload
 from stapes.ops.pages import PAGE_TOKENS, pages_for, slots_of
 
@@ -62,7 +62,7 @@ class _Launched:
     def outcomes(self, wanted: list[Work]) -> list[Outcome]:
         offers, watched = (
             self._sampled.offers(),
-            dict(zip(self._watchers, self._watched.lists(), strict=True)),
+            dict(zip(self._watchers, map(float, self._watched.wait()), strict=True)),
         )
         outcomes = []
         for work in wanted:
@@ -99,15 +99,15 @@ class Runner:
         tokens = after.tokens_for(step) if isinstance(after, _Launched) else None
         return _Launched(step, watching, self.logits(step, scored, tokens))
 
-    @torch.inference_mode()
     def times(self, sequence: Sequence) -> list[int]:
+        return self.launch_times(sequence)()
+
+    @torch.inference_mode()
+    def launch_times(self, sequence: Sequence) -> Callable[[], list[int]]:
         if self._cross is None:
-            timer = self._timers.get(sequence)
-            return (
-                timer([t for t in sequence.tokens[sequence.prompt_length :] if t is not None])
-                if timer
-                else []
-            )
+            timer, said = self._timers.get(sequence), sequence.tokens[sequence.prompt_length :]
+            times = timer([token for token in said if token is not None]) if timer else []
+            return lambda: times
         # The last token was never fed to the model; the position before each token is what predicted it.
         slots = self._indices(slots_of(sequence.lane_pages(0), 0, len(sequence.tokens) - 1))
         samples = len(sequence.clips[0].samples)
@@ -128,7 +128,9 @@ class Runner:
                 runs.append(_Run(work.sequence, work.start, stop, _with(tokens, work.draft), pages))
                 scored_rows += [len(positions) + position - work.start for position in wanted]
                 positions += range(work.start, stop)
-        tiles = self._tiles(runs) if self._cache.device != CPU and len(positions) > len(runs) else None
+        tiles = None
+        if self._cache.device != CPU and len(positions) > len(runs):
+            tiles = self._indices(tile_bounds(run.stop - run.start for run in runs))
         own_keys = self._keys(runs, [run.pages for run in runs], [p + 1 for p in positions], False, tiles)
         audio_keys = None
         if self._cross is not None:
@@ -151,11 +153,6 @@ class Runner:
         by_row = [start for run, start in zip(runs, starts, strict=True) for _ in range(run.start, run.stop)]
         listed = [page for own in pages for page in own]
         return PagedKeys(self._indices(listed), self._indices(by_row), self._indices(lengths), biased, tiles)
-
-    def _tiles(self, runs: list[_Run]) -> Tensor:
-        bounds = list(accumulate((run.stop - run.start for run in runs), initial=0))
-        firsts = [row for start, stop in pairwise(bounds) for row in range(start, stop, TILE_ROWS)]
-        return self._indices([*firsts, bounds[-1]])
 
     def _copy_lanes(self, work: Work) -> None:
         """No lane is both a source and a target, so doing this again changes nothing."""

@@ -62,7 +62,7 @@ class Sampled:
 
     def offers(self) -> list[list[Candidate]]:
         offers: list[list[Candidate]] = [[] for _ in self._rows[0]]
-        results = self._results.lists()
+        results = [result.tolist() for result in self._results.wait()]
         for part in zip(self._rows, results[::2], results[1::2], strict=True):
             for row, tokens, logprobs in zip(*part, strict=True):
                 offers[row] += zip(tokens, logprobs, strict=True)

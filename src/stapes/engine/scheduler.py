@@ -17,6 +17,7 @@ class Limits:
     encoder_rows_per_step: int
     idle_pages: int = 0  # the most that are kept for later prompts to share
     shares_prefixes: bool = True
+    drafted_per_step: int = 1 << 30  # each has its row of logits
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ class Scheduler:
     def running(self) -> int:
         return len(self._running)
 
+    @property
+    def can_admit(self) -> bool:
+        """Leaving aside any pages that the next in line could share."""
+        return (sequence := self._next_in_line()) is not None and self._fits(sequence, shared=0)
+
     def add(self, sequence: Sequence) -> None:
         if not self._limits.shares_prefixes:
             sequence.page_keys = []
@@ -76,26 +82,25 @@ class Scheduler:
     def schedule(self) -> list[Work]:
         """Running sequences first, then as many waiting ones as fit."""
         step: list[Work] = []
-        budget = self._limits.tokens_per_step
+        budget, drafts = self._limits.tokens_per_step, self._limits.drafted_per_step
         for sequence in list(self._running):
             self._publish(sequence)
             # One without pages has just been preempted for an older one.
             if budget > 0 and sequence.pages and self._make_room(sequence):
-                step.append(work := _next_work(sequence, budget))
-                budget -= work.rows
+                step.append(work := _next_work(sequence, budget, drafts))
+                budget, drafts = budget - work.rows, drafts - len(work.draft)
 
         allowance = self._limits.encoder_rows_per_step
         self._encoder_debt = (max(self._encoder_debt, 0) if step else 0) - allowance
         while budget > 0 and self._encoder_debt < 0 and (admitted := self._admit_next()):
             self._encoder_debt += admitted.encoder_rows
-            step.append(work := _next_work(admitted, budget))
-            budget -= work.rows
+            step.append(work := _next_work(admitted, budget, drafts))
+            budget, drafts = budget - work.rows, drafts - len(work.draft)
         return step
 
     def continuation(self, step: list[Work]) -> list[Work]:
-        """The step after this one, if that is known before its tokens are. It has its pages."""
-        has_seat = self._waiting and len(self._running) < self._limits.max_sequences
-        if has_seat or len(step) < len(self._running) or not all(map(_merely_goes_on, step)):
+        """The next step if nobody is admitted, with its pages. Empty if that depends on this one's tokens."""
+        if len(step) < len(self._running) or not all(map(_merely_goes_on, step)):
             return []
         growing = [work.sequence for work in step if pages_for(work.stop + 1) > len(work.sequence.pages)]
         if len(growing) > self._pool.available:
@@ -104,18 +109,25 @@ class Scheduler:
             sequence.pages += self._pool.take(1)
         return [Work(work.sequence, work.stop, work.stop + 1) for work in step]
 
+    def _next_in_line(self) -> Sequence | None:
+        has_seat = len(self._running) < self._limits.max_sequences
+        return next(iter(self._waiting.values()))[0] if self._waiting and has_seat else None
+
+    def _fits(self, sequence: Sequence, shared: int) -> bool:
+        """A page in hand for every other running sequence makes preemption rare."""
+        needed = pages_for(sequence.cross_rows) + _own_pages(sequence) - shared
+        return needed + (len(self._running) + 1) // 2 <= self._pool.available
+
     def _admit_next(self) -> Sequence | None:
-        if not self._waiting or len(self._running) >= self._limits.max_sequences:
+        if (sequence := self._next_in_line()) is None:
             return None
-        group, queue = next(iter(self._waiting.items()))
-        sequence = queue[0]
         shared = self._pool.share(sequence.page_keys)
-        cross, own = pages_for(sequence.cross_rows), _own_pages(sequence) - len(shared)
-        # A page in hand for every other running sequence makes preemption rare. Nothing overtakes a
-        # sequence that does not fit, or small ones could starve it.
-        if cross + own + (len(self._running) + 1) // 2 > self._pool.available:
+        # Nothing overtakes a sequence that does not fit, or small ones could starve it.
+        if not self._fits(sequence, len(shared)):
             self._pool.release(shared)
             return None
+        cross, own = pages_for(sequence.cross_rows), _own_pages(sequence) - len(shared)
+        group, queue = next(iter(self._waiting.items()))
         queue.popleft()
         del self._waiting[group]
         if queue:
@@ -164,8 +176,8 @@ def _own_pages(sequence: Sequence) -> int:
     return sequence.width * pages_for(len(sequence.tokens) + len(sequence.draft))
 
 
-def _next_work(sequence: Sequence, budget: int) -> Work:
+def _next_work(sequence: Sequence, budget: int, drafts: int) -> Work:
     positions = max(budget // len(sequence.lanes), 1)
     stop = min(sequence.known, sequence.computed + positions)
     spare = 0 if sequence.open_choices else sequence.computed + positions - stop
-    return Work(sequence, sequence.computed, stop, sequence.draft[:spare])
+    return Work(sequence, sequence.computed, stop, sequence.draft[: min(spare, drafts)])

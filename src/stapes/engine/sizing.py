@@ -26,6 +26,7 @@ _SHORTEST_MODEL_LEN = 8
 _USUAL_POSITIONS = 384
 _IDLE_PREFIX_BYTES = 1 << 29
 _GPU_SHARE = 0.92
+_GPU_DRAFTED_TOKENS = 512
 # For the graphs, and for what a GPU's libraries take outside PyTorch's allocator.
 _GPU_RESERVE_BYTES = 1 << 30
 
@@ -58,7 +59,9 @@ def size_engine(
         page_bytes += model.cache_shape.side_bytes
         usual = most = _measure_room(settings, spec, model, dtype, place, limits) // page_bytes
     given = settings.kv_cache_memory_bytes and settings.kv_cache_memory_bytes // page_bytes
-    least, usual, most = (min(place.group.everyones(n)) for n in (given or usual, usual, most))
+    least, usual, most = (
+        min(place.group.everyones(n)) for n in (usual if given is None else given, usual, most)
+    )
 
     if settings.max_model_len is None and not spec.cross_attention and max(least, 1) < pages_for(length):
         held = max(least, 1) * PAGE_TOKENS
@@ -97,7 +100,8 @@ def _step_limits(settings: EngineSettings, spec: ModelSpec, place: Place) -> Lim
         sequences, tokens, encoder_rows = 256, 8192, 12000
     sequences = settings.max_num_seqs or sequences
     tokens = settings.max_num_batched_tokens or max(tokens, sequences)
-    return Limits(0, sequences, tokens, encoder_rows, 0, settings.enable_prefix_caching)
+    drafted = tokens if place.device == CPU else _GPU_DRAFTED_TOKENS
+    return Limits(0, sequences, tokens, encoder_rows, 0, settings.enable_prefix_caching, drafted)
 
 
 def _measure_room(
@@ -109,7 +113,7 @@ def _measure_room(
     window = spec.audio_rows(spec.window_samples, fold=False) if spec.window_samples else 0
     length = min(wanted_length(settings, spec), max(limits.tokens_per_step, window) + PAGE_TOKENS)
     runtime.empty_cache()
-    pages = min(place.group.everyones(runtime.mem_get_info()[0] // 2 // page_bytes))
+    pages = min(place.group.everyones(runtime.mem_get_info()[0] // 3 // page_bytes))
     if not spec.cross_attention:
         length = max(min(length, pages * PAGE_TOKENS), _SHORTEST_MODEL_LEN)
     pages = max(pages, longest_pages(spec, length))

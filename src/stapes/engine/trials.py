@@ -16,6 +16,7 @@ from stapes.models.prompt import Audio, Part, Tokens
 
 # Enough steps for the last of the requests to be admitted while the first still run.
 _CROWDED_STEPS = 8
+_DRAFT_TOKENS = 16
 
 
 def run_trial(engine: Engine, requests: list[Request]) -> None:
@@ -38,7 +39,7 @@ def short_request(spec: ModelSpec, max_length: int) -> Request:
 
 
 def heaviest_requests(spec: ModelSpec, max_length: int, limits: Limits) -> list[Request]:
-    """They fill the encoder's budget, the step's positions and the batch, and draw their tokens."""
+    """They fill the encoder's budget, a step's positions, the batch and the drafts, and they draw."""
     prompts: list[list[Part]] = []
     # The longest clip that fits, to a tenth of a second.
     if samples := next((n for n in range(spec.window_samples, 0, -1600) if _fits(spec, max_length, n)), 0):
@@ -49,7 +50,10 @@ def heaviest_requests(spec: ModelSpec, max_length: int, limits: Limits) -> list[
     clip = [_speech(spec)] * spec.cross_attention
     prompts += [[*clip, Tokens((0,) * text)]] * min(limits.tokens_per_step // text + 1, limits.max_sequences)
     prompts += [short_request(spec, max_length).prompt] * limits.max_sequences
-    return [Request(prompt, _CROWDED_STEPS, Sampling(temperature=1)) for prompt in prompts]
+    requests = [Request(prompt, _CROWDED_STEPS, Sampling(temperature=1)) for prompt in prompts]
+    guessing = replace(requests[-1], max_tokens=_DRAFT_TOKENS + 1, draft=(0,) * _DRAFT_TOKENS)
+    guesses = min(limits.drafted_per_step, limits.tokens_per_step) // _DRAFT_TOKENS + 1
+    return requests + [guessing] * guesses
 
 
 def _speech(spec: ModelSpec) -> Audio:

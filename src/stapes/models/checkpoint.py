@@ -98,11 +98,14 @@ def _pickle_readers(path: Path) -> dict[str, Callable[[], Tensor]]:
 class DummyCheckpoint:
     """Random weights, for timing a shape without downloading it."""
 
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._device = device  # On a CPU, billions of values take minutes.
+
     def get(self, name: str, *shape: int) -> Tensor:
         if len(shape) == 1 and name.endswith(".weight"):  # a norm's
             return torch.ones(shape)
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        return torch.empty(shape).uniform_(-0.03, 0.03, generator=generator)
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        return torch.empty(shape, device=self._device).uniform_(-0.03, 0.03, generator=generator)
 
     def has(self, name: str) -> bool:
         return False

@@ -15,6 +15,12 @@ from stapes.errors import StartupError
 log = logging.getLogger(__name__)
 
 
+def full_name(name: str) -> str:
+    """The same model, from any working folder."""
+    folder = Path(name).expanduser()
+    return str(folder.absolute()) if folder.is_dir() else name
+
+
 class ModelFiles:
     def __init__(self, name: str, revision: str | None = None, cache: str | None = None) -> None:
         self.name = name

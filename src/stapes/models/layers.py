@@ -56,16 +56,17 @@ class LayerReader:
         """
         sizes = outputs if isinstance(outputs, Sequence) else [outputs or self.width] * len(names)
         columns, group = inputs or self.width, self.ops.group
+        is_summed = split == "inputs" and group.size > 1
 
         def load() -> LinearWeights:
             weights: list[Tensor] = []
             biases: list[Tensor] = []
             for name, rows in zip(names, sizes, strict=True):
                 weight = self.get(f"{name}.weight", rows, columns)
-                has_bias = not (name.endswith(self.unbiased) or (split == "inputs" and group.rank))
+                has_bias = not (name.endswith(self.unbiased) or (is_summed and group.rank))
                 bias = self.get(f"{name}.bias", rows) if has_bias else weight.new_zeros(rows)
                 own_rows = group.share(rows // stacked) if split == "outputs" else slice(None)
-                own_columns = group.share(columns) if split == "inputs" else slice(None)
+                own_columns = group.share(columns) if is_summed else slice(None)
                 weights += (part[own_rows, own_columns] for part in weight.chunk(stacked))
                 biases += (part[own_rows] for part in bias.chunk(stacked))
             return LinearWeights(
@@ -74,13 +75,16 @@ class LayerReader:
                 None if norm is None else self.norm(norm, columns),
                 gelu,
                 many_rows=many_rows,
-                inner=split == "outputs",
+                inner=split == "outputs" or is_summed,
             )
 
         layer = self.ops.linear(load)
-        if split != "inputs" or group.size == 1:
-            return layer
-        return lambda x, residual=None: group.sum(layer(x, None if group.rank else residual))
+
+        def summed(x: Tensor, residual: Tensor | None = None) -> Tensor:
+            total = group.sum(layer(x))
+            return total.float() if residual is None else residual + total
+
+        return summed if is_summed else layer
 
     def convolution(
         self, name: str, outputs: int, inputs: int, *kernel: int, keep_float32: bool = False

@@ -52,8 +52,8 @@ class CrossAttending(Protocol):
 
     def times(
         self, slots: Tensor, count: int, audio_pages: Tensor, samples: int, cache: PagedCache
-    ) -> list[int]:
-        """The sample at which each of `count` tokens begins, and then where the last ends.
+    ) -> Callable[[], list[int]]:
+        """What will give the sample at which each of `count` tokens begins, and then where the last ends.
 
-        They are the tokens that the last `count` of `slots` predicted.
+        They are the tokens that the last `count` of `slots` predicted. Their pages may be given up at once.
         """

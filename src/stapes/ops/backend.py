@@ -49,7 +49,7 @@ class LinearWeights:
     gelu: bool = False
     keep_float32: bool = False  # for small layers at the input, where rounding would cost most
     many_rows: bool = False  # a hint: the layer runs on hundreds of rows at a time
-    inner: bool = False  # whether the result goes on only to the operations and to other layers
+    inner: bool = False  # whether only the operations, other layers or the ranks' sum read the result
     input_sizes: NDArray[np.float32] | None = None  # of each channel, before the norm's weight, if measured
 
 

@@ -1,6 +1,8 @@
 """The one pool of keys and values, for self-attention and cross-attention alike."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -62,3 +64,9 @@ class PagedKeys:
     biased: bool = False  # whether the cache's key_bias is added to the scores
     # For a GPU, the bounds of blocks of at most TILE_ROWS rows that share their pages. None if no two do.
     tiles: Tensor | None = None
+
+
+def tile_bounds(counts: Iterable[int]) -> list[int]:
+    """`PagedKeys.tiles` for sequences with so many query rows each."""
+    bounds = list(accumulate(counts, initial=0))
+    return [*(row for start, stop in pairwise(bounds) for row in range(start, stop, TILE_ROWS)), bounds[-1]]

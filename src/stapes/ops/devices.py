@@ -1,7 +1,6 @@
 """Choosing a device, and moving tensors to and from it without waiting for its queue."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -77,7 +76,7 @@ class Download:
             self._arrival = torch.get_device_module(device).Event()
             self._arrival.record()
 
-    def lists(self) -> list[Any]:
+    def wait(self) -> list[Tensor]:
         if self._arrival is not None:
             self._arrival.synchronize()
-        return [tensor.tolist() for tensor in self._tensors]
+        return self._tensors

@@ -28,7 +28,7 @@ def run_server(settings: EngineSettings, options: ServerOptions) -> None:
     # own clean-up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.setswitchinterval(_SWITCH_SECONDS)
-    with _bind(options.host, options.port) as listener:
+    with bind(options.host, options.port) as listener:
         family = open_family(ModelFiles(settings.model, settings.revision, settings.download_dir))
         engine = Replicas(settings, options.limits.step_timeout)
         try:
@@ -39,7 +39,7 @@ def run_server(settings: EngineSettings, options: ServerOptions) -> None:
             engine.wait()
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int) -> socket.socket:
     """Claims the port before the model loads. Connections are refused until the server is ready."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]

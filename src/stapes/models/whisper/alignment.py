@@ -1,6 +1,7 @@
 """When each token was spoken, from the cross-attention heads that follow the audio."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from stapes.models.whisper.config import ROW_SAMPLES, WhisperConfig
 from stapes.ops.backend import Backend
 from stapes.ops.cache import PagedCache
-from stapes.ops.devices import CPU
+from stapes.ops.devices import CPU, Download
 from stapes.ops.pages import PAGE_TOKENS, pages_for
 
 # Whisper's own method compares each token's attention with that of its three opening tokens as well.
@@ -56,7 +57,7 @@ class Aligner:
 
     def times(
         self, slots: Tensor, count: int, audio_pages: Tensor, samples: int, cache: PagedCache
-    ) -> list[int]:
+    ) -> Callable[[], list[int]]:
         rows = -(-samples // ROW_SAMPLES)
         pages = audio_pages[: pages_for(rows)]
         kept = cache.queries[slots[-count - _OPENING_ROWS :]]
@@ -73,9 +74,13 @@ class Aligner:
             weights -= weights.mean(1, keepdim=True)
             weights = weights[:, -count:] / weights.square().mean(1, keepdim=True).sqrt_().clamp_(min=1e-18)
             scores += median_of_seven(weights.flatten(0, 1)).view_as(weights).sum(0)
-        attention, scores = self._group.sum(both).cpu()
-        end = min(_reach(attention.numpy()) + _ROWS_PAST_REACH, rows)
-        return [min(row * ROW_SAMPLES, samples) for row in [*best_path(scores.numpy()[:, :end]), end]]
+        return partial(_starts, Download([self._group.sum(both)], cache.device), samples)
+
+
+def _starts(download: Download, samples: int) -> list[int]:
+    attention, scores = download.wait()[0].numpy()
+    end = min(_reach(attention) + _ROWS_PAST_REACH, scores.shape[1])
+    return [min(row * ROW_SAMPLES, samples) for row in [*best_path(scores[:, :end]), end]]
 
 
 def _reach(attention: NDArray[np.float32]) -> int:

@@ -1,5 +1,6 @@
 """Whisper's encoder and decoder, written once over the operations."""
 
+from collections.abc import Callable
 from itertools import accumulate
 
 import torch
@@ -98,5 +99,5 @@ class Whisper:
 
     def times(
         self, slots: Tensor, count: int, audio_pages: Tensor, samples: int, cache: PagedCache
-    ) -> list[int]:
+    ) -> Callable[[], list[int]]:
         return self._aligner.times(slots, count, audio_pages, samples, cache)

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
@@ -16,6 +18,8 @@ from stapes.ops.reference import FloatLinear, ReferenceBackend, float_layer
 
 # The fewest rows that a product on tensor cores takes.
 _NARROWEST_TILE = 16
+# cuBLAS has slower kernels for other sizes, such as Whisper's vocabulary.
+_ALIGNED_OUTPUTS = 8
 _SILU_BLOCK, _CACHE_ROWS = 1024, 32
 
 
@@ -29,7 +33,19 @@ class CudaBackend(ReferenceBackend):
             return FloatLinear(weights, torch.float32, self.device)
         # Inductor writes a norm of its own, and may fuse it further.
         run = _layer if self.float_layer is float_layer else self.float_layer
-        return FloatLinear(weights, self.precision.dtype, self.device, run, may_stay_narrow=True)
+        build = partial(
+            FloatLinear, dtype=self.precision.dtype, device=self.device, run=run, may_stay_narrow=True
+        )
+        outputs = len(weights.weight)
+        if weights.bias is not None or not outputs % _ALIGNED_OUTPUTS:
+            return build(weights)
+        padded = build(replace(weights, weight=F.pad(weights.weight, (0, 0, 0, -outputs % _ALIGNED_OUTPUTS))))
+
+        def cut(x: Tensor, residual: Tensor | None = None) -> Tensor:
+            product = padded(x)[:, :outputs]
+            return product.contiguous() if residual is None else residual + product
+
+        return cut
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_bias: Tensor | None, head_size: int
@@ -51,6 +67,7 @@ class CudaBackend(ReferenceBackend):
             KEYS=keys,
             num_warps=8 if is_small else 4,
             num_stages=3 if is_small else 2,
+            maxnreg=128 if is_small and q.itemsize == 2 else None,  # So that two blocks share a processor.
         )
         return out
 
@@ -80,7 +97,8 @@ class CudaBackend(ReferenceBackend):
             PADDED=padded,
             ROWS=_NARROWEST_TILE if keys.tiles is None else TILE_ROWS,
             PAGE=PAGE_TOKENS,
-            num_stages=3 if padded * q.itemsize <= 256 else 1,
+            # Looking up the page takes stages too, so it needs five to hold two pages.
+            num_stages=1 if padded * q.itemsize > 256 else 5 if keys.tiles is None else 3,
         )
         return out
 
@@ -104,7 +122,7 @@ class CudaBackend(ReferenceBackend):
 
     def depthwise(self, x: Tensor, taps: Tensor) -> Tensor:
         """cuDNN would plan anew for each length."""
-        padded = torch.nn.functional.pad(x, (0, 0, len(taps) // 2, len(taps) // 2))
+        padded = F.pad(x, (0, 0, len(taps) // 2, len(taps) // 2))
         return (padded.unfold(0, len(taps), 1) * taps.T).sum(2)
 
 
