@@ -3,9 +3,11 @@
 #include <dlfcn.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstdlib>
 #include <exception>
 #include <new>
+#include <thread>
 
 namespace stapes {
 namespace {
@@ -75,6 +77,21 @@ void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* co
     kmpc_fork_call(&location, 1, [](int32_t*, int32_t*, void* shared) { work(shared); }, &job);
   }
   if (job.failure) std::rethrow_exception(job.failure);
+}
+
+void meet(int64_t* counters, int64_t count, int64_t stride, int64_t own, int64_t turn) {
+  using namespace std::chrono;
+  __atomic_store_n(counters + own * stride, turn, __ATOMIC_RELEASE);
+  const auto long_wait = steady_clock::now() + milliseconds(5);
+  for (int64_t other = 0; other < count; ++other) {
+    while (__atomic_load_n(counters + other * stride, __ATOMIC_ACQUIRE) < turn) {
+      // Waking from a sleep takes longer than most waits. Yielding serves ranks that share a core.
+      if (steady_clock::now() < long_wait)
+        std::this_thread::yield();
+      else
+        std::this_thread::sleep_for(microseconds(100));
+    }
+  }
 }
 
 void* scratch(Lifetime lifetime, size_t bytes) {

@@ -21,6 +21,10 @@ void parallel_for(int64_t count, const Task& task) {
   run_tasks(count, [](const void* context, int64_t i) { (*static_cast<const Task*>(context))(i); }, &task);
 }
 
+// For processes that share `counters`: sets `own` to `turn`, and returns once all have reached it. What each
+// wrote before is then visible to all.
+void meet(int64_t* counters, int64_t count, int64_t stride, int64_t own, int64_t turn);
+
 // Each thread keeps one buffer for a whole kernel call and one for the task that it is running.
 enum class Lifetime { call, task };
 

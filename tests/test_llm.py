@@ -117,6 +117,6 @@ def test_closing_fails_running_work_and_ends_the_engine():
             )
             assert started.wait(120)
         assert [type(result) for result in running.result(60)] == [EngineError]
-    assert ours() <= before
+    assert {thread.name for thread in ours() - before} <= {"stapes-close"}  # It ends once a file is closed.
     with pytest.raises(EngineError, match="closed"):
         llm.transcribe(DOOR.path)

@@ -199,6 +199,13 @@ void depthwise(const Kernels& kernels, Object x, Object taps, Object out) {
   kernels.depthwise(from, filter, to);
 }
 
+void meet_ranks(Object counters, int64_t rank, int64_t turn) {
+  const Matrix<int64_t> lines = Array(counters, "counters").matrix<int64_t>();
+  require(rank >= 0 && rank < lines.rows, "rank", "has no counter");
+  Unlocked unlocked;
+  meet(lines.data, lines.rows, lines.stride, rank, turn);
+}
+
 }  // namespace
 }  // namespace stapes
 
@@ -235,5 +242,6 @@ NB_MODULE(_native, module) {
     return found;
   });
   module.def("share_threads_with", share_threads_with);
+  module.def("meet", meet_ranks);
   module.def("thread_count", thread_count);
 }

@@ -56,3 +56,9 @@ def test_arrays_without_the_fast_exchange_work_too(kernels):
     kernels.attention(*arguments, None, 64, False, fast)
     kernels.attention(*(x.numpy() for x in arguments), None, 64, False, slow.numpy())
     assert torch.equal(fast, slow)
+
+
+@pytest.mark.parametrize("rank", [-1, 2])
+def test_a_rank_without_a_counter_is_refused(rank):
+    with pytest.raises(ValueError, match="has no counter"):
+        pytest.importorskip("stapes._native").meet(torch.zeros(2, 16, dtype=torch.int64), rank, 1)

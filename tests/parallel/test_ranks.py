@@ -61,6 +61,13 @@ def test_float32_tokens_and_times_equal_one_ranks(saved, name):
     )
 
 
+def test_the_plain_twins_exchange_through_gloo(saved, monkeypatch):
+    settings = {"dtype": "float32", "fold": "on"}
+    wanted = answers(saved("whisper")[0], **settings)
+    monkeypatch.setenv("STAPES_ISA", "reference")
+    assert_alike(answers(saved("whisper")[0], tensor_parallel_size=2, **settings), wanted)
+
+
 @pytest.mark.slow
 def test_three_ranks_share_sizes_that_do_not_divide(tmp_path):
     save_text("qwen3", tmp_path, num_attention_heads=6, num_key_value_heads=3, intermediate_size=100)
@@ -118,6 +125,7 @@ def test_each_rank_is_bound_listens_only_on_loopback_and_leaves_a_trace(server, 
         "127.0.0.1",
         "::1",
     }
+    assert all(any("stapes-ranks" in region.path for region in r.memory_maps()) for r in server.ranks())
     version = server.http.get("/version").json()
     assert (version["threads"], version["tensor_parallel_size"]) == (1, 2)
     run_profiled_benchmark(server, tmp_path)

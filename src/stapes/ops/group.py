@@ -1,7 +1,8 @@
 """The ranks that share one model. Each holds some heads, and some columns, of every layer."""
 
 import os
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
@@ -11,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stapes.errors import StartupError
+from stapes.native import chosen_kernels
+from stapes.ops.exchange import SLOT_BYTES, SharedExchange, new_region
 
 T = TypeVar("T")
 
@@ -24,6 +27,7 @@ class Group:
 
     rank: int = 0
     size: int = 1
+    shared: SharedExchange | None = None
 
     @classmethod
     def join(cls, rank: int, size: int, meeting_file: str, device: torch.device) -> Self:
@@ -34,7 +38,17 @@ class Group:
         store.set_timeout(_PATIENCE)
         backend = dist.get_default_backend_for_device(device)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
-        return cls(rank, size)
+        group = cls(rank, size)
+        return group._sharing_memory() if device.type == "cpu" and chosen_kernels() else group
+
+    def _sharing_memory(self) -> Self:
+        """If the system lets every rank do so."""
+        path, shared = "", None
+        with suppress(OSError, AttributeError):
+            path = "" if self.rank else new_region(self.size)
+        with suppress(OSError):
+            shared = SharedExchange(self.everyones(path)[0], self.rank, self.size)
+        return replace(self, shared=shared) if all(self.everyones(shared is not None)) else self
 
     def share(self, count: int) -> slice:
         """This rank's part of `count` things. The last rank's may be shorter."""
@@ -77,17 +91,9 @@ class Group:
         return values
 
     def _gathered(self, x: Tensor) -> list[Tensor]:
-        x = x.contiguous()
-        if x.device.type != "cpu":
-            dist.all_gather(parts := [torch.empty_like(x) for _ in range(self.size)], x)
-            return parts
-        # gloo's collectives pass through a thread of their own, which costs more than a small exchange.
-        parts = [x if rank == self.rank else torch.empty_like(x) for rank in range(self.size)]
-        others, world = [rank for rank in range(self.size) if rank != self.rank], dist.group.WORLD
-        assert world is not None
-        transfers = [world.recv([parts[rank]], rank, 0) for rank in others]
-        for transfer in transfers + [world.send([x], rank, 0) for rank in others]:
-            transfer.wait()
+        if self.shared and x.nbytes <= SLOT_BYTES:
+            return self.shared(x)
+        dist.all_gather(parts := [x.new_empty(x.shape) for _ in range(self.size)], x.contiguous())
         return parts
 
 
