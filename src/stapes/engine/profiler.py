@@ -77,9 +77,14 @@ class Profiler:
             self._begin_if_due()
         elif most and self._steps >= most:
             self._finish()
-        elif _memory_in_use() > self._most_memory:
+        elif self._is_too_large():
             log.warning("The profile is ended after %d steps, as it would take too much memory", self._steps)
             self._finish()
+
+    def _is_too_large(self) -> bool:
+        if _memory_in_use() > self._most_memory:
+            return_freed_memory()  # Events that lie between freed activations keep those from being reused.
+        return _memory_in_use() > self._most_memory
 
     def _begin_if_due(self) -> None:
         assert self._asked is not None
