@@ -76,7 +76,7 @@ struct Kernels {
                      const Epilogue&, Output out);
 
   // `packed` is [panels][x.columns][float_panel].
-  void (*float_linear)(Input x, const float* packed, const Epilogue&, Output out);
+  void (*float_linear)(Input x, const void* packed, Storage, const Epilogue&, Output out);
 
   // These two stay on the caller's thread, so they can run beside the engine without a second pool.
   void (*serial_float_linear)(Input x, const float* packed, const Epilogue&, Output out);

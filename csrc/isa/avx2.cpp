@@ -9,6 +9,7 @@ namespace stapes {
 namespace {
 
 Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+Bits widen(Halves halves) { return (Bits)_mm256_cvtepu16_epi32((__m128i)halves); }
 Floats from_float16(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
 Halves to_float16(Floats floats) { return (Halves)_mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT); }
 

@@ -9,6 +9,7 @@ namespace stapes {
 namespace {
 
 Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+Bits widen(Halves halves) { return (Bits)_mm512_cvtepu16_epi32((__m256i)halves); }
 Floats from_float16(Halves halves) { return _mm512_cvtph_ps((__m256i)halves); }
 Halves to_float16(Floats floats) { return (Halves)_mm512_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT); }
 void store_int8(int8_t* to, Ints values) { store(to, _mm512_cvtepi32_epi8((__m512i)values)); }

@@ -10,6 +10,7 @@ namespace {
 Floats multiply_add(Floats a, Floats b, Floats c) {
   return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
+Bits widen(Halves halves) { return (Bits)vmovl_u16((uint16x4_t)halves); }
 Floats from_float16(Halves halves) { return (Floats)vcvt_f32_f16((float16x4_t)halves); }
 Halves to_float16(Floats floats) { return (Halves)vcvt_f16_f32((float32x4_t)floats); }
 

@@ -8,8 +8,10 @@ namespace {
 
 Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
+Bits widen(Halves halves) { return __builtin_convertvector(halves, Bits); }
+
 Floats from_float16(Halves halves) {
-  const Bits bits = __builtin_convertvector(halves, Bits), size = bits & 0x7fff;
+  const Bits bits = widen(halves), size = bits & 0x7fff;
   const Bits normal = (size << 13) + (size >= 0x7c00 ? Bits{} + (224 << 23) : Bits{} + (112 << 23));
   const Bits subnormal = (Bits)(to_floats((Ints)size) * 0x1p-24f);
   return (Floats)((size < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);

@@ -30,6 +30,7 @@ STAPES_INLINE Floats step_for(Floats peak, Floats poison) {
 // sums[r] = the sum over i of the pair scalars[r * row_stride + i * step_stride] times panel[i].
 STAPES_INLINE void multiply_pairs(const int32_t* scalars, int64_t row_stride, int64_t step_stride,
                                   const Ints* panel, int64_t steps, Ints (&sums)[kPairRows][kPairVectors]) {
+  STAPES_UNROLL_BY(4)
   do {
     Ints vectors[kPairVectors];
     STAPES_UNROLL

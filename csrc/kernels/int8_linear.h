@@ -7,6 +7,7 @@
 // x is [chunks][kRows][kChunk] and a panel is [columns / 4][output channels][4].
 #pragma once
 
+#include "blocks.h"
 #include "epilogue.h"
 #include "quantize.h"
 
@@ -18,11 +19,6 @@ struct Correction {
   int16_t lanes[2];  // for each 16-bit lane of this chunk, wrapping as the lane does
   int32_t total;     // for the row up to and including this chunk
 };
-
-// Asks for the weights that a tile will need a little later. With few rows they come from main memory.
-STAPES_INLINE void prefetch_weights(const int8_t* weights) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(weights) + 2048));
-}
 
 template <class Tile>
 void pack_int8(Matrix<const int8_t> weight, int8_t* packed) {
@@ -103,38 +99,24 @@ __attribute__((noinline)) void multiply_panels(const TiledRows<Tile>& x, int64_t
 template <class Tile>
 void int8_linear(Input x, const Prologue& prologue, const int8_t* packed, const float* weight_scales,
                  const Epilogue& epilogue, Output out) {
-  constexpr int64_t kPanel = Tile::kVectors * kLanes;
-  // A task's weights stay in the second-level cache while its rows pass by.
-  constexpr int64_t kTaskWeightBytes = 192 * 1024, kTaskRows = 192, kQuantizeRows = 12;
-
+  constexpr int64_t kQuantizeRows = 12;
   const TiledRows<Tile> tiled(x);
   parallel_for(ceil_div(x.rows, kQuantizeRows), [&](int64_t task) {
     for (int64_t row = task * kQuantizeRows; row < at_most((task + 1) * kQuantizeRows, x.rows); ++row)
       tiled.fill(x, prologue, row);
   });
 
-  const int64_t threads = thread_count(), panels = ceil_div(out.columns, kPanel);
-  const int64_t row_blocks = ceil_div(x.rows, kTaskRows);
-  const int64_t cached_panels = at_least(kTaskWeightBytes / (kPanel * tiled.chunks * kChunk), 1);
-  // A multiple of the thread count, so that equal tasks end together.
-  const int64_t column_blocks = at_most(round_up(ceil_div(panels, cached_panels), threads), panels);
-  parallel_for(row_blocks * column_blocks, [&](int64_t task) {
-    const int64_t across = task % column_blocks, down = task / column_blocks;
-    const int64_t first_column = panels * across / column_blocks * kPanel;
-    const int64_t end_column = panels * (across + 1) / column_blocks * kPanel;
-    const int64_t width = end_column - first_column;
-    auto* sums = static_cast<int32_t*>(scratch(Lifetime::task, sizeof(int32_t) * Tile::kRows * width));
-    for (int64_t tile = tiled.tiles * down / row_blocks; tile < tiled.tiles * (down + 1) / row_blocks;
-         ++tile) {
-      const int64_t row = tile * Tile::kRows;
-      with_count<Tile::kRows>(x.rows - row, [&](auto rows) {
-        multiply_panels<Tile, decltype(rows)::value>(tiled, row, packed, first_column, end_column, sums);
+  for_each_block<Tile::kRows, Tile::kVectors * kLanes>(
+      out, tiled.chunks * kChunk, [&](int64_t row, int64_t first_column, int64_t end_column) {
+        const int64_t width = end_column - first_column;
+        auto* sums = static_cast<int32_t*>(scratch(Lifetime::task, sizeof(int32_t) * Tile::kRows * width));
+        with_count<Tile::kRows>(x.rows - row, [&](auto rows) {
+          multiply_panels<Tile, decltype(rows)::value>(tiled, row, packed, first_column, end_column, sums);
+        });
+        for (int64_t r = 0; r < at_most(x.rows - row, Tile::kRows); ++r)
+          finish_int8(sums + r * width, tiled.scales[row + r], weight_scales, epilogue, out, row + r,
+                      first_column, at_most(end_column, out.columns));
       });
-      for (int64_t r = 0; r < at_most(x.rows - row, Tile::kRows); ++r)
-        finish_int8(sums + r * width, tiled.scales[row + r], weight_scales, epilogue, out, row + r,
-                    first_column, at_most(end_column, out.columns));
-    }
-  });
 }
 
 void dequantize(Matrix<const int32_t> sums, const float* row_scales, const float* weight_scales,

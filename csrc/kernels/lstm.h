@@ -19,7 +19,8 @@ void lstm(Input gates, const float* packed, Output state, Output out) {
   auto* sums = static_cast<float*>(scratch(Lifetime::task, sizeof(float) * gates.columns));
   for (int64_t step = 0; step < gates.rows; ++step) {
     const Epilogue add_input{row_of(gates, step), Activation::none, {}};
-    float_rows<1>({hidden, 1, width, width}, 0, packed, add_input, {sums, 1, gates.columns, gates.columns});
+    float_rows<1>({hidden, 1, width, width}, 0, packed, 0, gates.columns, add_input,
+                  {sums, 1, gates.columns, gates.columns});
     for (int64_t i = 0; i < width; i += kLanes) {
       const Floats added = sigmoid(load(sums + i)) * tanh(load(sums + 2 * width + i));
       const Floats kept = multiply_add(sigmoid(load(sums + width + i)), load(cell + i), added);

@@ -2,43 +2,10 @@
 // gets the same result whether it comes in a prompt or in a decoding step.
 #pragma once
 
-#include "vector.h"
+#include "storage.h"
 
 namespace stapes {
 namespace {
-
-struct Float32 {
-  using Element = float;
-  static STAPES_INLINE Floats read(const float* from) { return load(from); }
-  static STAPES_INLINE Floats narrow(Floats x) { return x; }
-};
-
-struct Float16 {
-  using Element = uint16_t;
-  static STAPES_INLINE Floats read(const uint16_t* from) { return from_float16(load<Halves>(from)); }
-  static STAPES_INLINE Halves narrow(Floats x) { return to_float16(x); }
-};
-
-struct BFloat16 {
-  using Element = uint16_t;
-  static STAPES_INLINE Floats read(const uint16_t* from) {
-    return (Floats)(__builtin_convertvector(load<Halves>(from), Bits) << 16);
-  }
-  static STAPES_INLINE Halves narrow(Floats x) {
-    const Bits bits = (Bits)x, nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-    return __builtin_convertvector(x == x ? nearest_even : Bits{} + 0x7fc0, Halves);
-  }
-};
-
-template <class Body>
-STAPES_INLINE void with_storage(Storage storage, const Body& body) {
-  if (storage == Storage::float32)
-    body(Float32{});
-  else if (storage == Storage::float16)
-    body(Float16{});
-  else
-    body(BFloat16{});
-}
 
 template <class Format>
 struct HeadPages {

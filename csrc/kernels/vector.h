@@ -29,6 +29,7 @@ typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
 // Each instruction set defines these.
 STAPES_INLINE Floats multiply_add(Floats a, Floats b, Floats c);
+STAPES_INLINE Bits widen(Halves halves);
 STAPES_INLINE Floats from_float16(Halves halves);
 STAPES_INLINE Halves to_float16(Floats floats);
 STAPES_INLINE void store_int8(int8_t* to, Ints values);

@@ -32,16 +32,19 @@ Epilogue read_epilogue(const nb::tuple& parts, const Output& out) {
       parts[2].is_none() ? Input{} : Array(parts[2], "residual").matrix<const float>(out.rows, out.columns)};
 }
 
+Storage storage_of(const Array& array) {
+  if (array.dtype == nb::dlpack::dtype{uint8_t(nb::dlpack::dtype_code::Float), 16, 1})
+    return Storage::float16;
+  if (array.dtype == nb::dlpack::dtype{uint8_t(nb::dlpack::dtype_code::Bfloat), 16, 1})
+    return Storage::bfloat16;
+  array.check(array.dtype == nb::dtype<float>(), "has the wrong element type");
+  return Storage::float32;
+}
+
 PagedCache read_cache(const Array& cache) {
   cache.check(cache.axes == 4 && cache.shape[1] == 2 && cache.shape[3] % (kPageTokens * kHeadMultiple) == 0,
               "must be [pages, 2, heads, page tokens * head size], with a head size that 16 divides");
-  const nb::dlpack::dtype float16{uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
-  const nb::dlpack::dtype bfloat16{uint8_t(nb::dlpack::dtype_code::Bfloat), 16, 1};
-  const Storage storage = cache.dtype == float16    ? Storage::float16
-                          : cache.dtype == bfloat16 ? Storage::bfloat16
-                                                    : Storage::float32;
-  cache.check(storage != Storage::float32 || cache.dtype == nb::dtype<float>(), "has the wrong element type");
-  return {cache.data, storage, cache.strides[0], cache.shape[2], cache.shape[3] / kPageTokens};
+  return {cache.data, storage_of(cache), cache.strides[0], cache.shape[2], cache.shape[3] / kPageTokens};
 }
 
 const int64_t* indices_below(const Array& array, int64_t size, int64_t limit) {
@@ -101,15 +104,27 @@ void dequantize(const Kernels& kernels, Object sums, Object row_scales, Object w
   kernels.dequantize(from, per_row, per_column, after, to);
 }
 
-template <bool Serial>
 void float_linear(const Kernels& kernels, Object x, Object packed, nb::tuple epilogue, Object out) {
+  const Input from = Array(x, "x").matrix<const float>();
+  const Output to = Array(out, "out").matrix<float>(from.rows);
+  const Array weights(packed, "packed");
+  weights.check(
+      weights.axes == 1 && weights.shape[0] == round_up(to.columns, kernels.float_panel) * from.columns,
+      "has the wrong shape");
+  const Storage storage = storage_of(weights);
+  const Epilogue after = read_epilogue(epilogue, to);
+  Unlocked unlocked;
+  kernels.float_linear(from, weights.data, storage, after, to);
+}
+
+void serial_float_linear(const Kernels& kernels, Object x, Object packed, nb::tuple epilogue, Object out) {
   const Input from = Array(x, "x").matrix<const float>();
   const Output to = Array(out, "out").matrix<float>(from.rows);
   const float* weights =
       Array(packed, "packed").vector<const float>(round_up(to.columns, kernels.float_panel) * from.columns);
   const Epilogue after = read_epilogue(epilogue, to);
   Unlocked unlocked;
-  (Serial ? kernels.serial_float_linear : kernels.float_linear)(from, weights, after, to);
+  kernels.serial_float_linear(from, weights, after, to);
 }
 
 void lstm(const Kernels& kernels, Object gates, Object packed, Object state, Object out) {
@@ -225,8 +240,8 @@ NB_MODULE(_native, module) {
       .def("int8_linear", int8_linear)
       .def("quantize_rows", quantize_rows)
       .def("dequantize", dequantize)
-      .def("float_linear", float_linear<false>)
-      .def("serial_float_linear", float_linear<true>)
+      .def("float_linear", float_linear)
+      .def("serial_float_linear", serial_float_linear)
       .def("lstm", lstm)
       .def("attention", attention, arg, arg, arg, arg, optional, arg, arg, arg)
       .def("gated_silu", gated_silu)

@@ -1,4 +1,4 @@
-"""Writing a file so that it is either as it was or complete, whatever stops the command."""
+"""Where Stapes keeps files of its own, and how it writes them."""
 
 import os
 import secrets
@@ -10,16 +10,23 @@ from typing import IO
 from stapes.errors import StapesError
 
 
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "stapes"
+    return Path(os.environ.get("STAPES_CACHE") or default)
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
+    """The file is as it was or complete, whatever stops the command. If `durable`, a power cut too."""
     partial = path.with_name(f".stapes-{secrets.token_hex(8)}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("xb") as file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -22,7 +22,9 @@ def test_a_real_decoder_passes_the_self_check_in_int8():
 
 
 @pytest.mark.parametrize("name", ["qwen2-audio", "qwen3-asr", "fun-asr-ctc"])
-def test_calibration_gives_the_same_bits_at_any_thread_count(saved, name):
+def test_calibration_gives_the_same_bits_at_any_thread_count(saved, name, monkeypatch):
+    monkeypatch.setenv("STAPES_CACHE_WEIGHTS", "0")
+
     def run(threads):
         with LLM(saved(name)[0], quantization="int8", threads=threads) as llm:
             heard = llm.transcribe(clip(2), fallback=False, max_completion_tokens=8)

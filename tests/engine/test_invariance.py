@@ -32,7 +32,8 @@ def run(clips, **settings):
     return results, engine.scheduler.preemptions
 
 
-def test_batch_threads_and_recomputation_change_nothing():
+def test_batch_threads_and_recomputation_change_nothing(monkeypatch):
+    monkeypatch.setenv("STAPES_CACHE_WEIGHTS", "0")  # Rounding the weights must not depend on threads either.
     clips = [RIVER, DOOR, KEYS, TRAIN]
     alone, _ = run(clips, max_num_seqs=1, threads=1)
     assert run(clips, threads=2) == (alone, 0)

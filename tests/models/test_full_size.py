@@ -34,7 +34,7 @@ class Recorder:
     def has(self, name):
         return True
 
-    def linear(self, load):
+    def linear(self, load, key=""):
         load()
 
     embedding = linear

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <random>
 #include <tuple>
 #include <vector>
@@ -68,7 +69,23 @@ static void check_linear(const Kernels& kernels, int64_t rows, int64_t inputs, i
   for (int64_t o = 0; o < outputs; ++o)
     for (int64_t c = 0; c < inputs; ++c)
       panels[(o / panel * inputs + c) * panel + o % panel] = weight[o * inputs + c];
-  kernels.float_linear(input, panels.data(), epilogue, {floats.data(), rows, outputs, outputs});
+  kernels.float_linear(input, panels.data(), Storage::float32, epilogue,
+                       {floats.data(), rows, outputs, outputs});
+
+  // Cutting a float's low half off leaves a bfloat16, so both storages must then give the same bits.
+  std::vector<uint16_t> halves(panels.size());
+  for (size_t i = 0; i < panels.size(); ++i) {
+    uint32_t bits;
+    std::memcpy(&bits, &panels[i], 4);
+    halves[i] = bits >> 16, bits &= 0xffff0000;
+    std::memcpy(&panels[i], &bits, 4);
+  }
+  Floats wide(rows * outputs), narrow(rows * outputs);
+  kernels.float_linear(input, panels.data(), Storage::float32, epilogue,
+                       {wide.data(), rows, outputs, outputs});
+  kernels.float_linear(input, halves.data(), Storage::bfloat16, epilogue,
+                       {narrow.data(), rows, outputs, outputs});
+  for (int64_t i = 0; i < rows * outputs; ++i) expect_near("float_linear in bfloat16", narrow[i], wide[i], 0);
 
   std::vector<int32_t> sums(rows * outputs);
   for (int64_t r = 0; r < rows; ++r) {

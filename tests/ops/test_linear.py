@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from stapes.ops import cpu_linear, quantize
 from stapes.ops.backend import LayerNorm, LinearWeights
-from stapes.ops.cpu_linear import NativeFloatLinear, NativeInt8Linear, OneDnnRace
+from stapes.ops.cpu_linear import NativeFloatLinear, NativeInt8Linear, OneDnnRace, round_to_int8
 from stapes.ops.memory import Arena
 from stapes.ops.reference import FloatLinear, Int8Linear
 
@@ -15,6 +17,10 @@ def random_weights(inputs, outputs, *, norm=True, gelu=False):
     before = LayerNorm(torch.rand(inputs) + 0.5, torch.randn(inputs), 1e-5) if norm else None
     weight = torch.randn(outputs, inputs) / inputs**0.5
     return LinearWeights(weight, torch.randn(outputs), before, gelu, many_rows=True)
+
+
+def int8_layer(kernels, weights, race=None):
+    return NativeInt8Linear(kernels, round_to_int8(kernels, weights), Arena(), race)
 
 
 def relative_error(found, wanted):
@@ -32,7 +38,7 @@ def test_int8_matches_its_twin_and_is_near_float(kernels, rows, inputs, outputs,
     weights = random_weights(inputs, outputs, norm=fused, gelu=fused)
     x = (torch.randn(rows, inputs + 3) + 0.5)[:, 3:]
     residual = torch.randn(rows, outputs) if fused else None
-    found = NativeInt8Linear(kernels, weights, Arena())(x, residual)
+    found = int8_layer(kernels, weights)(x, residual)
     # The twins differ only where a float lands on the other side of a rounding boundary.
     assert relative_error(found, Int8Linear(weights)(x, residual)) < 5e-4
     assert relative_error(found, FloatLinear(weights, torch.float32)(x, residual)) < 0.025
@@ -43,7 +49,7 @@ def test_an_rms_norm_leaves_the_mean_alone(kernels, inputs):
     norm = LayerNorm(torch.rand(inputs) + 0.5, torch.zeros(inputs), 1e-6, centred=False)
     weights, x = LinearWeights(torch.randn(40, inputs), norm=norm), torch.randn(9, inputs) + 2
     wanted = F.rms_norm(x, [inputs], norm.weight, 1e-6) @ weights.weight.T
-    found = NativeInt8Linear(kernels, weights, Arena())(x)
+    found = int8_layer(kernels, weights)(x)
     assert relative_error(found, Int8Linear(weights)(x)) < 5e-4
     assert relative_error(found, wanted) < 0.025
     assert relative_error(FloatLinear(weights, torch.float32)(x), wanted) < 1e-6
@@ -87,7 +93,7 @@ def test_an_outlier_channel_does_not_drown_the_rest(kernels):
     weights.weight[:, 7] *= 0.01
     x = torch.randn(20, 768)
     x[:, 7] = 100
-    found = NativeInt8Linear(kernels, weights, Arena())(x)
+    found = int8_layer(kernels, weights)(x)
     assert relative_error(found, FloatLinear(weights, torch.float32)(x)) < 0.025
 
 
@@ -99,9 +105,7 @@ def test_a_row_has_the_same_bits_in_any_batch_at_any_thread_count(kernels, kind)
     for threads, batch in [(2, 50), (1, 1), (3, 7)]:
         torch.set_num_threads(threads)
         layer = (
-            NativeInt8Linear(kernels, weights, Arena())
-            if kind == "int8"
-            else NativeFloatLinear(kernels, weights)
+            int8_layer(kernels, weights) if kind == "int8" else NativeFloatLinear(kernels, weights, Arena())
         )
         results.append(torch.cat([layer(rows) for rows in x.split(batch)]))
     assert all(torch.equal(results[0], other) for other in results[1:])
@@ -109,7 +113,7 @@ def test_a_row_has_the_same_bits_in_any_batch_at_any_thread_count(kernels, kind)
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_non_finite_row_shows_and_spares_its_neighbours(kernels, poison):
-    layer = NativeInt8Linear(kernels, random_weights(256, 40, norm=False, gelu=True), Arena())
+    layer = int8_layer(kernels, random_weights(256, 40, norm=False, gelu=True))
     x = torch.randn(3, 256)
     clean = layer(x)
     x[1, 9] = poison
@@ -120,16 +124,16 @@ def test_a_non_finite_row_shows_and_spares_its_neighbours(kernels, poison):
 
 def test_zeros_give_the_bias(kernels):
     weights = LinearWeights(torch.zeros(8, 64), torch.randn(8))
-    assert torch.equal(NativeInt8Linear(kernels, weights, Arena())(torch.zeros(1, 64))[0], weights.bias)
+    assert torch.equal(int8_layer(kernels, weights)(torch.zeros(1, 64))[0], weights.bias)
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(40, 201, 40), (1100, 256, 72)])
 def test_onednn_gives_the_same_bits(kernels, rows, inputs, outputs):
     weights = random_weights(inputs, outputs, gelu=True)
-    layer = NativeInt8Linear(kernels, weights, Arena(), Rigged())
+    layer = int8_layer(kernels, weights, Rigged())
     x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
     assert layer.uses_onednn
-    assert torch.equal(layer(x, residual), NativeInt8Linear(kernels, weights, Arena())(x, residual))
+    assert torch.equal(layer(x, residual), int8_layer(kernels, weights)(x, residual))
 
 
 @pytest.mark.parametrize(
@@ -144,14 +148,17 @@ def test_onednn_is_used_only_if_exact_and_clearly_faster(monkeypatch, seconds, e
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), SHAPES)
-def test_float_matches_pytorch(kernels, rows, inputs, outputs):
-    weights = random_weights(inputs, outputs, norm=False, gelu=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_float_matches_pytorch(kernels, rows, inputs, outputs, dtype):
+    weights = random_weights(inputs, outputs, norm=rows > 10, gelu=True)
     x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
-    wanted = FloatLinear(weights, torch.float32)(x, residual)
-    torch.testing.assert_close(NativeFloatLinear(kernels, weights)(x, residual), wanted, atol=2e-5, rtol=1e-5)
+    rounded = replace(weights, weight=weights.weight.to(dtype), bias=weights.bias.to(dtype))
+    wanted = FloatLinear(rounded, torch.float32)(x, residual)
+    found = NativeFloatLinear(kernels, weights, Arena(), dtype)(x, residual)
+    torch.testing.assert_close(found, wanted, atol=3e-5, rtol=1e-5)
 
 
 def test_gelu_is_within_a_millionth(kernels):
     x = torch.cat([torch.linspace(-12, 12, 20001), torch.tensor([-1e30, 1e30])])[:, None]
-    found = NativeFloatLinear(kernels, LinearWeights(torch.ones(1, 1), gelu=True))(x)
+    found = NativeFloatLinear(kernels, LinearWeights(torch.ones(1, 1), gelu=True), Arena())(x)
     torch.testing.assert_close(found.double(), F.gelu(x.double()), atol=1e-6, rtol=1e-7)

@@ -42,14 +42,16 @@ def suited_to(family: Family, device: torch.device, settings: EngineSettings) ->
 
 
 def choose_model(
-    settings: EngineSettings, family: Family, place: Place, make_backend: Callable[[Precision], Backend]
+    settings: EngineSettings, family: Family, place: Place, make_backend: Callable[..., Backend]
 ) -> tuple[Model, Backend, bool]:
     """The model, its back end, and whether to fold."""
     checkpoint = DummyCheckpoint(place.device) if settings.load_format == "dummy" else family.checkpoint()
 
     @cache
     def build(precision: Precision) -> tuple[Model, Backend]:
-        ops = make_backend(precision)
+        ops = make_backend(
+            precision, sources=checkpoint.paths if isinstance(checkpoint, StoredCheckpoint) else ()
+        )
         return build_model(family, checkpoint, ops), ops
 
     # The reference back end's int8 is only a twin for testing: it is slower than float32.

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from stapes.errors import StartupError
@@ -40,10 +41,13 @@ class StoredCheckpoint:
         if paths[0].suffix == ".json":
             shards = files.read_json(paths[0].name).get("weight_map", {}).values()
             paths = [files.require(shard) for shard in sorted(set(shards))]
+        self.paths = paths
         self._readers: dict[str, Callable[[], Tensor]] = {}
         for path in paths:
             try:
-                self._readers |= _safetensors_readers(path) if ".safe" in path.name else _pickle_readers(path)
+                self._readers |= (
+                    _safetensors_readers(path) if _is_safetensors(path) else _pickle_readers(path)
+                )
             except Exception as error:  # Both readers raise many kinds for a damaged file.
                 reason = str(error).partition("\n")[0]
                 raise StartupError(f"{path} cannot be read ({reason}); download it again") from None
@@ -66,16 +70,26 @@ class StoredCheckpoint:
         return name in self._readers
 
     def values(self) -> int:
-        return sum(read().numel() for read in self._readers.values())
+        return sum(tensor.numel() for tensor in self._mapped().values())
 
     def fingerprint(self) -> str:
         """Identifies the weights by 64 values from every tensor, which training cannot leave alone."""
         digest = hashlib.sha256()
-        for name in sorted(self._readers):
-            values = self._readers[name]().flatten()
-            middle = values[len(values) // 2 :][:64]
-            digest.update(f"{name}:{len(values)}".encode() + middle.float().numpy().tobytes())
+        for name, tensor in sorted(self._mapped().items()):
+            middle = tensor.flatten()[tensor.numel() // 2 :][:64]
+            digest.update(f"{name}:{tensor.numel()}".encode() + middle.float().numpy().tobytes())
         return digest.hexdigest()[:32]
+
+    def _mapped(self) -> dict[str, Tensor]:
+        """For a glance at every tensor, since opening a file for each would take most of a second."""
+        tensors: dict[str, Tensor] = {}
+        for path in self.paths:
+            tensors |= load_file(path) if _is_safetensors(path) else _unpickled(path)
+        return tensors
+
+
+def _is_safetensors(path: Path) -> bool:
+    return ".safe" in path.name
 
 
 def _safetensors_readers(path: Path) -> dict[str, Callable[[], Tensor]]:
@@ -89,10 +103,13 @@ def _safetensors_readers(path: Path) -> dict[str, Callable[[], Tensor]]:
         return {name: partial(read, name) for name in file.keys()}  # noqa: SIM118 (not a dict)
 
 
-def _pickle_readers(path: Path) -> dict[str, Callable[[], Tensor]]:
+def _unpickled(path: Path) -> dict[str, Tensor]:
     tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    tensors = tensors.get("state_dict", tensors)
-    return {name: tensor.detach().contiguous for name, tensor in tensors.items()}
+    return {name: tensor.detach() for name, tensor in tensors.get("state_dict", tensors).items()}
+
+
+def _pickle_readers(path: Path) -> dict[str, Callable[[], Tensor]]:
+    return {name: tensor.contiguous for name, tensor in _unpickled(path).items()}
 
 
 class DummyCheckpoint:

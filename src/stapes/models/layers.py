@@ -78,7 +78,7 @@ class LayerReader:
                 inner=split == "outputs" or is_summed,
             )
 
-        layer = self.ops.linear(load)
+        layer = self.ops.linear(load, self._key(names, sizes, columns, norm, gelu, many_rows, split, stacked))
 
         def summed(x: Tensor, residual: Tensor | None = None) -> Tensor:
             total = group.sum(layer(x))
@@ -96,7 +96,7 @@ class LayerReader:
             bias = self.get(f"{name}.bias", outputs)
             return LinearWeights(weight, bias, gelu=True, keep_float32=keep_float32, many_rows=True)
 
-        return self.ops.linear(load)
+        return self.ops.linear(load, self._key(name, outputs, inputs, kernel, keep_float32))
 
     def embedding(self, name: str, rows: int) -> Callable[[Tensor], Tensor]:
         return self.ops.embedding(lambda: self.get(f"{name}.weight", rows, self.width))
@@ -108,8 +108,11 @@ class LayerReader:
             weight = self.checkpoint.get(full_name, vocab_size, self.width)
             return LinearWeights(weight[group.share(vocab_size)], norm=self.norm(norm))
 
-        layer = self.ops.linear(load)
+        layer = self.ops.linear(load, self._key(full_name, vocab_size, norm))
         return lambda x: group.side_by_side(layer(x), vocab_size)
+
+    def _key(self, *recipe: object) -> str:
+        return repr((self.prefix, self.width, self.unbiased, self.epsilon, self.rms, *recipe))
 
 
 class WhisperLayer:

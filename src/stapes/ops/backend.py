@@ -5,8 +5,8 @@ and what the operations make of them, may have its 16-bit type.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
 
 import numpy as np
 import torch
@@ -29,6 +29,9 @@ class LayerNorm:
     bias: Tensor
     epsilon: float
     centred: bool = True  # an RMS norm is not
+
+    def on(self, device: torch.device) -> Self:
+        return replace(self, weight=self.weight.float().to(device), bias=self.bias.float().to(device))
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,8 @@ class Backend(Protocol):
     device: torch.device
     group: Group
 
-    def linear(self, load: Callable[[], LinearWeights]) -> Linear: ...
+    def linear(self, load: Callable[[], LinearWeights], key: str = "") -> Linear:
+        """For one checkpoint and rank, equal keys must mean equal layers. One without is never cached."""
 
     def embedding(self, load: Callable[[], Tensor]) -> Callable[[Tensor], Tensor]:
         """A look-up from indices to rows."""

@@ -24,25 +24,25 @@ class CalibratingBackend:
         setattr(self, name, found := getattr(self._ops, name))
         return found
 
-    def linear(self, load: Callable[[], LinearWeights]) -> Linear:
-        self._layers.append(layer := _LateLinear(self._ops, load))
+    def linear(self, load: Callable[[], LinearWeights], key: str = "") -> Linear:
+        self._layers.append(layer := _LateLinear(self._ops, load, key))
         return layer
 
     def finish(self) -> None:
         """Build the layers that the pass did not reach, or some request would become their sample."""
         for layer in self._layers:
-            layer.built = layer.built or self._ops.linear(layer.load)
+            layer.built = layer.built or self._ops.linear(layer.load, layer.key)
 
 
 class _LateLinear:
-    def __init__(self, ops: Backend, load: Callable[[], LinearWeights]) -> None:
+    def __init__(self, ops: Backend, load: Callable[[], LinearWeights], key: str) -> None:
         self._ops = ops
-        self.load = load
+        self.load, self.key = load, key
         self.built: Linear | None = None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self.built is None:
-            self.built = self._ops.linear(lambda: _with_sample(self.load(), x))
+            self.built = self._ops.linear(lambda: _with_sample(self.load(), x), self.key)
         return self.built(x, residual)
 
 

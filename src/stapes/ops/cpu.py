@@ -1,4 +1,4 @@
-"""The native back end. Float products other than the small input layers stay with PyTorch."""
+"""The native back end."""
 
 from collections.abc import Callable
 
@@ -8,11 +8,12 @@ from torch import Tensor
 from stapes._native import Kernels
 from stapes.ops.backend import HeadNorm, Linear, LinearWeights, Precision
 from stapes.ops.cache import PagedCache, PagedKeys
-from stapes.ops.cpu_linear import NativeFloatLinear, NativeInt8Linear, OneDnnRace
-from stapes.ops.devices import CPU
+from stapes.ops.cpu_linear import NativeFloatLinear, NativeInt8Linear, OneDnnRace, round_to_int8
+from stapes.ops.devices import CPU, has_arithmetic
 from stapes.ops.group import ALONE, Group
 from stapes.ops.memory import Arena
 from stapes.ops.reference import FloatLayer, FloatLinear, ReferenceBackend, float_layer
+from stapes.ops.weight_cache import WeightCache
 
 
 class CpuBackend(ReferenceBackend):
@@ -26,20 +27,36 @@ class CpuBackend(ReferenceBackend):
         float_layer: FloatLayer = float_layer,
         *,
         try_onednn: bool = False,
+        cache: WeightCache | None = None,
     ) -> None:
         super().__init__(precision, CPU, group, float_layer)
         self.isa = kernels.name
         self._kernels = kernels
         self._arena = Arena()
         self._race = OneDnnRace() if try_onednn else None
+        self._cache = cache
 
-    def linear(self, load: Callable[[], LinearWeights]) -> Linear:
-        weights = load()
+    def linear(self, load: Callable[[], LinearWeights], key: str = "") -> Linear:
+        cache = self._cache if key else None
+        rounded = cache.find(key) if cache else None
+        if rounded is None:
+            weights = load()
+            if weights.keep_float32 or not self.precision.int8:
+                return self._float_linear(weights)
+            rounded = round_to_int8(self._kernels, weights)
+            if cache:
+                cache.keep(key, rounded)
+        return NativeInt8Linear(self._kernels, rounded, self._arena, self._race)
+
+    def _float_linear(self, weights: LinearWeights) -> Linear:
         if weights.keep_float32:
-            return NativeFloatLinear(self._kernels, weights)
-        if self.precision.int8:
-            return NativeInt8Linear(self._kernels, weights, self._arena, self._race)
-        return FloatLinear(weights, self.precision.dtype, CPU, self.float_layer)
+            return NativeFloatLinear(self._kernels, weights, self._arena)
+        dtype = self.precision.dtype
+        # PyTorch's products are as fast on many rows, and several times slower on a decoding step's few.
+        is_narrow_here = dtype != torch.float32 and has_arithmetic(dtype, CPU)
+        if weights.many_rows or is_narrow_here or self.float_layer is not float_layer:
+            return FloatLinear(weights, dtype, CPU, self.float_layer)
+        return NativeFloatLinear(self._kernels, weights, self._arena, dtype)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_bias: Tensor | None, head_size: int

@@ -1,6 +1,7 @@
 """Fused linear layers on the native kernels, with oneDNN's int8 product where that is faster."""
 
 import time
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -8,64 +9,98 @@ from torch import Tensor
 
 from stapes._native import Kernels
 from stapes.ops.backend import Linear, LinearWeights
+from stapes.ops.devices import CPU
 from stapes.ops.memory import Arena
 from stapes.ops.quantize import balance, padded_columns
+from stapes.ops.reference import normalised
 
 # oneDNN is fastest on about this many rows, and several times slower on thousands.
 _ONEDNN_ROWS = 512
 
 
 class NativeFloatLinear:
-    def __init__(self, kernels: Kernels, weights: LinearWeights) -> None:
-        if weights.norm is not None:
-            raise ValueError("the native float product has no fused norm")
+    """The weights are kept in `dtype`, and widened to float32 as they are read."""
+
+    def __init__(
+        self, kernels: Kernels, weights: LinearWeights, arena: Arena, dtype: torch.dtype = torch.float32
+    ) -> None:
         self._kernels = kernels
         self._outputs = len(weights.weight)
-        padded = F.pad(weights.weight.float(), (0, 0, 0, -self._outputs % kernels.float_panel))
-        self._packed = padded.unflatten(0, (-1, kernels.float_panel)).transpose(1, 2).flatten()
-        self._bias = None if weights.bias is None else weights.bias.float()
-        self._gelu = weights.gelu
+        padded = F.pad(weights.weight.to(dtype), (0, 0, 0, -self._outputs % kernels.float_panel))
+        panels = padded.unflatten(0, (-1, kernels.float_panel)).transpose(1, 2)
+        self._packed = arena.take(panels.nbytes).view(dtype)
+        self._packed.view(panels.shape).copy_(panels)
+        self._bias = None if weights.bias is None else weights.bias.to(dtype).float()
+        self._norm, self._gelu = weights.norm and weights.norm.on(CPU), weights.gelu
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         out = x.new_empty(x.shape[0], self._outputs)
-        self._kernels.float_linear(x, self._packed, (self._bias, self._gelu, residual), out)
+        self._kernels.float_linear(
+            normalised(x, self._norm), self._packed, (self._bias, self._gelu, residual), out
+        )
         return out
+
+
+@dataclass(frozen=True)
+class Int8Weights:
+    """A layer with its norm folded in, balanced, rotated and rounded."""
+
+    values: Tensor  # [outputs, padded inputs]
+    scales: Tensor
+    activation_scale: Tensor
+    bias: Tensor | None
+    epsilon: float | None  # of the norm, if there is one
+    centred: bool
+    gelu: bool
+    many_rows: bool
+
+
+def round_to_int8(kernels: Kernels, weights: LinearWeights) -> Int8Weights:
+    (outputs, inputs), norm = weights.weight.shape, weights.norm
+    weights = replace(weights, weight=weights.weight.float())
+    factors = balance(weights)
+    values = torch.empty(outputs, padded_columns(inputs), dtype=torch.int8)
+    scales = torch.empty(outputs, dtype=torch.float32)
+    kernels.quantize_weight(weights.weight, factors.weight_scale, values, scales)
+    return Int8Weights(
+        values,
+        scales,
+        factors.activation_scale,
+        factors.bias,
+        norm.epsilon if norm else None,
+        bool(norm and norm.centred),
+        weights.gelu,
+        weights.many_rows,
+    )
 
 
 class NativeInt8Linear:
     """Integer sums are exact, so both products give the same bits and the choice never changes a token."""
 
     def __init__(
-        self, kernels: Kernels, weights: LinearWeights, arena: Arena, race: "OneDnnRace | None" = None
+        self, kernels: Kernels, weights: Int8Weights, arena: Arena, race: "OneDnnRace | None" = None
     ) -> None:
         self._kernels = kernels
-        self._outputs, inputs = weights.weight.shape
-        factors = balance(weights)
-        norm = weights.norm
-        self._prologue = (
-            norm.epsilon if norm else None,
-            factors.activation_scale,
-            bool(norm and norm.centred),
-        )
-        self._bias, self._gelu = factors.bias, weights.gelu
+        self._outputs, inputs = len(weights.values), len(weights.activation_scale)
+        self._prologue = (weights.epsilon, weights.activation_scale, weights.centred)
+        self._scales, self._bias, self._gelu = weights.scales, weights.bias, weights.gelu
+        self._plain = weights.values
+        size = (self._outputs + -self._outputs % kernels.int8_panel) * self._plain.shape[1]
 
-        self._plain = torch.empty(self._outputs, padded_columns(inputs), dtype=torch.int8)
-        self._scales = torch.empty(self._outputs, dtype=torch.float32)
-        kernels.quantize_weight(weights.weight.float(), factors.weight_scale, self._plain, self._scales)
-        panel_rows = self._outputs + -self._outputs % kernels.int8_panel
-        self._packed = torch.empty(panel_rows * self._plain.shape[1], dtype=torch.int8)
-        kernels.pack_int8(self._plain, self._packed)
-
-        self.uses_onednn = (
-            race is not None
-            and weights.many_rows
-            and race.won_by_onednn(self._with_onednn, self._with_kernels, self._outputs, inputs)
-        )
-        if self.uses_onednn:
+        self.uses_onednn = False
+        if race is not None and weights.many_rows:
+            self._packed = torch.empty(size, dtype=torch.int8)
+            kernels.pack_int8(self._plain, self._packed)
+            self.uses_onednn = race.won_by_onednn(
+                self._with_onednn, self._with_kernels, self._outputs, inputs
+            )
             del self._packed
+        if self.uses_onednn:
+            self._plain = self._plain.clone()  # It may map a file.
         else:
+            self._packed = arena.take(size)
+            kernels.pack_int8(self._plain, self._packed)
             del self._plain
-            self._packed = arena.take(len(self._packed)).copy_(self._packed)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self._with_onednn(x, residual) if self.uses_onednn else self._with_kernels(x, residual)

@@ -19,6 +19,10 @@ from torch import Tensor
 
 from stapes.ops.backend import LinearWeights
 
+# Raise this when quantisation, calibration, folding or the probe speech changes. Cached weights and verdicts
+# are then made again, and engine/verdicts.json must be too (tools/measure_verdicts.py).
+NUMERICS_VERSION = 2
+
 ROTATION_BLOCK = 128
 _LARGEST_VALUE = 127
 _LARGEST_LANE_NORM = 178  # rounding 32 values adds at most 2.83

@@ -1,7 +1,6 @@
 """Every operation in plain PyTorch: the twin that the kernels are tested against, and the fallback."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import groupby, pairwise
 
 import torch
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stapes.ops import quantize
-from stapes.ops.backend import HeadNorm, Linear, LinearWeights, Precision
+from stapes.ops.backend import HeadNorm, LayerNorm, Linear, LinearWeights, Precision
 from stapes.ops.cache import PagedCache, PagedKeys
 from stapes.ops.devices import CPU, has_arithmetic
 from stapes.ops.group import ALONE, Group
@@ -18,12 +17,16 @@ from stapes.ops.pages import PAGE_TOKENS, pages_for
 FloatLayer = Callable[[Tensor, LinearWeights, Tensor | None], Tensor]
 
 
+def normalised(x: Tensor, norm: LayerNorm | None) -> Tensor:
+    if norm is None:
+        return x
+    if norm.centred:
+        return F.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.epsilon)
+    return F.rms_norm(x, [x.shape[1]], norm.weight, norm.epsilon)
+
+
 def float_layer(x: Tensor, weights: LinearWeights, residual: Tensor | None) -> Tensor:
-    if (norm := weights.norm) and norm.centred:
-        x = F.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.epsilon)
-    elif norm:
-        x = F.rms_norm(x, [x.shape[1]], norm.weight, norm.epsilon)
-    product = F.linear(x.to(weights.weight.dtype), weights.weight, weights.bias)
+    product = F.linear(normalised(x, weights.norm).to(weights.weight.dtype), weights.weight, weights.bias)
     if weights.gelu:
         product = F.gelu(product if weights.inner else product.float())
     if residual is not None:
@@ -46,8 +49,7 @@ class FloatLinear:
         def placed(tensor: Tensor) -> Tensor:
             return tensor.to(device, dtype, copy=True).to(arithmetic).contiguous()
 
-        if norm := weights.norm:
-            norm = replace(norm, weight=norm.weight.float().to(device), bias=norm.bias.float().to(device))
+        norm = weights.norm and weights.norm.on(device)
         bias = None if weights.bias is None else placed(weights.bias)
         self._weights = LinearWeights(
             placed(weights.weight), bias, norm, weights.gelu, inner=weights.inner and may_stay_narrow
@@ -106,7 +108,7 @@ class ReferenceBackend:
         self.group = group
         self.float_layer = float_layer
 
-    def linear(self, load: Callable[[], LinearWeights]) -> Linear:
+    def linear(self, load: Callable[[], LinearWeights], key: str = "") -> Linear:
         weights = load()
         if weights.keep_float32:
             return FloatLinear(weights, torch.float32, self.device)
@@ -165,7 +167,7 @@ class ReferenceBackend:
 class TransientBackend(ReferenceBackend):
     """Reads each layer's weights when it runs and drops them after, so it needs memory for one layer."""
 
-    def linear(self, load: Callable[[], LinearWeights]) -> Linear:
+    def linear(self, load: Callable[[], LinearWeights], key: str = "") -> Linear:
         build = super().linear
         return lambda x, residual=None: build(load)(x, residual)
 

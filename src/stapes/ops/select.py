@@ -1,8 +1,11 @@
 """Choosing a back end for this machine."""
 
 import logging
+import os
+from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -44,7 +47,9 @@ def make_backend(
     float_layer: FloatLayer = float_layer,
     *,
     traced: bool = False,
+    sources: Sequence[Path] = (),
 ) -> Backend:
+    """Int8 layers are cached on disk if the `sources`, the files of their checkpoint, are given."""
     if has_triton_kernels(device):
         from stapes.ops.cuda.backend import CudaBackend
 
@@ -54,11 +59,14 @@ def make_backend(
         return ReferenceBackend(precision, device, group, float_layer)
 
     from stapes.ops.cpu import CpuBackend
+    from stapes.ops.weight_cache import WeightCache
 
     share_threads()
     if traced:
         kernels = cast("Kernels", TracedKernels(kernels))
+    weights = None
+    if precision.int8 and sources and os.environ.get("STAPES_CACHE_WEIGHTS", "").strip() != "0":
+        weights = WeightCache(sources, f"{kernels.name} {precision.dtype} rank {group.rank} of {group.size}")
     # oneDNN picks its own instructions, so it stays out when the user has named a set.
-    return CpuBackend(
-        precision, kernels, group, float_layer, try_onednn=not forced_isa() and onednn_multiplies_int8()
-    )
+    try_onednn = not forced_isa() and onednn_multiplies_int8()
+    return CpuBackend(precision, kernels, group, float_layer, try_onednn=try_onednn, cache=weights)

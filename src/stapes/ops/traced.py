@@ -13,7 +13,7 @@ PREFIX = "stapes::"
 
 # From a kernel's arguments to its arithmetic operations. A multiply and an add are two, as in PyTorch's
 # counts; steps without products count as one for each value written.
-_OPERATIONS: dict[str, Callable[..., float]] = {
+OPERATIONS: dict[str, Callable[..., float]] = {
     "int8_linear": lambda x, *rest: 2 * x.shape[1] * rest[-1].numel(),
     "float_linear": lambda x, *rest: 2 * x.shape[1] * rest[-1].numel(),
     "attention": lambda q, k, v, offsets, *_: 4 * q.shape[1] * np.square(np.diff(offsets.tolist())).sum(),
@@ -30,7 +30,7 @@ class TracedKernels:
 
     def __init__(self, kernels: Any) -> None:
         self._kernels = kernels
-        for name, count in _OPERATIONS.items():
+        for name, count in OPERATIONS.items():
             setattr(self, name, _traced(PREFIX + name, getattr(kernels, name), count))
 
     def __getattr__(self, name: str) -> Any:

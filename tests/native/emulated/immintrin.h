@@ -22,6 +22,10 @@ EMULATED __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
 }
 EMULATED __m512 _mm512_cvtph_ps(__m256i halves) { return __builtin_convertvector(halves, __m512); }
 EMULATED __m256i _mm512_cvtps_ph(__m512 floats, int) { return __builtin_convertvector(floats, __m256i); }
+EMULATED __m512i _mm512_cvtepu16_epi32(__m256i halves) {
+  typedef VECTOR(uint16_t, 32) UnsignedShorts;
+  return __builtin_convertvector((UnsignedShorts)halves, __m512i);
+}
 EMULATED __m128i _mm512_cvtepi32_epi8(__m512i ints) { return __builtin_convertvector(ints, __m128i); }
 EMULATED __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
   for (int i = 0; i < 64; ++i) sums[i / 4] += ((UnsignedBytes)a)[i] * ((SignedBytes)b)[i];

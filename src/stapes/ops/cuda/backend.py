@@ -27,7 +27,7 @@ class CudaBackend(ReferenceBackend):
     name = "cuda"
     _offsets: tuple[Tensor, Tensor, int] | None = None  # the last ones, the same on the device, their widest
 
-    def linear(self, load: Callable[[], LinearWeights]) -> Linear:
+    def linear(self, load: Callable[[], LinearWeights], key: str = "") -> Linear:
         weights = load()
         if weights.keep_float32:
             return FloatLinear(weights, torch.float32, self.device)

@@ -1,0 +1,138 @@
+import logging
+import os
+import shutil
+
+import pytest
+import torch
+
+from stapes.ops import weight_cache
+from stapes.ops.backend import LayerNorm, LinearWeights, Precision
+from stapes.ops.select import make_backend
+
+INT8 = Precision(torch.float16, int8=True)
+X = torch.randn(3, 200, generator=torch.Generator().manual_seed(0))
+
+
+class Model:
+    """One layer, which counts how often it is read from its checkpoint."""
+
+    def __init__(self, source):
+        self.source, self.reads = source, 0
+        source.write_bytes(b"weights")
+        norm = LayerNorm(torch.rand(200) + 0.5, torch.randn(200), 1e-5)
+        self.weights = LinearWeights(torch.randn(40, 200), torch.randn(40), norm, gelu=True)
+
+    def load(self):
+        self.reads += 1
+        return self.weights
+
+    def start(self, key="layer", precision=INT8):
+        return make_backend(precision, sources=[self.source]).linear(self.load, key)
+
+    def is_right(self, **how):
+        return torch.equal(self.start(**how)(X), make_backend(INT8).linear(lambda: self.weights)(X))
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("STAPES_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def model(tmp_path, cache):
+    return Model(tmp_path / "model.safetensors")
+
+
+def layers_in(cache):
+    return list(cache.glob("weights/*/*.safetensors"))
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_second_start_gives_the_same_bits_without_the_checkpoint(model, monkeypatch, kernels, plain):
+    monkeypatch.setenv("STAPES_ISA", kernels.name)
+    if plain:
+        model.weights = LinearWeights(model.weights.weight)
+    assert model.is_right()
+    assert model.is_right()
+    assert model.reads == 1
+
+
+def test_damage_anywhere_is_mended(model, cache):
+    model.start()
+    (path,) = layers_in(cache)
+    whole = path.read_bytes()
+    header = 8 + int.from_bytes(whole[:8], "little")
+    damaged = [b"", whole[:5], whole[:-1], whole + b"x", whole[:header] + bytes(len(whole) - header)]
+    for place in [*range(0, header, 3), *range(header, len(whole), 97)]:
+        damaged.append(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+    for content in damaged:
+        path.write_bytes(content)
+        assert model.is_right()
+        reads = model.reads
+        assert model.is_right()
+        assert model.reads == reads
+
+
+def test_a_running_layer_does_not_need_its_file(model, cache):
+    model.start()
+    layer = model.start()
+    wanted = layer(X)
+    layers_in(cache)[0].write_bytes(b"")
+    assert torch.equal(layer(X), wanted)
+
+
+def test_a_changed_checkpoint_replaces_its_layers_even_with_the_old_size_and_time(model, cache):
+    model.start()
+    before = model.source.stat()
+    model.weights.weight.neg_()
+    while model.source.stat().st_ctime_ns == before.st_ctime_ns:
+        model.source.write_bytes(b"WEIGHTS")
+    os.utime(model.source, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert model.is_right()
+    assert len(layers_in(cache)) == 1
+
+
+@pytest.mark.parametrize("version", ["FORMAT_VERSION", "NUMERICS_VERSION", "__version__"])
+def test_another_version_is_made_again(model, monkeypatch, version):
+    model.start()
+    monkeypatch.setattr(weight_cache, version, "another")
+    assert model.is_right()
+    assert model.reads == 2
+
+
+def test_one_layers_file_cannot_stand_for_another(model, cache):
+    model.start("first")
+    (first,) = layers_in(cache)
+    model.weights.weight.neg_()
+    model.start("second")
+    (second,) = set(layers_in(cache)) - {first}
+    shutil.copy(first, second)
+    assert model.is_right(key="second")
+
+
+def test_the_layers_of_a_deleted_checkpoint_go_when_others_are_written(model, cache, tmp_path):
+    gone, later = Model(tmp_path / "gone"), Model(tmp_path / "later")
+    model.start(), gone.start()
+    gone.source.unlink()
+    later.start(), model.start()
+    assert len(layers_in(cache)) == 2
+    assert model.reads == 1
+
+
+def test_a_cache_that_cannot_be_written_is_said_once_and_is_no_error(model, cache, caplog):
+    cache.write_text("a file, where a folder should be")
+    ops = make_backend(INT8, sources=[model.source])
+    with caplog.at_level(logging.INFO):
+        assert torch.equal(ops.linear(model.load, "first")(X), ops.linear(model.load, "second")(X))
+    assert caplog.text.count("cannot be cached") == 1
+
+
+@pytest.mark.parametrize("reason", ["turned off", "full disk", "no key", "not int8"])
+def test_when_nothing_is_kept(model, cache, monkeypatch, reason):
+    if reason == "turned off":
+        monkeypatch.setenv("STAPES_CACHE_WEIGHTS", "0")
+    if reason == "full disk":
+        monkeypatch.setattr(weight_cache, "_DISK_RESERVE_BYTES", 1 << 60)
+    model.start("" if reason == "no key" else "layer", Precision() if reason == "not int8" else INT8)
+    assert not layers_in(cache)
