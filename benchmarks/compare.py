@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from benchmarks.engines.catalogue import DEFAULT_ENGINES, create_engines
-from benchmarks.machine import describe_machine
+from benchmarks.machine import describe_machine, held_to_avx2
 from benchmarks.measure import Workload, measure_engine
 from benchmarks.plot import save_plot
 from benchmarks.report import format_json, format_markdown
@@ -33,6 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"the manifest names a missing file: {missing[0]}")
 
     machine = describe_machine()
+    if options.avx2:
+        if "avx2" not in machine.instruction_sets:
+            parser.error("this CPU has no AVX2")
+        machine = held_to_avx2(machine)
     engines = create_engines(options.model, machine)
     names = list(dict.fromkeys(options.engines or DEFAULT_ENGINES))
     if unknown := [name for name in names if name not in engines]:
@@ -88,6 +92,7 @@ def _create_parser() -> argparse.ArgumentParser:
     add("--limit", type=_count, metavar="N", help="use only the first N clips")
     add("--latency-clips", type=_count, metavar="N", help="time one client on only the first N clips")
     add("--no-latency", dest="latency_clips", action="store_const", const=0, help="time throughput only")
+    add("--avx2", action="store_true", help="hold every engine to AVX2")
     add("--output-dir", type=Path, help="for results and logs (default: a new folder in benchmarks/results)")
     return parser
 

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -12,6 +12,13 @@ NOTABLE_FLAGS = (
     *("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_int8", "amx_bf16"),
     *("asimd", "asimddp", "i8mm", "bf16", "sve"),
 )
+_AVX2_ONLY = {
+    "STAPES_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "CT2_FORCE_CPU_ISA": "AVX2",
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,12 @@ def describe_machine() -> Machine:
         cores=tuple(sorted(cores)),
         memory_bytes=psutil.virtual_memory().total,
     )
+
+
+def held_to_avx2(machine: Machine) -> Machine:
+    """Every engine that this process starts from now on uses no later instructions."""
+    os.environ.update(_AVX2_ONLY)
+    return replace(machine, instruction_sets=("avx2",))
 
 
 def _read_cpuinfo() -> dict[str, str]:

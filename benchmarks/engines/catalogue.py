@@ -15,6 +15,7 @@ def create_engines(model: str, machine: Machine) -> dict[str, Engine]:
     engines: list[Engine] = [
         Stapes("stapes", model, machine),
         Stapes("stapes-fold-off", model, machine, flags=("--fold", "off")),
+        Stapes("stapes-bfloat16", model, machine, flags=("--dtype", "bfloat16")),
         Stapes("stapes-exact", model, machine, flags=("--dtype", "float32", "--fold", "off")),
         Stapes("stapes-2-ranks", model, machine, flags=("--tensor-parallel-size", "2")),
         Stapes("stapes-2-replicas", model, machine, flags=("--data-parallel-size", "2")),

@@ -39,6 +39,13 @@ class FasterWhisper:
         settings = f"int8, {self._mode}, workers {replicas}, threads each {threads}"
         return Launch(command, settings, WRAPPER_VARIABLES, replicas)
 
+    def script(self, clip: str) -> list[str]:
+        """A command that loads the model, prints one clip's text and ends."""
+        return [
+            *(self._environment.program("python"), "-m", "benchmarks.wrappers.one_shot_faster_whisper"),
+            *(str(self._environment.converted_model(self._model)), str(len(self._machine.cores)), clip),
+        ]
+
     def _convert_command(self, checkpoint: str, output: str) -> list[str]:
         return [
             self._environment.program("ct2-transformers-converter"),

@@ -4,7 +4,6 @@ readings agree on. It speaks as much of OpenAI's realtime protocol as `stapes be
 import asyncio
 import base64
 import re
-import sys
 from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
@@ -16,6 +15,7 @@ from fastapi import FastAPI, WebSocket, WebSocketDisconnect
 from benchmarks.audio import SAMPLE_RATE
 from benchmarks.engines.engine import HOST
 from benchmarks.wrappers.front_end import create_parser
+from benchmarks.wrappers.without_converters import hide_converters
 
 _TEXT = "conversation.item.input_audio_transcription"
 _CHUNK_SECONDS = 0.5
@@ -98,7 +98,7 @@ async def converse(socket: WebSocket, loop: Loop) -> None:
 
 def main() -> None:
     options = create_parser().parse_args()
-    sys.modules.update(dict.fromkeys(("torch", "transformers")))
+    hide_converters()
     from faster_whisper import WhisperModel
 
     model = WhisperModel(

@@ -1,12 +1,12 @@
 """faster-whisper over HTTP."""
 
-import sys
 from importlib.metadata import version
 
 import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.wrappers.front_end import create_parser, serve
+from benchmarks.wrappers.without_converters import hide_converters
 
 MODES: dict[str, dict[str, object]] = {
     # A single temperature turns off the retries, which the other peers do not make either.
@@ -21,9 +21,7 @@ def main() -> None:
     parser = create_parser()
     parser.add_argument("--mode", choices=MODES, required=True)
     options = parser.parse_args()
-    # CTranslate2 imports its converter's dependencies when it finds them. A deployment would not
-    # have them, so they are hidden to keep their cost out of start-up time and memory.
-    sys.modules.update(dict.fromkeys(("torch", "transformers")))
+    hide_converters()
     from faster_whisper import BatchedInferencePipeline, WhisperModel
 
     model = WhisperModel(

@@ -1,0 +1,181 @@
+"""Where the engine's time goes, and how near each kernel is to the peak: python -m benchmarks.stages"""
+
+import argparse
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+os.environ.setdefault(
+    "GOMP_SPINCOUNT", "4000"
+)  # As the engine's process sets it, before PyTorch is imported.
+
+from benchmarks.peak import Peak, measure_peak
+from stapes.audio.decode import decode
+from stapes.bench.manifest import load_manifest
+from stapes.engine import runner
+from stapes.engine.core import Engine
+from stapes.engine.loader import load_engine
+from stapes.engine.messages import Request
+from stapes.engine.trials import run_trial
+from stapes.models.family import Hints
+from stapes.models.files import ModelFiles
+from stapes.models.prompt import Audio
+from stapes.models.registry import open_family
+from stapes.models.whisper.model import Whisper
+from stapes.native import chosen_kernels
+from stapes.ops.traced import OPERATIONS
+from stapes.resources import default_threads
+from stapes.settings import DEFAULT_MODEL, make_settings
+
+_ENCODER, _DECODER = "Features, and the encoder's Python", "The decoder's Python"
+
+
+class Clock:
+    """Each stage's own seconds, without those of the stages within it, and the least that they could be."""
+
+    def __init__(self) -> None:
+        self.spent: Counter[str] = Counter()
+        self.least: Counter[str] = Counter()
+        self.stage, self._since = "", 0.0
+
+    def switch(self, stage: str) -> str:
+        left, now = self.stage, time.perf_counter()
+        self.spent[left] += now - self._since
+        self.stage, self._since = stage, now
+        return left
+
+    def timed(self, stage: str, work: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Any:
+            left = self.switch(stage)
+            result = work(*arguments)
+            self.switch(left)
+            return result
+
+        return run
+
+
+class TimedKernels:
+    """A call needs at least the time of its arithmetic, and that of reading its weights or pages."""
+
+    def __init__(self, clock: Clock, peak: Peak) -> None:
+        self._clock, self._peak, self._kernels = clock, peak, chosen_kernels()
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._kernels, name)
+        if name not in OPERATIONS:
+            return found
+        clock = self._clock
+
+        def run(*arguments: Any) -> None:
+            left = clock.switch("")
+            stage, least = self._describe(name, arguments, in_decoder=left == _DECODER)
+            clock.least[stage] += least
+            clock.switch(stage)
+            found(*arguments)
+            clock.switch(left)
+
+        setattr(self, name, run)
+        return run
+
+    def _describe(self, name: str, arguments: tuple[Any, ...], *, in_decoder: bool) -> tuple[str, float]:
+        peak, operations = self._peak, OPERATIONS[name](*arguments)
+        if name in ("int8_linear", "float_linear"):
+            rate, weights = (
+                (peak.int8, arguments[2]) if name == "int8_linear" else (peak.float32, arguments[1])
+            )
+            stage = f"{'Decoder' if in_decoder else 'Encoder'} products, {name.partition('_')[0]}"
+            return stage, max(operations / rate, weights.nbytes / peak.memory)
+        if name == "attention":
+            return "Encoder attention", operations / peak.int16
+        if name == "paged_attention":
+            q, cache, _, starts, lengths, *_ = arguments
+            # A prompt's rows share their pages.
+            positions = sum(dict(zip(starts.tolist(), lengths.tolist(), strict=True)).values())
+            read = 2 * positions * q.shape[1] * cache.element_size()
+            return "Decoder attention", max(operations / peak.float32, read / peak.memory)
+        return ("Writing keys and values" if name == "write_cache" else "Around oneDNN's products"), 0
+
+
+@contextmanager
+def instrumented(clock: Clock, peak: Peak) -> Iterator[None]:
+    stages = [
+        (Engine, "step", "Scheduling and building the batch"),
+        (Whisper, "encode", _ENCODER),
+        (Whisper, "store_audio", _ENCODER),
+        (Whisper, "forward", _DECODER),
+        (runner._Launched, "__init__", "Sampling"),
+        (runner.Runner, "times", "Word times"),
+    ]
+    with ExitStack() as stack:
+        stack.enter_context(patch("stapes.ops.select.chosen_kernels", return_value=TimedKernels(clock, peak)))
+        for owner, name, stage in stages:
+            stack.enter_context(patch.object(owner, name, clock.timed(stage, getattr(owner, name))))
+        yield
+
+
+def requests_for(model: str, files: list[Path], fold: bool, clock: Clock) -> list[Request]:
+    prompts, requests = open_family(ModelFiles(model)).prompts(), []
+    assert prompts is not None
+    for file in files:
+        with clock.timed("Reading audio and finding speech, on one core", decode)(file) as recording:
+            audio = Audio(recording.read(0, recording.num_samples).tobytes(), fold)
+        requests.append(
+            Request(
+                prompts.build(audio, "transcribe", ["en"], Hints()),
+                max_tokens=224,
+                stop_tokens=prompts.stop_tokens,
+                suppressed=prompts.suppressed,
+                suppressed_first=prompts.suppressed_first,
+                timed=True,
+            )
+        )
+    return requests
+
+
+def format_table(runs: dict[str, tuple[Counter[str], Counter[str]]], clips: int) -> str:
+    header = ["Stage", *(cell for name in runs for cell in (f"{name}: ms per clip", "Share", "Of the peak"))]
+    lines = [header, ["---", *["---:"] * 3 * len(runs)]]
+    stages = [stage for stage, _ in next(iter(runs.values()))[0].most_common()]
+    for name, members in [*((stage, [stage]) for stage in stages), ("All", stages)]:
+        lines.append([name])
+        for spent, least in runs.values():
+            own, bound = (sum(seconds[stage] for stage in members) for seconds in (spent, least))
+            reached = f"{bound / own:.0%}" if bound else ""
+            lines[-1] += [f"{1000 * own / clips:.1f}", f"{own / spent.total():.0%}", reached]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("manifest", type=Path, help="JSON Lines with English clips of up to 30 s")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--fold", default="auto")
+    parser.add_argument("--limit", type=int, metavar="N", help="use only the first N clips")
+    options = parser.parse_args()
+    files = [clip.audio for clip in load_manifest(options.manifest)[: options.limit]]
+    clock, peak, runs = Clock(), measure_peak(default_threads()), {}
+    with instrumented(clock, peak):
+        engine, ready = load_engine(
+            make_settings(model=options.model, dtype=options.dtype, fold=options.fold)
+        )
+        for name, size in {"All at once": len(files), "One by one": 1}.items():
+            clock.spent, clock.least = Counter(), Counter()
+            requests = requests_for(options.model, files, ready.fold, clock)
+            for first in range(0, len(requests), size):
+                run_trial(engine, requests[first : first + size])
+            del clock.spent[""]
+            runs[name] = clock.spent, clock.least
+    print(
+        "Peak, in G a second:", ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in peak._asdict().items())
+    )
+    print(format_table(runs, len(files)))
+
+
+if __name__ == "__main__":
+    main()
