@@ -12,6 +12,30 @@ namespace {
 // Keys whose scores stay in the first-level cache together.
 constexpr int64_t kKeyBlock = 64;
 
+// `panel` is [head size][Vectors]. Lanes past `rows` repeat the last query.
+template <int Vectors>
+void read_queries(const Input& q, int64_t first_row, int64_t rows, float scale, Floats* panel) {
+  for (int v = 0; v < Vectors; ++v)
+    for (int64_t d = 0; d < q.columns; d += kLanes)
+      transpose([&](int i) { return load(row_of(q, first_row + at_most(v * kLanes + i, rows - 1)) + d); },
+                [&](int j, Floats x) { panel[(d + j) * Vectors + v] = x * scale; });
+}
+
+// The other way, dividing each query's results by its total. `steps` may scale each column.
+template <int Vectors>
+void write_results(const Floats* panel, const Floats* totals, const float* steps, const Output& out,
+                   int64_t first_row, int64_t rows) {
+  for (int v = 0; v * kLanes < rows; ++v) {
+    const Floats share = 1 / totals[v];
+    for (int64_t d = 0; d < out.columns; d += kLanes)
+      transpose([&](int i) { return panel[(d + i) * Vectors + v] * share; },
+                [&](int j, Floats x) {
+                  if (const int64_t row = v * kLanes + j; row < rows)
+                    store(row_of(out, first_row + row) + d, steps ? x * load(steps + d) : x);
+                });
+  }
+}
+
 // One head of one sequence, copied so that its rows adjoin, and the working memory for a panel of queries.
 class FloatHead {
  public:
@@ -38,10 +62,7 @@ class FloatHead {
 
   void attend(const Input& q, const Output& out, int64_t first_row, int64_t rows) const {
     const float scale = kLog2E / __builtin_sqrtf(float(size_));
-    for (int64_t i = 0; i < kPanel; ++i) {
-      const float* query = row_of(q, first_row + at_most(i, rows - 1));
-      for (int64_t d = 0; d < size_; ++d) queries_[d * kPanel + i] = query[d] * scale;
-    }
+    read_queries<kFloatVectors>(q, first_row, rows, scale, reinterpret_cast<Floats*>(queries_));
     std::memset(results_, 0, sizeof(float) * size_ * kPanel);
 
     Floats peak[kFloatVectors], total[kFloatVectors] = {};
@@ -57,12 +78,8 @@ class FloatHead {
       }
       add_values(first, count, decay);
     }
-
-    for (int64_t i = 0; i < rows; ++i) {
-      float* result = row_of(out, first_row + i);
-      const float share = 1 / total[i / kLanes][i % kLanes];
-      for (int64_t d = 0; d < size_; ++d) result[d] = results_[d * kPanel + i] * share;
-    }
+    write_results<kFloatVectors>(reinterpret_cast<const Floats*>(results_), total, nullptr, out, first_row,
+                                 rows);
   }
 
  private:

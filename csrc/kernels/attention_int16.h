@@ -45,6 +45,13 @@ STAPES_INLINE void multiply_pairs(const int32_t* scalars, int64_t row_stride, in
   } while (--steps);
 }
 
+// A head's rows lie too far apart for the hardware to fetch the next by itself.
+template <class T>
+STAPES_INLINE void prefetch_row(const Matrix<T>& head, int64_t row) {
+  for (int64_t d = 0; d < head.columns; d += kHeadMultiple)
+    prefetch_span<kHeadMultiple>(head.data, row * head.stride + d);
+}
+
 class ShortHead {
  public:
   static constexpr int kPanel = kPairVectors * kLanes;
@@ -58,6 +65,7 @@ class ShortHead {
     bias_ = key_steps_ + padded;
     for (int64_t key = 0; key < padded; ++key) {
       bias_[key] = key >= length ? -kInfinity : key_bias ? key_bias[key] * kLog2E : 0;
+      prefetch_row(k, key + 8), prefetch_row(v, key);
       round_key(row_of(k, at_most(key, length - 1)), key);
     }
     for (int64_t d = 0; d < size; d += kLanes) round_values(v, d);
@@ -71,6 +79,8 @@ class ShortHead {
     for (int64_t first = 0; first < length_; first += kKeyBlock) {
       const int64_t count = at_most(length_ - first, kKeyBlock);
       Floats block_peak[kPairVectors], decay[kPairVectors], gain[kPairVectors];
+      for (int64_t i = kPanel * first / length_; i < kPanel * (first + count) / length_; ++i)
+        prefetch_row(q, first_row + kPanel + i), prefetch_row(out, first_row + i);
       score_keys(first, count, block_peak);
       for (int v = 0; v < kPairVectors; ++v) {
         const Floats highest = larger(peak[v], block_peak[v]);
@@ -83,12 +93,7 @@ class ShortHead {
       }
       add_values(first, count, decay, gain);
     }
-    for (int64_t i = 0; i < rows; ++i) {
-      float* result = row_of(out, first_row + i);
-      const float share = 1 / total[i / kLanes][i % kLanes];
-      const float* lane = reinterpret_cast<const float*>(results_) + i;
-      for (int64_t d = 0; d < size_; ++d) result[d] = lane[d * kPanel] * share * value_steps_[d];
-    }
+    write_results<kPairVectors>(results_[0], total, value_steps_, out, first_row, rows);
   }
 
  private:
@@ -122,11 +127,7 @@ class ShortHead {
   }
 
   void round_queries(const Input& q, int64_t first_row, int64_t rows) {
-    float* transposed = reinterpret_cast<float*>(results_);
-    for (int64_t i = 0; i < kPanel; ++i) {
-      const float* query = row_of(q, first_row + at_most(i, rows - 1));
-      for (int64_t d = 0; d < size_; ++d) transposed[d * kPanel + i] = query[d];
-    }
+    read_queries<kPairVectors>(q, first_row, rows, 1, results_[0]);
     for (int v = 0; v < kPairVectors; ++v) {
       Floats peak = {}, poison = {};
       for (int64_t d = 0; d < size_; ++d) {
@@ -170,8 +171,8 @@ class ShortHead {
     STAPES_UNROLL_BY(2)
     for (int64_t key = 0; key < count; key += 2) {
       // The upper bound matters only for scores so large that subtracting 13 rounds.
-      const Floats low = power_of_two(smaller(splat(kWeightBits), scores_[key][v] - origin));
-      const Floats high = power_of_two(smaller(splat(kWeightBits), scores_[key + 1][v] - origin));
+      const Floats low = power_of_two<true>(smaller(splat(kWeightBits), scores_[key][v] - origin));
+      const Floats high = power_of_two<true>(smaller(splat(kWeightBits), scores_[key + 1][v] - origin));
       weights_[key / 2][v] = round_to_pairs(low, high);
       sum += low + high;
     }

@@ -8,7 +8,7 @@ namespace {
 
 // Asks for the weights that a tile will need a little later. With few rows they come from main memory.
 STAPES_INLINE void prefetch_weights(const void* weights) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(weights) + 2048));
+  prefetch_span<1>(static_cast<const char*>(weights), 2048);
 }
 
 // Calls body(row, first_column, end_column) for each tile of rows and each run of whole panels.

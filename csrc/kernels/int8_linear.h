@@ -82,9 +82,16 @@ struct TiledRows {
 // One tile of rows against a run of panels. `sums` has room for the tile's rows over the whole run.
 template <class Tile, int Rows>
 __attribute__((noinline)) void multiply_panels(const TiledRows<Tile>& x, int64_t row, const int8_t* packed,
-                                               int64_t first_column, int64_t end_column, int32_t* sums) {
+                                               int64_t first_column, int64_t end_column, int32_t* sums,
+                                               const Input& residual, const Output& out) {
+  constexpr int kPanel = Tile::kVectors * kLanes;
   const int64_t width = end_column - first_column;
-  for (int64_t column = 0; column < width; column += Tile::kVectors * kLanes) {
+  for (int64_t column = 0; column < width; column += kPanel) {
+    // Or finishing would wait for memory, with no products to do meanwhile.
+    for (int r = 0; r < Rows; ++r) {
+      prefetch_span<kPanel>(row_of(out, row + r), first_column + column);
+      if (residual.data) prefetch_span<kPanel>(row_of(residual, row + r), first_column + column);
+    }
     Ints tile[Rows][Tile::kVectors];
     Tile::template multiply<Rows>(x.values + row * x.chunks * kChunk, x.corrections + row * x.chunks,
                                   packed + (first_column + column) * x.chunks * kChunk, x.chunks, tile);
@@ -111,7 +118,8 @@ void int8_linear(Input x, const Prologue& prologue, const int8_t* packed, const 
         const int64_t width = end_column - first_column;
         auto* sums = static_cast<int32_t*>(scratch(Lifetime::task, sizeof(int32_t) * Tile::kRows * width));
         with_count<Tile::kRows>(x.rows - row, [&](auto rows) {
-          multiply_panels<Tile, decltype(rows)::value>(tiled, row, packed, first_column, end_column, sums);
+          multiply_panels<Tile, decltype(rows)::value>(tiled, row, packed, first_column, end_column, sums,
+                                                       epilogue.residual, out);
         });
         for (int64_t r = 0; r < at_most(x.rows - row, Tile::kRows); ++r)
           finish_int8(sums + r * width, tiled.scales[row + r], weight_scales, epilogue, out, row + r,

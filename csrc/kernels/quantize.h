@@ -73,6 +73,7 @@ inline float rotate_row(const float* x, int64_t columns, const Prologue& prologu
   constexpr int kVectors = kRotationBlock / kLanes, kChunkVectors = kChunk / kLanes;
   Floats peak = {}, peak_squares = {}, poison = {};
   for (int64_t start = 0; start < padded; start += kRotationBlock) {
+    prefetch_span<kRotationBlock>(x, columns + start);  // Most likely the next row.
     Floats block[kVectors];
     STAPES_UNROLL
     for (int i = 0; i < kVectors; ++i) {

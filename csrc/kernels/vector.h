@@ -71,6 +71,15 @@ STAPES_INLINE void store_some(float* to, Floats vector, int64_t count) {
   std::memcpy(to, &copy, 4 * count);
 }
 
+// Asks for `Count` elements from from[first] on. They may lie past the array's end.
+template <int Count, class Element>
+STAPES_INLINE void prefetch_span(const Element* from, int64_t first = 0) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(from) + first * sizeof(Element);
+  STAPES_UNROLL
+  for (size_t i = 0; i < Count * sizeof(Element); i += 64)
+    __builtin_prefetch(reinterpret_cast<void*>(start + i));
+}
+
 STAPES_INLINE Floats splat(float value) { return value - Floats{}; }
 STAPES_INLINE Floats to_floats(Ints ints) { return __builtin_convertvector(ints, Floats); }
 STAPES_INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
@@ -98,6 +107,39 @@ STAPES_INLINE Vector swap_lanes(Vector x, std::integer_sequence<int, Lane...>) {
 template <int Distance, class Vector>
 STAPES_INLINE Vector swap_lanes(Vector x) {
   return swap_lanes<Distance>(x, AllLanes{});
+}
+
+template <int Distance, bool Upper, class Vector, int... Lane>
+STAPES_INLINE Vector interleave(Vector a, Vector b, std::integer_sequence<int, Lane...>) {
+  constexpr int kShift = Upper ? Distance : 0;
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (Lane & Distance ? kLanes - Distance : 0) + Lane + kShift...);
+#else
+  return __builtin_shuffle(a, b, Ints{(Lane & Distance ? kLanes - Distance : 0) + Lane + kShift...});
+#endif
+}
+
+template <int Distance = 1>
+STAPES_INLINE void transpose(Floats (&square)[kLanes]) {
+  STAPES_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (i & Distance) continue;
+    const Floats a = square[i], b = square[i | Distance];
+    square[i] = interleave<Distance, false>(a, b, AllLanes{});
+    square[i | Distance] = interleave<Distance, true>(a, b, AllLanes{});
+  }
+  if constexpr (2 * Distance < kLanes) transpose<2 * Distance>(square);
+}
+
+// Calls write(j, vector) with lane j of read(0), read(1) and so on.
+template <class Read, class Write>
+STAPES_INLINE void transpose(const Read& read, const Write& write) {
+  Floats square[kLanes];
+  STAPES_UNROLL
+  for (int i = 0; i < kLanes; ++i) square[i] = read(i);
+  transpose(square);
+  STAPES_UNROLL
+  for (int j = 0; j < kLanes; ++j) write(j, square[j]);
 }
 
 // Every lane gets the sum of the lanes that lie a multiple of Distance from it.
@@ -132,15 +174,17 @@ STAPES_INLINE Floats polynomial(Floats x, const float (&highest_first)[Terms]) {
 
 constexpr float kLog2E = 1.44269504f;
 
-// 2^x for x <= 0, within 2e-7 relatively. NaN stays NaN. The floor keeps results, and products with
-// them, clear of subnormal numbers, which are slow.
+// 2^x for x < 128, within 2e-7 relatively, or 1e-4 if Coarse. NaN stays NaN. The floor keeps results, and
+// products with them, clear of subnormal numbers, which are slow.
+template <bool Coarse = false>
 STAPES_INLINE Floats power_of_two(Floats x) {
   x = larger(splat(-80.0f), x);
   const Floats rounded = x + (kRounder + 127.0f);
-  const Floats fraction = x - (rounded - (kRounder + 127.0f));
+  const Floats fraction = x - (rounded - (kRounder + 127.0f)), whole = (Floats)((Bits)rounded << 23);
+  if constexpr (Coarse) return polynomial(fraction, {0.0550089f, 0.2422110f, 0.6932829f, 1.0f}) * whole;
   return polynomial(fraction,
                     {0.00132647423f, 0.00967151798f, 0.0555073376f, 0.24022242f, 0.693146978f, 1.0f}) *
-         (Floats)((Bits)rounded << 23);
+         whole;
 }
 
 // x * Phi(x), within 1e-6. The polynomial is a minimax fit of log2 of the normal tail on [0, 6].

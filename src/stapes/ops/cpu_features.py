@@ -16,9 +16,9 @@ def cpu_flags() -> frozenset[str]:
     return frozenset(name for name, present in capabilities.items() if present is True)
 
 
-def onednn_multiplies_int8() -> bool:
-    """Anywhere else, `torch._int_mm` is a plain loop. Every CPU with AMX has this flag too."""
-    return "avx512_vnni" in cpu_flags() and torch.backends.mkldnn.is_available()
+def onednn_may_be_faster() -> bool:
+    """At int8 products. Without AMX it has no instruction that the native kernels lack."""
+    return "amx_int8" in cpu_flags() and torch.backends.mkldnn.is_available()
 
 
 def multiplies_natively(dtype: torch.dtype) -> bool:
