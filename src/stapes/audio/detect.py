@@ -39,3 +39,8 @@ def speech_at_level(frames: Samples, peaks: Samples, state: Samples) -> Samples:
     """In 255ths. `peaks` are those of the audio around each frame."""
     peaks = np.maximum(peaks, _QUIETEST_PEAK)
     return (load_silero()(frames * (peaks.clip(*_USUAL_PEAKS) / peaks)[:, None], state) * 255).round()
+
+
+def warm_up() -> None:
+    """Load the detector, and use as much memory as any recording will."""
+    detect_speech(np.zeros(_BLOCK_FRAMES * FRAME_SAMPLES, np.float32))

@@ -8,17 +8,18 @@ from contextlib import suppress
 
 import msgspec
 
-from stapes.audio.detect import detect_speech
+from stapes.audio.detect import detect_speech, warm_up
 from stapes.audio.messages import Accepted, Decoded, Failed, Message, Ready, Refused
-from stapes.audio.silero import load_silero
 from stapes.audio.source import Content
 from stapes.children import end_with_parent
 from stapes.errors import InvalidRequestError, StapesError
+from stapes.heap import keep_freed_memory
 from stapes.limits import RequestLimits
 from stapes.resources import memory_limit
 
 # A header can ask a demuxer for any amount. The index of a day's video takes a tenth of this.
 _MOST_MEMORY = min(2 << 30, memory_limit())
+_KEPT_MEMORY = 32 << 20
 
 
 def serve(pool: socket.socket, limits: RequestLimits) -> None:
@@ -32,7 +33,8 @@ def serve(pool: socket.socket, limits: RequestLimits) -> None:
         send(Failed(f"PyAV cannot be imported ({error}); run `pip install --force-reinstall av`"))
         return
     try:
-        load_silero()
+        keep_freed_memory(_KEPT_MEMORY)
+        warm_up()
     except StapesError as error:
         send(Failed(str(error)))
         return

@@ -1,6 +1,8 @@
 """The `stapes` command."""
 
 import argparse
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -57,6 +59,7 @@ def _log_level() -> int:
 
 
 def main(argv: list[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # The last collections would spend half a second on PyTorch's objects.
     try:
         arguments = _parse(sys.argv[1:] if argv is None else argv)
         log_to_stderr(_log_level())

@@ -11,9 +11,11 @@ from stapes.cli.engine_flags import add_engine_flags, engine_choices
 from stapes.cli.outputs import output_stems, prepare_folder, suffixes, write_atomically
 from stapes.cli.speech_flags import add_speech_flags, speech_choices
 from stapes.errors import StapesError
+from stapes.heap import collecting_rarely
 from stapes.speech.formats import FORMATS, render, warnings_for
 
 if TYPE_CHECKING:
+    from stapes.llm import LLM
     from stapes.speech.transcript import Transcript
 
 
@@ -55,7 +57,6 @@ def _formats(text: str) -> list[str]:
 
 def run(arguments: argparse.Namespace) -> int:
     from stapes.cli.progress import Progress
-    from stapes.llm import LLM
     from stapes.speech.live.options import make_live_options
     from stapes.speech.options import make_options
 
@@ -85,7 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
     failed = bool(listing.complaints)
     inputs = [sys.stdin.buffer if source.path == STANDARD_INPUT else source.path for source in sources]
     with (
-        LLM(**engine_choices(arguments)) as llm,
+        _load(arguments) as llm,
         Progress(len(sources)) as progress,
         closing(llm.transcribe_each(inputs, _on_progress=progress.hear, **options)) as results,
     ):
@@ -104,16 +105,22 @@ def run(arguments: argparse.Namespace) -> int:
     return int(failed)
 
 
+@collecting_rarely()
+def _load(arguments: argparse.Namespace) -> "LLM":
+    from stapes.llm import LLM
+
+    return LLM(**engine_choices(arguments))
+
+
 def _run_live(
     arguments: argparse.Namespace, options: dict[str, Any], formats: list[str], output: "_Output"
 ) -> int:
     """Only plain text can be shown as it comes. Other formats, and speakers, are written at the end."""
     from stapes.audio.pcm import read_pipe
     from stapes.cli.live import interrupt_ends_input, show_live
-    from stapes.llm import LLM
 
     is_plain = formats == ["text"] and not (options["spk"] or options["num_speakers"])
-    with LLM(**engine_choices(arguments)) as llm, interrupt_ends_input():
+    with _load(arguments) as llm, interrupt_ends_input():
         answers = llm.streaming_generate(read_pipe(sys.stdin.buffer, arguments.rate), **options)
         transcript = show_live(answers, prints_text=is_plain or arguments.output_dir is not None)
     if not transcript.duration:

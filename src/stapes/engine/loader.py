@@ -16,21 +16,26 @@ from stapes.engine.runner import Runner
 from stapes.engine.sizing import longest_pages, size_engine, wanted_length
 from stapes.engine.trials import run_trial, short_request
 from stapes.errors import StartupError
+from stapes.heap import keep_freed_memory, return_freed_memory
 from stapes.models.family import Family
 from stapes.models.files import ModelFiles
 from stapes.models.registry import open_family
 from stapes.native import native_kernels
 from stapes.ops.cache import PagedCache
 from stapes.ops.devices import CPU, is_broken
-from stapes.ops.memory import keep_freed_activations, return_freed_memory
 from stapes.ops.reference import float_layer
 from stapes.ops.select import has_triton_kernels, make_backend
 from stapes.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
+_KEPT_ACTIVATION_BYTES, _READY_CACHE_BYTES = 128 << 20, 384 << 20
 
-def load_engine(settings: EngineSettings, place: Place | None = None) -> tuple[Engine, Ready]:
+
+def load_engine(
+    settings: EngineSettings, place: Place | None = None, *, serving: bool = False
+) -> tuple[Engine, Ready]:
+    """An engine that is `serving` pays for its first pages' memory now, to spare its first burst."""
     place = place or take_place(settings)
     family = open_family(ModelFiles(settings.model, settings.revision, settings.download_dir))
     settings = suited_to(family, place.device, settings)
@@ -38,7 +43,7 @@ def load_engine(settings: EngineSettings, place: Place | None = None) -> tuple[E
         raise StartupError("the ranks' GPUs are of kinds too different; choose with CUDA_VISIBLE_DEVICES")
     wanted_length(settings, family.spec)  # A mistake should not have to wait for the weights.
     try:
-        engine, ready = _load(settings, family, place)
+        engine, ready = _load(settings, family, place, serving)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"{settings.model} does not fit the memory of {place.device}; free some, or split the model "
@@ -49,7 +54,7 @@ def load_engine(settings: EngineSettings, place: Place | None = None) -> tuple[E
     return engine, ready
 
 
-def _load(settings: EngineSettings, family: Family, place: Place) -> tuple[Engine, Ready]:
+def _load(settings: EngineSettings, family: Family, place: Place, serving: bool) -> tuple[Engine, Ready]:
     spec, compilation, compiled = family.spec, settings.compilation_config, None
     if compilation.inductor is not None and not settings.enforce_eager:
         from stapes.ops.compiled import CompiledLayer  # Importing the compiler takes seconds.
@@ -70,6 +75,8 @@ def _load(settings: EngineSettings, family: Family, place: Place) -> tuple[Engin
     limits, max_length = size_engine(settings, spec, model, ops.precision.dtype, place)
 
     cache = PagedCache(model.cache_shape, limits.pages + has_graphs, ops.precision.dtype, place.device)
+    if serving and place.device == CPU:
+        cache.touch(_READY_CACHE_BYTES // settings.tensor_parallel_size)
     forward = model.forward
     if has_graphs:
         forward = DecodeGraphs(model, spec, cache, limits.max_sequences, longest_pages(spec, max_length))
@@ -79,7 +86,7 @@ def _load(settings: EngineSettings, family: Family, place: Place) -> tuple[Engin
         run_trial(engine, [short_request(spec, max_length)] * 2)  # Single rows are not compiled.
         compiled.freeze()
     return_freed_memory()
-    keep_freed_activations()
+    keep_freed_memory(_KEPT_ACTIVATION_BYTES)
     start = time.monotonic()
     run_trial(engine, [short_request(spec, max_length)])
     return engine, Ready(

@@ -16,7 +16,7 @@ from stapes.engine.journal import WRITING_PROFILE, Journal
 from stapes.engine.messages import Failure, ProfileRequest, Rows
 from stapes.engine.placement import Place
 from stapes.engine.profile_summary import summarise
-from stapes.ops.memory import return_freed_memory
+from stapes.heap import return_freed_memory
 from stapes.ops.traced import run_named
 from stapes.resources import memory_limit
 from stapes.settings import EngineSettings

@@ -47,7 +47,7 @@ def serve(
     threading.Thread(target=_receive, args=(connection, inbox, end_process), daemon=True).start()
     try:
         with suppress(ConnectionError):
-            _run(connection, journal, settings, inbox, meeting)
+            _run(connection, journal, settings, inbox, meeting, serving=end_process is not None)
     except Breakdown as breakdown:
         log.error("The engine cannot go on", exc_info=breakdown.__cause__)
         if end_process:
@@ -58,7 +58,13 @@ def serve(
 
 
 def _run(
-    connection: socket.socket, journal: Journal, settings: EngineSettings, inbox: Inbox, meeting: int
+    connection: socket.socket,
+    journal: Journal,
+    settings: EngineSettings,
+    inbox: Inbox,
+    meeting: int,
+    *,
+    serving: bool,
 ) -> None:
     _shorten_spinning()
     leads = settings.rank == 0
@@ -71,7 +77,7 @@ def _run(
         from stapes.engine.profiler import Profiler
 
         place = take_place(settings, f"/dev/fd/{followers.meeting if followers else meeting}")
-        engine, ready = load_engine(settings, place)
+        engine, ready = load_engine(settings, place, serving=serving)
     except Exception as error:
         if not isinstance(error, StartupError):
             log.exception("The engine could not start")

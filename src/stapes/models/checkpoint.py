@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from stapes.errors import StartupError
+from stapes.heap import return_freed_memory
 from stapes.models.files import ModelFiles
-from stapes.ops.memory import return_freed_memory
 
 _LAYOUTS = (
     "model.safetensors",

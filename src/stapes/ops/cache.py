@@ -47,6 +47,10 @@ class PagedCache:
         # Left empty, so that pages that hold only audio never touch their part of it.
         self.queries = self.key_bias.new_empty(pages * PAGE_TOKENS, shape.kept_queries)
 
+    def touch(self, most_bytes: int) -> None:
+        """Zero the first pages. In some virtual machines, a megabyte's first use takes milliseconds."""
+        self._pages[: most_bytes // self._pages[0].nbytes].zero_()
+
     def copy_page(self, source: int, target: int) -> None:
         """For pages of tokens, which have no key bias."""
         self._pages[target] = self._pages[source]

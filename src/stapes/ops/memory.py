@@ -1,6 +1,5 @@
-"""Where weights, the cache and activations live."""
+"""Where weights and the cache live."""
 
-import ctypes
 import mmap
 from contextlib import suppress
 
@@ -8,7 +7,6 @@ import torch
 from torch import Tensor
 
 _SLAB_BYTES = 64 << 20
-_LIBC = ctypes.CDLL(None)
 
 
 def reserve_bytes(size: int) -> Tensor:
@@ -17,20 +15,6 @@ def reserve_bytes(size: int) -> Tensor:
     with suppress(AttributeError, OSError):
         region.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(region, dtype=torch.int8)
-
-
-def return_freed_memory() -> None:
-    """glibc seldom reuses a freed aligned block, so loading would otherwise hold every layer's scratch."""
-    with suppress(AttributeError):  # Another C library.
-        _LIBC.malloc_trim(0)
-
-
-def keep_freed_activations() -> None:
-    """By default glibc unmaps them after each layer, and the next layer pays to fault them in again."""
-    trim_threshold, mmap_threshold = -1, -3
-    with suppress(AttributeError):
-        _LIBC.mallopt(mmap_threshold, 32 << 20)
-        _LIBC.mallopt(trim_threshold, 128 << 20)
 
 
 class Arena:
