@@ -128,6 +128,24 @@ def test_paged_attention_matches_its_twin(ops, dtype, heads, key_heads, size, bi
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "slots",
+    [
+        [*range(5, 150)],
+        [*range(50, 64), *range(128, 170)],
+        [*range(15), 16, 15, *range(17, 64)],
+        [*range(99, 0, -1)],
+    ],
+    ids=["across pages", "with a gap", "two swapped", "backwards"],
+)
+def test_rows_land_in_their_slots_and_nowhere_else(ops, slots):
+    k, v = torch.randn(2, len(slots), 128)
+    caches = [PagedCache(CacheShape(1, 2, 64), 3, torch.float16) for _ in range(2)]
+    for backend, cache in zip((ops, PLAIN), caches, strict=True):
+        backend.write_cache(k, v, torch.tensor(slots), cache, 0)
+    assert torch.equal(*(cache.layers[0] for cache in caches))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_cache_rounds_as_pytorch_does(ops, dtype):
     values = torch.randn(64, 64) * torch.logspace(-9, 5, 64)

@@ -57,12 +57,12 @@ def _cpu_fact(name: str) -> str:
 def _pytorch() -> str:
     import torch
 
-    from stapes.ops.cpu_features import onednn_may_be_faster
+    from stapes.ops.cpu_features import has_matrix_units
 
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     return (
         f"{torch.__version__}, dispatching to {torch.backends.cpu.get_cpu_capability()}; "
-        f"oneDNN's int8 {'is' if onednn_may_be_faster() else 'is not'} tried; "
+        f"oneDNN's int8 {'is' if has_matrix_units(torch.int8) else 'is not'} tried; "
         f"GPUs: {', '.join(gpus) or 'none'}"
     )
 

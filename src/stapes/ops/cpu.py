@@ -8,8 +8,9 @@ from torch import Tensor
 from stapes._native import Kernels
 from stapes.ops.backend import HeadNorm, Linear, LinearWeights, Precision
 from stapes.ops.cache import PagedCache, PagedKeys
+from stapes.ops.cpu_features import has_matrix_units
 from stapes.ops.cpu_linear import NativeFloatLinear, NativeInt8Linear, OneDnnRace, round_to_int8
-from stapes.ops.devices import CPU, has_arithmetic
+from stapes.ops.devices import CPU
 from stapes.ops.group import ALONE, Group
 from stapes.ops.memory import Arena
 from stapes.ops.reference import FloatLayer, FloatLinear, ReferenceBackend, float_layer
@@ -53,8 +54,7 @@ class CpuBackend(ReferenceBackend):
             return NativeFloatLinear(self._kernels, weights, self._arena)
         dtype = self.precision.dtype
         # PyTorch's products are as fast on many rows, and several times slower on a decoding step's few.
-        is_narrow_here = dtype != torch.float32 and has_arithmetic(dtype, CPU)
-        if weights.many_rows or is_narrow_here or self.float_layer is not float_layer:
+        if weights.many_rows or has_matrix_units(dtype) or self.float_layer is not float_layer:
             return FloatLinear(weights, dtype, CPU, self.float_layer)
         return NativeFloatLinear(self._kernels, weights, self._arena, dtype)
 

@@ -8,6 +8,7 @@ _FLAGS = {
     torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"),
     torch.float16: ("amx_fp16", "avx512_fp16", "fp16_arith"),
 }
+_MATRIX_FLAGS = {torch.int8: "amx_int8", torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}
 
 
 @cache
@@ -16,9 +17,9 @@ def cpu_flags() -> frozenset[str]:
     return frozenset(name for name, present in capabilities.items() if present is True)
 
 
-def onednn_may_be_faster() -> bool:
-    """At int8 products. Without AMX it has no instruction that the native kernels lack."""
-    return "amx_int8" in cpu_flags() and torch.backends.mkldnn.is_available()
+def has_matrix_units(dtype: torch.dtype) -> bool:
+    """Without them, PyTorch's oneDNN has nothing for a few rows or for int8 that the native kernels lack."""
+    return _MATRIX_FLAGS.get(dtype) in cpu_flags() and torch.backends.mkldnn.is_available()
 
 
 def multiplies_natively(dtype: torch.dtype) -> bool:

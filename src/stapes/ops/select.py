@@ -12,7 +12,7 @@ import torch
 
 from stapes.native import chosen_kernels, forced_isa
 from stapes.ops.backend import Backend, Precision
-from stapes.ops.cpu_features import onednn_may_be_faster
+from stapes.ops.cpu_features import has_matrix_units
 from stapes.ops.devices import CPU
 from stapes.ops.group import ALONE, Group
 from stapes.ops.reference import FloatLayer, ReferenceBackend, float_layer
@@ -68,5 +68,5 @@ def make_backend(
     if precision.int8 and sources and os.environ.get("STAPES_CACHE_WEIGHTS", "").strip() != "0":
         weights = WeightCache(sources, f"{kernels.name} {precision.dtype} rank {group.rank} of {group.size}")
     # oneDNN picks its own instructions, so it stays out when the user has named a set.
-    try_onednn = not forced_isa() and onednn_may_be_faster()
+    try_onednn = not forced_isa() and has_matrix_units(torch.int8)
     return CpuBackend(precision, kernels, group, float_layer, try_onednn=try_onednn, cache=weights)
