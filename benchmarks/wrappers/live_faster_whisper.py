@@ -14,8 +14,8 @@ from fastapi import FastAPI, WebSocket, WebSocketDisconnect
 
 from benchmarks.audio import SAMPLE_RATE
 from benchmarks.engines.engine import HOST
+from benchmarks.wrappers.faster_whisper_model import load_model
 from benchmarks.wrappers.front_end import create_parser
-from benchmarks.wrappers.without_converters import hide_converters
 
 _TEXT = "conversation.item.input_audio_transcription"
 _CHUNK_SECONDS = 0.5
@@ -98,16 +98,7 @@ async def converse(socket: WebSocket, loop: Loop) -> None:
 
 def main() -> None:
     options = create_parser().parse_args()
-    hide_converters()
-    from faster_whisper import WhisperModel
-
-    model = WhisperModel(
-        options.model,
-        device="cpu",
-        compute_type="int8",
-        cpu_threads=options.threads,
-        num_workers=options.replicas,
-    )
+    model = load_model(options.model, options.threads, options.replicas)
     app = FastAPI()
 
     @app.get("/health")

@@ -5,8 +5,8 @@ from importlib.metadata import version
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.wrappers.faster_whisper_model import load_model
 from benchmarks.wrappers.front_end import create_parser, serve
-from benchmarks.wrappers.without_converters import hide_converters
 
 MODES: dict[str, dict[str, object]] = {
     # A single temperature turns off the retries, which the other peers do not make either.
@@ -21,16 +21,9 @@ def main() -> None:
     parser = create_parser()
     parser.add_argument("--mode", choices=MODES, required=True)
     options = parser.parse_args()
-    hide_converters()
-    from faster_whisper import BatchedInferencePipeline, WhisperModel
+    model = load_model(options.model, options.threads, options.replicas)
+    from faster_whisper import BatchedInferencePipeline
 
-    model = WhisperModel(
-        options.model,
-        device="cpu",
-        compute_type="int8",
-        cpu_threads=options.threads,
-        num_workers=options.replicas,
-    )
     pipeline = BatchedInferencePipeline(model) if options.mode == "batched" else model
 
     def transcribe(samples: NDArray[np.float32], language: str) -> str:

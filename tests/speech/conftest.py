@@ -1,5 +1,4 @@
 import asyncio
-from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +8,7 @@ from stapes.models.registry import open_family
 from stapes.speech.options import make_options
 from stapes.speech.pipeline import Transcriber
 from tests.random_whisper import save_random_whisper
-from tests.speech.scripted import Heard, ScriptedEngine, clock
+from tests.speech.scripted import Heard, ScriptedEngine, assert_words_in_order, clock
 
 
 @pytest.fixture(scope="package")
@@ -36,15 +35,7 @@ def run(make):
 
         *deltas, transcript = asyncio.run(gather())
         assert "".join(delta.text for delta in deltas) == transcript.text * streamed
-        assert "".join(word.word for word in transcript.words).replace(" ", "") == transcript.text.replace(
-            " ", ""
-        )
-        times = [
-            0,
-            *(time for word in transcript.words for time in (word.start, word.end)),
-            recording.duration,
-        ]
-        assert all(before <= after for before, after in pairwise(times))
+        assert_words_in_order(transcript, recording.duration)
         assert transcriber.engine.open == 0
         return SimpleNamespace(
             deltas=deltas, heard=transcriber.engine.heard, words=transcript.words, **vars(transcript)

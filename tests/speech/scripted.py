@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -137,3 +138,11 @@ class ScriptedEngine:
                     return
         finally:
             self.open -= 1
+
+
+def assert_words_in_order(transcript, duration):
+    assert "".join(word.word for word in transcript.words).replace(" ", "") == transcript.text.replace(
+        " ", ""
+    )
+    times = [0, *(time for word in transcript.words for time in (word.start, word.end)), duration]
+    assert all(before <= after for before, after in pairwise(times))

@@ -1,7 +1,6 @@
 """A live session on a scripted engine, which says a word for every half second that it is given."""
 
 import asyncio
-from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +12,7 @@ from stapes import InvalidRequestError
 from stapes.speech.live.events import SpeechStarted, SpeechStopped, Update, UtteranceEnded
 from stapes.speech.live.options import make_live_options
 from stapes.speech.live.session import LiveSession
-from tests.speech.scripted import Heard, clock, counted
+from tests.speech.scripted import Heard, assert_words_in_order, clock, counted
 
 
 @pytest.fixture(scope="module")
@@ -42,15 +41,7 @@ def live(make):
         updates = [(now, event) for now, event in events if isinstance(event, Update)]
         assert "".join(update.text for _, update in updates).lstrip() == transcript.text
         assert [word for _, update in updates for word in update.words] == transcript.words
-        assert "".join(word.word for word in transcript.words).replace(" ", "") == transcript.text.replace(
-            " ", ""
-        )
-        times = [
-            0,
-            *(time for word in transcript.words for time in (word.start, word.end)),
-            recording.duration,
-        ]
-        assert all(before <= after for before, after in pairwise(times))
+        assert_words_in_order(transcript, recording.duration)
         assert transcriber.engine.open == 0
         delays = [now - word.end for now, update in updates for word in update.words]
         return SimpleNamespace(

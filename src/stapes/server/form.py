@@ -61,10 +61,13 @@ _ONLY_VALUES = {
     "chunking_strategy[type]": "server_vad",
 }
 # Other servers' names for our options.
+SERVER_VAD_NAMES = {
+    "threshold": "vad_threshold",
+    "prefix_padding_ms": "vad_padding_ms",
+    "silence_duration_ms": "vad_silence_ms",
+}
 _SYNONYMS = {
-    "chunking_strategy[threshold]": "vad_threshold",
-    "chunking_strategy[prefix_padding_ms]": "vad_padding_ms",
-    "chunking_strategy[silence_duration_ms]": "vad_silence_ms",
+    **{f"chunking_strategy[{theirs}]": ours for theirs, ours in SERVER_VAD_NAMES.items()},
     "n": "beam_size",
 }
 

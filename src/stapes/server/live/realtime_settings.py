@@ -6,6 +6,7 @@ from typing import Any, Self
 from stapes import checks
 from stapes.audio.pcm import Encoding
 from stapes.errors import InvalidRequestError
+from stapes.server.form import SERVER_VAD_NAMES
 from stapes.speech.live.options import LiveOptions, make_live_options
 from stapes.speech.options import read_terms
 
@@ -24,11 +25,6 @@ _USUAL_DETECTION = {
     "threshold": 0.5,
     "prefix_padding_ms": 300,
     "silence_duration_ms": 500,
-}
-_OUR_NAMES = {
-    "threshold": "vad_threshold",
-    "prefix_padding_ms": "vad_padding_ms",
-    "silence_duration_ms": "vad_silence_ms",
 }
 _BETA = {
     "input_audio_format": "format",
@@ -99,7 +95,7 @@ class RealtimeSettings:
         for name in ("create_response", "interrupt_response"):
             if asked.pop(name, None):
                 new = new._warning(f"{name} has no effect: a transcription session makes no responses")
-        detection |= {name: asked.pop(name) for name in _OUR_NAMES if asked.get(name) is not None}
+        detection |= {name: asked.pop(name) for name in SERVER_VAD_NAMES if asked.get(name) is not None}
         _refuse_rest(asked)
         return replace(new, detection=detection)
 
@@ -115,7 +111,9 @@ class RealtimeSettings:
         if "keywords" in fields:
             terms = [read_terms(name, fields.pop(name, "")) for name in ("hotwords", "keywords")]
             fields["hotwords"] = [*terms[0], *terms[1]]
-        detected = {ours: self.detection[theirs] for theirs, ours in _OUR_NAMES.items() if self.detection}
+        detected = {
+            ours: self.detection[theirs] for theirs, ours in SERVER_VAD_NAMES.items() if self.detection
+        }
         for name in detected.keys() & fields.keys():
             raise InvalidRequestError(f"{name} is set by turn_detection, unless that is null", name)
         options = make_live_options(seed, **detected | fields)
