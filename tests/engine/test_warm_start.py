@@ -1,6 +1,10 @@
+import json
+import shutil
+
 import pytest
 
-from stapes import LLM
+from stapes import LLM, SamplingParams
+from stapes.models.files import ModelFiles
 from stapes.ops import cpu
 from tests.models.upstream import clip
 
@@ -20,3 +24,19 @@ def test_a_second_start_rounds_nothing_and_gives_the_same_bits(saved, name, tmp_
     monkeypatch.delattr(cpu, "round_to_int8")
     assert uncached[0].logprobs
     assert run() == first == uncached
+
+
+def test_layers_calibrated_under_another_config_are_not_used(tmp_path, monkeypatch):
+    def run(**changes):
+        (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3} | changes))
+        with LLM(tmp_path, quantization="int8") as llm:
+            return llm.generate("Hello", SamplingParams(temperature=0))[0].outputs[0].cumulative_logprob
+
+    files = ModelFiles("HuggingFaceTB/SmolLM2-135M-Instruct")
+    config = files.read_json("config.json")
+    for name in ("model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        (tmp_path / name).symlink_to(files.require(name))
+    monkeypatch.setenv("STAPES_CACHE", str(tmp_path / "cache"))
+    other, cached = run(rope_theta=100), run()
+    shutil.rmtree(tmp_path / "cache")
+    assert run() == cached != other

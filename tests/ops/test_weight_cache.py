@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+from stapes.files import FileState
 from stapes.ops import weight_cache
 from stapes.ops.backend import LayerNorm, LinearWeights, Precision
 from stapes.ops.select import make_backend
@@ -27,7 +28,7 @@ class Model:
         return self.weights
 
     def start(self, key="layer", precision=INT8):
-        return make_backend(precision, sources=[self.source]).linear(self.load, key)
+        return make_backend(precision, sources=[FileState.of(self.source)]).linear(self.load, key)
 
     def is_right(self, **how):
         return torch.equal(self.start(**how)(X), make_backend(INT8).linear(lambda: self.weights)(X))
@@ -66,6 +67,7 @@ def test_damage_anywhere_is_mended(model, cache):
     damaged = [b"", whole[:5], whole[:-1], whole + b"x", whole[:header] + bytes(len(whole) - header)]
     for place in [*range(0, header, 3), *range(header, len(whole), 97)]:
         damaged.append(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+    damaged.append(whole[:-16] + whole[-8:] + whole[-16:-8])
     for content in damaged:
         path.write_bytes(content)
         assert model.is_right()
@@ -111,27 +113,48 @@ def test_one_layers_file_cannot_stand_for_another(model, cache):
     assert model.is_right(key="second")
 
 
-def test_the_layers_of_a_deleted_checkpoint_go_when_others_are_written(model, cache, tmp_path):
+def test_a_layer_with_another_sample_replaces_the_last(model, cache):
+    model.start("layer\none sample")
+    model.weights.weight.neg_()
+    assert model.is_right(key="layer\nanother")
+    assert len(layers_in(cache)) == 1
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_old_leftovers_go_when_others_are_written(model, cache, tmp_path, old):
     gone, later = Model(tmp_path / "gone"), Model(tmp_path / "later")
-    model.start(), gone.start()
+    model.start()
+    (partial := layers_in(cache)[0].with_name(".stapes-0.partial")).touch()
+    gone.start()
     gone.source.unlink()
+    (foreign := cache / "weights" / "mine").mkdir()
+    (foreign / "source").symlink_to(gone.source)
+    for path in [partial, *foreign.parent.iterdir()] if old else []:
+        os.utime(path, (0, 0))
     later.start(), model.start()
-    assert len(layers_in(cache)) == 2
+    assert len(layers_in(cache)) == (2 if old else 3)
+    assert partial.exists() != old
+    assert foreign.exists()
     assert model.reads == 1
+
+
+def test_only_the_owner_can_read_the_layers(model, cache):
+    model.start()
+    assert (cache / "weights").stat().st_mode & 0o077 == 0
 
 
 def test_a_cache_that_cannot_be_written_is_said_once_and_is_no_error(model, cache, caplog):
     cache.write_text("a file, where a folder should be")
-    ops = make_backend(INT8, sources=[model.source])
+    ops = make_backend(INT8, sources=[FileState.of(model.source)])
     with caplog.at_level(logging.INFO):
         assert torch.equal(ops.linear(model.load, "first")(X), ops.linear(model.load, "second")(X))
     assert caplog.text.count("cannot be cached") == 1
 
 
-@pytest.mark.parametrize("reason", ["turned off", "full disk", "no key", "not int8"])
+@pytest.mark.parametrize("reason", ["0", "False", "full disk", "no key", "not int8"])
 def test_when_nothing_is_kept(model, cache, monkeypatch, reason):
-    if reason == "turned off":
-        monkeypatch.setenv("STAPES_CACHE_WEIGHTS", "0")
+    if reason in ("0", "False"):
+        monkeypatch.setenv("STAPES_CACHE_WEIGHTS", reason)
     if reason == "full disk":
         monkeypatch.setattr(weight_cache, "_DISK_RESERVE_BYTES", 1 << 60)
     model.start("" if reason == "no key" else "layer", Precision() if reason == "not int8" else INT8)

@@ -50,7 +50,7 @@ def choose_model(
     @cache
     def build(precision: Precision) -> tuple[Model, Backend]:
         ops = make_backend(
-            precision, sources=checkpoint.paths if isinstance(checkpoint, StoredCheckpoint) else ()
+            precision, sources=checkpoint.states if isinstance(checkpoint, StoredCheckpoint) else ()
         )
         return build_model(family, checkpoint, ops), ops
 
@@ -82,7 +82,9 @@ def _precision(settings: EngineSettings, int8: bool) -> Precision:
 
 
 def _check_memory(settings: EngineSettings, checkpoint: StoredCheckpoint, dtype: torch.dtype) -> None:
-    each = (dtype if has_arithmetic(dtype, CPU) else torch.float32).itemsize
+    # The native kernels keep a decoder, which is most of a large model, in its own type.
+    stays_narrow = chosen_kernels() is not None or has_arithmetic(dtype, CPU)
+    each = (dtype if stays_narrow else torch.float32).itemsize
     needed = checkpoint.values() * each * settings.data_parallel_size
     if needed > memory_limit():
         raise StartupError(

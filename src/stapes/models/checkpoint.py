@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from stapes.errors import StartupError
+from stapes.files import FileState
 from stapes.heap import return_freed_memory
 from stapes.models.files import ModelFiles
 
@@ -41,7 +42,9 @@ class StoredCheckpoint:
         if paths[0].suffix == ".json":
             shards = files.read_json(paths[0].name).get("weight_map", {}).values()
             paths = [files.require(shard) for shard in sorted(set(shards))]
-        self.paths = paths
+        self._paths = paths
+        # Before any is opened, so that old weights can never pass for those of a newer file.
+        self.states = [FileState.of(path) for path in paths]
         self._readers: dict[str, Callable[[], Tensor]] = {}
         for path in paths:
             try:
@@ -83,7 +86,7 @@ class StoredCheckpoint:
     def _mapped(self) -> dict[str, Tensor]:
         """For a glance at every tensor, since opening a file for each would take most of a second."""
         tensors: dict[str, Tensor] = {}
-        for path in self.paths:
+        for path in self._paths:
             tensors |= load_file(path) if _is_safetensors(path) else _unpickled(path)
         return tensors
 

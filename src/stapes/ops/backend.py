@@ -71,7 +71,10 @@ class Backend(Protocol):
     group: Group
 
     def linear(self, load: Callable[[], LinearWeights], key: str = "") -> Linear:
-        """For one checkpoint and rank, equal keys must mean equal layers. One without is never cached."""
+        """For one checkpoint and rank, equal keys must mean equal layers. One without is never cached.
+
+        Layers whose keys have the same first line take each other's place in the cache.
+        """
 
     def embedding(self, load: Callable[[], Tensor]) -> Callable[[Tensor], Tensor]:
         """A look-up from indices to rows."""

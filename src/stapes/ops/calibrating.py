@@ -1,5 +1,6 @@
 """A back end that rounds each layer to int8 only once it has seen what the layer is given."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -42,7 +43,9 @@ class _LateLinear:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self.built is None:
-            self.built = self._ops.linear(lambda: _with_sample(self.load(), x), self.key)
+            # The sample depends on the config, the tokenizer and the cache's type too.
+            key = self.key and f"{self.key}\n{zlib.crc32(x.numpy().sum(0).tobytes())}"
+            self.built = self._ops.linear(lambda: _with_sample(self.load(), x), key)
         return self.built(x, residual)
 
 

@@ -5,11 +5,11 @@ import os
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import torch
 
+from stapes.files import FileState
 from stapes.native import chosen_kernels, forced_isa
 from stapes.ops.backend import Backend, Precision
 from stapes.ops.cpu_features import has_matrix_units
@@ -47,7 +47,7 @@ def make_backend(
     float_layer: FloatLayer = float_layer,
     *,
     traced: bool = False,
-    sources: Sequence[Path] = (),
+    sources: Sequence[FileState] = (),
 ) -> Backend:
     """Int8 layers are cached on disk if the `sources`, the files of their checkpoint, are given."""
     if has_triton_kernels(device):
@@ -65,8 +65,9 @@ def make_backend(
     if traced:
         kernels = cast("Kernels", TracedKernels(kernels))
     weights = None
-    if precision.int8 and sources and os.environ.get("STAPES_CACHE_WEIGHTS", "").strip() != "0":
-        weights = WeightCache(sources, f"{kernels.name} {precision.dtype} rank {group.rank} of {group.size}")
+    is_off = os.environ.get("STAPES_CACHE_WEIGHTS", "").strip().lower() in ("0", "false", "no", "off")
+    if precision.int8 and sources and not is_off:
+        weights = WeightCache(sources, f"{kernels.name} rank {group.rank} of {group.size}")
     # oneDNN picks its own instructions, so it stays out when the user has named a set.
     try_onednn = not forced_isa() and has_matrix_units(torch.int8)
     return CpuBackend(precision, kernels, group, float_layer, try_onednn=try_onednn, cache=weights)

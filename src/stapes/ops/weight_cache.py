@@ -3,8 +3,9 @@
 import hashlib
 import json
 import logging
-import os
+import re
 import shutil
+import time
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from stapes import __version__
 from stapes.errors import StapesError
-from stapes.files import cache_folder, replacing
+from stapes.files import PARTIAL_FILES, FileState, cache_folder, replacing
 from stapes.ops.cpu_linear import Int8Weights
 from stapes.ops.quantize import NUMERICS_VERSION
 
@@ -25,18 +26,18 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _DISK_RESERVE_BYTES = 2 << 30
+# Anything younger may belong to a running start, or to a container that shares the folder but not the models.
+_LEFTOVER_SECONDS = 24 * 3600
 
 
 class WeightCache:
     """A file for each layer. One that is missing, stale or damaged is no error, and is written again."""
 
-    def __init__(self, sources: Sequence[Path], variant: str) -> None:
+    def __init__(self, sources: Sequence[FileState], variant: str) -> None:
         """`variant` names all that the layers depend on, apart from the checkpoint's files and their keys."""
-        self._source = sources[0].resolve()
+        self._source = sources[0].path
         self._folder = cache_folder() / "weights" / _digest(f"{self._source!r} {variant}")
-        # Unlike the time of modification, that of the last change cannot be set back by a copy.
-        states = [(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in map(os.stat, sources)]
-        self._stamp = repr((FORMAT_VERSION, NUMERICS_VERSION, __version__, states))
+        self._stamp = repr((FORMAT_VERSION, NUMERICS_VERSION, __version__, [*sources]))
         self._has_written, self._can_write = False, True
 
     def find(self, key: str) -> Int8Weights | None:
@@ -72,28 +73,40 @@ class WeightCache:
             log.info("The int8 weights cannot be cached (%s); set STAPES_CACHE to start sooner", error)
 
     def _begin(self) -> None:
-        """Also deletes the layers of checkpoints that are gone."""
         self._has_written = True
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)  # A checkpoint may be private.
+        self._folder.mkdir(exist_ok=True)
         with suppress(OSError):  # It is there already, or this file system has no links.
             (self._folder / "source").symlink_to(self._source)
-        for link in [folder / "source" for folder in self._folder.parent.iterdir()]:
-            with suppress(OSError):
-                if link.is_symlink() and not link.exists():
-                    shutil.rmtree(link.parent)
+        for folder in self._folder.parent.iterdir():
+            if re.fullmatch("[0-9a-f]{24}", folder.name):
+                with suppress(OSError):
+                    _delete_leftovers(folder)
         log.info("Keeping the int8 weights in %s, for a quicker start", self._folder)
 
     def _path(self, key: str) -> Path:
-        return self._folder / f"{_digest(key)}.safetensors"
+        return self._folder / f"{_digest(key.splitlines()[0])}.safetensors"
 
     def _checksum(self, key: str, settings: str, tensors: dict[str, Tensor]) -> str:
         total = zlib.crc32(f"{self._stamp} {key} {settings}".encode())
         for name, tensor in sorted(tensors.items()):
             total = zlib.crc32(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode(), total)
-            # Summing the rows first is many times faster than a CRC of them all.
-            content = tensor.view(torch.int64).sum(1) if name == "values" else tensor
-            total = zlib.crc32(content.numpy().tobytes(), total)
+            parts = [tensor]
+            if name == "values":  # Summing both ways first is many times faster than a CRC of them all.
+                parts = [tensor.view(torch.int64).sum(axis) for axis in (0, 1)]
+            for part in parts:
+                total = zlib.crc32(part.numpy().tobytes(), total)
         return str(total)
+
+
+def _delete_leftovers(folder: Path) -> None:
+    """The layers of a checkpoint that is gone, and writes that were cut off."""
+    cutoff, link = time.time() - _LEFTOVER_SECONDS, folder / "source"
+    if link.is_symlink() and not link.exists() and folder.stat().st_mtime < cutoff:
+        shutil.rmtree(folder)
+    for partial in folder.glob(PARTIAL_FILES):
+        if partial.stat().st_mtime < cutoff:
+            partial.unlink()
 
 
 def _digest(text: str) -> str:
