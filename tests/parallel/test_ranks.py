@@ -87,7 +87,7 @@ def test_ranks_run_the_self_check_and_int8_has_the_same_bits_in_any_batch(saved,
 def test_each_rank_holds_half_of_every_layer(saved, name):
     def sizes(group):
         ops, found = ReferenceBackend(Precision(), torch.device("cpu"), group), []
-        ops.linear = lambda load: found.append(load().weight.numel())
+        ops.linear = lambda load, key="": found.append(load().weight.numel())
         family = open_family(ModelFiles(str(saved(name)[0])))
         family.build(family.checkpoint(), ops)
         return found

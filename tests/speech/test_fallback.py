@@ -93,6 +93,16 @@ def test_words_with_no_time_to_be_said_in_are_declared(run):
     assert ["faster than speech" in warning for warning in result.warnings] == [True]
 
 
+def test_a_second_look_that_recites_its_context_is_made_again_without_it(run):
+    def script(heard):
+        if heard.start == 0:
+            return heard.words(lambda seconds: seconds < 6)
+        return [(" " + counted((0, 6)), 0, 0)] * bool(heard.context) + heard.words()
+
+    result = run(script, 10, prompt=counted((0, 6)))
+    assert result.text == counted((0, 10))
+
+
 def test_a_retry_that_was_streamed_is_not_given_up_for_an_earlier_one(run):
     result = run(
         lambda heard: "?? One" if heard.fold and not heard.temperature else "Two ways ????????",

@@ -51,7 +51,8 @@ class Fallback:
         for hints in [self._hints, self._no_text][: 1 + self._hints.has_text]:
             self._job.tally.fallbacks += 1
             found = await self._job.decode(excerpt, self._first_attempt(excerpt, hints), None, None)
-            if guard.earns_its_place(found, original):
+            recites_context = hints.has_text and guard.is_rushed(found)
+            if guard.earns_its_place(found, original) and not recites_context:
                 return found
         return None
 

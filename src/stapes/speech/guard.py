@@ -53,10 +53,10 @@ def loops(passage: Passage) -> bool:
     """Whether it repeats itself more than the audio can account for."""
     if passage.finish == "repetition":
         return True
-    return repeats(passage) and (passage.finish == "length" or _is_rushed(passage))
+    return repeats(passage) and (passage.finish == "length" or is_rushed(passage))
 
 
-def _is_rushed(passage: Passage) -> bool:
+def is_rushed(passage: Passage) -> bool:
     starts = [passage.times[word.first] for word in passage.words] if passage.times else []
     shortest = _RUSHED_WORDS * SAMPLE_RATE / _FASTEST_WORDS_PER_SECOND
     return any(end - start < shortest for start, end in zip(starts, starts[_RUSHED_WORDS:], strict=False))
@@ -90,7 +90,7 @@ def remaining_doubt(passage: Passage) -> str | None:
         return "the model was unsure of its words"
     if repeats(passage):
         return "the text repeats itself; check that the speaker did"
-    if _is_rushed(passage):
+    if is_rushed(passage):
         return "some words come faster than speech, so they may be invented"
     if passage.excerpt.speech().max() < _FAINT_PROBABILITY:
         return "no speech was detected here, so the words may be invented"
