@@ -138,6 +138,7 @@ def test_each_rank_is_bound_listens_only_on_loopback_and_leaves_a_trace(server, 
 @pytest.mark.parametrize("rank", [1, pytest.param(0, marks=pytest.mark.slow)])
 def test_killing_a_rank_loses_no_request(server, rank):
     ranks, struck = server.ranks(), server.folder / "struck-pause"
+    deaths = server.log.read_text().count("The engine died")
     struck.touch()
     with ThreadPoolExecutor() as pool:
         replies = [
@@ -147,7 +148,7 @@ def test_killing_a_rank_loses_no_request(server, rank):
         ranks[rank].send_signal(signal.SIGKILL)
         assert [streamed_text(reply.result()) for reply in replies] == server.wanted
     assert all_ended(ranks)
-    assert server.log.read_text().count("The engine died") == 2 - rank
+    assert server.log.read_text().count("The engine died") == deaths + 1
 
 
 @pytest.mark.slow
