@@ -22,6 +22,13 @@ def keep_freed_memory(most_bytes: int) -> None:
         _LIBC.mallopt(trim_threshold, most_bytes)
 
 
+def touch_heap(size: int) -> None:
+    """After `keep_freed_memory`, so that the next arrays find their memory ready."""
+    piece = 16 << 20  # A larger one would get a mapping of its own.
+    held = [b"\1" * piece for _ in range(size // piece)]
+    del held
+
+
 @contextmanager
 def collecting_rarely() -> Iterator[None]:
     """Importing PyTorch makes little garbage, yet a sixth of its time goes to looking for some."""

@@ -16,7 +16,7 @@ from stapes.engine.runner import Runner
 from stapes.engine.sizing import longest_pages, size_engine, wanted_length
 from stapes.engine.trials import run_trial, short_request
 from stapes.errors import StartupError
-from stapes.heap import keep_freed_memory, return_freed_memory
+from stapes.heap import keep_freed_memory, return_freed_memory, touch_heap
 from stapes.models.family import Family
 from stapes.models.files import ModelFiles
 from stapes.models.registry import open_family
@@ -35,7 +35,7 @@ _KEPT_ACTIVATION_BYTES, _READY_CACHE_BYTES = 128 << 20, 384 << 20
 def load_engine(
     settings: EngineSettings, place: Place | None = None, *, serving: bool = False
 ) -> tuple[Engine, Ready]:
-    """An engine that is `serving` pays for its first pages' memory now, to spare its first burst."""
+    """An engine that is `serving` pays for its first pages and activations now, to spare its first burst."""
     place = place or take_place(settings)
     family = open_family(ModelFiles(settings.model, settings.revision, settings.download_dir))
     settings = suited_to(family, place.device, settings)
@@ -75,8 +75,6 @@ def _load(settings: EngineSettings, family: Family, place: Place, serving: bool)
     limits, max_length = size_engine(settings, spec, model, ops.precision.dtype, place)
 
     cache = PagedCache(model.cache_shape, limits.pages + has_graphs, ops.precision.dtype, place.device)
-    if serving and place.device == CPU:
-        cache.touch(_READY_CACHE_BYTES // settings.tensor_parallel_size)
     forward = model.forward
     if has_graphs:
         forward = DecodeGraphs(model, spec, cache, limits.max_sequences, longest_pages(spec, max_length))
@@ -87,6 +85,9 @@ def _load(settings: EngineSettings, family: Family, place: Place, serving: bool)
         compiled.freeze()
     return_freed_memory()
     keep_freed_memory(_KEPT_ACTIVATION_BYTES)
+    if serving and place.device == CPU:
+        cache.touch(_READY_CACHE_BYTES // settings.tensor_parallel_size)
+        touch_heap(_KEPT_ACTIVATION_BYTES // 2)
     start = time.monotonic()
     run_trial(engine, [short_request(spec, max_length)])
     return engine, Ready(

@@ -49,7 +49,9 @@ class PagedCache:
 
     def touch(self, most_bytes: int) -> None:
         """Zero the first pages. In some virtual machines, a megabyte's first use takes milliseconds."""
-        self._pages[: most_bytes // self._pages[0].nbytes].zero_()
+        pages = most_bytes // (self._pages[0].nbytes + self.shape.side_bytes)
+        self._pages[:pages].zero_()
+        self.queries[: pages * PAGE_TOKENS].zero_()
 
     def copy_page(self, source: int, target: int) -> None:
         """For pages of tokens, which have no key bias."""
