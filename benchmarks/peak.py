@@ -21,6 +21,12 @@ def measure_peak(threads: int) -> Peak:
         program, source = Path(folder) / "peak", Path(__file__).with_suffix(".cpp")
         compiler = os.environ.get("CXX", "c++")
         subprocess.run([compiler, "-std=c++17", "-O2", "-march=native", source, "-o", program], check=True)
-        running = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in range(threads)]
-        rates = [map(float, process.communicate()[0].split()) for process in running]
-    return Peak(*map(sum, zip(*rates, strict=True)))
+        # The best of several, since a virtual machine's cores at times share a real one.
+        rounds = [_run_together(program, threads) for _ in range(5)]
+    return Peak(*map(max, zip(*rounds, strict=True)))
+
+
+def _run_together(program: Path, copies: int) -> list[float]:
+    running = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in range(copies)]
+    rates = [map(float, process.communicate()[0].split()) for process in running]
+    return [sum(each) for each in zip(*rates, strict=True)]

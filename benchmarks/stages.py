@@ -161,9 +161,8 @@ def main() -> None:
     files = [clip.audio for clip in load_manifest(options.manifest)[: options.limit]]
     clock, peak, runs = Clock(), measure_peak(default_threads()), {}
     with instrumented(clock, peak):
-        engine, ready = load_engine(
-            make_settings(model=options.model, dtype=options.dtype, fold=options.fold)
-        )
+        settings = make_settings(model=options.model, dtype=options.dtype, fold=options.fold)
+        engine, ready = load_engine(settings, serving=True)
         for name, size in {"All at once": len(files), "One by one": 1}.items():
             clock.spent, clock.least = Counter(), Counter()
             requests = requests_for(options.model, files, ready.fold, clock)
