@@ -1,6 +1,6 @@
 """Run the self-check on the named checkpoints and write the verdicts that ship in the package.
 
-python tools/measure_verdicts.py openai/whisper-tiny openai/whisper-base openai/whisper-small
+python tools/measure_verdicts.py openai/whisper-{tiny,base,small,medium}
 """
 
 import json
