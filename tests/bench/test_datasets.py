@@ -26,6 +26,7 @@ def texts(**chosen):
 
 
 @pytest.mark.parametrize("streaming", [True, False])
+@pytest.mark.slow
 def test_a_hub_data_set(tmp_path, streaming):
     hub = {
         "path": str(save_hub_copy(tmp_path / "set", CLIPS)),

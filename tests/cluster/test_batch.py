@@ -20,6 +20,7 @@ from tests.server.test_processes import all_ended
 from tests.spoken import DOOR, RIVER, words
 
 
+@pytest.mark.slow
 def test_a_local_ray_stays_private_and_a_bad_file_is_a_row(tmp_path):
     (folder := tmp_path / "in").mkdir()
     (folder / "a.wav").symlink_to(DOOR.path)

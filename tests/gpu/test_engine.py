@@ -66,6 +66,7 @@ def test_every_family_gives_what_the_cpu_gives(gpu, light_trial, start, name, de
 
 
 @pytest.mark.parametrize("name", ["whisper", slowly("qwen3-asr"), slowly("fun-asr-ctc")])
+@pytest.mark.slow
 def test_no_step_waits_for_the_device_and_decoding_launches_only_graphs(gpu, light_trial, start, name):
     engine, _ = start(name, "cuda", dtype="float16" if name != "fun-asr-ctc" else "float32")
     waits = gpu.waits
@@ -100,6 +101,7 @@ def test_sixteen_bits_are_chosen_by_family(gpu, light_trial, start, name, asked,
 
 
 @pytest.mark.parametrize("name", [slowly("whisper"), "qwen2-audio"])
+@pytest.mark.slow
 def test_the_pool_takes_the_share_that_the_heaviest_step_leaves(gpu, start, name):
     for share in (0.6, 0.9):
         engine, _ = start(
@@ -181,6 +183,7 @@ def test_the_gpu_commands_own_check_sees_a_fault(monkeypatch, model, operation, 
     assert logprob_error(small_answers(model, "cpu", "float32"), wanted) > max(LOGPROB_TOLERANCES.values())
 
 
+@pytest.mark.slow
 def test_the_gpu_command_needs_nothing_of_the_server(request):
     absent = [
         "av",

@@ -46,6 +46,7 @@ def test_on_english(size, count):
 
 @needs_speech
 @pytest.mark.parametrize("task", ["transcribe", "translate"])
+@pytest.mark.slow
 def test_with_the_language_detected(task):
     by_language = {row["language"]: row["audio"] for row in manifest("multilingual/manifest.jsonl")}
     paths = [by_language[code] for code in ("de", "es", "ja", "zh")]
@@ -54,6 +55,7 @@ def test_with_the_language_detected(task):
 
 
 @needs_speech
+@pytest.mark.slow
 def test_beam_search_finds_what_transformers_finds():
     name, paths = "openai/whisper-tiny", [row["audio"] for row in manifest("librispeech/other.jsonl")[:4]]
     with LLM(name, dtype="float32", fold="off") as llm:

@@ -118,6 +118,7 @@ def server(tmp_path_factory):
         yield running
 
 
+@pytest.mark.slow
 def test_each_rank_is_bound_listens_only_on_loopback_and_leaves_a_trace(server, tmp_path):
     assert list(map(words, server.wanted[:2])) == [words(RIVER.text), words(KEYS.text)]
     assert [rank.cpu_affinity() for rank in server.ranks()] == [[cpu] for cpu in server.cpus]

@@ -84,6 +84,7 @@ def test_a_clip_of_35_seconds_is_heard_whole(server):
         ),
     ],
 )
+@pytest.mark.slow
 def test_it_starts_without_enforce_eager_and_in_funasrs_form(saved, tmp_path, name, flags):
     with serving(tmp_path, *(saved(name)[0] if flag == "MODEL" else flag for flag in flags)) as server:
         assert "gpu_memory_utilization has no effect" in server.log.read_text()

@@ -124,6 +124,7 @@ def test_a_disconnect_frees_every_window(server, stream):
     wait_for(lambda: server.process.num_fds() <= descriptors)
 
 
+@pytest.mark.slow
 def test_an_engine_that_cannot_start_gives_503_until_it_can(tmp_path):
     with faulty_serving(tmp_path, "openai/whisper-tiny") as server:
         (tmp_path / "no-start").touch()

@@ -184,6 +184,7 @@ def test_stalled_and_trickling_clients_are_let_go(server):
         assert read_all(silent) == read_all(headless) == b""
 
 
+@pytest.mark.slow
 def test_a_reader_that_stops_reading_is_let_go(server):
     body = {"prompt": "a", "n": 2, "max_tokens": 4000, "ignore_eos": True, "stream": True, "logprobs": 7}
     with raw_post(server, "/v1/completions", json=body) as connection:
@@ -207,6 +208,7 @@ def test_idle_connections_cannot_use_up_the_descriptors(saved, tmp_path):
         assert "room for 31 requests" in server.log.read_text()
 
 
+@pytest.mark.slow
 def test_a_stream_is_not_charged_for_what_it_has_delivered(server):
     body = {"prompt": "a", "n": 8, "max_tokens": 600, "ignore_eos": True, "logprobs": 20}
     assert "error" not in server.http.post("/v1/completions", json=body | {"stream": True}).text[-500:]

@@ -44,6 +44,7 @@ def test_only_the_engine_loads_pytorch(server):
 
 
 @pytest.mark.parametrize("stream", ["true", "false"])
+@pytest.mark.slow
 def test_a_client_that_leaves_stops_its_work_and_the_server_goes_idle(server, stream):
     def send(rounds):
         return raw_post(
