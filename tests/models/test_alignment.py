@@ -67,7 +67,6 @@ def test_word_starts_are_transformers_on_the_probe_speech(tiny):
 
 
 @needs_speech
-@pytest.mark.parametrize("count", [8, pytest.param(32, marks=pytest.mark.slow)])
 @pytest.mark.slow
-def test_word_starts_are_transformers_on_real_speech(tiny, count):
-    assert_starts_agree(tiny, [row["audio"] for row in manifest("librispeech/clips32.jsonl")[:count]])
+def test_word_starts_are_transformers_on_real_speech(tiny):
+    assert_starts_agree(tiny, [row["audio"] for row in manifest("librispeech/clips32.jsonl")])
