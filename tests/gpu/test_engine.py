@@ -65,7 +65,7 @@ def test_every_family_gives_what_the_cpu_gives(gpu, light_trial, start, name, de
     assert (gpu.launches > 0, gpu.replays > 5) == (has_kernels, has_kernels)
 
 
-@pytest.mark.parametrize("name", ["whisper", slowly("qwen3-asr"), slowly("fun-asr-ctc")])
+@pytest.mark.parametrize("name", ["whisper", "qwen3-asr", "fun-asr-ctc"])
 @pytest.mark.slow
 def test_no_step_waits_for_the_device_and_decoding_launches_only_graphs(gpu, light_trial, start, name):
     engine, _ = start(name, "cuda", dtype="float16" if name != "fun-asr-ctc" else "float32")
@@ -100,7 +100,7 @@ def test_sixteen_bits_are_chosen_by_family(gpu, light_trial, start, name, asked,
     assert (ready.dtype, ready.quantization) == (dtype, "none")
 
 
-@pytest.mark.parametrize("name", [slowly("whisper"), "qwen2-audio"])
+@pytest.mark.parametrize("name", ["whisper", "qwen2-audio"])
 @pytest.mark.slow
 def test_the_pool_takes_the_share_that_the_heaviest_step_leaves(gpu, start, name):
     for share in (0.6, 0.9):
