@@ -55,4 +55,5 @@ def test_a_right_draft_takes_one_step_and_leaves_every_bit_as_it_was(saved, name
     wanted, steps = run([])
     assert steps == 20
     assert run(wanted.tokens) == (wanted, 1)
-    assert run([*wanted.tokens[:8], 5, *wanted.tokens[9:]]) == (wanted, 12)
+    wrong = (wanted.tokens[8] + 1) % engine.spec.vocab_size
+    assert run([*wanted.tokens[:8], wrong, *wanted.tokens[9:]]) == (wanted, 12)
