@@ -35,10 +35,14 @@ def one_of(*allowed: object) -> Reader:
     return read
 
 
+def is_number(value: object, kind: type = float) -> bool:
+    """Whether it is a number, and a whole one if `kind` is int. To Python, True and False are both."""
+    return isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
+
+
 def number(kind: type, low: float, high: float | None = None) -> Reader:
     def read(name: str, value: Any) -> Any:
-        is_number = isinstance(value, Integral if kind is int else Real)
-        if not (is_number and low <= value <= (math.inf if high is None else high)):
+        if not (is_number(value, kind) and low <= value <= (math.inf if high is None else high)):
             span = f"of at least {low}" if high is None else f"from {low} to {high}"
             raise refusal(name, f"{'a whole number' if kind is int else 'a number'} {span}", value)
         return kind(value)

@@ -36,7 +36,7 @@ from stapes.speech.intake import Intake
 from stapes.speech.live.chunks import ChunkedSession, given_chunks, recording_chunks
 from stapes.speech.live.options import make_live_options
 from stapes.speech.live.session import LiveSession
-from stapes.speech.options import make_options
+from stapes.speech.options import SpeechOptions, make_options
 from stapes.speech.pipeline import OnProgress, Transcriber
 from stapes.speech.transcript import Transcript
 
@@ -67,7 +67,11 @@ class LLM:
         try:
             self._transcriber = Transcriber(engine, family)
             self._generator = TextGenerator(
-                engine, family, chosen, RequestLimits(), lambda clip: asyncio.to_thread(_read, clip, False)
+                engine,
+                family,
+                chosen,
+                RequestLimits(),
+                lambda clip: asyncio.to_thread(_read, clip, SpeechOptions()),
             )
             asyncio.run_coroutine_threadsafe(engine.start(), self._loop).result()
         except BaseException as error:
@@ -138,10 +142,11 @@ class LLM:
         `audio` is a recording, or an iterable of chunks at `rate`: arrays, or bytes of 16-bit PCM.
         """
         self._check_usable()
-        chosen = make_live_options(chunk_ms=chunk_ms, **options)
         is_whole = isinstance(audio, str | os.PathLike | bytes | tuple) or any(
             hasattr(audio, a) for a in ("read", "ndim")
         )
+        audio_track = options.pop("audio_track", None) if is_whole else None
+        chosen = make_live_options(chunk_ms=chunk_ms, **options)
         if is_whole and rate is not None:
             raise InvalidRequestError("rate is for chunks; give an array as (samples, rate)", "rate")
         with ExitStack() as stack:
@@ -150,7 +155,8 @@ class LLM:
             )
             warnings = []
             if is_whole:
-                recording = stack.enter_context(_read(audio, False))
+                reading = make_options(audio_track=audio_track, languages=chosen.speech.languages)
+                recording = stack.enter_context(_read(audio, reading))
                 chunks, warnings = recording_chunks(recording, chunk_ms), recording.warnings
             else:
                 chunks = given_chunks(cast(Iterable[Any], audio), rate or SAMPLE_RATE)
@@ -322,15 +328,18 @@ async def _transcribe(intake: Intake, source: AudioInput) -> Transcript | Stapes
         return error
 
 
-def _read(source: Any, separate: bool) -> Recording:
-    if isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], Real):
-        return from_array(*source, separate=separate)
+def _read(source: Any, options: SpeechOptions) -> Recording:
+    separate = options.channels == "separate"
     if hasattr(source, "__array__") and getattr(source, "ndim", 1) > 0:
-        return from_array(source, separate=separate)
+        source = (source, SAMPLE_RATE)
+    if isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], Real):
+        if options.audio_track not in (None, 1):
+            raise InvalidRequestError("an array has only one audio track", param="audio_track")
+        return from_array(*source, separate=separate)
     if isinstance(source, bytearray | memoryview):
-        return decode(bytes(source), separate=separate)
+        source = bytes(source)
     if isinstance(source, str | os.PathLike | bytes) or hasattr(source, "read"):
-        return decode(source, separate=separate)
+        return decode(source, separate=separate, track=options.track)
     raise InvalidRequestError(
         f"audio must be a path, bytes, a binary file, an array, (array, rate) or a list of those, "
         f"not {type(source).__name__}",

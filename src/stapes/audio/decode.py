@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Iterable
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,24 +10,32 @@ from numpy.typing import ArrayLike, NDArray
 from stapes.audio.convert import BLOCK_SAMPLES, Chunk, write_samples
 from stapes.audio.detect import detect_speech
 from stapes.audio.recording import SAMPLE_RATE, Recording
+from stapes.audio.selection import MAIN_TRACK, TrackChoice
 from stapes.audio.source import Source, open_content
 from stapes.audio.track import read_track
+from stapes.checks import is_number
 from stapes.errors import InvalidRequestError
 from stapes.limits import RequestLimits
 
 
-def decode(source: Source, *, limits: RequestLimits | None = None, separate: bool = False) -> Recording:
+def decode(
+    source: Source,
+    *,
+    limits: RequestLimits | None = None,
+    separate: bool = False,
+    track: TrackChoice = MAIN_TRACK,
+) -> Recording:
     """Decode an audio or video file. A string is always a local path, never an address."""
     warnings: list[str] = []
     with open_content(source) as content:
-        recording = _record(read_track(content, warnings), limits, separate)
+        recording = _record(read_track(content, warnings, track), limits, separate)
     recording.warnings = warnings
     return recording
 
 
 def from_array(samples: ArrayLike, rate: int = SAMPLE_RATE, *, separate: bool = False) -> Recording:
     """Convert float or integer PCM. Of two axes, the shorter one is the channels."""
-    if not isinstance(rate, Real) or rate % 1 != 0:
+    if not is_number(rate) or rate % 1 != 0:
         raise InvalidRequestError(f"the sample rate must be a whole number, not {rate!r}", param="file")
     pcm = _as_pcm(samples)
     starts = range(0, pcm.shape[1], BLOCK_SAMPLES)

@@ -7,7 +7,7 @@ from typing import IO
 
 import msgspec
 
-from stapes.audio.messages import Accepted, Message, Ready
+from stapes.audio.messages import Accepted, Message, Order, Ready
 from stapes.children import start_child
 
 _ONE_THREAD = dict.fromkeys(
@@ -35,12 +35,13 @@ class Decoder:
                 "stapes.audio.worker", [descriptor, self._max_seconds], [descriptor], _ONE_THREAD
             )
 
-    async def offer(self, source: IO[bytes], output: IO[bytes], separate: bool) -> bool:
+    async def offer(self, source: IO[bytes], output: IO[bytes], order: Order) -> bool:
         """Hand over a file, and say whether the process was alive to take it."""
         if self._socket is None:
             return False
         try:
-            socket.send_fds(self._socket, [bytes([separate])], [source.fileno(), output.fileno()])
+            socket.send_fds(self._socket, [b"\0"], [source.fileno(), output.fileno()])
+            await asyncio.get_running_loop().sock_sendall(self._socket, msgspec.json.encode(order) + b"\n")
         except ConnectionError:
             return False
         message = await self.receive()

@@ -1,10 +1,19 @@
-"""What a decoding worker tells the pool, as one line of JSON each.
+"""What the pool and a decoding worker tell each other, as one line of JSON each.
 
-The pool's only message is one byte, which is 1 if channels are to stay separate, with two descriptors: the
-file to decode, and the file for its samples.
+Before each `Order`, the pool sends one byte with two descriptors: the file to decode, and the file for its
+samples.
 """
 
 import msgspec
+
+from stapes.audio.selection import TrackChoice
+
+
+class Order(msgspec.Struct):
+    """How to decode a file."""
+
+    separate: bool
+    track: TrackChoice
 
 
 class Ready(msgspec.Struct, tag=True):

@@ -10,8 +10,9 @@ from typing import IO, BinaryIO
 import numpy as np
 
 from stapes.audio.decoder import Decoder
-from stapes.audio.messages import Decoded, Failed, Message, Ready, Refused
+from stapes.audio.messages import Decoded, Failed, Message, Order, Ready, Refused
 from stapes.audio.recording import SAMPLE_RATE, Recording, stored_samples
+from stapes.audio.selection import MAIN_TRACK, TrackChoice
 from stapes.errors import InvalidRequestError, StartupError, UnavailableError, no_room
 from stapes.limits import RequestLimits
 from stapes.offload import close_quickly
@@ -64,10 +65,12 @@ class DecoderPool:
         for worker in self._workers:
             worker.disconnect()
 
-    async def decode(self, file: BinaryIO, *, separate: bool = False) -> Recording:
+    async def decode(
+        self, file: BinaryIO, *, separate: bool = False, track: TrackChoice = MAIN_TRACK
+    ) -> Recording:
         """Decode the whole of `file`, which stays open. Cancelling this stops the work."""
         await self._turns.acquire()
-        self._jobs.add(job := asyncio.create_task(self._decode(file, separate)))
+        self._jobs.add(job := asyncio.create_task(self._decode(file, Order(separate, track))))
         job.add_done_callback(self._jobs.discard)
         try:
             return await asyncio.shield(job)
@@ -76,7 +79,7 @@ class DecoderPool:
             asyncio.get_running_loop().call_later(_GRACE_SECONDS, job.cancel)
             raise
 
-    async def _decode(self, file: BinaryIO, separate: bool) -> Recording:
+    async def _decode(self, file: BinaryIO, order: Order) -> Recording:
         if not self._idle:
             self._workers.append(spare := Decoder(self._limits.max_audio_seconds))
             self._idle.append(spare)
@@ -87,7 +90,7 @@ class DecoderPool:
                 if source is not file:
                     on_exit.callback(close_quickly, source)
                 on_failure.callback(close_quickly, output)
-                match await self._run(worker, source, output, separate):
+                match await self._run(worker, source, output, order):
                     case Decoded(speech, warnings):
                         on_failure.pop_all()
                         return Recording(
@@ -104,7 +107,7 @@ class DecoderPool:
             self._give_back(worker)
 
     async def _run(
-        self, worker: Decoder, source: IO[bytes], output: IO[bytes], separate: bool
+        self, worker: Decoder, source: IO[bytes], output: IO[bytes], order: Order
     ) -> Message | None:
         """The worker's verdict, or None if it died on the file."""
         verdict = None
@@ -113,7 +116,7 @@ class DecoderPool:
                 self._check_running()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(max(self._limits.stall_timeout, _SHORTEST_START_TIMEOUT)):
-                        if await worker.offer(source, output, separate):
+                        if await worker.offer(source, output, order):
                             break
                 self._replace(worker)  # It died or stopped while idle, which is no fault of this file.
             else:

@@ -13,6 +13,7 @@ from av.stream import Discard, Disposition
 from stapes.audio.convert import BLOCK_SAMPLES, Chunk
 from stapes.audio.integrity import is_whole, is_whole_mp3_frame
 from stapes.audio.ogg import split_chain
+from stapes.audio.selection import MAIN_TRACK, TrackChoice, TrackInfo, choose_track
 from stapes.audio.source import Content
 from stapes.errors import InvalidRequestError
 
@@ -21,6 +22,7 @@ from stapes.errors import InvalidRequestError
 CONTAINER_OPTIONS = {"protocol_whitelist": "none"}
 _PLAYLIST_STARTS = (b"#EXTM3U", b"ffconcat", b"[playlist]")
 _TAG_STARTS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
+_SECONDARY = Disposition.comment | Disposition.visual_impaired | Disposition.descriptions
 _SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 
 # A smaller step in the timestamps is jitter. A larger one is more likely a new clock than lost audio.
@@ -30,8 +32,8 @@ _MAX_FAILED_READS_IN_A_ROW = 16
 _MAX_DECODED_AMPLITUDE = 1000.0
 
 
-def read_track(content: Content, warnings: list[str]) -> Iterator[Chunk]:
-    """Yield the main audio track frame by frame, and add to `warnings` whatever is left out."""
+def read_track(content: Content, warnings: list[str], choice: TrackChoice = MAIN_TRACK) -> Iterator[Chunk]:
+    """Yield the chosen audio track frame by frame, and add to `warnings` whatever is left out."""
     timeline = _Timeline()
     whole = True
     for part in split_chain(content):
@@ -39,7 +41,7 @@ def read_track(content: Content, warnings: list[str]) -> Iterator[Chunk]:
         with ExitStack() as stack:
             try:
                 container = stack.enter_context(_open(part))
-                track = _choose_track(container, warnings)
+                track = _choose_track(container, choice, warnings)
             except InvalidRequestError:
                 if not start:
                     raise
@@ -72,17 +74,18 @@ def _open(content: Content) -> InputContainer:
         raise InvalidRequestError(message, param="file") from error
 
 
-def _choose_track(container: InputContainer, warnings: list[str]) -> AudioStream:
-    tracks = container.streams.audio
-    if not tracks:
-        raise InvalidRequestError("the file has no audio stream", param="file")
-    decodable = [track for track in tracks if track.codec_context is not None]
-    if not decodable:
-        raise InvalidRequestError("the audio cannot be decoded: its codec is not supported", param="file")
-    chosen = max(decodable, key=lambda track: bool(track.disposition & Disposition.default))
-    if len(tracks) > 1:
-        number = tracks.index(chosen) + 1
-        warnings.append(f"The file has {len(tracks)} audio tracks, and only track {number} was used.")
+def _choose_track(container: InputContainer, choice: TrackChoice, warnings: list[str]) -> AudioStream:
+    tracks = [
+        TrackInfo(
+            number=number,
+            tag=track.language or "",
+            is_default=bool(track.disposition & Disposition.default),
+            is_secondary=bool(track.disposition & _SECONDARY),
+            is_decodable=track.codec_context is not None,
+        )
+        for number, track in enumerate(container.streams.audio, 1)
+    ]
+    chosen = container.streams.audio[choose_track(tracks, choice, warnings).number - 1]
     for stream in container.streams:
         if stream is not chosen:
             stream.discard = Discard.all

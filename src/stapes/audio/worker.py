@@ -9,7 +9,7 @@ from contextlib import suppress
 import msgspec
 
 from stapes.audio.detect import detect_speech, warm_up
-from stapes.audio.messages import Accepted, Decoded, Failed, Message, Ready, Refused
+from stapes.audio.messages import Accepted, Decoded, Failed, Message, Order, Ready, Refused
 from stapes.audio.source import Content
 from stapes.children import end_with_parent
 from stapes.errors import InvalidRequestError, StapesError
@@ -39,13 +39,14 @@ def serve(pool: socket.socket, limits: RequestLimits) -> None:
         send(Failed(str(error)))
         return
 
-    def decode(source: int, output: int, *, separate: bool) -> Message:
+    def decode(source: int, output: int, order: Order) -> Message:
         # The descriptor shares its position with the pool's file, which `pread` leaves alone.
         content = Content(lambda offset, count: os.pread(source, count, offset), os.fstat(source).st_size)
         warnings: list[str] = []
         samples = open(output, "wb")  # noqa: SIM115
         try:
-            channels = write_samples(read_track(content, warnings), samples, limits, separate=separate)
+            chunks = read_track(content, warnings, order.track)
+            channels = write_samples(chunks, samples, limits, separate=order.separate)
             return Decoded([row.tobytes() for row in detect_speech(samples, channels)], warnings)
         except InvalidRequestError as error:
             return Refused(str(error), error.param)
@@ -58,12 +59,14 @@ def serve(pool: socket.socket, limits: RequestLimits) -> None:
             samples.raw.close()  # Without a flush, which on a full disk would raise again.
 
     send(Ready())
+    orders = pool.makefile("rb")  # It cannot read ahead, as the pool waits for each answer.
     while True:
-        order, descriptors, *_ = socket.recv_fds(pool, 1, 2)
-        if not descriptors:
+        _, descriptors, *_ = socket.recv_fds(pool, 1, 2)
+        if not (descriptors and (order := orders.readline())):
             return
+        source, output = descriptors
         send(Accepted())
-        send(decode(*descriptors, separate=bool(order[0])))
+        send(decode(source, output, msgspec.json.decode(order, type=Order)))
 
 
 if __name__ == "__main__":

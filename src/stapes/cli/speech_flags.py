@@ -12,6 +12,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "prompt": {"metavar": "TEXT", "help": "text that precedes the audio, to guide spelling and style"},
     "hotwords": {"metavar": "A,B", "help": "names and terms to expect"},
     "itn": {"action": _SWITCH, "help": "write numbers as figures (default: on; Fun-ASR can turn it off)"},
+    "audio_track": {"type": int, "metavar": "N", "help": "from 1 (default: by language, else the main one)"},
     "channels": {"choices": ["mix", "separate"], "help": "separate transcribes each side of a call"},
     "num_speakers": {"type": int, "metavar": "N", "help": "how many speak, if known; implies --speakers"},
     "condition_on_previous_text": {"action": _SWITCH, "help": "give each window the text before it (slower)"},

@@ -1,9 +1,8 @@
 """How one request's tokens are drawn."""
 
 from dataclasses import dataclass
-from numbers import Integral, Real
 
-from stapes.checks import shown
+from stapes.checks import is_number, shown
 from stapes.errors import InvalidRequestError
 
 # name: (lowest, highest, whether the lowest itself is allowed)
@@ -36,8 +35,11 @@ class Sampling:
         for name, (low, high, closed) in _RANGES.items():
             value = getattr(self, name)
             whole = name in ("top_k", "seed")
-            is_number = isinstance(value, Integral if whole else Real)
-            if not (is_number and low <= value <= high and (closed or value != low)):
+            if not (
+                is_number(value, int if whole else float)
+                and low <= value <= high
+                and (closed or value != low)
+            ):
                 kind = "a whole number" if whole else "a number"
                 span = f"from {low} to {high}" if closed else f"above {low} and at most {high}"
                 raise InvalidRequestError(f"{name} must be {kind} {span}, not {shown(value)}", param=name)

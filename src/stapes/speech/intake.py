@@ -24,13 +24,13 @@ class Intake:
         self._eased = asyncio.Event()
         self._unfinished: dict[Recording, float] = {}  # seconds
 
-    async def transcribe(self, read: Callable[[bool], Recording]) -> Transcript:
-        """`read` runs on a thread, and is told whether to keep the channels separate."""
+    async def transcribe(self, read: Callable[[SpeechOptions], Recording]) -> Transcript:
+        """`read` runs on a thread, and is given the options, which choose the track and channels."""
         async with self._turn:
             while self._is_full():
                 self._eased.clear()
                 await self._eased.wait()
-            recording = await asyncio.to_thread(read, self._options.channels == "separate")
+            recording = await asyncio.to_thread(read, self._options)
             self._unfinished[recording] = recording.duration
 
         def advance(seconds: float, duration: float) -> None:

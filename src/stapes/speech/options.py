@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from stapes import checks
 from stapes.audio.excerpt import SpeechFilter
+from stapes.audio.selection import TrackChoice
 from stapes.engine.sampling import Sampling
 from stapes.errors import InvalidRequestError
 from stapes.languages import language_code
@@ -14,6 +15,7 @@ from stapes.models.family import Task
 from stapes.speech.clustering import MOST_SPEAKERS
 
 MOST_BEAMS = 16
+_MOST_TRACKS = 1000  # FFmpeg opens no file with more streams.
 _HOUR_MS = 3_600_000
 
 
@@ -25,6 +27,7 @@ class SpeechOptions:
     hotwords: tuple[str, ...] = ()
     condition_on_previous_text: bool = False
     itn: bool = True
+    audio_track: int | None = None  # counted from 1
     channels: Literal["mix", "separate"] = "mix"
     spk: bool = False  # whether to tell the speakers apart
     num_speakers: int | None = None
@@ -34,6 +37,10 @@ class SpeechOptions:
     beam_size: int = 1
     length_penalty: float = 1.0
     fallback: bool = True
+
+    @property
+    def track(self) -> TrackChoice:
+        return TrackChoice(self.audio_track, self.languages)
 
 
 def read_terms(name: str, value: Any) -> tuple[str, ...]:
@@ -51,6 +58,7 @@ _READERS: dict[str, checks.Reader] = {
     "hotwords": read_terms,
     "condition_on_previous_text": checks.boolean,
     "itn": checks.boolean,
+    "audio_track": checks.number(int, 1, _MOST_TRACKS),
     "channels": checks.one_of("mix", "separate"),
     "spk": checks.boolean,
     "num_speakers": checks.number(int, 1, MOST_SPEAKERS),

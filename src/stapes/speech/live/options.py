@@ -30,9 +30,11 @@ def make_live_options(usual_seed: int | None = None, /, **fields: Any) -> LiveOp
         given.setdefault("seed", usual_seed)
     chunk_ms = checks.number(int, 100, 10_000)("chunk_ms", given.pop("chunk_ms", _USUAL_CHUNK_MS))
     checks.number(int, 0, _LONGEST_PADDING_MS)("vad_padding_ms", given.get("vad_padding_ms", 0))
-    if given.get("channels") == "separate" or "max_completion_tokens" in given:
-        name = "max_completion_tokens" if "max_completion_tokens" in given else "channels"
-        raise InvalidRequestError(f"a live session cannot honour {name}", param=name)
+    if given.get("channels") == "separate":
+        raise InvalidRequestError("a live session cannot honour channels", param="channels")
+    for name in ("max_completion_tokens", "audio_track"):
+        if name in given:
+            raise InvalidRequestError(f"a live session cannot honour {name}", param=name)
     # Utterances end at pauses even when nothing is skipped.
     pauses = {
         name: given.pop(name) for name in list(given) if name.startswith("vad_") and name != "vad_filter"
