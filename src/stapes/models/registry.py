@@ -1,6 +1,7 @@
 """Finding a checkpoint's family from its config."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from stapes.errors import StartupError
 from stapes.models.decoder.config import MODEL_TYPES
@@ -11,6 +12,7 @@ from stapes.models.fun_asr.family import FunAsrFamily
 from stapes.models.qwen2_audio.family import Qwen2AudioFamily
 from stapes.models.qwen3_asr.family import Qwen3AsrFamily
 from stapes.models.whisper.family import WhisperFamily
+from stapes.settings import EngineSettings
 
 _FAMILIES: dict[str, Callable[[ModelFiles], Family]] = {
     "whisper": WhisperFamily,
@@ -18,6 +20,13 @@ _FAMILIES: dict[str, Callable[[ModelFiles], Family]] = {
     "qwen3_asr": Qwen3AsrFamily,
     **dict.fromkeys(MODEL_TYPES, TextFamily),
 }
+
+
+def open_model(settings: EngineSettings) -> tuple[EngineSettings, Family]:
+    """The settings come back pinned to one commit. Give those to every process that opens the model later."""
+    files = ModelFiles(settings.model, settings.revision, settings.download_dir, settings.commit)
+    family = open_family(files)
+    return replace(settings, commit=files.commit), family
 
 
 def open_family(files: ModelFiles) -> Family:

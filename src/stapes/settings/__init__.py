@@ -42,7 +42,7 @@ _LARGEST = {
     **dict.fromkeys(["threads", "tensor_parallel_size", "data_parallel_size"], 1024),
 }
 _GPU_FILES = ("/dev/nvidiactl", "/dev/dxg")  # The second is under Windows.
-_INTERNAL = ("cores", "replica", "rank")
+_INTERNAL = ("commit", "cores", "replica", "rank")
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,8 @@ class EngineSettings:
     compilation_config: CompilationSettings = field(default_factory=CompilationSettings)
     tensor_parallel_size: int = 1
     data_parallel_size: int = 1
+    # What `revision` stood for when the model was first opened, so that every process reads the same files.
+    commit: str | None = None
     # To bind each process's compute threads to. None leaves that to us.
     cores: tuple[tuple[int, ...], ...] | None = None
     # Which of the processes these settings are for.

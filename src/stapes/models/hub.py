@@ -1,0 +1,116 @@
+"""One commit of a model on the Hugging Face hub.
+
+Files are fetched one by one, by name, because a mirror may not list a repository. A cached file is used
+without asking the hub, so a model that has run once starts offline.
+"""
+
+import logging
+from collections.abc import Sequence
+from http import HTTPStatus
+from pathlib import Path
+
+from stapes.checks import suggestion
+from stapes.errors import StartupError
+from stapes.models.names import SHORT_NAMES
+
+log = logging.getLogger(__name__)
+
+_LOG_IN = "set HF_TOKEN or run `hf auth login`"
+
+
+class _AccessError(StartupError):
+    """The hub will not say whether it has a file."""
+
+
+class HubModel:
+    """The first file that is found fixes the commit, because a branch may move between two downloads."""
+
+    def __init__(self, name: str, revision: str | None, cache: str | None, commit: str | None) -> None:
+        self.name = name
+        self.commit = commit
+        self._revision = revision
+        self._cache = cache
+
+    def find(self, names: Sequence[str]) -> Path | None:
+        """The first of `names` that is in the cache, or else the first that can be downloaded."""
+        from huggingface_hub import try_to_load_from_cache
+
+        revision = self.commit or self._revision
+        try:
+            cached = {
+                name: try_to_load_from_cache(self.name, name, revision=revision, cache_dir=self._cache)
+                for name in names
+            }
+        except ValueError:
+            raise StartupError(f"{self.name!r} is neither a folder nor a valid name on the hub") from None
+        for name, path in cached.items():
+            if isinstance(path, str):
+                return self._pin(name, path)
+
+        refusal = None
+        for name, path in cached.items():
+            if path is not None:  # The cache's record that the hub has no such file.
+                continue
+            try:
+                if downloaded := self._download(name):
+                    return self._pin(name, downloaded)
+            except _AccessError as error:  # Some mirrors also answer so for a file that they lack.
+                refusal = refusal or error
+        if refusal:
+            raise StartupError(str(refusal))
+        return None
+
+    def missing(self, wanted: str) -> StartupError:
+        """The error for a file that `find` did not find."""
+        if self.commit:
+            return StartupError(f"{self.name} has no {wanted} on the hub, at commit {self.commit[:12]}")
+        revision = f" and the revision {self._revision!r}" if self._revision else ""
+        return StartupError(
+            f"{self.name} is not a folder, and the hub has no {wanted} under that name (404). "
+            f"Check the name{revision}{self._suggestion()}"
+        )
+
+    def _pin(self, name: str, path: str) -> Path:
+        # The cache keeps a file at snapshots/COMMIT/NAME.
+        self.commit = self.commit or Path(path).parents[name.count("/")].name
+        return Path(path)
+
+    def _download(self, name: str) -> str | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        log.info("Fetching %s of %s", name, self.name)
+        revision = self.commit or self._revision
+        try:
+            return str(hf_hub_download(self.name, name, revision=revision, cache_dir=self._cache))
+        except Exception as error:  # The hub's client lets its HTTP library's errors through.
+            cause = error.__cause__ or error
+            status = getattr(getattr(cause, "response", None), "status_code", None)
+            if isinstance(error, errors.RevisionNotFoundError):
+                raise StartupError(
+                    f"{self.name} has no revision {revision!r} on the hub; "
+                    "name a branch, tag or commit that it has with --revision"
+                ) from None
+            if status == HTTPStatus.NOT_FOUND:
+                return None
+            if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+                gated = isinstance(error, errors.GatedRepoError)
+                raise _AccessError(self._why_refused(name, status, gated=gated)) from None
+            reason = str(cause).strip().partition("\n")[0]
+            raise StartupError(f"{name} of {self.name} could not be downloaded: {reason}") from None
+
+    def _why_refused(self, name: str, status: int, *, gated: bool) -> str:
+        if status == HTTPStatus.FORBIDDEN:
+            return (
+                f"the hub denies access to {name} of {self.name} (403). If the model is gated, accept its "
+                "terms on its page there, with the account that your token belongs to"
+            )
+        if gated:
+            return f"{self.name} is gated (401). Accept its terms on its page on the hub, then {_LOG_IN}"
+        # To a caller without a token, the hub does not reveal whether a name exists.
+        return (
+            f"{self.name} is not a folder, and the hub wants a valid token for it (401). If it is private, "
+            f"{_LOG_IN}. Otherwise check the name{self._suggestion()}"
+        )
+
+    def _suggestion(self) -> str:
+        return suggestion(self.name, SHORT_NAMES)

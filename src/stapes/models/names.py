@@ -1,0 +1,30 @@
+"""What a model's name stands for: a folder, a short name, or a name on the Hugging Face hub."""
+
+from pathlib import Path
+
+_WHISPER_SIZES = ("tiny", "base", "small", "medium")
+_DISTILLED = ("small.en", "medium.en", "large-v2", "large-v3", "large-v3.5")
+
+# The names that openai-whisper and faster-whisper take, with the meanings that they give them.
+SHORT_NAMES = {
+    **{size: f"openai/whisper-{size}" for size in _WHISPER_SIZES},
+    **{f"{size}.en": f"openai/whisper-{size}.en" for size in _WHISPER_SIZES},
+    "large-v1": "openai/whisper-large",
+    "large-v2": "openai/whisper-large-v2",
+    "large-v3": "openai/whisper-large-v3",
+    "large": "openai/whisper-large-v3",
+    "large-v3-turbo": "openai/whisper-large-v3-turbo",
+    "turbo": "openai/whisper-large-v3-turbo",
+    **{f"distil-{size}": f"distil-whisper/distil-{size}" for size in _DISTILLED},
+}
+
+
+def hub_name(name: str) -> str:
+    """The hub's name for a short one such as `tiny`, and any other as it is. It never looks at the disk."""
+    return SHORT_NAMES.get(name, name)
+
+
+def full_name(name: str) -> str:
+    """The same model, from any working folder. A folder wins over a short name or a name on the hub."""
+    folder = Path(name).expanduser()
+    return str(folder.absolute()) if folder.is_dir() else hub_name(name)
