@@ -1,14 +1,17 @@
 import logging
 import os
 import shutil
+from collections import Counter
 
 import pytest
 import torch
 
+from stapes import StartupError
 from stapes.files import FileState
 from stapes.ops import weight_cache
 from stapes.ops.backend import LayerNorm, LinearWeights, Precision
 from stapes.ops.select import make_backend
+from stapes.ops.weight_store import discard_cached_weights
 
 INT8 = Precision(torch.float16, int8=True)
 X = torch.randn(3, 200, generator=torch.Generator().manual_seed(0))
@@ -159,3 +162,99 @@ def test_when_nothing_is_kept(model, cache, monkeypatch, reason):
         monkeypatch.setattr(weight_cache, "_DISK_RESERVE_BYTES", 1 << 60)
     model.start("" if reason == "no key" else "layer", Precision() if reason == "not int8" else INT8)
     assert not layers_in(cache)
+
+
+def bytes_in(cache):
+    return sum(path.stat().st_size for path in layers_in(cache))
+
+
+def age(cache, hours=1):
+    for folder in (cache / "weights").iterdir():
+        os.utime(folder, (0, folder.stat().st_mtime - 3600 * hours))
+
+
+def limit_to(layers, cache, monkeypatch):
+    """Room for so many layers like those that are there."""
+    most = int((layers + 0.5) * layers_in(cache)[0].stat().st_size)
+    monkeypatch.setenv("STAPES_CACHE_WEIGHTS_SIZE", str(most))
+    return most
+
+
+def test_the_checkpoint_used_least_recently_goes_first(model, cache, tmp_path, monkeypatch):
+    second, third = Model(tmp_path / "second"), Model(tmp_path / "third")
+    model.start()
+    most = limit_to(2, cache, monkeypatch)
+    age(cache)
+    running = second.start()
+    wanted = running(X)
+    for each in (model, third):
+        age(cache)
+        each.start()
+    assert bytes_in(cache) <= most
+    assert torch.equal(running(X), wanted)
+    assert model.is_right() and third.is_right() and second.is_right()
+    assert (model.reads, second.reads, third.reads) == (1, 2, 1)
+
+
+def test_the_cache_has_a_size_by_default_and_spares_what_is_not_its_own(model, cache):
+    model.start()
+    for name in ("0" * 24, "mine"):
+        (cache / "weights" / name).mkdir()
+        with (cache / "weights" / name / "large.safetensors").open("wb") as file:
+            file.truncate(17 << 30)  # It is all a hole, and takes no room.
+    age(cache)
+    model.start()
+    assert [path.parent.name for path in cache.glob("weights/*/large.*")] == ["mine"]
+    assert model.reads == 1
+
+
+@pytest.mark.parametrize("written_before", ["a", "abcde"])
+def test_a_model_larger_than_the_cache_keeps_what_fits(model, cache, monkeypatch, written_before):
+    def start(keys):
+        ops = make_backend(INT8, sources=[FileState.of(model.source)])
+        return [ops.linear(model.load, key)(X) for key in keys]
+
+    wanted, *_ = start(written_before)
+    most = limit_to(2, cache, monkeypatch)
+    for _ in range(2):
+        model.reads = 0
+        assert all(torch.equal(output, wanted) for output in start("abcde"))
+        assert bytes_in(cache) <= most
+    assert (len(layers_in(cache)), model.reads) == (2, 3)
+
+
+def test_starts_at_the_same_time_share_the_cache_and_spare_each_other(model, cache, tmp_path, monkeypatch):
+    model.start("a")
+    most = limit_to(4, cache, monkeypatch)
+    models = [model, Model(tmp_path / "other")]
+    starts = [make_backend(INT8, sources=[FileState.of(each.source)]) for each in models]
+    for key in "abcd":
+        for each, ops in zip(models, starts, strict=True):
+            ops.linear(each.load, key)
+            age(cache, hours=-1)  # The file system's clock is too coarse to tell these steps apart.
+            assert bytes_in(cache) <= most
+    assert sorted(Counter(path.parent for path in layers_in(cache)).values()) == [2, 2]
+
+
+def test_a_size_that_cannot_be_read_is_refused(model, monkeypatch):
+    monkeypatch.setenv("STAPES_CACHE_WEIGHTS_SIZE", "lots")
+    with pytest.raises(StartupError, match="STAPES_CACHE_WEIGHTS_SIZE must be a size such as"):
+        model.start()
+
+
+def test_a_damaged_file_goes_even_if_it_cannot_be_written_again(model, cache, monkeypatch):
+    model.start()
+    (path,) = layers_in(cache)
+    path.write_bytes(path.read_bytes()[:-1])
+    monkeypatch.setattr(weight_cache, "_DISK_RESERVE_BYTES", 1 << 60)
+    assert model.is_right()
+    assert not layers_in(cache)
+
+
+def test_one_checkpoints_layers_can_be_discarded(model, cache, tmp_path):
+    refused = Model(tmp_path / "refused")
+    model.start(), refused.start()
+    discard_cached_weights([FileState.of(refused.source)])
+    assert len(layers_in(cache)) == 1
+    assert model.is_right()
+    assert model.reads == 1

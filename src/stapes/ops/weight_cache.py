@@ -1,11 +1,8 @@
 """Layers that are already in int8, kept on disk so that the next start need not round them again."""
 
-import hashlib
 import json
 import logging
-import re
 import shutil
-import time
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,16 +15,15 @@ from torch import Tensor
 
 from stapes import __version__
 from stapes.errors import StapesError
-from stapes.files import PARTIAL_FILES, FileState, cache_folder, replacing
+from stapes.files import FileState, replacing
 from stapes.ops.cpu_linear import Int8Weights
 from stapes.ops.quantize import NUMERICS_VERSION
+from stapes.ops.weight_store import SIZE_VARIABLE, LayerFolder, digest
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _DISK_RESERVE_BYTES = 2 << 30
-# Anything younger may belong to a running start, or to a container that shares the folder but not the models.
-_LEFTOVER_SECONDS = 24 * 3600
 
 
 class WeightCache:
@@ -35,13 +31,14 @@ class WeightCache:
 
     def __init__(self, sources: Sequence[FileState], variant: str) -> None:
         """`variant` names all that the layers depend on, apart from the checkpoint's files and their keys."""
-        self._source = sources[0].path
-        self._folder = cache_folder() / "weights" / _digest(f"{self._source!r} {variant}")
+        self._folder = LayerFolder(sources[0].path, variant)
         self._stamp = repr((FORMAT_VERSION, NUMERICS_VERSION, __version__, [*sources]))
         self._has_written, self._can_write = False, True
+        self._folder.trim()  # Its size may have been lowered, and this start may have nothing to write.
 
     def find(self, key: str) -> Int8Weights | None:
-        """Its `values` map the file."""
+        """Its `values` map the file. A file that fails its check is deleted."""
+        self._folder.mark_used()
         with suppress(OSError, SafetensorError, ValueError, TypeError, KeyError, IndexError, RuntimeError):
             with safe_open(self._path(key), "pt") as file:
                 stored = file.metadata()
@@ -49,6 +46,8 @@ class WeightCache:
             if stored["checksum"] == self._checksum(key, stored["settings"], tensors):
                 small = {name: tensor.clone() for name, tensor in tensors.items() if name != "values"}
                 return Int8Weights(tensors["values"], **small, **json.loads(stored["settings"]))
+        with suppress(OSError):
+            self._path(key).unlink()
         return None
 
     def keep(self, key: str, layer: Int8Weights) -> None:
@@ -61,31 +60,31 @@ class WeightCache:
             "settings": settings,
             "checksum": self._checksum(key, settings, tensors),
         }
+        if layer.values.nbytes > self._folder.max_bytes:
+            self._stop_at_size()
+            return
         try:
             if not self._has_written:
-                self._begin()
-            if shutil.disk_usage(self._folder).free < _DISK_RESERVE_BYTES + layer.values.nbytes:
+                self._has_written = True
+                self._folder.create()
+                log.info("Keeping the int8 weights in %s, for a quicker start", self._folder.path)
+            if shutil.disk_usage(self._folder.path).free < _DISK_RESERVE_BYTES + layer.values.nbytes:
                 raise StapesError("the disk is nearly full")
             with replacing(self._path(key), durable=False) as file:
                 file.write(save(tensors, stored))
         except (OSError, StapesError) as error:
             self._can_write = False
             log.info("The int8 weights cannot be cached (%s); set STAPES_CACHE to start sooner", error)
+        # After the write, so that of several processes the last to write sees what all have written.
+        if not self._folder.trim():
+            self._stop_at_size()
 
-    def _begin(self) -> None:
-        self._has_written = True
-        self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)  # A checkpoint may be private.
-        self._folder.mkdir(exist_ok=True)
-        with suppress(OSError):  # It is there already, or this file system has no links.
-            (self._folder / "source").symlink_to(self._source)
-        for folder in self._folder.parent.iterdir():
-            if re.fullmatch("[0-9a-f]{24}", folder.name):
-                with suppress(OSError):
-                    _delete_leftovers(folder)
-        log.info("Keeping the int8 weights in %s, for a quicker start", self._folder)
+    def _stop_at_size(self) -> None:
+        self._can_write = False
+        log.info("Not all int8 weights fit in the cache; raise %s to start sooner", SIZE_VARIABLE)
 
     def _path(self, key: str) -> Path:
-        return self._folder / f"{_digest(key.splitlines()[0])}.safetensors"
+        return self._folder.path / f"{digest(key.splitlines()[0])}.safetensors"
 
     def _checksum(self, key: str, settings: str, tensors: dict[str, Tensor]) -> str:
         total = zlib.crc32(f"{self._stamp} {key} {settings}".encode())
@@ -97,17 +96,3 @@ class WeightCache:
             for part in parts:
                 total = zlib.crc32(part.numpy().tobytes(), total)
         return str(total)
-
-
-def _delete_leftovers(folder: Path) -> None:
-    """The layers of a checkpoint that is gone, and writes that were cut off."""
-    cutoff, link = time.time() - _LEFTOVER_SECONDS, folder / "source"
-    if link.is_symlink() and not link.exists() and folder.stat().st_mtime < cutoff:
-        shutil.rmtree(folder)
-    for partial in folder.glob(PARTIAL_FILES):
-        if partial.stat().st_mtime < cutoff:
-            partial.unlink()
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
