@@ -1,9 +1,12 @@
-"""Where Stapes keeps files of its own, and how it writes them."""
+"""Where Stapes keeps files of its own, and how it writes any file."""
 
+import errno
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+import stat
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple, Self
 
@@ -31,20 +34,74 @@ def cache_folder() -> Path:
     return Path(os.environ.get("STAPES_CACHE") or default)
 
 
+def check_writable(path: Path) -> None:
+    """Raise now what `replacing` would raise after the work. It leaves nothing behind."""
+    with _writing(path):
+        target, _ = _target_of(path)
+        folder = next(parent for parent in target.parents if os.path.lexists(parent))
+        tempfile.TemporaryFile(dir=folder).close()
+
+
 @contextmanager
-def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
-    """The file is as it was or complete, whatever stops the command. If `durable`, a power cut too."""
-    partial = path.with_name(PARTIAL_FILES.replace("*", secrets.token_hex(8)))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+def replacing(
+    path: Path, *, durable: bool = True, last_check: Callable[[], None] | None = None
+) -> Iterator[IO[bytes]]:
+    """The file is as it was or complete, whatever stops the command. If `durable`, a power cut too.
+
+    An old file keeps its mode and, where the system allows, its owner. A symbolic link is written through.
+    `last_check` is called just before the new content takes its place, and may raise to prevent that.
+    """
+    with _writing(path):
+        target, old = _target_of(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(PARTIAL_FILES.replace("*", secrets.token_hex(8)))
+        mode = 0o666 if old is None else 0o600  # The old file may be private.
         try:
-            with partial.open("xb") as file:
+            with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                if old is not None:
+                    _copy_permissions(old, file.fileno())
                 yield file
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
-            partial.replace(path)
+            if last_check is not None:
+                last_check()
+            partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise StapesError(f"{path}: the file cannot be written: {error.strerror}") from None
+
+
+def _target_of(path: Path) -> tuple[Path, os.stat_result | None]:
+    """The file that `path` leads to, and its state if it exists.
+
+    A rename would replace a device or a read-only file as readily as any other, so those are refused here.
+    """
+    target = Path(os.path.realpath(path))
+    try:
+        old = path.stat()
+    except FileNotFoundError:
+        if path.is_symlink() and not target.parent.is_dir():  # Such as a disk that is not mounted.
+            raise OSError(errno.ENOENT, f"it is a link into {target.parent}, which is missing") from None
+        return target, None
+    if not stat.S_ISREG(old.st_mode):
+        raise OSError(errno.EINVAL, "it is not a regular file")
+    if not os.access(target, os.W_OK):
+        raise OSError(errno.EACCES, "it is read-only")
+    return target, old
+
+
+def _copy_permissions(old: os.stat_result, descriptor: int) -> None:
+    # Only root may give a file away, and some file systems have neither owners nor modes.
+    with suppress(OSError):
+        os.fchown(descriptor, -1, old.st_gid)
+        os.fchown(descriptor, old.st_uid, -1)
+    with suppress(OSError):
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))

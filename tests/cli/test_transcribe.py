@@ -1,4 +1,3 @@
-import errno
 import json
 import re
 import signal
@@ -8,10 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from stapes import StapesError
 from stapes.audio.listing import list_sources
 from stapes.cli.main import main
-from stapes.cli.outputs import output_stems, write_atomically
+from stapes.cli.outputs import output_stems
 from tests.spoken import DOOR, KEYS, dialogue, wav_bytes
 
 COMMAND = [sys.executable, "-m", "stapes", "transcribe", "--model", "openai/whisper-tiny"]
@@ -102,6 +100,11 @@ def test_a_folder_gives_a_file_for_each_recording_and_format(tmp_path):
         (["a.wav", "-o", "file/out"], "output folder cannot be written to"),
         (["x/in/a.wav", "y/in/a.wav", "-o", "out"], "would share the output name"),
         (["b.wav", "b.verbose.wav", "-o", "out", "-f", "all"], "would share the output name b.verbose.json"),
+        (["a.wav", "b.wav", "-o", "talk.srt"], "2 recordings need a folder"),
+        (["a.wav", "-o", "talk.srt", "-f", "vtt"], "does not fit --format vtt"),
+        (["a.wav", "-o", "talk.srt", "-f", "srt,vtt"], "several formats need a folder"),
+        (["a.wav", "-o", "talk.docx"], "a file must end in"),
+        (["a.wav", "--overwrite"], "need -o"),
         (["empty"], "holds no audio or video files"),
     ],
 )
@@ -112,6 +115,7 @@ def test_mistakes_are_named_before_a_model_is_loaded(tmp_path, monkeypatch, caps
     (tmp_path / "empty").mkdir()
     assert main(["transcribe", "--model", "./absent", *arguments]) == 1
     assert complaint in capsys.readouterr().err
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["empty", "file"]
 
 
 def test_no_output_overwrites_another():
@@ -119,14 +123,3 @@ def test_no_output_overwrites_another():
     stems = [str(stem) for stem in output_stems(list_sources(paths).sources, Path(), [".txt"])]
     assert stems[1:] == ["A.mp3", "a.wav.flac", "x/b", "y/b", "c.d", "stdin"]
     assert len({stem.lower() for stem in stems}) == len(paths)
-
-
-def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
-    def full(_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    write_atomically(tmp_path / "a.txt", "old")
-    monkeypatch.setattr("os.fsync", full)
-    with pytest.raises(StapesError, match="No space left"):
-        write_atomically(tmp_path / "a.txt", "new")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

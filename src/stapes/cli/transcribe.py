@@ -1,4 +1,4 @@
-"""Transcribe audio or video files, to standard output or to a folder."""
+"""Transcribe audio or video files, to standard output or to files."""
 
 import argparse
 import sys
@@ -6,9 +6,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stapes.audio.listing import STANDARD_INPUT, Listing, list_sources
+from stapes.audio.listing import STANDARD_INPUT, Listing, Source, list_sources
 from stapes.cli.engine_flags import add_engine_flags, engine_choices
-from stapes.cli.outputs import output_stems, prepare_folder, suffixes, write_atomically
+from stapes.cli.outputs import IfExists, OutputFiles, format_of_file, names_a_file, paths_in_folder
 from stapes.cli.speech_flags import add_speech_flags, speech_choices
 from stapes.errors import StapesError
 from stapes.heap import collecting_rarely
@@ -31,9 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="A,B",
         help=f"any of {', '.join(FORMATS)}, or all (default: text)",
     )
-    parser.add_argument(
-        "-o", "--output-dir", type=Path, metavar="FOLDER", help="write a file per recording and format"
-    )
+    place = parser.add_mutually_exclusive_group().add_argument
+    place("-o", "--output", metavar="PATH", help="a folder, or for one recording a file such as talk.srt")
+    place("--output-dir", type=Path, metavar="FOLDER", help="write a file per recording and format")
+    existing = parser.add_mutually_exclusive_group().add_argument
+    existing("--overwrite", action="store_true", help="replace output files that exist (default: stop)")
+    existing("--skip-existing", action="store_true", help="keep them, and write only those that are missing")
     live = parser.add_argument_group("live audio")
     live.add_argument("--live", action="store_true", help="with -, give text while the audio is still coming")
     live.add_argument(
@@ -61,7 +64,10 @@ def run(arguments: argparse.Namespace) -> int:
     from stapes.speech.options import make_options
 
     options = speech_choices(arguments)
-    formats = arguments.format or ["text"]
+    file, folder = _destination(arguments)
+    formats = list(dict.fromkeys(arguments.format or ["text"]))
+    if file is not None:
+        formats = [format_of_file(str(file), arguments.format)]
     if "diarized_json" in formats and arguments.channels != "separate":
         options["spk"] = True
     if arguments.live and arguments.files != [STANDARD_INPUT]:
@@ -77,13 +83,24 @@ def run(arguments: argparse.Namespace) -> int:
         raise StapesError("- stands for one recording piped to standard input")
     listing = list_sources(arguments.files)
     _report_listing(listing)
-    if not (sources := listing.sources):
+    if not listing.sources:
         return 1
-    output = _Output(listing, formats, arguments.output_dir)
-    if arguments.live:
-        return _run_live(arguments, options, formats, output)
+    output: _Printed | _Saved
+    if file is not None:
+        if len(listing.sources) > 1:
+            raise StapesError(f"-o {file} is one file, and {len(listing.sources)} recordings need a folder")
+        output = _Saved(listing.sources, [{formats[0]: file}], _if_exists(arguments))
+    elif folder is not None:
+        paths = paths_in_folder(listing.sources, folder, formats)
+        output = _Saved(listing.sources, paths, _if_exists(arguments))
+    else:
+        output = _Printed(listing.sources, formats)
 
     failed = bool(listing.complaints)
+    if not (sources := output.sources):
+        return int(failed)
+    if arguments.live:
+        return _run_live(arguments, options, formats, output)
     inputs = [sys.stdin.buffer if source.path == STANDARD_INPUT else source.path for source in sources]
     with (
         _load(arguments) as llm,
@@ -105,6 +122,25 @@ def run(arguments: argparse.Namespace) -> int:
     return int(failed)
 
 
+def _destination(arguments: argparse.Namespace) -> tuple[Path | None, Path | None]:
+    """The one file to write, or else the folder. Standard output is neither."""
+    if arguments.output_dir is not None:
+        return None, arguments.output_dir
+    if arguments.output in (None, "-"):
+        if arguments.overwrite or arguments.skip_existing:
+            raise StapesError("--overwrite and --skip-existing need -o, with a file or a folder")
+        return None, None
+    if names_a_file(arguments.output):
+        return Path(arguments.output), None
+    return None, Path(arguments.output)
+
+
+def _if_exists(arguments: argparse.Namespace) -> IfExists:
+    if arguments.overwrite:
+        return "overwrite"
+    return "skip" if arguments.skip_existing else "stop"
+
+
 @collecting_rarely()
 def _load(arguments: argparse.Namespace) -> "LLM":
     from stapes.llm import LLM
@@ -113,53 +149,80 @@ def _load(arguments: argparse.Namespace) -> "LLM":
 
 
 def _run_live(
-    arguments: argparse.Namespace, options: dict[str, Any], formats: list[str], output: "_Output"
+    arguments: argparse.Namespace, options: dict[str, Any], formats: list[str], output: "_Printed | _Saved"
 ) -> int:
     """Only plain text can be shown as it comes. Other formats, and speakers, are written at the end."""
     from stapes.audio.pcm import read_pipe
     from stapes.cli.live import interrupt_ends_input, show_live
 
     is_plain = formats == ["text"] and not (options["spk"] or options["num_speakers"])
+    is_saved = isinstance(output, _Saved)
     with _load(arguments) as llm, interrupt_ends_input():
         answers = llm.streaming_generate(read_pipe(sys.stdin.buffer, arguments.rate), **options)
-        transcript = show_live(answers, prints_text=is_plain or arguments.output_dir is not None)
+        transcript = show_live(answers, prints_text=is_plain or is_saved)
     if not transcript.duration:
         raise StapesError("no audio came on standard input")
     for warning in max((warnings_for(transcript, name) for name in formats), key=len):
         _complain(f"warning: {warning}")
-    if arguments.output_dir or not is_plain:
+    if is_saved or not is_plain:
         output.write(0, transcript)
     return 0
 
 
-class _Output:
-    def __init__(self, listing: Listing, formats: list[str], folder: Path | None) -> None:
-        self._suffixes = suffixes(formats)
-        self._several = len(listing.sources) > 1
-        self._stems = (
-            None if folder is None else output_stems(listing.sources, folder, self._suffixes.values())
-        )
-        if folder is not None:
-            prepare_folder(folder)
-        elif len(self._suffixes) > 1:
+class _Printed:
+    """Transcripts on standard output."""
+
+    def __init__(self, sources: list[Source], formats: list[str]) -> None:
+        self.sources = sources
+        self._format, self._several = formats[0], len(sources) > 1
+        if len(formats) > 1:
             raise StapesError("several formats need --output-dir")
-        elif self._several and formats[0] in ("srt", "vtt"):
+        if self._several and self._format in ("srt", "vtt"):
             raise StapesError("subtitles for several recordings need --output-dir")
 
     def write(self, index: int, transcript: "Transcript") -> None:
-        for name, suffix in self._suffixes.items():
-            text = render(transcript, name, ["word"] if name == "verbose_json" else [])
-            if self._stems is not None:
-                write_atomically(Path(f"{self._stems[index]}{suffix}"), text)
-                continue
-            if self._several and name == "text":
-                text = " ".join(text.splitlines()) + "\n"
-            sys.stdout.buffer.write(text.encode())  # As UTF-8, whatever the locale.
-            sys.stdout.flush()
+        text = _render(transcript, self._format)
+        if self._several and self._format == "text":
+            text = " ".join(text.splitlines()) + "\n"
+        sys.stdout.buffer.write(text.encode())  # As UTF-8, whatever the locale.
+        sys.stdout.flush()
 
     def skip(self) -> None:
-        if self._several and self._stems is None:
+        if self._several:
             print(flush=True)  # Line n still belongs to recording n.
+
+
+class _Saved:
+    """Transcripts in files. `sources` are the recordings that still have a file to write."""
+
+    def __init__(self, sources: list[Source], paths: list[dict[str, Path]], if_exists: IfExists) -> None:
+        self._files = OutputFiles([path for each in paths for path in each.values()], sources, if_exists)
+        self.sources: list[Source] = []
+        self._paths: list[dict[str, Path]] = []
+        for source, by_format in zip(sources, paths, strict=True):
+            if wanted := {name: path for name, path in by_format.items() if self._files.is_wanted(path)}:
+                self.sources.append(source)
+                self._paths.append(wanted)
+        if skipped := len(sources) - len(self.sources):
+            _complain(f"skipping {skipped} of {len(sources)} recordings, whose files exist")
+
+    def write(self, index: int, transcript: "Transcript") -> None:
+        """A format that cannot be written does not cost the others."""
+        complaints = []
+        for name, path in self._paths[index].items():
+            try:
+                self._files.write(path, _render(transcript, name))
+            except StapesError as error:
+                complaints.append(str(error))
+        if complaints:
+            raise StapesError("; ".join(complaints))
+
+    def skip(self) -> None:
+        """A recording that failed gets no file."""
+
+
+def _render(transcript: "Transcript", name: str) -> str:
+    return render(transcript, name, ["word"] if name == "verbose_json" else [])
 
 
 def _report_listing(listing: Listing) -> None:
