@@ -26,7 +26,9 @@ def test_pages_beyond_32_bits():
     assert error_of("paged attention, large-v3, far pages", torch.float32, CPU) <= TOLERANCES[torch.float32]
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    "capability", [80, 90, *(pytest.param(newer, marks=pytest.mark.slow) for newer in (100, 120))]
+)
 @pytest.mark.parametrize(
     "dtype", ["bfloat16", *(pytest.param(name, marks=pytest.mark.slow) for name in ("float16", "float32"))]
 )

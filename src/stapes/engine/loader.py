@@ -18,8 +18,7 @@ from stapes.engine.trials import run_trial, short_request
 from stapes.errors import StartupError
 from stapes.heap import keep_freed_memory, return_freed_memory, touch_heap
 from stapes.models.family import Family
-from stapes.models.files import ModelFiles
-from stapes.models.registry import open_family
+from stapes.models.registry import open_model
 from stapes.native import native_kernels
 from stapes.ops.cache import PagedCache
 from stapes.ops.devices import CPU, is_broken
@@ -37,7 +36,7 @@ def load_engine(
 ) -> tuple[Engine, Ready]:
     """An engine that is `serving` pays for its first pages and activations now, to spare its first burst."""
     place = place or take_place(settings)
-    family = open_family(ModelFiles(settings.model, settings.revision, settings.download_dir))
+    settings, family = open_model(settings)
     settings = suited_to(family, place.device, settings)
     if len(set(place.group.everyones((settings.dtype, has_triton_kernels(place.device))))) > 1:
         raise StartupError("the ranks' GPUs are of kinds too different; choose with CUDA_VISIBLE_DEVICES")
@@ -133,7 +132,10 @@ def _announce(settings: EngineSettings, ready: Ready, family: Family) -> None:
     if family.folds and settings.fold == "off":
         log.info("--fold auto would be faster on clips under 30 s")
     if ready.device == "cuda" and ready.backend != "cuda":
-        log.warning("The GPU kernels need Triton and an NVIDIA GPU from Ampere on, so plain PyTorch is used")
+        log.warning(
+            "The GPU kernels need a working Triton and an NVIDIA GPU from Ampere on, so Stapes runs on plain "
+            "PyTorch, much more slowly"
+        )
     if not on_cpu:
         return
     if settings.gpu_memory_utilization is not None:

@@ -1,5 +1,7 @@
 """Choosing a device, and moving tensors to and from it without waiting for its queue."""
 
+import logging
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +11,8 @@ from torch import Tensor
 from stapes.errors import StartupError
 from stapes.ops.cpu_features import multiplies_natively
 
+log = logging.getLogger(__name__)
+
 CPU = torch.device("cpu")
 _ACCELERATORS = ("cuda", "xpu")
 
@@ -17,7 +21,7 @@ def claim_device(name: str, index: int, count: int) -> torch.device:
     """The device of process `index` among `count`. `name` may say where counting begins, as cuda:2 does."""
     kind, _, first = name.partition(":")
     if kind == "auto":
-        kind = next((each for each in _ACCELERATORS if torch.get_device_module(each).is_available()), "cpu")
+        kind = _best_kind(count)
     if kind == "cpu":
         return CPU
     runtime, start = torch.get_device_module(kind), int(first or 0)
@@ -31,8 +35,34 @@ def claim_device(name: str, index: int, count: int) -> torch.device:
             f"the device and parallel sizes given need {start + count} {kind} devices, and there are "
             f"{runtime.device_count()}"
         )
+    if kind == "cuda" and (complaint := _too_old(range(start, start + count))):
+        raise StartupError(f"{complaint}, or use --device cpu")
     runtime.set_device(start + index)
     return torch.device(kind, start + index)
+
+
+def _best_kind(count: int) -> str:
+    if torch.cuda.is_available():
+        complaint = _too_old(range(min(count, torch.cuda.device_count())))
+        if not complaint:
+            return "cuda"
+        log.warning("The GPU is not used. %s", complaint)
+    return "xpu" if torch.xpu.is_available() else "cpu"
+
+
+def _too_old(cards: range) -> str | None:
+    """PyTorch calls a card available even if it has no code for it, as its CUDA 13 build has none before
+    sm_75. Each process looks at the cards of all, so that they come to the same choice."""
+    built = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
+    for card in cards:
+        major, minor = torch.cuda.get_device_capability(card)
+        if built and 10 * major + minor < min(built):
+            return (
+                f"{torch.cuda.get_device_name(card)} is sm_{major}{minor}, and PyTorch {torch.__version__} "
+                f"needs sm_{min(built)} or newer; install its CUDA 12.6 build, or choose another card with "
+                "CUDA_VISIBLE_DEVICES"
+            )
+    return None
 
 
 def has_arithmetic(dtype: torch.dtype, device: torch.device) -> bool:

@@ -35,9 +35,27 @@ def share_threads() -> None:
 
 def has_triton_kernels(device: torch.device) -> bool:
     is_nvidia = device.type == "cuda" and torch.version.hip is None
-    return (
-        is_nvidia and find_spec("triton") is not None and torch.cuda.get_device_capability(device) >= (8, 0)
-    )
+    if not is_nvidia or find_spec("triton") is None or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    return _triton_launches(device)
+
+
+@cache
+def _triton_launches(device: torch.device) -> bool:
+    """Triton builds a C extension for its first launch, so being installed is not enough."""
+    row = torch.zeros(1, 2, device=device)
+    try:
+        from stapes.ops.cuda.backend import CudaBackend
+
+        CudaBackend(Precision(), device).gated_silu(row)
+    except Exception as error:  # It raises many kinds.
+        log.warning(
+            "Triton cannot launch a kernel (%s). It needs a C compiler and Python's headers, as from "
+            "`apt-get install gcc python3-dev`",
+            str(error).partition("\n")[0][:200],
+        )
+        return False
+    return True
 
 
 def make_backend(
