@@ -5,11 +5,14 @@ MODEL ?= openai/whisper-small
 ARGS ?=
 
 BIN := .venv/bin
-# Only its weights are used, to tell speakers apart.
+# Installed without what they depend on: one only for its weights, the other as a reference for tests.
 VOICE_MODEL := resemblyzer==0.1.4
+REFERENCE := funasr==1.4.16
 NATIVE_SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+# The variables, unlike a flag, also reach the environment in which pip builds the kernels.
+INSTALL := PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt $(BIN)/pip install
 
-.PHONY: serve test test-all lint bench
+.PHONY: serve test test-all lint bench lock
 
 serve: .venv/.installed
 	$(BIN)/stapes serve "$(MODEL)" $(ARGS)
@@ -29,15 +32,22 @@ lint: .venv/.dev-installed
 bench: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.compare --model "$(MODEL)" $(ARGS)
 
+# Takes the newest versions that pyproject.toml allows. Run `make test-all` before committing them.
+lock:
+	$(PYTHON) -m venv --clear build/lock
+	build/lock/bin/pip install ".[dev]" nanobind scikit-build-core
+	{ echo "# The versions that development and CI install. Written by: make lock"; \
+	  build/lock/bin/pip freeze --all --exclude stapes --exclude pip | sed 's/+.*//'; } > constraints.txt
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/.installed: $(NATIVE_SOURCES) | $(BIN)/pip
-	$(BIN)/pip install torch==2.13.0 --editable ".[bench]"
-	$(BIN)/pip install --no-deps $(VOICE_MODEL)
+.venv/.installed: $(NATIVE_SOURCES) constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable ".[bench]"
+	$(INSTALL) --no-deps $(VOICE_MODEL)
 	touch $@
 
-.venv/.dev-installed: $(NATIVE_SOURCES) | $(BIN)/pip
-	$(BIN)/pip install --editable ".[dev]"
-	$(BIN)/pip install --no-deps $(VOICE_MODEL) funasr==1.4.16
+.venv/.dev-installed: $(NATIVE_SOURCES) constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --no-deps $(VOICE_MODEL) $(REFERENCE)
 	touch .venv/.installed $@
