@@ -1,10 +1,9 @@
 """Parity, then throughput beside transformers with torch.compile: PYTHONPATH=src python -m benchmarks.gpu"""
 
 import argparse
-import gc
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain
 
@@ -13,20 +12,26 @@ import torch
 
 from benchmarks.gpu import ours
 from benchmarks.gpu.kernel_parity import check_kernels
-from benchmarks.gpu.models import TOKENS, Clip, make_clips, request_for
+from benchmarks.gpu.models import Clip, make_clips, request_for, tokens_for
+from benchmarks.gpu.real_text import check_text
 
-MODELS = ("whisper-large-v3", "qwen2-audio")
-PARTS = ("parity", *MODELS)
+MODELS = ("whisper-large-v3", "whisper-large-v3-turbo", "qwen2-audio")
+PARITY_MODELS = ("whisper-large-v3", "qwen2-audio")
+PARTS = ("parity", "text", *MODELS)
 
 
-def check_parity(device: str) -> bool:
+def passes(checks: Iterable[tuple[str, float, float]]) -> bool:
     print("| Check | Error | Limit | |\n|---|---:|---:|---|")
     passed = True
-    engines = (ours.check_engine(model, device) for model in MODELS)
-    for name, error, limit in chain(check_kernels(torch.device(device)), *engines):
+    for name, error, limit in checks:
         passed &= error <= limit
         print(f"| {name} | {error:.1e} | {limit:.1e} | {'ok' if error <= limit else 'FAILED'} |", flush=True)
     return passed
+
+
+def check_parity(device: str) -> bool:
+    engines = (ours.check_engine(model, device) for model in PARITY_MODELS)
+    return passes(chain(check_kernels(torch.device(device)), *engines))
 
 
 def times_real_time(run: Callable[[list[Clip]], object], clips: list[Clip]) -> float:
@@ -46,7 +51,8 @@ def time_ours(
     engine = ours.start(model, small=arguments.small, device=arguments.device, enable_prefix_caching=False)
 
     def run(fold: bool, clips: list[Clip]) -> None:
-        ours.run_all(engine, [request_for(model, clip, fold=fold) for clip in clips])
+        tokens = tokens_for(clips)
+        ours.run_all(engine, [request_for(model, clip, tokens, fold=fold) for clip in clips])
 
     return {
         name: [times_real_time(partial(run, fold), clips) for fold in (True, False)]
@@ -62,7 +68,7 @@ def compare(model: str, arguments: argparse.Namespace) -> None:
     workloads = {"clips": make_clips(lengths), "30 s windows": make_clips([30] * arguments.clips)}
     rates = time_ours(model, workloads, arguments)
     print(f"{model}, before the baseline: {rates}", file=sys.stderr, flush=True)
-    free_memory()
+    ours.free_memory()
     baseline = Baseline(
         model, arguments.device, arguments.batch, small=arguments.small, compiles=not arguments.eager_baseline
     )
@@ -74,16 +80,12 @@ def compare(model: str, arguments: argparse.Namespace) -> None:
         )
 
 
-def free_memory() -> None:
-    torch.compiler.reset()
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--device", default="cuda")
+    parser.add_argument("--checkpoint", default="openai/whisper-tiny", help="the Whisper model for `text`")
+    parser.add_argument("--arrays", help="an .npz of English clips at 16 kHz for `text` (default: synthetic)")
     parser.add_argument("--clips", type=int, default=256, help="a multiple of --batch")
     parser.add_argument("--batch", type=int, default=64, help="the baseline's")
     parser.add_argument("--small", action="store_true", help="small shapes, to try the command out")
@@ -97,11 +99,16 @@ def main() -> int:
         print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
     if "parity" in arguments.only and not check_parity(arguments.device):
         return 1
-    print(f"\nTimes real time, on random weights: {arguments.clips} recordings of {TOKENS} tokens each\n")
+    if "text" in arguments.only:
+        clips = list(np.load(arguments.arrays).values()) if arguments.arrays else make_clips([3, 8, 15, 30])
+        if not passes(check_text(arguments.checkpoint, clips, arguments.device)):
+            return 1
+    print(f"\nTimes real time, on random weights: {arguments.clips} recordings at once\n")
     print(f"| Model | Audio | Stapes | Without folding | transformers, {arguments.batch} at once | Ratio |")
     print("|---|---|---:|---:|---:|---:|")
     for model in (name for name in MODELS if name in arguments.only):
-        free_memory()
+        torch.compiler.reset()
+        ours.free_memory()
         compare(model, arguments)
     return 0
 

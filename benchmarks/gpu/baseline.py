@@ -7,16 +7,19 @@ from benchmarks.gpu.models import (
     AFTER_AUDIO,
     AUDIO_TOKEN,
     BEFORE_AUDIO,
-    TOKENS,
     WHISPER_OPENING,
     Clip,
     config_of,
+    is_whisper,
+    tokens_for,
 )
+
+_MOST_TOKENS = 104  # more than a full window gets
 
 
 class Baseline:
     def __init__(self, model: str, device: str, batch: int, *, small: bool, compiles: bool) -> None:
-        self._device, self._batch, self._is_whisper = device, batch, model == "whisper-large-v3"
+        self._device, self._batch, self._is_whisper = device, batch, is_whisper(model)
         self._dtype = (
             torch.float32 if device == "cpu" else torch.float16 if self._is_whisper else torch.bfloat16
         )
@@ -28,8 +31,6 @@ class Baseline:
             self._model = kind.from_config(config, dtype=self._dtype).eval()
         self._features = transformers.WhisperFeatureExtractor(feature_size=128)
         self._generation = transformers.GenerationConfig(
-            max_new_tokens=TOKENS,
-            min_new_tokens=TOKENS,
             disable_compile=not compiles,
             pad_token_id=0,
             eos_token_id=0,
@@ -37,7 +38,7 @@ class Baseline:
         )
         # One for all batches, or the step's graph would be recorded anew whenever its addresses moved.
         text = config.get_text_config(decoder=True)
-        own_length = TOKENS + (
+        own_length = _MOST_TOKENS + (
             len(WHISPER_OPENING) if self._is_whisper else len(BEFORE_AUDIO + AFTER_AUDIO) + 750
         )
         self._cache = transformers.StaticCache(text, own_length)
@@ -52,10 +53,11 @@ class Baseline:
     @torch.inference_mode()
     def run_all(self, clips: list[Clip]) -> None:
         """Longest first, so that batches need little padding."""
+        tokens = self._generation.min_new_tokens = self._generation.max_new_tokens = tokens_for(clips)
         ordered = sorted(clips, key=len, reverse=True)
         for first in range(0, len(ordered), self._batch):
             written = self._generate(ordered[first : first + self._batch]).cpu()
-            assert written.shape[1] == TOKENS
+            assert written.shape[1] == tokens
 
     def _generate(self, clips: list[Clip]) -> torch.Tensor:
         heard = self._features(

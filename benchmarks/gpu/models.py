@@ -1,4 +1,4 @@
-"""The published shapes of the two models that are timed, small ones of the same kinds, and audio for them."""
+"""The published shapes of the models that are timed, small ones of the same kinds, and audio for them."""
 
 import json
 from pathlib import Path
@@ -19,18 +19,29 @@ from stapes.ops.reference import ReferenceBackend
 
 Clip = NDArray[np.float32]
 
-# Random weights never stop by themselves, so both sides write this many tokens for each clip.
-TOKENS = 28
+# Random weights never stop by themselves, so both sides write as much as read English has: some 2.7 words
+# a second, with their punctuation, and an end.
+_TOKENS_PER_SECOND, _ENDING_TOKENS = 3.3, 2
 BEFORE_AUDIO, AFTER_AUDIO = tuple(range(10, 28)), tuple(range(30, 50))
 WHISPER_OPENING = (1, 2, 3, 4)
 AUDIO_TOKEN = 5
+
+
+def is_whisper(model: str) -> bool:
+    return model.startswith("whisper")
+
+
+def tokens_for(clips: list[Clip]) -> int:
+    """The same for each clip, which spares the baseline's batches any waiting for their longest text."""
+    return round(_TOKENS_PER_SECOND * sum(map(len, clips)) / len(clips) / 16000) + _ENDING_TOKENS
 
 
 def config_of(model: str, *, small: bool) -> dict[str, Any]:
     width, layers, heads = (128, 2, 2) if small else (1280, 32, 20)
     encoder = {"d_model": width, "num_mel_bins": 128, "encoder_layers": layers}
     encoder |= {"encoder_attention_heads": heads, "encoder_ffn_dim": 4 * width}
-    if model == "whisper-large-v3":
+    if is_whisper(model):
+        layers = min(layers, 4) if model.endswith("turbo") else layers
         decoder = {"decoder_layers": layers, "decoder_attention_heads": heads, "decoder_ffn_dim": 4 * width}
         ids = {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0, "decoder_start_token_id": 1}
         return {"model_type": "whisper", "vocab_size": 500 if small else 51866, **encoder, **decoder, **ids}
@@ -48,8 +59,12 @@ def config_of(model: str, *, small: bool) -> dict[str, Any]:
 
 def save_config(model: str, folder: Path, *, small: bool) -> None:
     (folder / "config.json").write_text(json.dumps(config_of(model, small=small)))
-    # large-v3 times its words with ten heads.
-    heads = [[1, 0]] if small else [[layer, layer % 20] for layer in range(7, 27, 2)]
+    # large-v3 times its words with ten heads, and turbo with six.
+    heads = [[layer, layer % 20] for layer in range(7, 27, 2)]
+    if small:
+        heads = [[1, 0]]
+    elif model.endswith("turbo"):
+        heads = [[layer, head] for layer in (2, 3) for head in (3, 6, 11)]
     (folder / "generation_config.json").write_text(json.dumps({"alignment_heads": heads}))
 
 
@@ -74,9 +89,9 @@ def make_clips(seconds: list[float]) -> list[Clip]:
     return [np.resize(np.roll(speech, -997 * i), round(16000 * length)) for i, length in enumerate(seconds)]
 
 
-def request_for(model: str, clip: Clip, tokens: int = TOKENS, *, fold: bool = True) -> Request:
+def request_for(model: str, clip: Clip, tokens: int, *, fold: bool = True) -> Request:
     """As the server makes it, word times included."""
     audio = Audio(clip.tobytes(), fold)
-    if model == "whisper-large-v3":
+    if is_whisper(model):
         return Request([audio, Tokens(WHISPER_OPENING)], tokens, timed=True, tokens_per_report=tokens)
     return Request([Tokens(BEFORE_AUDIO), audio, Tokens(AFTER_AUDIO)], tokens, tokens_per_report=tokens)

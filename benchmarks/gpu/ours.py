@@ -1,5 +1,6 @@
 """The engine, without a server around it."""
 
+import gc
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,14 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from benchmarks.gpu.models import make_clips, request_for, save_config, save_weights
+from benchmarks.gpu.models import is_whisper, make_clips, request_for, save_config, save_weights
 from stapes.engine.core import Engine
 from stapes.engine.loader import load_engine
 from stapes.engine.messages import Failure, Progress, Request
 from stapes.settings import make_settings
 
 LOGPROB_TOLERANCES = {"float32": 2e-4, "float16": 1e-2, "bfloat16": 6e-2}
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def start(model: str, *, small: bool, **settings: Any) -> Engine:
@@ -24,7 +31,7 @@ def start(model: str, *, small: bool, **settings: Any) -> Engine:
             save_weights(Path(folder))
         settings |= {
             "load_format": "auto" if small else "dummy",
-            "fold": "on" if "whisper" in model else "auto",
+            "fold": "on" if is_whisper(model) else "auto",
         }
         return load_engine(make_settings(model=folder, **settings))[0]
 
