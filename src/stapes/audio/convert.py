@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import av
 import numpy as np
 from numpy.typing import NDArray
 
-from stapes.audio.recording import SAMPLE_RATE, Samples
+from stapes.audio.recording import FRAME_SAMPLES, SAMPLE_RATE, Omission, Samples
 from stapes.errors import InvalidRequestError, no_room
 from stapes.limits import RequestLimits
 from stapes.resources import check_disk
@@ -29,37 +29,74 @@ class Chunk(NamedTuple):
     rate: int
 
 
-def write_samples(
-    chunks: Iterable[Chunk], output: IO[bytes], limits: RequestLimits | None, *, separate: bool = False
-) -> int:
-    """Convert `chunks`, whose format may change from one to the next, holding only a block at a time.
+class Gap(NamedTuple):
+    """Time without audio, which is not stored. It has silent chunks on both sides."""
 
-    Returns the number of channels written: one, or with `separate` those of the first chunk, interleaved.
+    frames: int  # of the speech detector
+
+    @property
+    def seconds(self) -> float:
+        return self.frames * FRAME_SAMPLES / SAMPLE_RATE
+
+
+def silence(samples: int, like: Chunk) -> Iterator[Chunk]:
+    """Silent chunks in the format of `like`, so that resampling runs on through them."""
+    dtype = like.samples.dtype
+    zero = np.array(128 if dtype == np.uint8 else 0, dtype)
+    for start in range(0, samples, BLOCK_SAMPLES):
+        yield Chunk(
+            np.broadcast_to(zero, (len(like.samples), min(samples - start, BLOCK_SAMPLES))), like.rate
+        )
+
+
+def write_samples(
+    pieces: Iterable[Chunk | Gap], output: IO[bytes], limits: RequestLimits | None, *, separate: bool = False
+) -> tuple[int, list[Omission]]:
+    """Convert audio whose format may change from one chunk to the next, holding only a block at a time.
+
+    Returns the number of channels written, and the gaps that were left out. There is one channel, or with
+    `separate` those of the first chunk, interleaved.
     """
-    written = kept = 0
-    for (rate, channels, _), run in groupby(chunks, lambda c: (c.rate, len(c.samples), c.samples.dtype)):
+    written = omitted = kept = 0
+    omissions: list[Omission] = []
+    for form, run in groupby(pieces, _form_of):
+        if isinstance(form, Gap):
+            omissions.append(Omission(written // FRAME_SAMPLES, form.frames))
+            omitted += form.frames * FRAME_SAMPLES
+            continue
+        rate, channels, _ = form
         check_format(rate, channels)
         kept = kept or (channels if separate else 1)
         if separate and channels > kept:
             message = f"the audio goes from {kept} to {channels} channels, so they cannot be kept separate"
             raise InvalidRequestError(message, param="channels")
-        blocks = map(to_float, _gather(run))
+        blocks = map(to_float, _gather(cast(Iterable[Chunk], run)))
         for block in _resample(blocks if separate else _mix(blocks, channels), rate):
             written += block.shape[1]
-            if limits is not None:
-                what = "the audio is longer than the limit of {} seconds" + " over its channels" * (kept > 1)
-                limits.check("max_audio_seconds", written * kept / SAMPLE_RATE, what, "file")
+            if limits is not None and (written + omitted) * kept / SAMPLE_RATE > limits.max_audio_seconds:
+                raise too_long(limits, kept)
             _write(np.pad(block, ((0, kept - len(block)), (0, 0))).T.ravel(), output)
     if not written:
         raise InvalidRequestError("the audio is empty: it has no samples", param="file")
-    return kept
+    return kept, omissions
+
+
+def _form_of(piece: Chunk | Gap) -> Gap | tuple[int, int, np.dtype[Any]]:
+    return piece if isinstance(piece, Gap) else (piece.rate, len(piece.samples), piece.samples.dtype)
+
+
+def too_long(limits: RequestLimits, channels: int) -> InvalidRequestError:
+    what = "the audio is longer than the limit of {} seconds"
+    if channels > 1:
+        what += " over its channels"
+    return limits.refusal("max_audio_seconds", what, "file")
 
 
 def mono_blocks(chunks: Iterable[Chunk]) -> Iterator[Samples]:
     """The same conversion for a live stream, in which no chunk may wait for the next."""
     for (rate, channels), run in groupby(chunks, lambda chunk: (chunk.rate, len(chunk.samples))):
         check_format(rate, channels)
-        blocks = (to_float(chunk.samples) for chunk in run)
+        blocks = (to_float(chunk.samples) for chunk in run if chunk.samples.size)
         yield from (block[0] for block in _resample(_mix(blocks, channels), rate))
 
 

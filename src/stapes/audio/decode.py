@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from stapes.audio.convert import BLOCK_SAMPLES, Chunk, write_samples
+from stapes.audio.convert import BLOCK_SAMPLES, Chunk, Gap, write_samples
 from stapes.audio.detect import detect_speech
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.audio.selection import MAIN_TRACK, TrackChoice
@@ -28,7 +28,7 @@ def decode(
     """Decode an audio or video file. A string is always a local path, never an address."""
     warnings: list[str] = []
     with open_content(source) as content:
-        recording = _record(read_track(content, warnings, track), limits, separate)
+        recording = _record(read_track(content, warnings, track, limits, separate), limits, separate)
     recording.warnings = warnings
     return recording
 
@@ -65,11 +65,11 @@ def _as_pcm(samples: ArrayLike) -> NDArray[Any]:
     return array.T if array.shape[0] > array.shape[1] else array
 
 
-def _record(chunks: Iterable[Chunk], limits: RequestLimits | None, separate: bool) -> Recording:
+def _record(pieces: Iterable[Chunk | Gap], limits: RequestLimits | None, separate: bool) -> Recording:
     file = tempfile.TemporaryFile()  # noqa: SIM115 (the recording owns it)
     try:
-        channels = write_samples(chunks, file, limits, separate=separate)
-        return Recording(file, detect_speech(file, channels))
+        channels, omissions = write_samples(pieces, file, limits, separate=separate)
+        return Recording(file, detect_speech(file, channels), omissions=omissions)
     except BaseException:
         file.raw.close()  # Without a flush, which on a full disk would raise again.
         raise

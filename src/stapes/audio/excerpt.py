@@ -36,12 +36,13 @@ class Excerpt:
 
     @classmethod
     def whole(cls, recording: Recording, channel: int = 0) -> Self:
-        return cls(recording, channel, [(0, recording.num_samples)])
+        """All the audio that the channel has, which leaves out the middle of a long gap."""
+        return cls(recording, channel, recording.spans_of(0, recording.num_stored))
 
     @classmethod
     def spoken(cls, recording: Recording, channel: int, keep: SpeechFilter) -> Self:
         """The channel without its long pauses. It is empty if nobody speaks."""
-        speech, end = recording.speech[channel], recording.num_samples
+        speech, end = recording.speech[channel], recording.num_stored
         padding, silence = (ms * SAMPLE_RATE // 1000 for ms in (keep.padding_ms, keep.silence_ms))
         changes = np.diff(speech >= 255 * keep.threshold * RELEASE, prepend=False, append=False)
         spans: list[Span] = []
@@ -54,7 +55,7 @@ class Excerpt:
             spans.append((start, stop))
         edge = max(silence, padding + 1)
         padded = [(0 if a < edge else a - padding, end if end - b < edge else b + padding) for a, b in spans]
-        return cls(recording, channel, padded)
+        return cls(recording, channel, [span for stored in padded for span in recording.spans_of(*stored)])
 
     @property
     def seconds(self) -> float:
@@ -77,7 +78,8 @@ class Excerpt:
 
     def speech(self) -> Samples:
         """The probability of speech at every STEP_SAMPLES."""
-        frames = self.on_timeline(np.arange(0, self.num_samples, STEP_SAMPLES)) // FRAME_SAMPLES
+        positions = self.on_timeline(np.arange(0, self.num_samples, STEP_SAMPLES))
+        frames = self._recording.stored_at(positions) // FRAME_SAMPLES
         return np.asarray(self._recording.speech[self._channel, frames] / 255, np.float32)
 
     def on_timeline(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -6,6 +6,7 @@ samples.
 
 import msgspec
 
+from stapes.audio.recording import Omission
 from stapes.audio.selection import TrackChoice
 
 
@@ -27,6 +28,7 @@ class Accepted(msgspec.Struct, tag=True):
 class Decoded(msgspec.Struct, tag=True):
     speech: list[bytes]  # per channel
     warnings: list[str]
+    omissions: list[Omission]
 
 
 class Refused(msgspec.Struct, tag=True):

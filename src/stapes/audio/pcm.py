@@ -8,7 +8,10 @@ import numpy as np
 
 from stapes.audio.convert import Chunk, check_format, mono_blocks, to_float
 from stapes.audio.recording import SAMPLE_RATE, Samples
-from stapes.audio.track import CONTAINER_OPTIONS, to_chunk
+from stapes.audio.selection import MAIN_TRACK, TrackChoice
+from stapes.audio.source import CONTAINER_OPTIONS
+from stapes.audio.timeline import Timeline, without_gaps
+from stapes.audio.track import TrackReader, describe_faults, select_track
 from stapes.errors import InvalidRequestError
 
 Encoding = Literal["pcm16", "mulaw", "alaw"]
@@ -72,12 +75,16 @@ class _Pipe:
         return data or self._read(count)
 
 
-def read_pipe(file: IO[bytes], rate: int | None) -> Iterator[Samples]:
+def read_pipe(
+    file: IO[bytes], rate: int | None, choice: TrackChoice = MAIN_TRACK, warnings: list[str] | None = None
+) -> Iterator[Samples]:
     """A stream that begins like WAV, Ogg, FLAC, tagged MP3 or WebM is decoded. Any other is 16-bit PCM."""
     pipe = _Pipe(file)
     if pipe.head[4:] == b"ftyp":
         raise InvalidRequestError("MP4 cannot be read as it comes; pipe WAV, or leave out --live", "file")
     if not pipe.head.startswith(_SIGNATURES):
+        if choice.number not in (None, 1):
+            raise InvalidRequestError("bare samples have only one audio track", "audio_track")
         reader = PcmReader(rate=rate or SAMPLE_RATE)
         while data := pipe.read(_PIPE_BYTES):
             yield reader.read(data)
@@ -85,17 +92,23 @@ def read_pipe(file: IO[bytes], rate: int | None) -> Iterator[Samples]:
     elif rate:
         raise InvalidRequestError("the stream states its own rate, so none can be given", "rate")
     else:
-        yield from mono_blocks(_decoded(pipe))
+        yield from mono_blocks(_decoded(pipe, choice, [] if warnings is None else warnings))
 
 
-def _decoded(pipe: _Pipe) -> Iterator[Chunk]:
+def _decoded(pipe: _Pipe, choice: TrackChoice, warnings: list[str]) -> Iterator[Chunk]:
     # A recorder's header cannot know the length, and FFmpeg would wait for seconds to study the stream.
     options = CONTAINER_OPTIONS | {"probesize": "4096", "analyzeduration": "1", "ignore_length": "1"}
     try:
         with av.open(pipe, "r", container_options=options) as container:
             if not container.streams.audio:
                 raise InvalidRequestError("the stream has no audio", "file")
-            yield from (to_chunk(frame) for frame in container.decode(audio=0) if frame.samples)
+            reader = TrackReader(container, select_track(container, choice, warnings))
+            # No audio may wait to see whether a jump is real, and a long one would take long to play.
+            timeline = Timeline(lookahead_seconds=0)
+            yield from without_gaps(timeline.place(reader.frames(), reader.clock._replace(may_restart=True)))
+            if reader.has_unplaced_damage:
+                timeline.note_damage()
+            warnings += describe_faults(timeline)
     except av.FFmpegError as error:
         raise InvalidRequestError(
             f"the stream cannot be decoded any further: {error.strerror}", "file"

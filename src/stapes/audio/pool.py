@@ -91,11 +91,10 @@ class DecoderPool:
                     on_exit.callback(close_quickly, source)
                 on_failure.callback(close_quickly, output)
                 match await self._run(worker, source, output, order):
-                    case Decoded(speech, warnings):
+                    case Decoded(speech, warnings, omissions):
                         on_failure.pop_all()
-                        return Recording(
-                            output, np.stack([np.frombuffer(r, np.uint8) for r in speech]), warnings
-                        )
+                        rows = np.stack([np.frombuffer(row, np.uint8) for row in speech])
+                        return Recording(output, rows, warnings, omissions)
                     case Refused(reason, param):
                         raise InvalidRequestError(reason, param)
                     case Failed(reason):

@@ -12,6 +12,10 @@ from stapes.errors import InvalidRequestError
 
 Source = str | os.PathLike[str] | bytes | BinaryIO
 
+# Playlists and reference movies name other files and addresses. With no protocol allowed, FFmpeg can open
+# none of them, whatever the format.
+CONTAINER_OPTIONS = {"protocol_whitelist": "none"}
+
 
 class Content:
     """The bytes of one file. With no name to go by, FFmpeg can only judge them by what they are."""

@@ -1,5 +1,6 @@
 """The audio track of a media file, read through FFmpeg with a note of all that could not be read."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, cast
@@ -8,53 +9,86 @@ import av
 import numpy as np
 from av.audio.stream import AudioStream
 from av.container import InputContainer
-from av.stream import Discard, Disposition
+from av.format import Flags
+from av.stream import Discard, Disposition, Stream
 
-from stapes.audio.convert import BLOCK_SAMPLES, Chunk
+from stapes.audio.convert import Chunk, Gap, too_long
 from stapes.audio.integrity import is_whole, is_whole_mp3_frame
+from stapes.audio.length import lasts_longer, stated_seconds
 from stapes.audio.ogg import split_chain
 from stapes.audio.selection import MAIN_TRACK, TrackChoice, TrackInfo, choose_track
-from stapes.audio.source import Content
+from stapes.audio.source import CONTAINER_OPTIONS, Content
+from stapes.audio.timeline import Clock, Frame, Picture, Timeline
 from stapes.errors import InvalidRequestError
+from stapes.limits import RequestLimits
 
-# Playlists and reference movies name other files and addresses. With no protocol allowed, FFmpeg can open
-# none of them, whatever the format.
-CONTAINER_OPTIONS = {"protocol_whitelist": "none"}
 _PLAYLIST_STARTS = (b"#EXTM3U", b"ffconcat", b"[playlist]")
 _TAG_STARTS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 _SECONDARY = Disposition.comment | Disposition.visual_impaired | Disposition.descriptions
 _SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 
-# A smaller step in the timestamps is jitter. A larger one is more likely a new clock than lost audio.
-_MIN_GAP_SECONDS, _MAX_FILLED_GAP_SECONDS = 0.1, 60.0
+# These store their timestamps. For the others FFmpeg works them out, at times from the bit rate alone.
+_TIMED_FORMATS = {
+    "asf",
+    "avi",
+    "flac",
+    "flv",
+    "matroska",
+    "mov",
+    "mpeg",
+    "mpegts",
+    "mxf",
+    "nut",
+    "ogg",
+    "rm",
+    "wtv",
+}
 _MAX_FAILED_READS_IN_A_ROW = 16
 # Lossy codecs do pass full scale, but by 60 dB only on damaged data.
 _MAX_DECODED_AMPLITUDE = 1000.0
 
 
-def read_track(content: Content, warnings: list[str], choice: TrackChoice = MAIN_TRACK) -> Iterator[Chunk]:
-    """Yield the chosen audio track frame by frame, and add to `warnings` whatever is left out."""
-    timeline = _Timeline()
+def read_track(
+    content: Content,
+    warnings: list[str],
+    choice: TrackChoice = MAIN_TRACK,
+    limits: RequestLimits | None = None,
+    separate: bool = False,
+) -> Iterator[Chunk | Gap]:
+    """Yield the chosen audio track on the player's timeline, and add to `warnings` whatever is left out.
+
+    A file that is plainly longer than `limits` allow is refused before it is decoded.
+    """
+    timeline = Timeline()
     whole = True
     for part in split_chain(content):
-        start = timeline.seconds
         with ExitStack() as stack:
             try:
                 container = stack.enter_context(_open(part))
-                track = _choose_track(container, choice, warnings)
+                track = select_track(container, choice, warnings)
             except InvalidRequestError:
-                if not start:
+                if not timeline.seconds:
                     raise
                 timeline.note_damage()
                 continue
-            reader = _Reader(track, timeline)
-            yield from reader.chunks(container)
-            seconds = max(timeline.seconds - start, reader.stated_seconds)
+            if limits is not None:
+                channels = max(track.layout.nb_channels, 1) if separate else 1
+                allowed = limits.max_audio_seconds / channels - timeline.seconds
+                if stated_seconds(container) > allowed:
+                    if lasts_longer(part, container, track, allowed):
+                        raise too_long(limits, channels)
+                    container.close()  # The check has moved it, and not every format can seek back.
+                    container = stack.enter_context(_open(part))
+                    track = select_track(container, choice, [])
+            reader = TrackReader(container, track)
+            yield from timeline.place(reader.frames(), reader.clock)
+            if reader.has_unplaced_damage:
+                timeline.note_damage()
+            seconds = max(timeline.seconds - timeline.sound_start, reader.stated_seconds)
             whole = whole and not reader.stopped_early and is_whole(part, track, seconds)
     if not timeline.seconds and (timeline.damaged_at or not whole):
         raise InvalidRequestError("the audio cannot be decoded: it is cut short or damaged", param="file")
-    if timeline.damaged_at:
-        warnings.append(_describe_damage(timeline.damaged_at))
+    warnings += describe_faults(timeline)
     if not whole:
         warnings.append(
             f"The file is cut short or damaged, so there may be more than the {timeline.seconds:.1f} s "
@@ -67,6 +101,7 @@ def _open(content: Content) -> InputContainer:
         raise InvalidRequestError("the file is empty", param="file")
     if content.read_at(0, 16).startswith(_PLAYLIST_STARTS):
         raise InvalidRequestError("the file is a playlist; send the audio itself", param="file")
+    content.seek(0)
     try:
         return av.open(content, "r", container_options=CONTAINER_OPTIONS, metadata_errors="replace")
     except av.FFmpegError as error:
@@ -74,7 +109,8 @@ def _open(content: Content) -> InputContainer:
         raise InvalidRequestError(message, param="file") from error
 
 
-def _choose_track(container: InputContainer, choice: TrackChoice, warnings: list[str]) -> AudioStream:
+def select_track(container: InputContainer, choice: TrackChoice, warnings: list[str]) -> AudioStream:
+    """Choose an audio track, and have FFmpeg pass over all other streams."""
     tracks = [
         TrackInfo(
             number=number,
@@ -93,98 +129,105 @@ def _choose_track(container: InputContainer, choice: TrackChoice, warnings: list
     return chosen
 
 
-class _Timeline:
-    """How much audio has been read, and where it was damaged."""
+class TrackReader:
+    """Decodes one track into frames with their timestamps, going on past damage."""
 
-    def __init__(self) -> None:
-        self.seconds = 0.0
-        self.damaged_at: list[float] = []
-
-    def note_damage(self) -> None:
-        if not self.damaged_at or self.seconds > self.damaged_at[-1] + 1:
-            self.damaged_at.append(self.seconds)
-
-
-class _Reader:
-    """Decodes one track, going on past damage."""
-
-    def __init__(self, track: AudioStream, timeline: _Timeline) -> None:
+    def __init__(self, container: InputContainer, track: AudioStream) -> None:
+        self._container = container
         self._track = track
-        self._timeline = timeline
         self._codec = track.codec_context
         self._codec_name = self._codec.name
         self._tick = float(track.time_base or 0)
-        self._next_timestamp: float | None = None
+        self._is_timed = container.format.name.split(",")[0] in _TIMED_FORMATS
+        videos = [
+            video for video in container.streams.video if not video.disposition & Disposition.attached_pic
+        ]
+        self.clock = _clock_of(container, is_alone=not videos and len(container.streams.audio) == 1)
+        self._video: Stream | None = None
+        self._picture: Picture | None = None
+        if videos and self.clock.may_restart and self.clock.zero is not None:
+            self._video, self._picture = videos[0], Picture(-self.clock.zero, 0.0)
+            self._video.discard = Discard.default
         self.stated_seconds = 0.0  # By the packets' own durations, which may include pauses in recording.
         self.stopped_early = False
+        self.has_unplaced_damage = False  # since the last frame
 
-    def chunks(self, container: InputContainer) -> Iterator[Chunk]:
-        for packet in self._packets(container):
-            decoded = self._decode(packet)
-            if not decoded:
+    def frames(self) -> Iterator[Frame]:
+        miscount = 0.0  # by which timestamps that FFmpeg has worked out differ from the decoded audio
+        for packet in self._packets():
+            pts, chunks = self._decode(packet)
+            if not chunks:
                 continue
-            seconds = sum(chunk.samples.shape[1] / chunk.rate for chunk in decoded)
-            if packet is not None and packet.pts is not None:
-                yield from self._fill_gap(packet.pts * self._tick, like=decoded[0])
-                stated = (packet.duration or 0) * self._tick
-                self.stated_seconds += stated
-                self._next_timestamp = packet.pts * self._tick + max(seconds, stated)
-            elif self._next_timestamp is not None:
-                self._next_timestamp += seconds
-            self._timeline.seconds += seconds
-            yield from decoded
+            timestamp = None if pts is None or packet is None else pts * self._tick + miscount
+            stated = (packet.duration or 0) * self._tick if packet is not None else 0.0
+            self.stated_seconds += stated
+            if not self._is_timed and not stated:
+                timestamp = None
+            for chunk in chunks:
+                seconds = chunk.samples.shape[1] / chunk.rate
+                yield Frame(chunk, seconds, timestamp, self.has_unplaced_damage, self._picture)
+                timestamp, self.has_unplaced_damage = None, False
+                stated -= seconds
+            if not self._is_timed:
+                miscount -= stated
 
-    def _packets(self, container: InputContainer) -> Iterator["av.Packet[Any] | None"]:
-        """Every packet that can be read, then None to drain the codec."""
+    def _packets(self) -> Iterator["av.Packet[Any] | None"]:
+        """Every packet of the track that can be read, then None to drain the codec."""
+        streams = [self._track] if self._video is None else [self._track, self._video]
         failures = 0
         while failures < _MAX_FAILED_READS_IN_A_ROW:
             try:
-                for packet in container.demux(self._track):
-                    if packet.size:
+                for packet in self._container.demux(streams):
+                    if self._picture is not None and packet.stream is self._video:
+                        if packet.dts is not None:
+                            self._picture = self._picture.after(float(packet.dts * packet.time_base))
+                    elif packet.size:
                         failures = 0
                         yield packet
                 break
             except av.FFmpegError:
                 failures += 1
-                self._timeline.note_damage()
+                self.has_unplaced_damage = True
         else:
             self.stopped_early = True
         yield None
 
-    def _decode(self, packet: "av.Packet[Any] | None") -> list[Chunk]:
+    def _decode(self, packet: "av.Packet[Any] | None") -> tuple[int | None, list[Chunk]]:
+        """The packet's audio, and the timestamp of its first sample."""
         try:
-            frames = self._codec.decode(packet)
+            frames = [frame for frame in self._codec.decode(packet) if frame.samples and frame.sample_rate]
         except av.FFmpegError:
             # Tags that were appended to a bare stream reach the codec as if they were audio.
             if packet is None or not bytes(packet).startswith(_TAG_STARTS):
-                self._timeline.note_damage()
-            return []
-        chunks = [to_chunk(frame) for frame in frames if frame.samples and frame.sample_rate]
+                self.has_unplaced_damage = True
+            return None, []
+        if not frames:
+            return None, []
+        # The frame's own timestamp allows for the samples that the codec skips at the start.
+        pts = frames[0].pts if self._is_timed or packet is None else packet.pts
+        chunks = [to_chunk(frame) for frame in frames]
         if self._codec_name.startswith("pcm_"):
-            return chunks  # Wild values here are what the file holds, and are refused later.
-        if packet is not None and chunks and self._hides_damage(packet, chunks[0].rate):
-            self._timeline.note_damage()
+            return pts, chunks  # Wild values here are what the file holds, and are refused later.
+        if packet is not None and self._hides_damage(packet, chunks[0].rate):
+            self.has_unplaced_damage = True
         for index, (samples, rate) in enumerate(chunks):
             if samples.dtype.kind == "f" and not np.abs(samples).max() <= _MAX_DECODED_AMPLITUDE:
-                self._timeline.note_damage()
+                self.has_unplaced_damage = True
                 chunks[index] = Chunk(np.zeros_like(samples), rate)
-        return chunks
+        return pts, chunks
 
     def _hides_damage(self, packet: "av.Packet[Any]", rate: int) -> bool:
         is_mp3 = self._codec_name in ("mp3", "mp3float")
         return packet.is_corrupt or (is_mp3 and not is_whole_mp3_frame(bytes(packet), rate))
 
-    def _fill_gap(self, timestamp: float, like: Chunk) -> Iterator[Chunk]:
-        """Put silence in the place of missing audio, so that what follows keeps its time."""
-        gap = 0.0 if self._next_timestamp is None else timestamp - self._next_timestamp
-        if gap < _MIN_GAP_SECONDS:
-            return
-        self._timeline.note_damage()
-        if gap <= _MAX_FILLED_GAP_SECONDS:
-            self._timeline.seconds += gap
-            silence = np.broadcast_to(np.float32(0), (len(like.samples), round(gap * like.rate)))
-            for start in range(0, silence.shape[1], BLOCK_SAMPLES):
-                yield Chunk(silence[:, start : start + BLOCK_SAMPLES], like.rate)
+
+def _clock_of(container: InputContainer, *, is_alone: bool) -> Clock:
+    """Players count from the earliest stream, so a track that `is_alone` begins at 0."""
+    start = None if container.start_time is None else container.start_time / av.time_base
+    # Formats differ in whether their duration counts from 0 or from the start, so this allows for both.
+    end = max(start or 0, 0) + (stated_seconds(container) or math.inf)
+    may_restart = bool(container.format.flags & Flags.ts_discont.value)
+    return Clock(None if is_alone else start, end, may_restart)
 
 
 def to_chunk(frame: av.AudioFrame) -> Chunk:
@@ -198,8 +241,19 @@ def to_chunk(frame: av.AudioFrame) -> Chunk:
     return Chunk(samples, frame.sample_rate)
 
 
-def _describe_damage(times: list[float]) -> str:
+def describe_faults(timeline: Timeline) -> list[str]:
+    warnings = []
+    if timeline.damaged_at:
+        places = _describe_places(timeline.damaged_at)
+        warnings.append(f"The audio is damaged or missing near {places}; words there may be lost.")
+    if timeline.jumped_at:
+        places = _describe_places(timeline.jumped_at)
+        warnings.append(f"The file's clock jumps near {places}; the times go on as if it did not.")
+    return warnings
+
+
+def _describe_places(times: list[float]) -> str:
     places = ", ".join(f"{time:.1f} s" for time in times[:5])
     if len(times) > 5:
         places += f" and {len(times) - 5} more places"
-    return f"The audio is damaged or missing near {places}; words there may be lost."
+    return places

@@ -45,9 +45,9 @@ def serve(pool: socket.socket, limits: RequestLimits) -> None:
         warnings: list[str] = []
         samples = open(output, "wb")  # noqa: SIM115
         try:
-            chunks = read_track(content, warnings, order.track)
-            channels = write_samples(chunks, samples, limits, separate=order.separate)
-            return Decoded([row.tobytes() for row in detect_speech(samples, channels)], warnings)
+            pieces = read_track(content, warnings, order.track, limits, order.separate)
+            channels, omissions = write_samples(pieces, samples, limits, separate=order.separate)
+            return Decoded([row.tobytes() for row in detect_speech(samples, channels)], warnings, omissions)
         except InvalidRequestError as error:
             return Refused(str(error), error.param)
         except MemoryError:
