@@ -29,8 +29,7 @@ from stapes.generation.outputs import RequestOutput
 from stapes.generation.params import SamplingParams
 from stapes.generation.prompts import Caller, Prompt
 from stapes.limits import RequestLimits
-from stapes.models.files import ModelFiles
-from stapes.models.registry import open_family
+from stapes.models.registry import open_model
 from stapes.settings import DEFAULT_MODEL, EngineSettings, make_settings
 from stapes.speech.intake import Intake
 from stapes.speech.live.chunks import ChunkedSession, given_chunks, recording_chunks
@@ -53,7 +52,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
         chosen = make_settings(model=os.fspath(model), **settings)
-        family = open_family(ModelFiles(chosen.model, chosen.revision, chosen.download_dir))
+        chosen, family = open_model(chosen)
         load_silero()
         # A loop of its own, so that this also works where one is already running, as in a notebook.
         self._loop = asyncio.new_event_loop()

@@ -82,7 +82,7 @@ class ChannelReader:
                 reached = window.excerpt.spans[-1][1]
         on_progress((end - reached) / SAMPLE_RATE)
         gaps = [Skipped(start=seconds(a), end=seconds(b), channel=self._label) for a, b in _merged(skipped)]
-        if self._segments and job.language_probability < _SURE_LANGUAGE:
+        if self._segments and job.language and job.language_probability < _SURE_LANGUAGE:
             warnings.insert(
                 0,
                 f"the language was detected as {job.language} with a probability of only "

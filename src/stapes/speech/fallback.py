@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from stapes.audio.excerpt import Excerpt, Span
 from stapes.models.family import Hints
@@ -36,9 +37,20 @@ class Fallback:
         if not excerpt.samples().any():
             return None
         first = await self._job.decode(excerpt, self._first_attempt(excerpt, self._hints), None, None)
+        if self._job.prompts.writes_after_no_speech and guard.says_no_speech(first):
+            return await self._text_after_no_speech(first)
         if guard.is_noise(first, filtered=bool(self._job.options.speech_filter)):
             return None
         return await self._improve(first)
+
+    async def _text_after_no_speech(self, first: Passage) -> Passage | None:
+        """What the model writes after it has said that there is no speech, which is usually nothing."""
+        # A language in the prompt makes it write, so such a model is asked again without one.
+        if first.words and (self._job.language or self._job.options.languages):
+            attempt = replace(self._first_attempt(first.excerpt, self._hints), any_language=True)
+            if not (await self._job.decode(first.excerpt, attempt, None, None)).words:
+                return None
+        return first if first.words and not guard.is_doubtful(first) else None
 
     async def best_passage(self, excerpt: Excerpt) -> Passage:
         return await self._improve(await self._decode(excerpt, self._first_attempt(excerpt, self._hints)))

@@ -109,10 +109,14 @@ def has_clear_speech(excerpt: Excerpt) -> bool:
     return high_seconds >= _HIGH_SECONDS or float(speech.max()) >= _CERTAIN_PROBABILITY
 
 
+def says_no_speech(passage: Passage) -> bool:
+    return passage.no_speech > _LIKELY_SILENCE
+
+
 def is_noise(passage: Passage, *, filtered: bool) -> bool:
     """Whether the model, too, doubts that there is speech in an excerpt where none is clear."""
     doubtful = is_doubtful(passage)
-    silent = passage.no_speech > _LIKELY_SILENCE
+    silent = says_no_speech(passage)
     return (doubtful or silent or not passage.words) if filtered else (doubtful and silent)
 
 

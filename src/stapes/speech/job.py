@@ -16,6 +16,7 @@ from stapes.models.prompt import Audio
 from stapes.speech import guard
 from stapes.speech.options import SpeechOptions
 from stapes.speech.passage import Passage
+from stapes.speech.unwrap import Unwrapper
 
 # The models' features depend on level. Audio whose peak is outside the range is scaled to the usual one.
 _LEVEL_RANGE, _USUAL_PEAK = (0.02, 4.0), 0.5
@@ -32,6 +33,7 @@ class Attempt:
     draw_key: tuple[int, ...]
     draft: tuple[int, ...] = ()
     token_limit: int | None = None
+    any_language: bool = False  # whether to let the model choose, even if the language is known
 
 
 @dataclass
@@ -61,7 +63,7 @@ class Job:
         return self.engine.info.fold and folded < full
 
     def at_callers_limit(self, passage: Passage) -> bool:
-        return passage.finish == "length" and len(passage.tokens) == self.options.max_completion_tokens
+        return passage.finish == "length" and passage.tokens_written == self.options.max_completion_tokens
 
     def settle_language(self, passage: Passage) -> None:
         if self.language is None:
@@ -75,7 +77,7 @@ class Job:
             async with aclosing(self.engine.generate(request)) as reports:
                 self.language, self.language_probability = self._chosen_language(await anext(reports))
 
-    def _chosen_language(self, progress: Progress) -> tuple[str, float]:
+    def _chosen_language(self, progress: Progress) -> tuple[str | None, float]:
         return self.prompts.language_of(progress.choices[0]), math.exp(progress.choice_logprobs[0])
 
     async def decode(
@@ -90,6 +92,8 @@ class Job:
             options, prompts = self.options, self.prompts
             language = delivered.language if delivered else self.language
             languages = [language] if language else options.languages
+            if attempt.any_language:
+                languages = []
             prompt = prompts.build(_audio(excerpt, attempt.fold), options.task, languages, attempt.hints)
             passage = Passage(
                 excerpt=excerpt,
@@ -101,6 +105,7 @@ class Job:
             if delivered:
                 passage.language_probability = delivered.language_probability
                 self._extend(passage, delivered.tokens, delivered.logprobs)
+            unwrapper = Unwrapper(prompts, passage, delivered) if prompts.wrapper else None
             most = min(
                 attempt.token_limit or options.max_completion_tokens or prompts.most_tokens,
                 prompts.most_tokens,
@@ -112,7 +117,7 @@ class Job:
                 stop_tokens=prompts.stop_tokens,
                 suppressed=prompts.suppressed,
                 suppressed_first=prompts.suppressed_first,
-                forced=tuple(passage.tokens),
+                forced=(*passage.opening_tokens, *passage.tokens),
                 draft=attempt.draft,
                 beams=1 if attempt.temperature else options.beam_size,
                 length_penalty=options.length_penalty,
@@ -130,7 +135,8 @@ class Job:
                         passage.no_speech = progress.watched
                     self._extend(passage, progress.tokens, progress.logprobs)
                     passage.finish, passage.times = progress.finish, progress.times
-                    if on_tokens and not progress.finish:
+                    is_unwrapped = unwrapper is None or unwrapper.update()
+                    if on_tokens and is_unwrapped and not progress.finish:
                         on_tokens(passage)
         return passage
 

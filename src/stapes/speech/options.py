@@ -10,13 +10,20 @@ from stapes.audio.excerpt import SpeechFilter
 from stapes.audio.selection import TrackChoice
 from stapes.engine.sampling import Sampling
 from stapes.errors import InvalidRequestError
-from stapes.languages import language_code
+from stapes.languages import language_code, language_name
 from stapes.models.family import Task
 from stapes.speech.clustering import MOST_SPEAKERS
 
 MOST_BEAMS = 16
 _MOST_TRACKS = 1000  # FFmpeg opens no file with more streams.
 _HOUR_MS = 3_600_000
+
+# Terms end at a line end, a tab, a semicolon or a comma, but 1,000 is one term. A spreadsheet puts a cell
+# that holds any of these in quotes.
+_SEPARATOR = r"(?:[\r\n\t;\u2028\uff0c\uff1b\u3001]|(?<!\d),|,(?!\d))"
+_CELL = re.compile(rf' *+"(?P<quoted>(?:[^"]|"")*+)" *+(?={_SEPARATOR}|$)|(?P<plain>(?:(?!{_SEPARATOR}).)++)')
+# What UTF-16 or a code page leaves when read as UTF-8, and a byte-order mark when read as a code page.
+_WRONGLY_DECODED = re.compile("[\0\ufffd\ud800-\udfff]|^(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,17 +51,53 @@ class SpeechOptions:
 
 
 def read_terms(name: str, value: Any) -> tuple[str, ...]:
-    """A list, or one text with commas or line ends between its terms. 1,000 is one term."""
-    separators = r"[\n\uff0c\u3001]|(?<!\d),|,(?!\d)"
-    terms = value if isinstance(value, list | tuple) else re.split(separators, checks.text(name, value))
-    return tuple(dict.fromkeys(filter(None, (" ".join(checks.text(name, term).split()) for term in terms))))
+    """Terms without repeats, from a list of them or from one text with separators between them.
+
+    A text may be a file as Notepad or a spreadsheet saved it. An item of a list keeps its commas.
+    """
+    terms: list[str] = []
+    if isinstance(value, list | tuple):
+        for item in value:
+            terms += _clean_text(name, item).splitlines()
+    else:
+        for cell in _CELL.finditer(_clean_text(name, value)):
+            terms.append(cell["plain"] or cell["quoted"].replace('""', '"'))
+    return tuple(dict.fromkeys(filter(None, (" ".join(term.split()) for term in terms))))
+
+
+def _clean_text(name: str, value: Any) -> str:
+    """The text without byte-order marks. It is refused if it was decoded wrongly on its way here."""
+    if isinstance(value, str) and _WRONGLY_DECODED.search(value):
+        message = f"{name} is not valid Unicode text; if it comes from a file, save that as UTF-8"
+        raise InvalidRequestError(message, param=name)
+    return _without_marks(name, value)
+
+
+def _without_marks(name: str, value: Any) -> str:
+    return checks.text(name, value).replace("\ufeff", "")
+
+
+def _read_languages(name: str, value: Any) -> tuple[str, ...]:
+    """Unlike a hotword, a language holds no comma, so the items of a list are split too."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return tuple(code for item in items for term in read_terms(name, item) for code in _codes_in(term))
+
+
+def _codes_in(text: str) -> list[str]:
+    """The languages that a text names: two in "en de", but one in "pt BR" or "Norwegian Nynorsk"."""
+    whole = language_code(text)
+    words = re.split(r"[\s,;/|+\uff0c\u3001]+", re.sub(r"(?<=[a-z]) [A-Z]{2}\b", "", text))
+    codes = [language_code(word) for word in words if word]
+    if len(codes) > 1 and whole == codes[0] and all(map(language_name, codes)):
+        return list(dict.fromkeys(codes))
+    return [whole]
 
 
 _READERS: dict[str, checks.Reader] = {
     "task": checks.one_of("transcribe", "translate"),
-    "language": checks.text,
-    "languages": read_terms,
-    "prompt": checks.text,
+    "language": _clean_text,
+    "languages": _read_languages,
+    "prompt": _without_marks,
     "hotwords": read_terms,
     "condition_on_previous_text": checks.boolean,
     "itn": checks.boolean,
@@ -71,14 +114,16 @@ _READERS: dict[str, checks.Reader] = {
     "length_penalty": checks.number(float, -10, 10),
     "fallback": checks.boolean,
 }
+OPTION_NAMES = (*_READERS, *Sampling.__dataclass_fields__)
 
 
 def make_options(**fields: Any) -> SpeechOptions:
     """Options from flat fields, named as in the HTTP API. None stands for the default."""
-    known = [*_READERS, *Sampling.__dataclass_fields__]
     for name in fields:
-        if name not in known:
-            raise InvalidRequestError(f"unknown option {name!r}; the options are {', '.join(known)}", name)
+        if name not in OPTION_NAMES:
+            raise InvalidRequestError(
+                f"unknown option {name!r}; the options are {', '.join(OPTION_NAMES)}", name
+            )
     given = {name: value for name, value in fields.items() if value is not None}
     own = {name: _READERS[name](name, given.pop(name)) for name in _READERS if name in given}
 
@@ -103,10 +148,12 @@ def make_options(**fields: Any) -> SpeechOptions:
 
 def _languages(spoken: str, candidates: tuple[str, ...]) -> tuple[str, ...]:
     if spoken.strip().lower() in ("", "auto"):
-        return tuple(dict.fromkeys(map(language_code, candidates)))
+        return tuple(dict.fromkeys(candidates))
     if candidates:
         raise InvalidRequestError("give language or languages, not both", param="languages")
-    return (language_code(spoken),)
+    if len(codes := _codes_in(spoken)) > 1:
+        raise InvalidRequestError("language takes one language; give candidates as languages", "language")
+    return tuple(codes)
 
 
 def _speech_filter(fields: dict[str, Any]) -> SpeechFilter | None:

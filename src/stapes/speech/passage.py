@@ -1,5 +1,6 @@
 """One decoding of one excerpt."""
 
+import re
 import zlib
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -31,6 +32,13 @@ class Passage:
     no_speech: float = 0.0
     language_probability: float = 1.0
     finish: Finish | None = None
+    # What the model wrote before `tokens` that is no part of the transcript, and what would close it.
+    opening_tokens: tuple[int, ...] = ()
+    closing: re.Pattern[str] | None = None
+
+    @property
+    def tokens_written(self) -> int:
+        return len(self.opening_tokens) + len(self.tokens)
 
     @cached_property
     def words(self) -> list[TokenWord]:

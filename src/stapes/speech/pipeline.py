@@ -29,6 +29,7 @@ class Transcriber:
     def __init__(self, engine: Replicas, family: Family) -> None:
         self.engine = engine
         self._spec = family.spec
+        self._load_format = family.files.load_format
         self.window_samples = family.spec.window_samples
         self._speech = family.prompts()
         self._groups = itertools.count()
@@ -71,7 +72,7 @@ class Transcriber:
         if not (options.itn or self._prompts.normalises_on_request):
             raise InvalidRequestError("this model has no way to turn itn off", param="itn")
         if options.spk:
-            weights_path()
+            weights_path(self._load_format)
         try:
             return self._prompts.check(options.task, options.languages)
         except InvalidRequestError as error:
@@ -91,6 +92,7 @@ class Transcriber:
         return next(self._groups)
 
     def new_job(self, options: SpeechOptions, group: int) -> Job:
+        language = options.languages[0] if len(options.languages) == 1 else None
         return Job(
             tally=self.tally,
             engine=self.engine,
@@ -99,7 +101,7 @@ class Transcriber:
             prompts=self._prompts,
             options=options,
             group=group,
-            language=options.languages[0] if len(options.languages) == 1 else self._prompts.only_language,
+            language=language if options.languages else self._prompts.default_language,
         )
 
     async def transcribe(

@@ -59,10 +59,10 @@ class Window:
         elif passage.finish != "length":
             await self._fill_gaps(passage)
         elif self._job.at_callers_limit(passage):
-            self._cut_off(passage, f"max_completion_tokens ({len(passage.tokens)})")
+            self._cut_off(passage, f"max_completion_tokens ({passage.tokens_written})")
         # The last word may be unfinished.
         elif not await self._go_on(passage, self._at_least_streamed(passage, len(passage.words) - 1)):
-            self._cut_off(passage, f"the model's limit ({len(passage.tokens)} tokens)")
+            self._cut_off(passage, f"the model's limit ({passage.tokens_written} tokens)")
 
     async def _end_loop(self, passage: Passage) -> None:
         self.delivery.doubt(passage, "the model repeated itself, so words may be invented or missing")
