@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stapes.llm import LLM
     from stapes.speech.transcript import Transcript
 
 _ERASE_TO_END, _DIM, _PLAIN, _SAVE_PLACE, _BACK = "\x1b[J", "\x1b[2m", "\x1b[0m", "\x1b7", "\x1b8"
@@ -29,6 +30,20 @@ def interrupt_ends_input() -> Iterator[None]:
     finally:
         signal.signal(signal.SIGINT, before)
         os.set_blocking(sys.stdin.fileno(), True)
+
+
+def live_answers(llm: "LLM", rate: int | None, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The answers for the audio on standard input. The last has the decoder's warnings too."""
+    from stapes.audio.pcm import read_pipe
+    from stapes.speech.options import make_options
+
+    track = make_options(**{name: options[name] for name in ("audio_track", "language", "languages")}).track
+    warnings: list[str] = []
+    chunks = read_pipe(sys.stdin.buffer, rate, track, warnings)
+    for answer in llm.streaming_generate(chunks, **options | {"audio_track": None}):
+        if answer["is_final"]:
+            answer["transcript"].warnings[:0] = warnings
+        yield answer
 
 
 def show_live(answers: Iterable[dict[str, Any]], *, prints_text: bool) -> "Transcript":
