@@ -13,7 +13,10 @@ _JSON = ("hf_overrides", "mm_processor_kwargs", "override_generation_config")
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("engine").add_argument
-    flag("--model", help=f"a name on the Hugging Face hub, or a folder (default: {DEFAULT_MODEL})")
+    flag(
+        "--model",
+        help=f"a folder, a Hugging Face name, or a short one such as turbo (default: {DEFAULT_MODEL})",
+    )
     flag("--revision", help="the branch, tag or commit on the hub")
     flag(
         "--dtype",
@@ -40,7 +43,11 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         help="windows decoded together (default: 64, or 256 on a GPU)",
     )
     flag("--kv-cache-memory-bytes", type=size, metavar="N", help="the size of the cache, such as 2G")
-    flag("--load-format", choices=CHOICES["load_format"], help="dummy runs on random weights, for timing")
+    flag(
+        "--load-format",
+        choices=CHOICES["load_format"],
+        help="safetensors reads no pickle, and pt only pickles; dummy runs on random weights, for timing",
+    )
     flag(
         "--limit-mm-per-prompt",
         metavar="JSON",

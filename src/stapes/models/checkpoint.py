@@ -17,12 +17,8 @@ from stapes.files import FileState
 from stapes.heap import return_freed_memory
 from stapes.models.files import ModelFiles
 
-_LAYOUTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
+_LAYOUTS = (*SAFETENSORS, "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 class Checkpoint(Protocol):
@@ -38,7 +34,9 @@ class StoredCheckpoint:
 
     def __init__(self, files: ModelFiles, layouts: tuple[str, ...] = _LAYOUTS) -> None:
         self._model = files.name
-        paths = [files.require(*layouts)]
+        paths = [_first_file(files, layouts)]
+        # For all shards, whatever their names, so that a safetensors index cannot lead to a pickle.
+        self._is_safetensors = paths[0].name in SAFETENSORS
         if paths[0].suffix == ".json":
             shards = files.read_json(paths[0].name).get("weight_map", {}).values()
             paths = [files.require(shard) for shard in sorted(set(shards))]
@@ -48,9 +46,7 @@ class StoredCheckpoint:
         self._readers: dict[str, Callable[[], Tensor]] = {}
         for path in paths:
             try:
-                self._readers |= (
-                    _safetensors_readers(path) if _is_safetensors(path) else _pickle_readers(path)
-                )
+                self._readers |= _safetensors_readers(path) if self._is_safetensors else _pickle_readers(path)
             except Exception as error:  # Both readers raise many kinds for a damaged file.
                 reason = str(error).partition("\n")[0]
                 raise StartupError(f"{path} cannot be read ({reason}); download it again") from None
@@ -87,12 +83,22 @@ class StoredCheckpoint:
         """For a glance at every tensor, since opening a file for each would take most of a second."""
         tensors: dict[str, Tensor] = {}
         for path in self._paths:
-            tensors |= load_file(path) if _is_safetensors(path) else _unpickled(path)
+            tensors |= load_file(path) if self._is_safetensors else _unpickled(path)
         return tensors
 
 
-def _is_safetensors(path: Path) -> bool:
-    return ".safe" in path.name
+def _first_file(files: ModelFiles, layouts: tuple[str, ...]) -> Path:
+    """The weights or their index, of a kind that the load format allows."""
+    pickles = tuple(name for name in layouts if name not in SAFETENSORS)
+    allowed = {"safetensors": SAFETENSORS, "pt": pickles}.get(files.load_format)
+    if allowed is None:
+        return files.require(*layouts)
+    if path := files.find(*allowed):
+        return path
+    raise StartupError(
+        f"{files.name} has no {' or '.join(allowed)}, and --load-format {files.load_format} allows no other "
+        "weights. --load-format auto reads both safetensors and pickles"
+    )
 
 
 def _safetensors_readers(path: Path) -> dict[str, Callable[[], Tensor]]:

@@ -1,5 +1,6 @@
 """What the layers above know of a model family. Nothing here needs PyTorch, as the web process has none."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -9,6 +10,7 @@ from stapes.models.prompt import Audio, Choice, Embeddings, Part, Tokens
 if TYPE_CHECKING:
     from stapes.models.chat import ChatFormat
     from stapes.models.checkpoint import Checkpoint, StoredCheckpoint
+    from stapes.models.files import ModelFiles
     from stapes.models.model import Model
     from stapes.models.text_tokenizer import TextTokenizer
     from stapes.ops.backend import Backend
@@ -68,14 +70,33 @@ class Hints:
         return bool(self.term_tokens or self.preceding)
 
 
+@dataclass(frozen=True)
+class Opening:
+    """What a model wrote before its transcript."""
+
+    length: int = 0  # in bytes
+    # Matches what closes it, such as a quotation mark, at the end of the answer.
+    closing: re.Pattern[str] | None = None
+
+
+class Wrapper(Protocol):
+    """Words of its own that a model may put around a transcript."""
+
+    def opening(self, answer: bytes, *, ended: bool) -> Opening | None:
+        """None while the beginning of an answer could still go either way."""
+
+
 class SpeechPrompts(Protocol):
     """How to ask a model for a transcript, and how to read its answer."""
 
     stop_tokens: tuple[int, ...]
     suppressed: tuple[int, ...]
     suppressed_first: tuple[int, ...]
-    # The language of a model that knows only one.
-    only_language: str | None
+    # For a request that names no language: the only one that the model knows, or the one it was tuned for.
+    default_language: str | None
+    wrapper: Wrapper | None
+    # Whether the model may say that there is no speech and still write text, which then counts.
+    writes_after_no_speech: bool
     most_tokens: int  # of output, per window
     detects_language: bool
     normalises_on_request: bool  # whether `Hints.itn` has any effect
@@ -95,7 +116,8 @@ class SpeechPrompts(Protocol):
         A `Watch` in it gives the probability that the audio has no speech.
         """
 
-    def language_of(self, chosen: int) -> str: ...
+    def language_of(self, chosen: int) -> str | None:
+        """None if the model named no language."""
 
     def token_bytes(self, token: int) -> bytes:
         """Empty for a special token."""
@@ -116,8 +138,14 @@ class TextPrompts:
 
 
 class Family(Protocol):
+    files: "ModelFiles"
+
     @property
     def spec(self) -> ModelSpec: ...
+
+    @property
+    def configs(self) -> tuple[Any, ...]:
+        """Dataclasses of all that decides the model's arithmetic, besides its weights."""
 
     @property
     def folds(self) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import os
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,9 +17,16 @@ log = logging.getLogger(__name__)
 
 class ModelFiles:
     def __init__(
-        self, name: str, revision: str | None = None, cache: str | None = None, commit: str | None = None
+        self,
+        name: str,
+        revision: str | None = None,
+        cache: str | None = None,
+        *,
+        commit: str | None = None,
+        load_format: str = "auto",
     ) -> None:
         """A `commit` is what `revision` stood for when another process opened the model."""
+        self.load_format = load_format
         self._prefix = ""
         folder = Path(name).expanduser()
         self._source: Path | HubModel
@@ -36,6 +44,16 @@ class ModelFiles:
     def commit(self) -> str | None:
         """The commit that all files come from. None for a folder, and until a file has been found."""
         return None if isinstance(self._source, Path) else self._source.commit
+
+    @property
+    def title(self) -> str:
+        """The last part of its name, in lower case. Some checkpoints differ in little but their names."""
+        if not isinstance(self._source, Path):
+            return self.name.rpartition("/")[2].lower()
+        folder = Path(os.path.abspath(self._source))
+        if folder.parent.name == "snapshots":  # The hub's cache has models--OWNER--NAME/snapshots/COMMIT.
+            return folder.parents[1].name.rpartition("--")[2].lower()
+        return folder.name.lower()
 
     def subfolder(self, name: str) -> Self:
         inner = copy.copy(self)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from stapes.errors import StartupError
 from stapes.models.decoder.config import MODEL_TYPES
@@ -24,25 +25,43 @@ _FAMILIES: dict[str, Callable[[ModelFiles], Family]] = {
 
 def open_model(settings: EngineSettings) -> tuple[EngineSettings, Family]:
     """The settings come back pinned to one commit. Give those to every process that opens the model later."""
-    files = ModelFiles(settings.model, settings.revision, settings.download_dir, settings.commit)
+    files = ModelFiles(
+        settings.model,
+        settings.revision,
+        settings.download_dir,
+        commit=settings.commit,
+        load_format=settings.load_format,
+    )
     family = open_family(files)
     return replace(settings, commit=files.commit), family
 
 
 def open_family(files: ModelFiles) -> Family:
     has_json = files.require("config.json", "config.yaml").name == "config.json"
-    model_type = files.read_json("config.json").get("model_type") if has_json else None
-    if isinstance(model_type, str) and model_type in _FAMILIES:
-        family = _FAMILIES[model_type]
-    elif files.find("config.yaml"):
-        family = FunAsrFamily
-    else:
-        found = f"is of type {model_type!r}" if model_type else "has no model_type in its config.json"
-        raise StartupError(
-            f"{files.name} {found}; Stapes runs {', '.join(_FAMILIES)} checkpoints in the Hugging Face "
-            "layout, and Fun-ASR-Nano in FunASR's"
-        )
+    config = files.read_json("config.json") if has_json else {}
     try:
-        return family(files)
+        return _family_class(files, config)(files)
     except ValueError as error:
         raise StartupError(f"the config of {files.name} cannot be run: {error}") from None
+
+
+def _family_class(files: ModelFiles, config: dict[str, Any]) -> Callable[[ModelFiles], Family]:
+    model_type, listed = config.get("model_type"), config.get("architectures")
+    architecture = str(listed[0]) if isinstance(listed, list) and listed else ""
+    # Audio models that were converted for vLLM carry the model_type of their text decoder.
+    if architecture == "FunASRForConditionalGeneration":
+        return FunAsrFamily.from_vllm_layout
+    if model_type in MODEL_TYPES and architecture.endswith("ForConditionalGeneration"):
+        found = f"is a {architecture}"
+    elif isinstance(model_type, str) and model_type in _FAMILIES:
+        return _FAMILIES[model_type]
+    elif files.find("config.yaml"):
+        return FunAsrFamily.from_funasr_layout
+    elif model_type:
+        found = f"is of type {model_type!r}"
+    else:
+        found = "has no model_type in its config.json"
+    raise StartupError(
+        f"{files.name} {found}; Stapes runs {', '.join(_FAMILIES)} checkpoints in the Hugging Face "
+        "layout, and Fun-ASR-Nano in FunASR's or vLLM's"
+    )

@@ -31,6 +31,7 @@ class TextFamily:
         self.files = files
         self.text_files = files  # the tokenizer's and the decoder's
         self.decoder = decoder or DecoderConfig.from_json(files.read_json("config.json"))
+        self.configs: tuple[Any, ...] = (self.decoder,)
         self.vocab_size = self.decoder.vocab_size
         self.hidden_size = self.decoder.hidden_size
         self.max_positions = self.decoder.max_position_embeddings

@@ -6,7 +6,7 @@ from typing import ClassVar
 from stapes.errors import InvalidRequestError, StartupError
 from stapes.languages import language_name
 from stapes.models.decoder.family import TextFamily
-from stapes.models.family import Hints, Task
+from stapes.models.family import Hints, Task, Wrapper
 from stapes.models.prompt import Audio, Part, Tokens
 
 
@@ -15,7 +15,9 @@ class ChatTranscription:
 
     suppressed: tuple[int, ...] = ()
     suppressed_first: tuple[int, ...] = ()
-    only_language: str | None = None
+    default_language: str | None = None
+    wrapper: Wrapper | None = None
+    writes_after_no_speech = False
     most_tokens = 512
     detects_language = False
     normalises_on_request = False
@@ -46,7 +48,7 @@ class ChatTranscription:
     def encode_answer(self, text: str) -> list[int]:
         return self._tokenizer.encode_plain(text)
 
-    def language_of(self, chosen: int) -> str:
+    def language_of(self, chosen: int) -> str | None:
         raise AssertionError("its prompts hold no choice")
 
     def token_bytes(self, token: int) -> bytes:

@@ -1,10 +1,10 @@
-"""Fun-ASR-Nano's config.yaml and prompts."""
+"""Fun-ASR-Nano's config, in FunASR's layout and in vLLM's, and its prompts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from stapes.languages import language_name
+from stapes.languages import CHINESE_NAMES, language_name
 from stapes.models.chat import ChatML
 from stapes.models.config import check_heads, read_config
 from stapes.models.decoder.config import DecoderConfig
@@ -24,6 +24,17 @@ BINS, STACKED_FRAMES, FRAMES_PER_ROW = 80, 7, 6
 _FRONT_END = {"fs": 16000, "window": "hamming", "n_mels": BINS, "frame_length": 25, "frame_shift": 10}
 _FRONT_END |= {"lfr_m": STACKED_FRAMES, "lfr_n": FRAMES_PER_ROW, "cmvn_file": None}
 _DECODER_FOLDER = "Qwen3-0.6B"
+# A config in vLLM's layout need not give these, since they are the same in every published checkpoint.
+_PUBLISHED = {
+    "audio_encoder_conf": {
+        "output_size": 512,
+        "attention_heads": 4,
+        "linear_units": 2048,
+        "num_blocks": 50,
+        "tp_blocks": 20,
+    },
+    "audio_adaptor_conf": {"use_low_frame_rate": True},
+}
 
 # The wording that the model was trained on.
 _SYSTEM = "You are a helpful assistant."
@@ -32,7 +43,8 @@ _CONTEXT = (
 )
 _HISTORY, _HOTWORDS = "历史转写结果：{}\n", "热词列表：[{}]\n"  # noqa: RUF001
 _TRANSCRIBE, _INTO, _VERBATIM, _COLON = "语音转写", "成", "，不进行文本规整", "："  # noqa: RUF001
-_LANGUAGE_WORDS = {"zh": "中文", "en": "英文", "ja": "日文", "ko": "韩文", "yue": "粤语"}
+# The multilingual (MLT) checkpoint knows all of CHINESE_NAMES, and the other only these.
+_FIRST_LANGUAGES = ("zh", "en", "ja", "yue")
 _SILENCE = b"/sil"
 
 
@@ -67,15 +79,26 @@ class FunAsrFamily(TextFamily):
     window_samples = 30 * 16000
     overflows_float16 = True
 
-    def __init__(self, files: ModelFiles) -> None:
+    @classmethod
+    def from_funasr_layout(cls, files: ModelFiles) -> Self:
         config = files.read_yaml("config.yaml")
         if config.get("model") != "FunASRNano":
             raise ValueError(f"its config.yaml describes {config.get('model')!r}, not FunASRNano")
-        text_files = files.subfolder(_DECODER_FOLDER)
+        return cls(files, files.subfolder(_DECODER_FOLDER), config)
+
+    @classmethod
+    def from_vllm_layout(cls, files: ModelFiles) -> Self:
+        """One config.json describes both decoder and encoder. The tensors have FunASR's names."""
+        config = files.read_json("config.json")
+        sections = {name: usual | dict(config.get(name) or {}) for name, usual in _PUBLISHED.items()}
+        return cls(files, files, sections)
+
+    def __init__(self, files: ModelFiles, text_files: ModelFiles, config: dict[str, Any]) -> None:
         super().__init__(files, DecoderConfig.from_json(text_files.read_json("config.json")))
         self.text_files = text_files
         self.encoder = read_config(EncoderConfig, config.get("audio_encoder_conf"))
         self.adaptor = read_config(AdaptorConfig, config.get("audio_adaptor_conf"))
+        self.configs += (self.encoder, self.adaptor)
         self.ctc = (
             read_config(AdaptorConfig, config.get("ctc_decoder_conf")) if config.get("ctc_decoder") else None
         )
@@ -100,9 +123,11 @@ class FunAsrFamily(TextFamily):
         return FunAsrPrompts(self)
 
     def checkpoint(self) -> "StoredCheckpoint":
-        from stapes.models.checkpoint import StoredCheckpoint  # This imports PyTorch.
+        from stapes.models.checkpoint import SAFETENSORS, StoredCheckpoint  # This imports PyTorch.
 
-        return StoredCheckpoint(self.files, ("model.pt",))
+        if self.text_files is self.files:  # vLLM's layout
+            return StoredCheckpoint(self.files)
+        return StoredCheckpoint(self.files, ("model.pt", *SAFETENSORS))
 
     def build(self, checkpoint: "Checkpoint", ops: "Backend") -> "Model":
         from stapes.models.decoder.model import Decoder
@@ -121,21 +146,35 @@ def _expect(config: dict[str, Any], section: str, wanted: dict[str, Any]) -> Non
 class FunAsrPrompts(ChatTranscription):
     normalises_on_request = True
 
+    def __init__(self, family: FunAsrFamily) -> None:
+        super().__init__(family)
+        # Only its name tells the two checkpoints apart. One that was renamed may be either.
+        title = family.files.title
+        self._knows_few_languages = "fun-asr-nano" in title.replace("_", "-") and "mlt" not in title
+
     def check(self, task: Task, languages: Sequence[str]) -> list[str]:
-        super().check(task, languages)
-        untrained = [code for code in languages if code not in ("zh", "en", "ja", "yue")]
-        return [f"only the multilingual (MLT) checkpoint was trained on {code}" for code in untrained]
+        warnings = super().check(task, languages)
+        for code in languages:
+            name = language_name(code)
+            if code not in CHINESE_NAMES:
+                warnings.append(f"no published Fun-ASR-Nano checkpoint was trained on {name}")
+            elif self._knows_few_languages and code not in _FIRST_LANGUAGES:
+                warnings.append(f"only the multilingual (MLT) checkpoint was trained on {name}")
+        return warnings
 
     def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: Hints) -> list[Part]:
-        context = _HISTORY.format(self._preceding_text(hints)) * bool(hints.preceding)
-        context += _HOTWORDS.format(", ".join(hints.terms)) * bool(hints.terms)
-        into = "".join(
-            _INTO + (_LANGUAGE_WORDS.get(code) or language_name(code) or code) for code in languages
-        )
-        instruction = (
-            _CONTEXT * bool(context) + context + _TRANSCRIBE + into + _VERBATIM * (not hints.itn) + _COLON
-        )
-        return self._conversation(_SYSTEM, [instruction], audio, [])
+        instruction = _CONTEXT if hints.preceding or hints.terms else ""
+        if hints.preceding:
+            instruction += _HISTORY.format(self._preceding_text(hints))
+        if hints.terms:
+            instruction += _HOTWORDS.format(", ".join(hints.terms))
+        instruction += _TRANSCRIBE
+        if languages:
+            code = languages[0]
+            instruction += _INTO + (CHINESE_NAMES.get(code) or language_name(code) or code)
+        if not hints.itn:
+            instruction += _VERBATIM
+        return self._conversation(_SYSTEM, [instruction + _COLON], audio, [])
 
     def tidy(self, token_bytes: list[bytes]) -> None:
         """Its mark for a pause becomes a space."""

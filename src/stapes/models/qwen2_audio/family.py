@@ -12,7 +12,8 @@ from stapes.models.decoder.family import TextFamily
 from stapes.models.decoder.speech import ChatTranscription
 from stapes.models.family import Hints, Task
 from stapes.models.files import ModelFiles
-from stapes.models.prompt import Audio, Part
+from stapes.models.prompt import Audio, Part, Tokens
+from stapes.models.qwen2_audio.wrapper import LanguageTag, LeadIn
 
 if TYPE_CHECKING:
     from stapes.models.checkpoint import Checkpoint
@@ -45,6 +46,7 @@ class Qwen2AudioFamily(TextFamily):
         config = files.read_json("config.json")
         super().__init__(files, DecoderConfig.from_json(config.get("text_config"), "qwen2"))
         self._encoder = read_config(EncoderConfig, config.get("audio_config"))
+        self.configs += (self._encoder,)
         check_heads(self._encoder.d_model, self._encoder.encoder_attention_heads)
         self.window_samples = self._encoder.max_source_positions * ROW_SAMPLES
 
@@ -54,8 +56,23 @@ class Qwen2AudioFamily(TextFamily):
     def chat_format(self) -> ChatML:
         return ChatML(_SYSTEM, "Audio {number}: <|audio_bos|>{place}<|audio_eos|>\n")
 
-    def prompts(self) -> "Qwen2AudioPrompts":
-        return Qwen2AudioPrompts(self)
+    def prompts(self) -> "InstructPrompts | BasePrompts":
+        return InstructPrompts(self) if self._follows_instructions() else BasePrompts(self)
+
+    def _follows_instructions(self) -> bool:
+        """Instruct and the base model have the same architecture, so the name is the surest sign."""
+        title = self.files.title
+        if "instruct" in title:
+            return True
+        if title == "qwen2-audio-7b":
+            return False
+        if self._generation.get("chat_format") == "chatml":
+            return True
+        if (ends := self._generation.get("eos_token_id")) is not None:
+            return self.tokenizer.id_of("<|im_end|>") in (ends if isinstance(ends, list) else [ends])
+        if self.tokenizer.config.get("chat_template"):
+            return True
+        return self.files.find("chat_template.jinja", "chat_template.json") is not None
 
     def build(self, checkpoint: "Checkpoint", ops: "Backend") -> "Model":
         # These import PyTorch.
@@ -68,15 +85,19 @@ class Qwen2AudioFamily(TextFamily):
         )
 
 
-class Qwen2AudioPrompts(ChatTranscription):
+class InstructPrompts(ChatTranscription):
     """The model has no transcription mode, so it is asked in words."""
 
     translates = True
+    wrapper = LeadIn()
 
     def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: Hints) -> list[Part]:
         speech = f"{language_name(languages[0])} speech" if languages else "speech"
-        sentences = [f"These terms may occur: {', '.join(hints.terms)}."] * bool(hints.terms)
-        sentences += [f"The text before it is: {self._preceding_text(hints)}\n"] * bool(hints.preceding)
+        sentences = []
+        if hints.terms:
+            sentences.append(f"These terms may occur: {', '.join(hints.terms)}.")
+        if hints.preceding:
+            sentences.append(f"The text before it is: {self._preceding_text(hints)}\n")
         if task == "translate":
             sentences.append(f"Translate the {speech} into English. Reply with the translation only.")
         else:
@@ -85,3 +106,24 @@ class Qwen2AudioPrompts(ChatTranscription):
         return self._conversation(
             _SYSTEM, ["Audio 1: ", opening], audio, [closing, "\n" + " ".join(sentences)]
         )
+
+
+class BasePrompts(ChatTranscription):
+    """The base model has no chat form. It is given the prompts with which its authors evaluate it."""
+
+    translates = True
+    wrapper = LanguageTag()
+
+    def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: Hints) -> list[Part]:
+        # Those prompts have no place for context, so it goes before them and leaves them as they are.
+        lines = [", ".join(hints.terms), self._preceding_text(hints)]
+        context = "".join(f"{line}\n" for line in lines if line)
+        action = "translate the speech into English" if task == "translate" else "recognize the speech"
+        instruction = f"<|audio_eos|>Detect the language and {action}:"
+        if languages:  # Otherwise the model writes the tag itself.
+            instruction += f" <|{languages[0]}|>"
+        return [
+            self._tokens(context, self._special("<|audio_bos|>")),
+            audio,
+            Tokens(tuple(self._tokenizer.encode(instruction, add_special_tokens=False))),
+        ]

@@ -87,6 +87,7 @@ class Qwen3AsrFamily(TextFamily):
         config = dict(config.get("thinker_config") or config)
         super().__init__(files, DecoderConfig.from_json(config.get("text_config"), "qwen3"))
         self._encoder = encoder = read_config(EncoderConfig, config.get("audio_config"))
+        self.configs += (encoder,)
         check_heads(encoder.d_model, encoder.encoder_attention_heads)
         # Whole blocks, so that a long clip's pieces attend exactly as the clip would.
         self.window_samples = _BLOCKS_PER_WINDOW * encoder.block_chunks * encoder.chunk_frames * FRAME_SAMPLES
@@ -110,9 +111,13 @@ class Qwen3AsrFamily(TextFamily):
 
 
 class Qwen3AsrPrompts(ChatTranscription):
-    """The model answers `language English<asr_text>` and then the text, so that much is in the prompt."""
+    """The model answers `language English<asr_text>` and then the text, so that much is in the prompt.
+
+    `language None` is its answer for audio without speech. Text may still follow, in no stated language.
+    """
 
     detects_language = True
+    writes_after_no_speech = True
 
     def __init__(self, family: Qwen3AsrFamily) -> None:
         super().__init__(family)
@@ -121,19 +126,23 @@ class Qwen3AsrPrompts(ChatTranscription):
             language_code(name): self._tokens(f" {name}", tag).ids for name in family.language_names
         }
         self.languages = self._announcements.keys()
+        self._no_language = self._tokens(" None", tag).ids
         self._codes = {tokens[0]: code for code, tokens in self._announcements.items()}
-        if len(self._codes) < len(self._announcements):
+        if len(self._codes) < len(self._announcements) or self._no_language[0] in self._codes:
             raise StartupError(f"the tokenizer of {family.files.name} cannot tell its languages apart")
 
     def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: Hints) -> list[Part]:
         context = " ".join(filter(None, [", ".join(hints.terms), self._preceding_text(hints)]))
         opening, closing = self._special("<|audio_start|>"), self._special("<|audio_end|>")
         parts = [*self._conversation(context, ["", opening], audio, [closing]), self._tokens("language")]
-        parts.append(Watch(self._tokens(" None").ids[0]))
-        offered = [self._announcements[code] for code in languages or self._announcements]
+        parts.append(Watch(self._no_language[0]))
+        if languages:
+            offered = [self._announcements[code] for code in languages]
+        else:
+            offered = [self._no_language, *self._announcements.values()]
         if len(offered) == 1:
             return [*parts, Tokens(offered[0])]
         return [*parts, Choice(tuple(ids[0] for ids in offered), tuple(ids[1:] for ids in offered))]
 
-    def language_of(self, chosen: int) -> str:
-        return self._codes[chosen]
+    def language_of(self, chosen: int) -> str | None:
+        return self._codes.get(chosen)

@@ -6,7 +6,12 @@ from pathlib import Path
 from stapes.errors import InvalidRequestError
 
 
-def weights_path() -> Path:
+def weights_path(load_format: str = "auto") -> Path:
+    if load_format == "safetensors":
+        raise InvalidRequestError(
+            "the voice model that tells speakers apart is a pickle, which --load-format safetensors forbids",
+            param="spk",
+        )
     # Not a declared dependency, since it would bring many packages that we never import.
     package = find_spec("resemblyzer")
     if package is None or package.origin is None:

@@ -1,5 +1,6 @@
 """Whisper's entry in the registry."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from stapes.models.family import TextPrompts
@@ -19,25 +20,26 @@ class WhisperFamily:
     overflows_float16 = False
 
     def __init__(self, files: ModelFiles) -> None:
-        self._files = files
+        self.files = files
         self.spec = WhisperConfig.from_json(files.read_json("config.json"))
+        self.configs = (replace(self.spec, suppress_tokens=None, begin_suppress_tokens=None),)
 
     def prompts(self) -> WhisperPrompts:
-        return WhisperPrompts(self._files, self.spec)
+        return WhisperPrompts(self.files, self.spec)
 
     def text_prompts(self) -> TextPrompts:
-        return TextPrompts(TextTokenizer(self._files), self.prompts().stop_tokens, chat=None)
+        return TextPrompts(TextTokenizer(self.files), self.prompts().stop_tokens, chat=None)
 
     def checkpoint(self) -> "StoredCheckpoint":
         from stapes.models.checkpoint import StoredCheckpoint  # This imports PyTorch.
 
-        return StoredCheckpoint(self._files)
+        return StoredCheckpoint(self.files)
 
     def build(self, checkpoint: "Checkpoint", ops: "Backend") -> "Model":
         # These import PyTorch.
         from stapes.models.whisper.alignment import Aligner, alignment_heads
         from stapes.models.whisper.model import Whisper
 
-        listed = self._files.read_json("generation_config.json", optional=True).get("alignment_heads")
+        listed = self.files.read_json("generation_config.json", optional=True).get("alignment_heads")
         aligner = Aligner(alignment_heads(self.spec, listed), self.spec, ops)
         return Whisper(self.spec, checkpoint, ops, aligner)

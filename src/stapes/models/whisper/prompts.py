@@ -1,14 +1,19 @@
 """Whisper's decoder prompt and special tokens."""
 
+import logging
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from stapes.errors import InvalidRequestError, StartupError
-from stapes.models.family import Hints, Task
+from stapes.languages import language_code
+from stapes.models.family import Hints, Task, Wrapper
 from stapes.models.files import ModelFiles
 from stapes.models.prompt import Audio, Choice, Part, Tokens, Watch
 from stapes.models.tokenizer import ByteTokenizer
 from stapes.models.whisper.config import WhisperConfig
+
+log = logging.getLogger(__name__)
 
 _LANGUAGE_TOKEN = re.compile(r"<\|([a-z]{2,3})\|>")
 _SMALLEST_MULTILINGUAL_VOCABULARY = 51865
@@ -17,6 +22,8 @@ _SMALLEST_MULTILINGUAL_VOCABULARY = 51865
 class WhisperPrompts:
     detects_language = True
     normalises_on_request = False
+    wrapper: Wrapper | None = None
+    writes_after_no_speech = False
 
     def __init__(self, files: ModelFiles, config: WhisperConfig) -> None:
         self._model = files.name
@@ -39,13 +46,40 @@ class WhisperPrompts:
         multilingual = generation.get(
             "is_multilingual", config.vocab_size >= _SMALLEST_MULTILINGUAL_VOCABULARY
         )
-        self.only_language = None if multilingual else "en"
+        self._only_language = None if multilingual else "en"
+        tuned_language, self._tuned_task = self._tuning(generation)
+        self.default_language = self._only_language or tuned_language
 
         self.stop_tokens: tuple[int, ...] = (self._end,)
         self.suppressed = tuple(generation.get("suppress_tokens", config.suppress_tokens) or ())
         self.suppressed_first = tuple(
             generation.get("begin_suppress_tokens", config.begin_suppress_tokens) or ()
         )
+
+    def _tuning(self, generation: dict[str, Any]) -> tuple[str | None, str | None]:
+        """The language and task that a fine-tune's generation_config.json fixes, as transformers reads them.
+
+        config.json is no guide: there, OpenAI's own multilingual checkpoints force English.
+        """
+        language, task = generation.get("language"), generation.get("task")
+        if language is None and task is None:  # Either one overrides the older forced_decoder_ids.
+            try:
+                forced = dict(generation.get("forced_decoder_ids") or ())
+            except (TypeError, ValueError):
+                raise StartupError(
+                    f"forced_decoder_ids of {self._model} must be pairs of a position and a token"
+                ) from None
+            language = next((code for code, token in self._languages.items() if token == forced.get(1)), None)
+            task = next((name for name, token in self._tasks.items() if token == forced.get(2)), None)
+        if isinstance(language, list) and len(language) == 1:
+            [language] = language
+        if language is None:
+            return None, task
+        code = language_code(str(language).strip("<|>"))
+        if code not in self._languages:
+            log.warning("%s is tuned for %r, for which its tokenizer has no token", self._model, language)
+            return None, task
+        return code, task
 
     def _special(self, name: str) -> int:
         token = self._tokenizer.id_of(f"<|{name}|>")
@@ -54,15 +88,17 @@ class WhisperPrompts:
         return token
 
     def check(self, task: Task, languages: Sequence[str]) -> list[str]:
-        known = [self.only_language] if self.only_language else sorted(self._languages)
+        known = [self._only_language] if self._only_language else sorted(self._languages)
         if unknown := [language for language in languages if language not in known]:
             raise InvalidRequestError(
                 f"this model has no language {unknown[0][:40]!r}; it knows {', '.join(known)}",
                 param="language",
             )
-        if task == "translate" and self.only_language:
+        if task == "translate" and self._only_language:
             raise InvalidRequestError("this model knows only English and cannot translate", param="task")
-        if task == "translate" and self._pruned:
+        if task == "transcribe" and self._tuned_task == "translate":
+            return ["this checkpoint was tuned to translate, so it may transcribe badly; ask it to translate"]
+        if task == "translate" and self._pruned and self._tuned_task != "translate":
             return [
                 "turbo and distilled checkpoints were not trained to translate; the text may not be English"
             ]
@@ -80,7 +116,7 @@ class WhisperPrompts:
             Tokens((self._previous, *context, self._start) if context else (self._start,)),
         ]
         silence = [] if self._no_speech is None else [Watch(self._no_speech)]
-        if self.only_language:
+        if self._only_language:
             return [*opening, *silence, Tokens((self._no_timestamps,))]
         candidates = tuple(self._languages[code] for code in languages or self._languages)
         spoken = Tokens(candidates) if len(languages) == 1 else Choice(candidates)
