@@ -9,11 +9,14 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import httpx
 import openai
 import psutil
 
+from stapes.server.app import create_app
+from stapes.server.options import ServerOptions
 from tests.spoken import DOOR
 
 
@@ -29,6 +32,11 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return str(probe.getsockname()[1])
+
+
+def every_route():
+    paths = create_app(Mock(), ServerOptions()).openapi()["paths"]
+    return [(method.upper(), re.sub("{.*}", "a", path)) for path in paths for method in paths[path]]
 
 
 def post(server, audio=None, route="transcriptions", **fields):

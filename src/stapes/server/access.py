@@ -8,12 +8,12 @@ from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from stapes.server.errors import POLICY_VIOLATION
 from stapes.server.pages import PAGE_FILES
 
 _OPEN_PATHS = ("/health", "/version", "/metrics", *PAGE_FILES)
 # A browser cannot set a WebSocket's headers, so OpenAI has it offer the key as a subprotocol.
 _KEY_PROTOCOL = "openai-insecure-api-key."
-_POLICY_VIOLATION = 1008
 
 
 def route_path(scope: Scope) -> str:
@@ -30,7 +30,7 @@ class RequireKey:
         if is_open or self._has_key(scope):
             await self._app(scope, receive, send)
         elif scope["type"] == "websocket":
-            await send({"type": "websocket.close", "code": _POLICY_VIOLATION, "reason": "Unauthorized"})
+            await send({"type": "websocket.close", "code": POLICY_VIOLATION, "reason": "Unauthorized"})
         else:
             await JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})(
                 scope, receive, send

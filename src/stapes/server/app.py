@@ -4,18 +4,20 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import Depends, FastAPI, Response
 from prometheus_client import CollectorRegistry
 from starlette.middleware.cors import CORSMiddleware
 
 from stapes import __version__
 from stapes.server.access import RequireKey
 from stapes.server.completions import completion_routes
-from stapes.server.errors import handle_errors
+from stapes.server.errors import AnswerUnexpectedErrors, handle_errors
+from stapes.server.fields import refuse_query
 from stapes.server.gate import Gate
 from stapes.server.live.routes import live_routes
 from stapes.server.metrics import metrics_route
 from stapes.server.options import ServerOptions
+from stapes.server.origins import RefuseForeignPages
 from stapes.server.pages import page_routes
 from stapes.server.profiling import profiling_routes
 from stapes.server.request_ids import Identify
@@ -31,6 +33,7 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
     app.add_middleware(Gate, service.budget)
     if options.keys:
         app.add_middleware(RequireKey, options.keys)
+    app.add_middleware(AnswerUnexpectedErrors)
     if cors := options.cors:
         app.add_middleware(
             CORSMiddleware,
@@ -40,14 +43,17 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
             allow_credentials=cors.credentials,
             expose_headers=["Retry-After", "X-Request-Id", "X-Stapes-Warnings"],
         )
+    app.add_middleware(RefuseForeignPages, options)
     app.add_middleware(Identify, registry := CollectorRegistry(), options.logs_requests)
     app.include_router(metrics_route(service, registry))
     service.lobby.report_to(registry)
     app.include_router(live_routes(service))
     app.include_router(page_routes())
-    app.include_router(profiling_routes(service))
+    # The page and the routes for probes have no options, and links and monitors add tags to their addresses.
+    no_query = [Depends(refuse_query)]
+    app.include_router(profiling_routes(service), dependencies=no_query)
     app.include_router(transcription_routes(service))
-    app.include_router(completion_routes(service))
+    app.include_router(completion_routes(service), dependencies=no_query)
     engine = service.transcriber.engine
     created = int(time.time())
 
@@ -68,16 +74,17 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
             "root": service.model,
             "parent": None,
             "max_model_len": engine.info.max_model_len,
+            "language": service.language,
             "permission": [],
         }
 
-    @app.get("/v1/models")
+    @app.get("/v1/models", dependencies=no_query)
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card(name) for name in service.names]}
+        return {"object": "list", "data": [card(name) for name in service.names.listed]}
 
-    @app.get("/v1/models/{name:path}")
+    @app.get("/v1/models/{name:path}", dependencies=no_query)
     async def model(name: str) -> dict[str, Any]:
-        service.check_name(name)
+        service.names.check(name)
         return card(name)
 
     return app

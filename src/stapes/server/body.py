@@ -66,7 +66,6 @@ class Body:
                 raise InvalidRequestError(
                     f"the field {name[:40]!r} is not supported", param=ascii(name[:40])[1:-1]
                 )
-            if value != _ONLY_VALUES[name]:
-                raise InvalidRequestError(
-                    f"{name} is supported only as {json.dumps(_ONLY_VALUES[name])}", name
-                )
+            only = _ONLY_VALUES[name]
+            if value != only or isinstance(value, bool) != isinstance(only, bool):  # To Python, True is 1.
+                raise InvalidRequestError(f"{name} is supported only as {json.dumps(only)}", name)

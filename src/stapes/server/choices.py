@@ -93,7 +93,7 @@ class CompletionShape(Shape):
         offsets = []
         for entry in entries:
             offsets.append(self._sent[index])
-            self._sent[index] += len(self._tokenizer.decode([next(iter(entry))], self._skips_special))
+            self._sent[index] += len(self._tokenizer.token_text(next(iter(entry)), self._skips_special))
         return {
             "tokens": [found.decoded_token for found in chosen],
             "token_logprobs": [_finite(found) for found in chosen],

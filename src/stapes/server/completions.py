@@ -29,7 +29,7 @@ def completion_routes(service: Service) -> APIRouter:
 
     def add(path: str, handle: Handler) -> None:
         async def answer(body: Body, connection: Connection) -> None:
-            service.check_name(body.take("model", checks.text))
+            service.names.check(body.take("model", checks.text))
             await handle(service, body, connection)
 
         @router.post(path)
@@ -86,7 +86,7 @@ async def _chat(service: Service, body: Body, connection: Connection) -> None:
     _check_choices(service, params.n, "n")
     build = _take_conversation(service, body)
     body.finish()
-    shape = ChatShape(service.names[0], service.generator.prompts.model.tokenizer, params)
+    shape = ChatShape(service.names.first, service.generator.prompts.model.tokenizer, params)
     await _answer(service, body, [await build()], "messages", params, shape, streaming, connection)
 
 
@@ -110,7 +110,7 @@ async def _complete(service: Service, body: Body, connection: Connection) -> Non
         )
         if "prompt_embeds" in given:
             check_size(prompts, params.n, "prompt_embeds", service.limits)
-    shape = CompletionShape(service.names[0], service.generator.prompts.model.tokenizer, params)
+    shape = CompletionShape(service.names.first, service.generator.prompts.model.tokenizer, params)
     await _answer(service, body, prompts, "prompt", params, shape, streaming, connection)
 
 

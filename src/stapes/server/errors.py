@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stapes.errors import InvalidRequestError, StapesError, UnavailableError
 from stapes.server.request_ids import request_id
@@ -15,6 +16,7 @@ from stapes.server.request_ids import request_id
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = "2"
+POLICY_VIOLATION = 1008  # a WebSocket's close code
 
 
 class UnknownModelError(StapesError):
@@ -54,9 +56,39 @@ def error_response(error: Exception) -> Response:
     )
 
 
+async def refuse(error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
+    """Answers a request, or a WebSocket's handshake, that is not to reach its route."""
+    if scope["type"] == "websocket" and "websocket.http.response" not in scope.get("extensions", {}):
+        await send({"type": "websocket.close", "code": POLICY_VIOLATION})  # The client gets a bare 403.
+    else:
+        await error_response(error)(scope, receive, send)
+
+
+class AnswerUnexpectedErrors:
+    """Starlette's handler for them lies outside all middleware, so its reply has no id or CORS headers."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_begun = False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_and_note)
+        except Exception as error:
+            if has_begun:
+                raise
+            await refuse(error, scope, receive, send)
+
+
 def handle_errors(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> Response:
         return error_response(error)
 
-    for kind in (StapesError, HTTPException, ClientDisconnect, MemoryError, Exception):
+    for kind in (StapesError, HTTPException, ClientDisconnect, MemoryError):
         app.add_exception_handler(kind, respond)

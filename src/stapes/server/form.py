@@ -1,10 +1,12 @@
 """The fields of a transcription request. Each is honoured or refused by name; none is ignored."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
+import msgspec
 from starlette.datastructures import FormData, UploadFile
 
 from stapes.errors import InvalidRequestError
@@ -37,12 +39,13 @@ _KINDS: dict[Callable[[str], Any], str] = {
 }
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
-    **dict.fromkeys(["model", "language", "prompt", "hotwords", "response_format", "to_language"], str),
+    **dict.fromkeys(["model", "language", "prompt", "response_format", "to_language"], str),
     **dict.fromkeys(["channels", "vllm_xargs", "chunking_strategy[type]"], str),
     **dict.fromkeys(["temperature", "top_p", "min_p", "length_penalty"], float),
     **dict.fromkeys(["repetition_penalty", "frequency_penalty", "presence_penalty"], float),
     **dict.fromkeys(["vad_threshold", "chunking_strategy[threshold]"], float),
     **dict.fromkeys(["top_k", "seed", "max_completion_tokens", "n", "beam_size", "num_speakers"], int),
+    "audio_track": int,
     **dict.fromkeys(["vad_padding_ms", "chunking_strategy[prefix_padding_ms]"], int),
     **dict.fromkeys(["vad_silence_ms", "chunking_strategy[silence_duration_ms]"], int),
     **dict.fromkeys(["stream", "stream_include_usage", "stream_continuous_usage_stats"], _boolean),
@@ -50,8 +53,11 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(["vad_filter", "condition_on_previous_text", "fallback", "spk", "itn"], _boolean),
     "chunking_strategy": _chunking,
 }
-# Each may be repeated, with or without [] after its name.
-_LISTS = ("languages", "keywords", "include", "timestamp_granularities")
+# Each may be repeated, with or without [] after its name, and may have commas between its items.
+_LISTS = ("languages", "hotwords", "keywords", "include", "timestamp_granularities")
+# OpenAI's clients send one term in each, so a comma there belongs to the term.
+_SINGLE_TERMS = ("hotwords[]", "keywords[]")
+_KNOWN_SPEAKERS = ("known_speaker_names", "known_speaker_references")
 
 # Fields that clients send out of habit, and the one value of each that asks for nothing.
 _ONLY_VALUES = {
@@ -83,7 +89,7 @@ class SpeechForm:
     continuous_usage: bool
 
 
-def read_form(form: FormData, task: Task) -> SpeechForm:
+def read_form(form: FormData, task: Task, default_language: str | None = None) -> SpeechForm:
     uploads = form.getlist("file")
     if len(uploads) != 1 or not isinstance(uploads[0], UploadFile):
         raise InvalidRequestError("send exactly one audio file, as the multipart upload `file`", param="file")
@@ -105,7 +111,7 @@ def read_form(form: FormData, task: Task) -> SpeechForm:
     if response_format == "diarized_json" and is_one_mix and not fields.setdefault("spk", True):
         raise InvalidRequestError("diarized_json needs spk or separate channels", param="spk")
 
-    options = _options(fields, task)
+    options = _options(with_default_language(fields, default_language), task)
     if target and (language_code(target),) != (("en",) if task == "translate" else options.languages):
         raise InvalidRequestError(
             "translation is only into English, and only on /v1/audio/translations", param="to_language"
@@ -113,22 +119,29 @@ def read_form(form: FormData, task: Task) -> SpeechForm:
     return SpeechForm(uploads[0].file, model, options, response_format, extras, stream, continuous_usage)
 
 
-def read_funasr_form(form: FormData) -> SpeechForm:
+def read_funasr_form(form: FormData, default_language: str | None = None) -> SpeechForm:
     """For /asr, whose reply has one shape, with word times unless `timestamp` is false."""
     for name in ("response_format", "stream"):
         if form.get(name):
             raise InvalidRequestError(f"/asr has no field {name!r}; use /v1/audio/transcriptions", param=name)
     chosen = read_form(
-        FormData([item for item in form.multi_items() if item[0] != "timestamp"]), "transcribe"
+        FormData([item for item in form.multi_items() if item[0] != "timestamp"]),
+        "transcribe",
+        default_language,
     )
     timed = _parse(
         "timestamp",
         [str(value).strip() for value in form.getlist("timestamp") if value] or ["true"],
         _boolean,
     )
-    return replace(
-        chosen, response_format=FUNASR_FORMAT, extras=chosen.extras | {"segment", *["word"] * timed}
-    )
+    extras = {"segment", "word"} if timed else {"segment"}
+    return replace(chosen, response_format=FUNASR_FORMAT, extras=chosen.extras | extras)
+
+
+def with_default_language(fields: dict[str, Any], default: str | None) -> dict[str, Any]:
+    """A request's own language wins, and so do `auto` and candidates."""
+    names_none = fields.get("language") in (None, "") and fields.get("languages") in (None, "", [])
+    return fields | {"language": default} if names_none else fields
 
 
 def _parse_fields(form: FormData) -> dict[str, Any]:
@@ -138,13 +151,23 @@ def _parse_fields(form: FormData) -> dict[str, Any]:
         if name == "file" or not (values := [value for value in form.getlist(name) if value]):
             continue
         texts = [value.strip() for value in values if isinstance(value, str)]
+        if name.removesuffix("[]") in _KNOWN_SPEAKERS:
+            if texts == ["[]"]:
+                continue
+            raise InvalidRequestError(
+                f"{name} is not supported: speakers are told apart, but not matched with known voices; "
+                "leave it out to get them as A, B and so on",
+                param=name,
+            )
         is_list = name.removesuffix("[]") in _LISTS
         if not is_list and name not in _PARSERS:
             raise InvalidRequestError(f"the field {name[:40]!r} is not supported", param=name[:40])
         if len(texts) < len(values):
             raise InvalidRequestError(f"{name} must be text, not a file", param=name)
         if is_list:
-            fields.setdefault(name.removesuffix("[]"), []).extend(texts)
+            items = fields.setdefault(name.removesuffix("[]"), [])
+            for text in texts:
+                items.extend(_items(name, text))
         else:
             fields[name] = _parse(name, texts)
     for key, value in fields.pop("chunking_strategy", {}).items():
@@ -152,6 +175,12 @@ def _parse_fields(form: FormData) -> dict[str, Any]:
             raise InvalidRequestError(f"the field {name[:40]!r} is not supported", param=name[:40])
         fields[name] = _parse(name, [str(value), *([str(fields[name])] if name in fields else [])])
     return fields
+
+
+def _items(name: str, text: str) -> Sequence[str]:
+    with suppress(ValueError):  # Some clients write a list as JSON.
+        return msgspec.json.decode(text, type=list[str])
+    return [text] if name in _SINGLE_TERMS else read_terms(name, text)
 
 
 def _parse(name: str, texts: list[str], parser: Callable[[str], Any] | None = None) -> Any:
@@ -205,7 +234,7 @@ def _options(fields: dict[str, Any], task: Task) -> SpeechOptions:
     if searches is False and fields.get("beam_size", 1) != 1:
         raise InvalidRequestError("beam_size contradicts use_beam_search=false", param="beam_size")
     if keywords := fields.pop("keywords", None):
-        fields["hotwords"] = [*read_terms("hotwords", fields.get("hotwords", "")), *keywords]
+        fields["hotwords"] = [*fields.get("hotwords", ()), *keywords]
 
     sent_as = {ours: theirs for theirs, ours in _SYNONYMS.items() if theirs in fields}
     for ours, theirs in sent_as.items():

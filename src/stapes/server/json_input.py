@@ -33,7 +33,7 @@ class JsonGauge:
 
     def feed(self, piece: bytes) -> None:
         plain = (self._escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
-        self._escape = b"\\" * plain.endswith(b"\\")
+        self._escape = b"\\" if plain.endswith(b"\\") else b""
         if self._in_string and b'"' not in plain:
             return
         codes = np.frombuffer(plain, np.uint8)
@@ -94,10 +94,12 @@ def _parse(body: bytearray, limits: RequestLimits) -> tuple[Any, int]:
                 raise
             value = json.loads(body.decode("utf-8-sig"))
         length = sum(
-            len(name) + _text_length(item, _MEDIA_KEYS * (name == "messages"))
+            len(name) + _text_length(item, _MEDIA_KEYS if name == "messages" else ())
             for name, item in (value.items() if isinstance(value, dict) else ())
             if name != "prompt_embeds"
         )
+    except UnicodeDecodeError:
+        raise InvalidRequestError("the body is not valid JSON, as its encoding is not UTF-8") from None
     except (ValueError, RecursionError):
         raise InvalidRequestError("the body is not valid JSON") from None
     limits.check("max_text_length", length, "the body has more than the limit of {} characters of text")

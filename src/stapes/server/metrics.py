@@ -43,7 +43,7 @@ class _EngineCollector(Collector):
         service = self._service
         clients = service.transcriber.engine.clients
         stats = [client.stats() for client in clients]
-        labels = [[service.names[0], str(index)] for index in range(len(clients))]
+        labels = [[service.names.first, str(index)] for index in range(len(clients))]
         gauges, counters = (
             [(f"vllm:{name}", meaning, [each[name] for each in stats]) for name, meaning in listed.items()]
             for listed in (GAUGES, COUNTERS)

@@ -18,9 +18,11 @@ class ServerOptions:
     host: str = "127.0.0.1"
     port: int = 8000
     names: tuple[str, ...] = ()
+    language: str | None = None  # of the requests that name none
     root_path: str = ""
     keys: tuple[str, ...] = field(default=(), repr=False)
     cors: Cors | None = None
+    allowed_hosts: tuple[str, ...] = ()
     tls: dict[str, str | int] = field(default_factory=dict)  # under uvicorn's names, which are vLLM's too
     logs_requests: bool = False
     log_interval: float = 10

@@ -11,8 +11,7 @@ from dataclasses import replace
 from stapes.engine.replicas import Replicas
 from stapes.errors import StartupError
 from stapes.models.family import Family
-from stapes.models.files import ModelFiles
-from stapes.models.registry import open_family
+from stapes.models.registry import open_model
 from stapes.server.options import ServerOptions
 from stapes.settings import EngineSettings
 
@@ -29,7 +28,7 @@ def run_server(settings: EngineSettings, options: ServerOptions) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.setswitchinterval(_SWITCH_SECONDS)
     with bind(options.host, options.port) as listener:
-        family = open_family(ModelFiles(settings.model, settings.revision, settings.download_dir))
+        settings, family = open_model(settings)
         engine = Replicas(settings, options.limits.step_timeout)
         try:
             asyncio.run(_serve(listener, engine, family, settings, options))

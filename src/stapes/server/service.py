@@ -6,27 +6,27 @@ from dataclasses import dataclass
 
 from stapes.audio.pool import DecoderPool
 from stapes.budget import Budget
-from stapes.checks import shown
 from stapes.engine.replicas import Replicas
+from stapes.errors import InvalidRequestError, StartupError
 from stapes.generation.generator import Generator
 from stapes.limits import RequestLimits
 from stapes.models.family import Family
 from stapes.resources import usable_cores
-from stapes.server.errors import UnknownModelError
 from stapes.server.live.lobby import Lobby
+from stapes.server.model_names import ModelNames
 from stapes.server.options import ServerOptions
 from stapes.settings import EngineSettings
+from stapes.speech.options import make_options
 from stapes.speech.pipeline import Transcriber
 
-# Clients written for OpenAI and for FunASR send these whatever the server runs.
-_ALIASES = ("whisper-1", "fun-asr-nano")
 _FEWEST_DECODERS, _MOST_DECODERS = 2, 16
 
 
 @dataclass(frozen=True)
 class Service:
     model: str  # the hub name or folder
-    names: tuple[str, ...]  # what requests may call it
+    names: ModelNames
+    language: str | None  # of the requests that name none
     transcriber: Transcriber
     generator: Generator
     decoders: DecoderPool
@@ -37,12 +37,6 @@ class Service:
     @property
     def limits(self) -> RequestLimits:
         return self.budget.limits
-
-    def check_name(self, name: str | None) -> None:
-        if name not in (None, *self.names, *_ALIASES):
-            raise UnknownModelError(
-                f"the model {shown(name)} is not served here; this server runs {self.names[0]!r}"
-            )
 
 
 @asynccontextmanager
@@ -58,7 +52,8 @@ async def open_service(
         stack.push_async_callback(decoders.close)
         service = Service(
             settings.model,
-            options.names or (settings.model,),
+            ModelNames(options.names or [settings.model]),
+            options.language,
             Transcriber(engine, family),
             Generator(engine, family, settings, options.limits, decoders.decode),
             decoders,
@@ -66,5 +61,16 @@ async def open_service(
             Lobby(options.limits),
             settings.profiler_config is not None,
         )
+        _check_language(service)
         await decoders.start()
         yield service
+
+
+def _check_language(service: Service) -> None:
+    """A language that the model lacks must stop the start, or each request would fail."""
+    if service.language is None:
+        return
+    try:
+        service.transcriber.check(make_options(language=service.language))
+    except InvalidRequestError as error:
+        raise StartupError(f"--language: {error}") from None

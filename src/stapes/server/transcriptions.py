@@ -9,6 +9,7 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 from starlette.datastructures import FormData
 
+from stapes.audio.recording import SAMPLE_RATE
 from stapes.budget import TRANSCRIPT_BYTES_PER_SECOND, Share
 from stapes.offload import off_loop
 from stapes.server.exchange import Connection, Exchange
@@ -21,18 +22,20 @@ from stapes.server.uploads import read_upload
 
 def transcription_routes(service: Service) -> APIRouter:
     router = APIRouter()
+    read = partial(read_form, default_language=service.language)
+    read_funasr = partial(read_funasr_form, default_language=service.language)
 
     @router.post("/v1/audio/transcriptions")
     async def transcribe(request: Request) -> Response:
-        return Exchange(partial(_receive, service, request, partial(read_form, task="transcribe")))
+        return Exchange(partial(_receive, service, request, partial(read, task="transcribe")))
 
     @router.post("/v1/audio/translations")
     async def translate(request: Request) -> Response:
-        return Exchange(partial(_receive, service, request, partial(read_form, task="translate")))
+        return Exchange(partial(_receive, service, request, partial(read, task="translate")))
 
     @router.post("/asr")
     async def recognise(request: Request) -> Response:
-        return Exchange(partial(_receive, service, request, read_funasr_form))
+        return Exchange(partial(_receive, service, request, read_funasr))
 
     return router
 
@@ -43,19 +46,21 @@ async def _receive(
     async with read_upload(request, service.limits) as fields:
         size = sum(len(value) for _, value in fields.multi_items() if isinstance(value, str))
         form = await off_loop(size, partial(read, fields))
-        service.check_name(form.model)
+        service.names.check(form.model)
         service.transcriber.check(form.options)
         await connection.while_open(_answer(service, form, share_of(request), connection))
 
 
 async def _answer(service: Service, form: SpeechForm, share: Share, connection: Connection) -> None:
     start = time.monotonic()
-    with await service.decoders.decode(form.file, separate=form.options.channels == "separate") as recording:
+    separate = form.options.channels == "separate"
+    with await service.decoders.decode(form.file, separate=separate, track=form.options.track) as recording:
         form.file.close()  # It may be gigabytes, and its transcript hours away.
-        share.take(round(TRANSCRIPT_BYTES_PER_SECOND * recording.duration * recording.channels))
+        stored_seconds = recording.num_stored / SAMPLE_RATE  # A gap in the timeline yields no text.
+        share.take(round(TRANSCRIPT_BYTES_PER_SECOND * stored_seconds * recording.channels))
         if form.stream:
             async with aclosing(service.transcriber.stream(recording, form.options)) as events:
-                await connection.stream(event_frames(events, form, service.names[0]))
+                await connection.stream(event_frames(events, form, service.names.first))
             return
         transcript = await service.transcriber.transcribe(recording, form.options)
     # The subtitles of a long recording would hold up the event loop.

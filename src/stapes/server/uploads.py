@@ -13,6 +13,7 @@ from stapes.errors import InvalidRequestError, no_room
 from stapes.limits import RequestLimits
 from stapes.offload import close_quickly
 from stapes.resources import check_disk
+from stapes.server.fields import field_text, query_fields
 from stapes.server.gate import share_of
 
 # Only one is served. A few more are read, so that the refusal can name their fields.
@@ -62,15 +63,24 @@ class _Parser(MultiPartParser):
             check_disk(self._current_part.file.file, self._file_bytes)
         super().on_part_data(data, start, end)
 
+    def on_part_end(self) -> None:
+        part = self._current_part
+        if part.file is None:  # Starlette would take whatever is not UTF-8 for Latin-1.
+            self.items.append((part.field_name, field_text(part.field_name, part.data)))
+        else:
+            super().on_part_end()
+
 
 @asynccontextmanager
 async def read_upload(request: Request, limits: RequestLimits) -> AsyncIterator[FormData]:
+    """Fields in the query string count as the form's."""
+    query = query_fields(request)
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise InvalidRequestError("send exactly one audio file, as the multipart upload `file`", param="file")
     async with aclosing(_chunks(request, limits)) as chunks:
         parser = _Parser(request, limits, chunks)
         try:
-            yield await _parse(parser)
+            yield FormData([*query, *(await _parse(parser)).multi_items()])
         finally:
             for spool in parser.spools:
                 spool.close()

@@ -84,10 +84,10 @@ def patch_decoder():
 
     read_track = track.read_track
 
-    def faulty_read(content, warnings):
+    def faulty_read(content, *arguments):
         faults = {b"segfault": segfault, b"hang": hang, b"allocate": lambda: bytearray(1 << 34)}
         faults.get(content.read_at(0, 16), int)()
-        return read_track(content, warnings)
+        return read_track(content, *arguments)
 
     track.read_track = faulty_read
 

@@ -15,6 +15,7 @@ from stapes.audio.recording import SAMPLE_RATE
 from stapes.budget import TRANSCRIPT_BYTES_PER_SECOND, Share
 from stapes.errors import InvalidRequestError, StapesError, UnavailableError
 from stapes.server.errors import UnknownModelError, error_body
+from stapes.server.form import with_default_language
 from stapes.server.service import Service
 from stapes.speech.live.events import Event
 from stapes.speech.live.options import LiveOptions, make_live_options
@@ -22,6 +23,9 @@ from stapes.speech.live.session import LiveSession
 from stapes.speech.transcript import Transcript
 
 MOST_FRAME_BYTES = 16 << 20
+# The options that a session's address may hold. They are all text, and so need no parsing.
+QUERY_OPTIONS = ("language", "languages", "prompt", "hotwords")
+_ALTERNATIVES = (("language", "languages"), ("delay", "chunk_ms"))
 # With this much audio unread, no more is taken from the socket. The sender waits, and nothing is dropped.
 _BACKLOG_SECONDS = 60
 _SESSION_BYTES = 2 * 4 * SAMPLE_RATE * _BACKLOG_SECONDS
@@ -29,6 +33,12 @@ _SESSION_BYTES = 2 * 4 * SAMPLE_RATE * _BACKLOG_SECONDS
 _PIECE_BYTES = 32_000
 _CLOSE_CODES = {400: 1008, 404: 1008, 503: 1013}
 _INTERNAL_ERROR, _RESTARTING = 1011, 1012
+
+
+def merged_options(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """A later option also replaces an earlier one that is its alternative."""
+    replaced = {name for names in _ALTERNATIVES if any(later.get(each) for each in names) for name in names}
+    return {name: value for name, value in earlier.items() if name not in replaced} | later
 
 
 class Call(ABC):
@@ -47,8 +57,9 @@ class Call(ABC):
         self._turn = asyncio.Lock()
         self._fed, self._read = asyncio.Event(), asyncio.Event()
 
-    async def greet(self) -> None:  # noqa: B027 (not every protocol does)
-        pass
+    @abstractmethod
+    async def greet(self) -> None:
+        """Reads the query string. An error ends the session."""
 
     @abstractmethod
     async def on_frame(self, frame: str | bytes) -> None:
@@ -186,6 +197,11 @@ class Call(ABC):
             self.session.is_ending = False
             self.session.discard()
         await self.take_transcript()  # It is empty, and frees what the text held.
+
+    async def read_options(self, fields: dict[str, Any]) -> LiveOptions:
+        """On a thread, as a list of hotwords may be long."""
+        fields = with_default_language(fields, self.service.language)
+        return await asyncio.to_thread(make_live_options, self.seed, **fields)
 
     async def configure(self, options: LiveOptions) -> None:
         """A change ends the utterance in hand, so that it applies to just the audio that follows."""

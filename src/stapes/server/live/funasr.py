@@ -1,8 +1,6 @@
 """WebSocket /ws: FunASR's text commands, and frames of audio that are each answered with all text so far."""
 
-import asyncio
 import re
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -10,10 +8,10 @@ from starlette.websockets import WebSocket
 
 from stapes import checks
 from stapes.errors import InvalidRequestError
-from stapes.server.live.call import Call
+from stapes.server.fields import take_query
+from stapes.server.live.call import QUERY_OPTIONS, Call, merged_options
 from stapes.server.service import Service
 from stapes.speech.live.events import Event, SpeechStarted, Update, UtteranceEnded
-from stapes.speech.live.options import make_live_options
 from stapes.speech.transcript import Segment
 
 _LONGEST_COMMAND = 1 << 16
@@ -37,6 +35,9 @@ class FunAsrCall(Call):
         self._sentences: list[msgspec.Raw] = []
         self._fixed = self._tail = ""
         self._warnings: list[str] = []
+
+    async def greet(self) -> None:
+        await self._set(**take_query(self.socket, QUERY_OPTIONS, "send it in an OPTIONS command"))
 
     async def on_frame(self, frame: str | bytes) -> None:
         if isinstance(frame, str):
@@ -87,10 +88,9 @@ class FunAsrCall(Call):
                 raise InvalidRequestError(f"the command {checks.shown(name)} is not known")
 
     async def _set(self, /, **fields: Any) -> None:
-        await self.configure(
-            await asyncio.to_thread(partial(make_live_options, self.seed, **self._fields | fields))
-        )
-        self._fields |= fields
+        merged = merged_options(self._fields, fields)
+        await self.configure(await self.read_options(merged))
+        self._fields = merged
 
     async def conclude(self) -> None:
         if self.has_audio:
@@ -151,7 +151,10 @@ class FunAsrCall(Call):
 
 
 def _replacements(text: str) -> dict[str, str]:
-    pairs = [[part.strip() for part in pair.split("=>")] for pair in re.split("[,\n]", text) if pair.strip()]
+    text = text.removeprefix("\N{BYTE ORDER MARK}")  # from a file that Notepad saved
+    pairs = [
+        [part.strip() for part in pair.split("=>")] for pair in re.split("[,\r\n]", text) if pair.strip()
+    ]
     if len(pairs) > _MOST_REPLACEMENTS or not all(
         len(p) == 2 and p[0] and len(p[1]) <= _LONGEST_REPLACEMENT for p in pairs
     ):

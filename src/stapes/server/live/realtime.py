@@ -16,13 +16,13 @@ from stapes.errors import InvalidRequestError
 from stapes.generation.messages import from_base64
 from stapes.offload import off_loop
 from stapes.server.errors import UnknownModelError
+from stapes.server.fields import take_query
 from stapes.server.json_input import SMALL_FRAME, parse_frame
-from stapes.server.live.call import Call
+from stapes.server.live.call import QUERY_OPTIONS, Call, merged_options
 from stapes.server.live.realtime_settings import LOGPROBS, RealtimeSettings
 from stapes.server.service import Service
 from stapes.speech.formats import logprob_entries, summary
 from stapes.speech.live.events import Event, SpeechStarted, SpeechStopped, Update, UtteranceEnded
-from stapes.speech.live.options import make_live_options
 from stapes.speech.transcript import Transcript
 
 _TEXT = "conversation.item.input_audio_transcription"
@@ -51,8 +51,9 @@ class RealtimeCall(Call):
         self._item_start = 0.0
 
     async def greet(self) -> None:
-        self.service.check_name(self.socket.query_params.get("model"))
-        await self._apply(self._settings)
+        query = take_query(self.socket, ("intent", "model", *QUERY_OPTIONS), "send it in a session.update")
+        checks.one_of("transcription")("intent", query.pop("intent", "transcription"))
+        await self._apply(self._settings.with_transcription(query))
         session = self._settings.described(self._id)
         await self._say("session.created", id=self._id, created=int(time.time()), session=session)
 
@@ -95,17 +96,22 @@ class RealtimeCall(Call):
         if not self._is_vllm:
             self._is_vllm, self.reader = True, PcmReader()
             self._settings = replace(self._settings, detection=None)
-        self.service.check_name(event.pop("model", None))
-        await self.configure(await asyncio.to_thread(partial(make_live_options, self.seed, **event)))
+        fields = merged_options(self._settings.transcription, event)  # The first are from the query string.
+        self.service.names.check(fields.pop("model", None))
+        await self.configure(await self.read_options(fields))
 
     async def _apply(self, settings: RealtimeSettings) -> None:
-        self.service.check_name(settings.transcription.get("model"))
+        self.service.names.check(settings.transcription.get("model"))
         self.service.limits.check(
             "max_text_length",
             len(msgspec.json.encode(settings.transcription)),
             "the settings pass the limit of {} bytes",
         )
-        options = await asyncio.to_thread(settings.options, self.seed)
+        options = await self.read_options(await asyncio.to_thread(settings.option_fields))
+        if options.speech.spk and settings.detection:
+            raise InvalidRequestError(
+                "spk needs turn_detection to be null, as it goes by all of an item", "spk"
+            )
         self.service.transcriber.check(options.speech)
         if settings.detection and not self._settings.detection and self.has_audio:
             await self._commit(is_final=True)  # No turn's end would ever complete that item.

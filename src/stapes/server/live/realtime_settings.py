@@ -7,7 +7,8 @@ from stapes import checks
 from stapes.audio.pcm import Encoding
 from stapes.errors import InvalidRequestError
 from stapes.server.form import SERVER_VAD_NAMES
-from stapes.speech.live.options import LiveOptions, make_live_options
+from stapes.server.live.call import merged_options
+from stapes.server.model_names import leaves_turns_to_client
 from stapes.speech.options import read_terms
 
 LOGPROBS = "item.input_audio_transcription.logprobs"
@@ -58,17 +59,28 @@ class RealtimeSettings:
             new = new._with_format(heard.pop("format"))
         if "transcription" in heard:
             asked = _object("transcription", heard.pop("transcription") or {})
-            # They mean the same, and the later wins.
-            replaced = dict.fromkeys(["delay", "chunk_ms"] * ("delay" in asked or "chunk_ms" in asked))
-            merged = new.transcription | replaced | asked
-            new = replace(
-                new, transcription={name: value for name, value in merged.items() if value not in (None, "")}
-            )
+            new = new.with_transcription(asked)
         if "turn_detection" in heard:
             new = new._with_detection(heard.pop("turn_detection"))
         if heard.pop("noise_reduction", None):
             new = new._warning("noise_reduction is not applied: the model hears the audio as it is")
+        for name in ("modalities", "output_modalities"):
+            if given.pop(name, None) not in (None, [], ["text"]):
+                raise InvalidRequestError(
+                    f'{name} must be ["text"]: a transcription session cannot speak', name
+                )
         _refuse_rest(given | audio | heard)
+        return new
+
+    def with_transcription(self, asked: dict[str, Any]) -> Self:
+        merged = merged_options(self.transcription, asked)
+        new = replace(
+            self, transcription={name: value for name, value in merged.items() if value not in (None, "")}
+        )
+        # As at OpenAI. These models' clients leave turn_detection out, and would get each turn cut twice.
+        is_new_model = asked.get("model") != self.transcription.get("model")
+        if is_new_model and leaves_turns_to_client(asked.get("model")):
+            return replace(new, detection=None)
         return new
 
     def _with_format(self, given: Any) -> Self:
@@ -95,6 +107,12 @@ class RealtimeSettings:
         for name in ("create_response", "interrupt_response"):
             if asked.pop(name, None):
                 new = new._warning(f"{name} has no effect: a transcription session makes no responses")
+        if asked.pop("idle_timeout_ms", None):
+            raise InvalidRequestError(
+                "idle_timeout_ms must be null: it starts a response after a pause, and a transcription "
+                "session makes none",
+                "idle_timeout_ms",
+            )
         detection |= {name: asked.pop(name) for name in SERVER_VAD_NAMES if asked.get(name) is not None}
         _refuse_rest(asked)
         return replace(new, detection=detection)
@@ -102,7 +120,8 @@ class RealtimeSettings:
     def _warning(self, text: str) -> Self:
         return replace(self, warnings=(*self.warnings, text))
 
-    def options(self, seed: int) -> LiveOptions:
+    def option_fields(self) -> dict[str, Any]:
+        """As `make_live_options` takes them."""
         fields = {name: value for name, value in self.transcription.items() if name != "model"}
         if "delay" in fields:
             fields.setdefault(
@@ -116,12 +135,7 @@ class RealtimeSettings:
         }
         for name in detected.keys() & fields.keys():
             raise InvalidRequestError(f"{name} is set by turn_detection, unless that is null", name)
-        options = make_live_options(seed, **detected | fields)
-        if options.speech.spk and self.detection:
-            raise InvalidRequestError(
-                "spk needs turn_detection to be null, as it goes by all of an item", "spk"
-            )
-        return options
+        return detected | fields
 
     def described(self, session_id: str) -> dict[str, Any]:
         form = {

@@ -116,7 +116,10 @@ async function describeServer() {
   try {
     const reply = await fetch("v1/models", { headers: authorization(choices().key) });
     if (reply.status === 401) $("key-field").hidden = false;
-    $("model").textContent = reply.ok ? (await reply.json()).data[0].id : "Needs an access key";
+    const body = await reply.json();
+    const refusal = reply.status === 401 ? "Needs an access key" : body.error?.message;
+    $("model").textContent = reply.ok ? body.data[0].id : refusal;
+    if (reply.ok) $("language").placeholder = body.data[0].language ?? "Detect";
   } catch {
     $("model").textContent = "The server cannot be reached";
   }
