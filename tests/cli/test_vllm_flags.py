@@ -105,6 +105,77 @@ def test_a_mistake_is_named(serve, line, config, complaint):
     assert complaint in serve(line, config)
 
 
+@pytest.mark.parametrize("name", ["STAPES_API_KEY", "VLLM_API_KEY"])
+@pytest.mark.parametrize("value", ["", " "])
+def test_an_empty_key_variable_stops_the_start_unless_a_flag_wins(serve, name, value):
+    assert f"{name} cannot be empty" in serve(**{name: value})
+    assert serve("--api-key k").keys == ("k",)
+
+
+@pytest.mark.parametrize(
+    "config", ["api-key:", "api_key: []", "api-key: ''", "api-key: #abc", "api-key:\n -\n - a"]
+)
+def test_an_empty_key_in_a_config_file_stops_the_start(serve, config):
+    assert "api-key cannot be empty" in serve("m", config)
+
+
+@pytest.mark.parametrize(
+    ("line", "config"),
+    [
+        ("m --api-key=a s3cret", None),
+        ("--model m --api-key=a s3cret", None),
+        ("m --api-key --s3cret", None),
+        ("m --api-key a -qs3cret", None),
+        ("m -api-key s3cret", None),
+        ("m -k s3cret", None),
+        ("m --api-keys3cret", None),
+        ("m --api-key:s3cret", None),
+        ("'--api-key s3cret'", None),
+        ("m VLLM_API_KEY=s3cret", None),
+        ("m --port '80 --api-key s3cret'", None),
+        ("", "api-key: 's3cret"),
+        ("", "api-key: s3cret\n port: 1"),
+        ("", "api-key: [s3cret\nport: 1"),
+        ("", "api-key: @s3cret"),
+        ("", "api-key: *s3cret"),
+        ("", "api-key: !s3cret"),
+        ("", "api-key: !!int s3cret"),
+        ("", "api-key: {a: s3cret}"),
+        ("", "{api-key:s3cret}"),
+        ("", "{api-key: a, s3cret}"),
+        ("", "api-key s3cret: 1"),
+        ("", "port: 1\n  api-key:s3cret"),
+        ("", "enforce-eager: true\n  api-key:s3cret"),
+        ("", "limit-mm-per-prompt:\n  audio: x\n  api-key: s3cret"),
+        ("", "api-key: s3cret # caf\xe9".encode("cp1252")),
+    ],
+)
+def test_no_complaint_repeats_a_key(serve, line, config):
+    complaint = serve(line, config)
+    assert complaint.startswith("stapes")
+    assert "s3cret" not in complaint
+
+
+def test_a_complaint_says_where_the_mistake_is(serve):
+    assert "line 2, column 10" in serve(config="port: 1\napi-key: @a")
+    assert "a word after --port" in serve("m --host h --port 1 loose_word --seed 1")
+    assert "did you mean --max-model-len?" in serve("m --api-key a --max-model-length 5")
+
+
+def test_keys_may_begin_with_a_dash_or_precede_any_flag(serve):
+    assert serve("m", "api-key: [-a, --b]").keys == ("-a", "--b")
+    assert serve("m --api-key=-a -O3 --api_key b -tp 1 --served-model-name api-keys").keys == ("-a", "b")
+
+
+def test_origins_and_hosts_are_taken_as_people_write_them(serve):
+    found = serve(
+        "m --allowed-origins HTTPS://App.test:443/,file:// --allowed-hosts A.test,b.test:8443 '[\"c\"]'"
+    )
+    assert found.cors.origins == ["https://app.test", "file://"]
+    assert found.allowed_hosts == ("a.test", "b.test:8443", "c")
+    assert serve("m", "allowed-hosts: [a.test, b.test]").allowed_hosts == ("a.test", "b.test")
+
+
 def test_each_flag_without_a_meaning_gets_one_line(serve, caplog):
     flags = [f"--{name}" for name in foreign.SWITCHES] + [f"--{name} 1" for name in foreign.VALUED]
     assert serve(" ".join(flags), VLLM_USE_V1="1").model
@@ -145,6 +216,8 @@ def test_the_engine_follows_its_flags(saved, caching):
 
 def test_collect_env_names_the_kernels_and_hides_keys(capsys, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "secret")
+    monkeypatch.setenv("VLLM_ARGS", "--api-key secret")
+    monkeypatch.setenv("RAY_JOB_HEADERS", '{"Authorization": "Bearer secret"}')
     monkeypatch.setenv("STAPES_ISA", "portable")
     assert main(["collect-env"]) == 0
     facts = dict(map(str.strip, line.split(":", 1)) for line in capsys.readouterr().out.splitlines())

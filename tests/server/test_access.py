@@ -1,4 +1,4 @@
-"""Keys, TLS, CORS and logs."""
+"""Keys, TLS, CORS and logs, and the other flags that need a server of their own."""
 
 import asyncio
 import re
@@ -12,26 +12,19 @@ import pytest
 
 from stapes.cli.main import main
 from stapes.server.access import RequireKey
-from stapes.server.app import create_app
-from stapes.server.options import ServerOptions
-from tests.server.running import post, serving
-from tests.spoken import DOOR
+from tests.server.running import every_route, post, serving
+from tests.server.test_live import dial, pcm  # noqa: F401
+from tests.spoken import DOOR, samples_of
 
 MODEL, KEY, OTHER_KEY, ORIGIN = "openai/whisper-tiny", "sk-first-4711", "sk-second-0815", "http://app.test"
+BEARER = {"authorization": f"Bearer {KEY}"}
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     flags = ["--api-key", KEY, OTHER_KEY, "--allowed-origins", f'["{ORIGIN}"]', "--root-path", "/speech"]
-    with serving(tmp_path_factory.mktemp("access"), MODEL, *flags) as running:
+    with serving(tmp_path_factory.mktemp("access"), "tiny", "--language", "German", *flags) as running:
         yield running
-
-
-def every_route():
-    from unittest.mock import Mock
-
-    paths = create_app(Mock(), ServerOptions()).openapi()["paths"]
-    return [(method.upper(), re.sub("{.*}", "a", path)) for path in paths for method in paths[path]]
 
 
 @pytest.mark.filterwarnings("ignore:Duplicate Operation ID")
@@ -78,7 +71,10 @@ def test_the_log_holds_no_key_text_or_name(server):
         server.audio.transcriptions.create(model=MODEL, file=DOOR.path)
     client = server.client.with_options(api_key=KEY)
     file = ("Zanzibar.wav", DOOR.path.read_bytes())
-    assert "door" in client.audio.transcriptions.create(model=MODEL, file=file, prompt="Zanzibar").text
+    assert (
+        "door"
+        in client.audio.transcriptions.create(model=MODEL, file=file, language="en", prompt="Zanzibar").text
+    )
     with pytest.raises(openai.BadRequestError):
         client.audio.transcriptions.create(model=MODEL, file=b"Zanzibar", language="Zanzibar")
     headers = {"authorization": f"Bearer {KEY}", "content-type": "multipart/form-data; boundary=b"}
@@ -100,6 +96,54 @@ def test_cors_lets_in_only_the_listed_origins(server):
     )
 
 
+def test_a_server_with_a_short_name_answers_to_both(server):
+    models = server.client.with_options(api_key=KEY).models
+    assert [(models.retrieve(name).id, models.retrieve(name).language) for name in ("tiny", MODEL)] == [
+        ("tiny", "German"),
+        (MODEL, "German"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "expected"),
+    [
+        ("/v1/audio/transcriptions", {}, "de"),
+        ("/v1/audio/translations", {}, "de"),
+        ("/asr", {"language": ""}, "de"),
+        ("/asr", {"language": "nl"}, "nl"),
+        ("/asr", {"language": "auto"}, "en"),
+        ("/asr", {"languages": "fr,en"}, "en"),
+    ],
+)
+def test_the_default_language_gives_way_to_a_requests(server, route, fields, expected):
+    fields = {"max_completion_tokens": 8, "fallback": False, **fields}
+    reply = server.http.post(route, files={"file": DOOR.path.read_bytes()}, data=fields, headers=BEARER)
+    assert reply.json()["languages"] == [{"code": expected}]
+
+
+def test_the_default_language_holds_in_every_live_protocol(server, dial):  # noqa: F811
+    english = pcm(samples_of(DOOR))
+    line = dial(server, additional_headers=BEARER)
+    for transcription, expected in (({"fallback": False}, "de"), ({"language": "auto"}, "en")):
+        line.update(transcription=transcription)
+        line.speak(english)
+        assert line.commit()[-1]["languages"] == [{"code": expected}]
+
+    line = dial(server, additional_headers=BEARER)
+    line.send("session.update", model=MODEL, fallback=False)
+    line.speak(english)
+    line.send("input_audio_buffer.commit", final=True)
+    assert line.until("done")[-1]["languages"] == [{"code": "de"}]
+
+    def heard_by_funasr(query):
+        line = dial(server, f"/ws{query}", additional_headers=BEARER)
+        for frame in ('OPTIONS:{"fallback": false}', "START", english):
+            line.ask(frame)
+        return line.ask("STOP")["sentences"]
+
+    assert heard_by_funasr("") == heard_by_funasr("?language=de") != heard_by_funasr("?language=auto")
+
+
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 def test_tls_and_a_key_from_vllms_variable(tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
@@ -119,6 +163,10 @@ def test_tls_and_a_key_from_vllms_variable(tmp_path):
     ("flags", "complaint"),
     [
         (["--api-key", ""], "cannot be empty"),
+        (["--ssl-certfile", ""], "--ssl-certfile cannot be empty"),
+        (["--allowed-origins", "app.test"], "a scheme and a host"),
+        (["--allowed-hosts", "https://a.test"], "names like"),
+        (["--port", "0", "--language", "Klingon"], "--language: "),
         (["--ssl-keyfile", "a.pem"], "--ssl-keyfile needs --ssl-certfile"),
         (["--allowed-media-domains", "https://a.test"], "without scheme"),
         (["--allowed-local-media-path", "no-such-folder"], "must be a folder"),

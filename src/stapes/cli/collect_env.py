@@ -15,7 +15,8 @@ from stapes.resources import default_threads, memory_limit
 
 _FEATURES = re.compile(r"avx|fma|f16c|amx|asimd|sve|i8mm|bf16")
 _VARIABLES = re.compile(r"(STAPES|VLLM|OMP|GOMP|KMP|MKL|TORCH|CUDA|NCCL|RAY|HF_HUB)_|LD_PRELOAD$|TMPDIR$")
-_SECRETS = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL")
+# Sought in values too, which may hold flags, headers or an address with a password.
+_SECRETS = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH|@", re.IGNORECASE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -92,7 +93,5 @@ def _packages() -> str:
 
 def _variables() -> str:
     values = {name: os.environ[name] for name in sorted(filter(_VARIABLES.match, os.environ))}
-    shown = (
-        f"{n}={'(hidden)' if _SECRETS.search(n) or '@' in value else value}" for n, value in values.items()
-    )
+    shown = (f"{n}={'(hidden)' if _SECRETS.search(n + value) else value}" for n, value in values.items())
     return " ".join(shown) or "none"

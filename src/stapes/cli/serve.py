@@ -79,8 +79,9 @@ def _settings(arguments: argparse.Namespace) -> EngineSettings:
     choices = engine_choices(arguments)
     positional = arguments.positional_model
     if positional is not None and choices.setdefault("model", positional) != positional:
-        raise StartupError(f"two models were given: {positional} and {arguments.model}")
-    for name in ("served_model_name", "api_key", "allowed_media_domains"):
+        # The loose word is not shown, as it may be a key that has lost its flag.
+        raise StartupError(f"two models were given: {arguments.model}, and a word that follows no flag")
+    for name in ("served_model_name", "api_key", "allowed_media_domains", "allowed_hosts"):
         if "model" not in choices and len(getattr(arguments, name) or ()) > 1:
             raise StartupError(
                 f"{flag_of(name)} took all the words after it; put the model first, or use --model"

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 from contextlib import suppress
 
 from stapes.errors import StartupError
@@ -11,6 +12,8 @@ from stapes.server.options import Cors, ServerOptions
 from stapes.settings import size
 
 _TLS = ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers")
+_KEY_VARIABLES = ("STAPES_API_KEY", "VLLM_API_KEY")  # The first that is set counts.
+_HOST = r"([a-z0-9_.*-]+|\[[0-9a-f:.]+])(:[0-9]+)?"
 
 
 def port(text: str) -> int:
@@ -28,7 +31,7 @@ def names(text: str) -> list[str]:
     listed = json.loads(text) if text.lstrip().startswith("[") else text.split(",")
     if not all(isinstance(name, str) for name in listed):
         raise ValueError(text)
-    return [name.strip() for name in listed]
+    return [name.strip() for name in listed if name.strip()]
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +39,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     flag("--host", default="127.0.0.1", help="default: 127.0.0.1; 0.0.0.0 opens it to the network")
     flag("--port", type=port, default=8000, help="default: 8000; 0 picks a free one")
     flag("--served-model-name", nargs="+", metavar="NAME", help="what requests call the model")
+    flag("--language", help="of requests that name none, such as de or German (default: detect it)")
     flag("--root-path", default="", metavar="PATH", help="the prefix that a proxy takes off")
 
     flag = parser.add_argument_group("monitoring").add_argument
@@ -52,7 +56,21 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     flag("--api-key", nargs="+", action="extend", metavar="KEY", help="or STAPES_API_KEY, or VLLM_API_KEY")
     flag("--allowed-media-domains", nargs="+", metavar="HOST", help="where audio_url may be fetched from")
     flag("--allowed-local-media-path", metavar="FOLDER", help="where file addresses may lead")
-    flag("--allowed-origins", type=names, default=[], metavar="LIST", help="for CORS; default: none")
+    flag(
+        "--allowed-hosts",
+        type=names,
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="the names under which a proxy offers the server",
+    )
+    flag(
+        "--allowed-origins",
+        type=names,
+        default=[],
+        metavar="LIST",
+        help="the web pages that may use the server, such as http://localhost:3000; default: only its own",
+    )
     for part in ("methods", "headers"):
         flag(f"--allowed-{part}", type=names, default=["*"], metavar="LIST", help="for CORS; default: all")
     flag("--allow-credentials", action=switch, default=False, help="for CORS")
@@ -76,10 +94,13 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
 
 def server_options(arguments: argparse.Namespace) -> ServerOptions:
     tls = {name: value for name in _TLS if (value := getattr(arguments, name)) is not None}
+    for name, value in tls.items():
+        if value == "":  # Most likely an unset variable in a script, which must not turn off TLS.
+            raise StartupError(f"{flag_of(name)} cannot be empty")
     if any(tls.values()) and "ssl_certfile" not in tls:
         raise StartupError(f"{flag_of(next(iter(tls)))} needs --ssl-certfile")
     cors = Cors(
-        origins=arguments.allowed_origins,
+        origins=[_origin(text) for text in arguments.allowed_origins],
         methods=arguments.allowed_methods,
         headers=arguments.allowed_headers,
         credentials=arguments.allow_credentials,
@@ -88,9 +109,11 @@ def server_options(arguments: argparse.Namespace) -> ServerOptions:
         host=arguments.host,
         port=arguments.port,
         names=tuple(arguments.served_model_name or ()),
+        language=arguments.language or None,
         root_path=arguments.root_path.rstrip("/"),
         keys=_keys(arguments.api_key),
         cors=cors if cors.origins else None,
+        allowed_hosts=tuple(_host(text) for listed in arguments.allowed_hosts or () for text in listed),
         tls=tls,
         logs_requests=arguments.enable_log_requests,
         log_interval=_log_interval(),
@@ -99,12 +122,30 @@ def server_options(arguments: argparse.Namespace) -> ServerOptions:
 
 
 def _keys(flags: list[str] | None) -> tuple[str, ...]:
-    variable = os.environ.get("STAPES_API_KEY") or os.environ.get("VLLM_API_KEY")
-    keys = tuple(key.strip() for key in flags or ([variable] if variable else []))
+    source, given = "--api-key", flags or []
+    if not flags and (variable := next((name for name in _KEY_VARIABLES if name in os.environ), None)):
+        source, given = variable, [os.environ[variable]]
+    keys = tuple(key.strip() for key in given)
     # Most likely an unset variable in a script, which must not leave the server open.
     if not all(keys):
-        raise StartupError("an API key cannot be empty")
+        raise StartupError(f"{source} cannot be empty; give it a key, or remove it to serve without one")
     return keys
+
+
+def _origin(text: str) -> str:
+    """As a browser writes it, or it would never match."""
+    origin = re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", re.sub(r"(?<!/)/$", "", text.lower()))
+    if origin not in ("*", "null") and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/*@?#\s]*", origin):
+        raise StartupError(
+            f"--allowed-origins takes a scheme and a host, as in https://app.example.com:8443, not {text!r}"
+        )
+    return origin
+
+
+def _host(text: str) -> str:
+    if not re.fullmatch(_HOST, text.lower()):
+        raise StartupError(f"--allowed-hosts takes names like speech.example.com, not {text!r}")
+    return text.lower()
 
 
 def _log_interval() -> float:
