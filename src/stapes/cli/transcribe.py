@@ -76,7 +76,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise StapesError("--rate and --chunk-ms need --live")
     # A mistake should not have to wait for the model.
     if arguments.live:
-        options["chunk_ms"] = make_live_options(chunk_ms=arguments.chunk_ms, **options).chunk_ms
+        heard = options | {"audio_track": None}  # The track is chosen before the session gets any audio.
+        options["chunk_ms"] = make_live_options(chunk_ms=arguments.chunk_ms, **heard).chunk_ms
     else:
         make_options(**options)
     if STANDARD_INPUT in arguments.files and (sys.stdin is None or sys.stdin.isatty()):
@@ -152,13 +153,12 @@ def _run_live(
     arguments: argparse.Namespace, options: dict[str, Any], formats: list[str], output: "_Printed | _Saved"
 ) -> int:
     """Only plain text can be shown as it comes. Other formats, and speakers, are written at the end."""
-    from stapes.audio.pcm import read_pipe
-    from stapes.cli.live import interrupt_ends_input, show_live
+    from stapes.cli.live import interrupt_ends_input, live_answers, show_live
 
     is_plain = formats == ["text"] and not (options["spk"] or options["num_speakers"])
     is_saved = isinstance(output, _Saved)
     with _load(arguments) as llm, interrupt_ends_input():
-        answers = llm.streaming_generate(read_pipe(sys.stdin.buffer, arguments.rate), **options)
+        answers = live_answers(llm, arguments.rate, options)
         transcript = show_live(answers, prints_text=is_plain or is_saved)
     if not transcript.duration:
         raise StapesError("no audio came on standard input")
