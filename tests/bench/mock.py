@@ -38,6 +38,7 @@ class Mock:
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.port = self.listener.getsockname()[1]
         self.scripts = []  # for the next requests; then the usual one
+        self.listed = "served"  # the model's name
         self.seen = []  # (time, path, headers, fields)
         self.on_profile = lambda request: web.Response()
 
@@ -55,7 +56,7 @@ class Mock:
         fields = await (request.json() if "chat" in request.path else self._form(request))
         self.seen.append((asyncio.get_running_loop().time(), request.path, request.headers, fields))
         if request.path == "/v1/models":
-            return web.json_response({"data": [{"id": "served", "root": "some/model"}]})
+            return web.json_response({"data": [{"id": self.listed, "root": "some/model"}]})
         if request.path.endswith("_profile"):
             return self.on_profile(request)
         script = self.scripts.pop(0) if self.scripts else USUAL

@@ -178,10 +178,36 @@ def test_files_have_vllms_names_and_can_be_appended_to(bench, mock):
     assert not {"wer", "ttfts"} & first.keys()
 
 
+def test_an_earlier_result_is_kept_under_a_number(bench):
+    for count in (1, 2, 3):
+        bench(f"--num-prompts {count}")
+    saved = {path.name: json.loads(path.read_text())["completed"] for path in Path().glob("r.json*")}
+    assert saved == {"r.json.~1~": 1, "r.json.~2~": 2, "r.json": 3}
+
+
+@pytest.mark.parametrize(("listed", "sent"), [("other", "openai/whisper-tiny"), ("tiny", "tiny")])
+def test_a_short_model_name_is_sent_as_the_server_knows_it(bench, mock, listed, sent):
+    mock.listed = listed
+    bench("--model tiny")
+    assert mock.seen[-1][3]["model"].decode() == sent
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--base-url a:SECRET@127.0.0.1:1", "--base-url http://127.0.0.1:1?key=SECRET", "--header A:SECRET=="],
+)
+def test_no_complaint_repeats_a_key(bench, capsys, flags):
+    bench(flags, status=1)
+    complaint = capsys.readouterr().err
+    assert flags.split()[0] in complaint
+    assert "SECRET" not in complaint
+
+
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
         ("--result-dir a.wav", "cannot be saved"),
+        ("--result-filename clips.jsonl", "which is the data set"),
         ("--base-url http://a:b@127.0.0.1:1", "give a password with"),
         ("--header Authorization:abc==", "NAME=VALUE"),
         ("--goodput itl:5", "--goodput takes"),

@@ -10,6 +10,7 @@ import numpy as np
 
 from stapes.audio.convert import to_float
 from stapes.audio.source import open_content
+from stapes.audio.timeline import without_gaps
 from stapes.audio.track import read_track
 from stapes.errors import StapesError
 
@@ -56,7 +57,7 @@ class Sample:
         writer: wave.Wave_write | None = None
         try:
             with open_content(original) as content:
-                for samples, rate in read_track(content, warnings):
+                for samples, rate in without_gaps(read_track(content, warnings)):
                     seconds += samples.shape[1] / rate
                     if as_wav:
                         writer = _checked_writer(writer, converted, len(samples), rate)

@@ -3,7 +3,6 @@
 import io
 from collections.abc import Sequence
 from itertools import pairwise
-from pathlib import Path
 
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
@@ -14,7 +13,7 @@ from stapes.bench.load import Run
 _GAP_COLOURS = ("#1a9850", "#f4a300", "#d73027")
 
 
-def save_timeline(run: Run, thresholds_ms: Sequence[float], path: Path) -> None:
+def timeline_page(run: Run, thresholds_ms: Sequence[float]) -> str:
     """A line for each request, on a page that loads nothing."""
     low, high = thresholds_ms
     gap_labels = [f"gap under {low:g} ms", f"{low:g} to {high:g} ms", f"over {high:g} ms"]
@@ -49,12 +48,10 @@ def save_timeline(run: Run, thresholds_ms: Sequence[float], path: Path) -> None:
     figure.savefig(picture := io.StringIO(), format="svg")
     svg = "<svg" + picture.getvalue().partition("<svg")[2]
     style = "<style>svg{width:100%;height:auto}</style>"
-    path.write_text(
-        f'<!doctype html><meta charset="utf-8"><title>Timeline</title>{style}{svg}', encoding="utf-8"
-    )
+    return f'<!doctype html><meta charset="utf-8"><title>Timeline</title>{style}{svg}'
 
 
-def save_dataset_stats(run: Run, output_tokens: Sequence[int], path: Path) -> None:
+def dataset_stats_png(run: Run, output_tokens: Sequence[int]) -> bytes:
     answered = [(o, tokens) for o, tokens in zip(run.outcomes, output_tokens, strict=True) if not o.error]
     seconds, tokens = [o.sample.seconds for o, _ in answered], [count for _, count in answered]
     figure = Figure(figsize=(10, 7), layout="constrained")
@@ -69,4 +66,5 @@ def save_dataset_stats(run: Run, output_tokens: Sequence[int], path: Path) -> No
     waits.set(xlabel="Seconds of audio", ylabel="Latency in seconds")
     for counts in (lengths, outputs):
         counts.yaxis.set_major_locator(MaxNLocator(integer=True))
-    figure.savefig(path)
+    figure.savefig(picture := io.BytesIO(), format="png")
+    return picture.getvalue()

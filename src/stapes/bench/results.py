@@ -3,14 +3,18 @@
 import importlib.util
 import json
 import logging
-import tempfile
+import os
+import secrets
+import shutil
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from stapes.bench.figures import DETAILS
 from stapes.bench.load import Run
 from stapes.errors import StapesError, missing_extra
+from stapes.files import check_writable, replacing
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +34,7 @@ class Saving:
     folder: Path = Path()
     filename: str | None = None
 
-    def prepare(self) -> None:
+    def prepare(self, dataset: str) -> None:
         """What would fail after the run fails now."""
         plots = self.timeline or self.dataset_stats
         if plots and not importlib.util.find_spec("matplotlib"):
@@ -40,11 +44,11 @@ class Saving:
         path = self.folder / (self.filename or "result.json")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path.parent).close()
-            if self.filename and path.exists():
-                path.open("a").close()
         except OSError as error:
             raise StapesError(f"the result cannot be saved as {path}: {error.strerror}") from None
+        if self.filename and path.exists() and os.path.exists(dataset) and path.samefile(dataset):
+            raise StapesError(f"the result cannot be saved as {path}, which is the data set")
+        check_writable(path if self.filename else self.folder / f"{secrets.token_hex(8)}.json")
 
     def save(self, result: dict[str, Any], metadata: dict[str, str], run: Run) -> None:
         path = self.folder / (self.filename or _usual_name(result))
@@ -52,11 +56,11 @@ class Saving:
             if self.result:
                 kept = {key: value for key, value in result.items() if self.detailed or key not in DETAILS}
                 kept |= {f"metadata_{key}" if key in kept else key: value for key, value in metadata.items()}
-                with path.open("a" if self.append else "w", encoding="utf-8") as file:
-                    file.write(
-                        "\n" * bool(file.tell()) + json.dumps(kept | {"stapes_format": FORMAT_VERSION})
-                    )
-                log.info("Saved %s", path)
+                line = json.dumps(kept | {"stapes_format": FORMAT_VERSION}).encode()
+                if self.append:
+                    _append(path, line)
+                else:
+                    _write(path, line)
             if self.timeline or self.dataset_stats:
                 self._plot(result, run, path)
         except OSError as error:
@@ -67,18 +71,35 @@ class Saving:
 
         stem = path.with_suffix("") if path.suffix in (".json", ".jsonl") else path
         if self.timeline:
-            plots.save_timeline(run, self.thresholds_ms, page := Path(f"{stem}.timeline.html"))
-            log.info("Saved %s", page)
+            _write(Path(f"{stem}.timeline.html"), plots.timeline_page(run, self.thresholds_ms).encode())
         if self.dataset_stats:
-            plots.save_dataset_stats(run, result["output_lens"], picture := Path(f"{stem}.dataset_stats.png"))
-            log.info("Saved %s", picture)
+            _write(Path(f"{stem}.dataset_stats.png"), plots.dataset_stats_png(run, result["output_lens"]))
+
+
+def _write(path: Path, content: bytes) -> None:
+    """Scripts written for vLLM expect the new result under the name that they gave. So an older file is not
+    refused, but kept under a number, as by `cp --backup=numbered`."""
+    if path.is_file() and path.stat().st_size:
+        names = (path.with_name(f"{path.name}.~{number}~") for number in count(1))
+        backup = next(name for name in names if not os.path.lexists(name))
+        shutil.copy2(path, backup)
+        log.info("Kept the earlier %s as %s", path, backup)
+    with replacing(path) as file:
+        file.write(content)
+    log.info("Saved %s", path)
+
+
+def _append(path: Path, line: bytes) -> None:
+    with path.open("ab") as file:
+        file.write(b"\n" + line if file.tell() else line)
+    log.info("Saved %s", path)
 
 
 def _usual_name(result: dict[str, Any]) -> str:
     rate = f"{result['request_rate']}qps"
     if strategy := result.get("ramp_up_strategy"):
         rate = f"ramp-up-{strategy}-{result['ramp_up_start_rps']:g}qps-{result['ramp_up_end_rps']:g}qps"
-    clients = [f"concurrency{result['max_concurrency']}"] * bool(result["max_concurrency"])
+    clients = [f"concurrency{result['max_concurrency']}"] if result["max_concurrency"] else []
     parts = [
         (result["label"] or result["backend"])[:_LONGEST_LABEL],
         rate,

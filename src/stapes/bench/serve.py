@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
@@ -20,6 +21,7 @@ from stapes.bench.figures import Wanted, figures_of, format_table
 from stapes.bench.load import Interrupted, Pace, Run, send, send_all
 from stapes.bench.results import Saving
 from stapes.errors import StapesError
+from stapes.models.names import hub_name
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +52,7 @@ class Plan:
 
 
 async def run_benchmark(plan: Plan) -> Run:
-    plan.saving.prepare()
+    plan.saving.prepare(plan.selection.path)
     samples = select_samples(plan.selection)
     if not plan.target.gives_transcripts and any(sample.clip.text is not None for sample in samples):
         log.info("There is no error rate, as the replies are translations or subtitles")
@@ -103,9 +105,7 @@ async def _when_ready(http: aiohttp.ClientSession, plan: Plan, sample: Sample) -
     while True:
         try:
             async with asyncio.timeout(deadline - time.monotonic() if plan.ready_seconds else None):
-                name, model = (
-                    (plan.model, plan.model) if plan.model else await _first_model(http, plan.target)
-                )
+                name, model = await _model_names(http, plan)
                 target = replace(plan.target, fields={"model": plan.served_name or name} | plan.target.fields)
                 if not (
                     plan.ready_seconds and (complaint := (await send(http, target, sample, "ready")).error)
@@ -123,13 +123,26 @@ async def _when_ready(http: aiohttp.ClientSession, plan: Plan, sample: Sample) -
         await asyncio.sleep(_RETRY_SECONDS)
 
 
-async def _first_model(http: aiohttp.ClientSession, target: Target) -> tuple[str, str]:
+async def _model_names(http: aiohttp.ClientSession, plan: Plan) -> tuple[str, str]:
+    """What the server calls the model, and its path."""
+    if not plan.model:
+        card = (await _model_cards(http, plan.target))[0]
+        return card["id"], card.get("root") or card["id"]
+    full = hub_name(plan.model)
+    # Other servers know a short name such as `tiny` only if they were told to serve the model under it.
+    if full != plan.model and not plan.served_name:
+        with suppress(aiohttp.ClientResponseError, ValueError, LookupError, TypeError):
+            if any(card["id"] == plan.model for card in await _model_cards(http, plan.target)):
+                return plan.model, plan.model
+    return full, plan.model
+
+
+async def _model_cards(http: aiohttp.ClientSession, target: Target) -> Any:
     async with http.get(f"{target.base_url}/v1/models") as reply:
         if reply.status in (401, 403):
             raise StapesError(f"{target.base_url} wants a key, or another one; set OPENAI_API_KEY")
         reply.raise_for_status()
-        card = (await reply.json())["data"][0]
-    return card["id"], card.get("root") or card["id"]
+        return (await reply.json())["data"]
 
 
 async def _measure(http: aiohttp.ClientSession, target: Target, samples: list[Sample], plan: Plan) -> Run:

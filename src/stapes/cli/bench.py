@@ -88,8 +88,8 @@ def _target(arguments: argparse.Namespace, usual_length: int) -> "Target":
     host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
     base_url = (arguments.base_url or f"http://{host}:{arguments.port}").rstrip("/").removesuffix("/v1")
     if not base_url.startswith(("http://", "https://")):
-        raise StapesError(f"--base-url must begin with http:// or https://, not {base_url}")
-    if "@" in urlsplit(base_url).netloc:
+        raise StapesError("--base-url must begin with http:// or https://")
+    if "@" in urlsplit(base_url).netloc or "?" in base_url:
         raise StapesError(
             "--base-url is shown in messages, so give a password with --header or OPENAI_API_KEY"
         )
