@@ -97,9 +97,9 @@ def test_manifests_as_people_save_them(tmp_path, saved):
 @pytest.mark.parametrize(
     ("saved", "complaint"),
     [
-        (f"\n{LINES}".encode("cp1252"), "line 2 is not UTF-8"),
-        (b"audio,text\na.wav,Hi", "line 1, column 1 is not JSON"),
-        (LINES[:-3].encode(), "line 2, column"),
+        (f"\n{LINES}".encode("cp1252"), "line 2: it is not UTF-8"),
+        (b"audio,text\na.wav,Hi", "line 1: it is not JSON"),
+        (LINES[:-3].encode(), "line 2: it is not JSON at column"),
         (b'{"audio": "a"}\n\n{"wav": "b"}', "line 3: it has no audio; its keys are wav"),
         (b'{"audio": "a", "text": "b", "Text": "c"}', "stands twice"),
         (b'{"audio": "a", "text": 7}', "text must be text"),

@@ -87,15 +87,16 @@ def test_a_ledger_outlasts_a_torn_line_and_a_finished_job(tasks, tmp_path, tiny,
         assert ledger.missing(tasks) == [first]
         ledger.add([row_of(first, "unreadable \udcff")])
         ledger.publish(tasks)
-    assert [row["error"] for row in read_rows(output)] == [r"unreadable \udcff", None]
+    assert [row["error"] for row in read_rows(output)] == [rf"{first.place}: unreadable \udcff", None]
     with pytest.raises(StapesError, match="other options"), open_ledger(output) as ledger:
-        ledger.missing([replace(second, settings="other")])
+        ledger.missing([replace(second, settings="other", job_settings="other", format_1_settings="other")])
     assert not (tmp_path / f"{name}.progress").exists()
     with open_ledger(output) as ledger:
         assert ledger.missing(tasks) == [first]
         ledger.add([row_of(first, said)])
         ledger.publish([first])
-    assert list(read_rows(output)) == [row_of(task, said) for task in tasks]
+    for row, task in zip(read_rows(output), tasks, strict=True):
+        assert row | row_of(task, said) == row
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.jsonl", name]
 
 
@@ -106,13 +107,13 @@ def test_a_ledger_outlasts_a_torn_line_and_a_finished_job(tasks, tmp_path, tiny,
         ('{"audio": "a"}', "m.jsonl", None, "the manifest itself"),
         ("", "o.jsonl", None, "lists no recordings"),
         ('{"audio": "a", "offset": 1.5}', "o.jsonl", None, "only whole files"),
-        ('{"audio": "a"} {"audio": "a", "language": "de"}', "o.jsonl", None, "twice"),
+        ("audio,text\na.wav,Hi", "o.jsonl", None, "m.jsonl, line 1: it is not JSON"),
         ('{"audio": "a"}', "o.jsonl", '{"mine": 1}', "not the work of stapes batch"),
         ('{"audio": "a"}', "o.parquet", "mine", "not the work of stapes batch"),
         (
             '{"audio": "a"}',
             "o.jsonl",
-            '{"audio":"","error":0,"settings":"","format_version":2}',
+            '{"audio":"","error":0,"settings":"","format_version":3}',
             "a later Stapes",
         ),
         ('{"audio": "a"}', "m.jsonl/o.jsonl", None, "cannot be used"),

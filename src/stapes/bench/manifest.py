@@ -1,8 +1,10 @@
 """Manifests: JSON Lines with `audio`, and optionally `text`, `prompt`, `language`, `duration` and `kind`."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,58 +14,150 @@ from stapes.languages import language_code
 
 _AUDIO_KEYS = ("audio", "audio_filepath", "audio_path", "file_name")
 _GAP = re.compile(r"[\s,\ufeff]*")
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
+_NOT_UTF8 = "it is not UTF-8; save the file in that encoding"
 
 
-def load_manifest(path: str | Path, usual_language: str = "en") -> list[Clip]:
+@dataclass(frozen=True)
+class Line:
+    """One object of a manifest. One with a `fault` holds as much as could be read."""
+
+    place: str  # the manifest and the line's number, for messages
+    audio: Path | None = None
+    columns: dict[str, Any] = field(default_factory=dict)  # under their keys as written
+    fault: str | None = None
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The columns that have a value, by their usual spelling."""
+        return {usual_key(key): value for key, value in self.columns.items() if value is not None}
+
+    @property
+    def id(self) -> str | None:
+        fields = self.fields
+        value = fields.get("id", fields.get("key"))
+        if isinstance(value, float) and value.is_integer():  # One empty cell makes pandas write 7 as 7.0.
+            value = int(value)
+        return None if value is None else str(value)
+
+
+def usual_key(key: str) -> str:
+    return key.strip().lower().replace("-", "_").replace(" ", "_")
+
+
+def load_manifest(path: str | Path) -> list[Clip]:
+    """The first bad line raises, since a score over the others would not be that of the data set."""
+    clips = []
+    for line in read_manifest(Path(path)):
+        try:
+            clips.append(_clip(line))
+        except ValueError as error:
+            raise InvalidRequestError(f"{line.place}: {error}") from None
+    return clips
+
+
+def read_manifest(path: Path) -> list[Line]:
     """Paths are relative to the manifest. Objects may also span lines, or stand in one list."""
-    return _load(Path(path), _rows, usual_language)
+    return _read(path, _objects)
 
 
-def load_paths(path: Path, usual_language: str) -> list[Clip]:
+def read_paths(path: Path) -> list[Line]:
     """A path on each line, relative to the list."""
 
-    def rows(text: str) -> Iterator[tuple[int, Any]]:
-        names = (line.strip().removeprefix('"').removesuffix('"') for line in text.split("\n"))
-        return ((number, (("audio", name),)) for number, name in enumerate(names, 1) if name)
+    def objects(text: str) -> Iterator[tuple[int, "_Object | str"]]:
+        for number, line in enumerate(text.split("\n"), 1):
+            if name := line.strip().removeprefix('"').removesuffix('"'):
+                yield number, _NOT_UTF8 if _UNDECODED_BYTE.search(name) else _Object([("audio", name)])
 
-    return _load(path, rows, usual_language)
+    return _read(path, objects)
 
 
-def _load(
-    manifest: Path, rows: Callable[[str], Iterator[tuple[int, Any]]], usual_language: str
-) -> list[Clip]:
-    line = 0
+class _Object(dict[str, Any]):
+    """A JSON object that remembers its keys, so that a repeated one shows."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        self.written_keys = [key for key, _ in pairs]
+
+
+def _constant(name: str) -> str | None:
+    """pandas writes NaN for an empty cell. An infinity stays text, as JSON has none."""
+    return None if name == "NaN" else name
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_Object, parse_constant=_constant)
+
+
+def _read(manifest: Path, objects: Callable[[str], Iterator[tuple[int, _Object | str]]]) -> list[Line]:
     try:
         data = manifest.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-        clips = []
-        for line, row in rows(text.replace("\r\n", "\n").replace("\r", "\n")):  # noqa: B007
-            clips.append(_clip(row, manifest.parent, usual_language))
-        return clips
+        text = data.decode(json.detect_encoding(data), "surrogateescape")
     except OSError as error:
-        complaint = f"it cannot be read: {error.strerror}"
-    except UnicodeDecodeError as error:
-        complaint = f"line {len(data[: error.start + 1].splitlines())} is not UTF-8; save it in that encoding"
-    except json.JSONDecodeError as error:
-        complaint = (
-            f"line {error.lineno}, column {error.colno} is not JSON ({error.msg}); give one object a line"
-        )
-    except (ValueError, RecursionError) as error:
-        complaint = f"line {line}: {error}"
-    raise InvalidRequestError(f"{manifest}: {complaint}")
+        raise InvalidRequestError(f"{manifest}: it cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InvalidRequestError(f"{manifest}: {_NOT_UTF8}") from None
+    return [
+        _line(f"{manifest}, line {number}", found, manifest.parent)
+        for number, found in objects(text.replace("\r\n", "\n").replace("\r", "\n"))
+    ]
 
 
-def _rows(text: str) -> Iterator[tuple[int, Any]]:
-    """Each with the line on which it begins."""
-    decoder = json.JSONDecoder(object_pairs_hook=tuple)  # Pairs, so that a repeated key shows.
+def _objects(text: str) -> Iterator[tuple[int, _Object | str]]:
+    """Each with the line on which it begins. A text says why something there is no object."""
     start, stop = _skip_gap(text, 0), len(text.rstrip())
     if text.startswith("[", start) and text.endswith("]", 0, stop):
         start, stop = start + 1, stop - 1
-    line, counted = 1, 0
+    number, counted, line_start, line = 1, 0, 0, ""
     while (start := _skip_gap(text, start)) < stop:
-        line, counted = line + text.count("\n", counted, start), start
-        row, start = decoder.raw_decode(text, start)
-        yield line, row
+        number, counted = number + text.count("\n", counted, start), start
+        if start >= line_start + len(line):
+            line_start = text.rfind("\n", 0, start) + 1
+            line = text[line_start : _end_of_line(text, start)]
+        try:
+            found, end = _decode(text, start, line, line_start)
+        except (ValueError, RecursionError) as error:
+            yield number, str(error)
+            start = _end_of_damage(text, start, line)
+        else:
+            yield number, _NOT_UTF8 if _UNDECODED_BYTE.search(text, start, end) else found
+            start = end
+
+
+def _decode(text: str, start: int, line: str, line_start: int) -> tuple[_Object, int]:
+    """The object at `start`, and its end. Its line is tried alone first, because an error in the whole text
+    takes time in proportion to all that comes before it."""
+    if text[start] != "{":
+        raise ValueError('it is not JSON; expected an object such as {"audio": "a.wav", "text": "Hello."}')
+    try:
+        found, end = _DECODER.raw_decode(line, start - line_start)
+        return found, line_start + end
+    except json.JSONDecodeError as error:
+        complaint = f"it is not JSON at column {error.colno} ({error.msg}); give one object a line"
+        if error.pos < len(line):
+            raise ValueError(complaint) from None
+    try:
+        found, end = _DECODER.raw_decode(text, start)
+        return found, end
+    except json.JSONDecodeError as error:
+        if line.strip() == "{":
+            complaint = f"it is not JSON at line {error.lineno}, column {error.colno} ({error.msg})"
+        raise ValueError(complaint) from None
+
+
+def _end_of_damage(text: str, start: int, line: str) -> int:
+    """The end of the line, or that of an object which is spread over indented lines."""
+    end = _end_of_line(text, start)
+    if line.strip() != "{":
+        return end
+    indent = re.escape(line[: line.index("{")])
+    # Its own closing brace, or else the opening one of the next object.
+    boundary = re.compile(rf"\n{indent}(?:\}}|(?=\{{))").search(text, end)
+    return boundary.end() if boundary else end
+
+
+def _end_of_line(text: str, start: int) -> int:
+    end = text.find("\n", start)
+    return len(text) if end < 0 else end
 
 
 def _skip_gap(text: str, start: int) -> int:
@@ -71,40 +165,61 @@ def _skip_gap(text: str, start: int) -> int:
     return gap.end() if gap else start
 
 
-def _clip(pairs: Any, folder: Path, usual_language: str) -> Clip:
-    if not isinstance(pairs, tuple):
-        raise ValueError('expected an object such as {"audio": "a.wav", "text": "Hello."}')
-    row = {key.strip().lower(): value for key, value in pairs}
-    if len(row) < len(pairs):
-        raise ValueError("a key stands twice")
+def _line(place: str, found: _Object | str, folder: Path) -> Line:
+    if isinstance(found, str):
+        return Line(place, fault=found)
+    columns, path = dict(found), None
+    fields = Line(place, columns=columns).fields
+    try:
+        if len(set(map(usual_key, found.written_keys))) < len(found.written_keys):
+            raise ValueError("a key stands twice")
+        if not (audio := (_text_of(fields, *_AUDIO_KEYS) or "").strip()):
+            raise ValueError(f"it has no audio; its keys are {', '.join(columns) or 'none'}")
+        if not _can_name_a_file(audio):
+            raise ValueError(f"no file can have the name {audio!r} in this system's encoding")
+        path = folder / os.path.expanduser(audio)
+        if "\\" in audio and not os.path.exists(path):  # As written on Windows.
+            path = folder / audio.replace("\\", "/")
+        if _seconds(fields, "offset"):
+            raise ValueError("it has an offset, but only whole files are read; cut the part out first")
+    except ValueError as error:
+        return Line(place, path, columns, str(error))
+    return Line(place, path, columns)
 
-    def text_of(*keys: str) -> str | None:
-        key = next((key for key in keys if row.get(key) is not None), None)
-        if key and not isinstance(row[key], str):
-            raise ValueError(f"{key} must be text in quotes")
-        return row[key] if key else None
 
-    if not (audio := (text_of(*_AUDIO_KEYS) or "").strip()):
-        raise ValueError(f"it has no audio; its keys are {', '.join(row) or 'none'}")
-    path = folder / Path(audio).expanduser()
-    if "\\" in audio and not path.exists():  # As written on Windows.
-        path = folder / audio.replace("\\", "/")
-    if row.get("offset") not in (None, "", "0", 0):
-        raise ValueError("it has an offset, but only whole files are read; cut the part out first")
-    language = (text_of("language") or "").strip()
+def _can_name_a_file(text: str) -> bool:
+    try:
+        return b"\0" not in os.fsencode(text)
+    except UnicodeEncodeError:
+        return False
+
+
+def _clip(line: Line) -> Clip:
+    if line.fault or line.audio is None:
+        raise ValueError(line.fault)
+    fields = line.fields
+    language = (_text_of(fields, "language") or "").strip()
     return Clip(
-        path,
-        text_of(*TEXT_KEYS),
-        _seconds(row.get("duration")),
-        usual_language if language.lower() in ("", "auto") else language_code(language),
-        text_of("kind"),
-        text_of("prompt") or "",
-        id=next((str(row[key]) for key in ("id", "key") if row.get(key) is not None), None),
+        line.audio,
+        _text_of(fields, *TEXT_KEYS),
+        _seconds(fields, "duration"),
+        "en" if language.lower() in ("", "auto") else language_code(language),
+        _text_of(fields, "kind"),
+        _text_of(fields, "prompt") or "",
+        id=line.id,
     )
 
 
-def _seconds(value: Any) -> float | None:
+def _text_of(fields: dict[str, Any], *keys: str) -> str | None:
+    key = next((key for key in keys if key in fields), None)
+    if key and not isinstance(fields[key], str):
+        raise ValueError(f"{key} must be text in quotes")
+    return fields[key] if key else None
+
+
+def _seconds(fields: dict[str, Any], key: str) -> float | None:
+    value = fields.get(key, "")
     try:
-        return None if value in (None, "") else float(value)
-    except (TypeError, ValueError):
-        raise ValueError(f"duration must be a number of seconds, not {value!r}") from None
+        return None if value == "" else float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"{key} must be a number of seconds, not {value!r}") from None

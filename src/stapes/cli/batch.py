@@ -47,20 +47,24 @@ def run(arguments: argparse.Namespace) -> int:
     tasks = list_tasks(arguments.source, settings, options, arguments.word_times)
     with open_ledger(output) as ledger:
         missing = ledger.missing(tasks)
-        if len(missing) < len(tasks):
-            log.info("%d of %d recordings are done already", len(tasks) - len(missing), len(tasks))
+        faulty = [task for task in tasks if task.fault]
+        for task in faulty:
+            log.error("%s: %s", task.place, task.fault)
+        if done := len(tasks) - len(faulty) - len(missing):
+            log.info("%d of %d recordings are done already", done, len(tasks))
         try:
             if missing:
                 _transcribe(missing, ledger, settings, arguments)
         except KeyboardInterrupt:
-            log.warning(
-                "Stopped with %d recordings to go; the same command resumes", len(ledger.missing(tasks))
-            )
+            log.warning("Stopped with %d recordings done; the same command resumes", ledger.count_done(tasks))
             raise
-        failed = len(ledger.missing(tasks))
+        outdated = ledger.outdated(tasks) if missing else []
+        failed = len(tasks) - ledger.count_done(tasks)
         ledger.publish(tasks)
+    for task in outdated:
+        log.error("%s has changed during the run; the same command does it again", task.name)
     log.info("Wrote %s: %d recordings, of which %d failed", output, len(tasks), failed)
-    return int(bool(failed))
+    return int(bool(failed or outdated))
 
 
 def _transcribe(

@@ -6,10 +6,10 @@ import logging
 import threading
 from collections.abc import Coroutine, Iterator
 from contextlib import AsyncExitStack
-from dataclasses import asdict
 from typing import Any, TypeVar
 
 from stapes.audio.source import open_file
+from stapes.cluster.fingerprints import fingerprint_of
 from stapes.cluster.rows import Row, row_of
 from stapes.cluster.tasks import Task, in_groups
 from stapes.cluster.workers import Claim, running_service
@@ -51,11 +51,17 @@ class Transcribe:
 
     async def _row(self, task: Task) -> Row:
         try:
-            options = make_options(**task.options)
-            with await asyncio.to_thread(open_file, task.path) as file:
-                recording = await self._service.decoders.decode(file, separate=options.channels == "separate")
+            options, path = make_options(**task.options), task.path or ""
+            self._service.transcriber.check(options)
+            # Before it is decoded, so that old text can never pass for that of a newer recording.
+            fingerprint = await asyncio.to_thread(fingerprint_of, path)
+            with await asyncio.to_thread(open_file, path) as file:
+                recording = await self._service.decoders.decode(
+                    file, separate=options.channels == "separate", track=options.track
+                )
             with recording:
-                return row_of(task, await self._service.transcriber.transcribe(recording, options))
+                transcript = await self._service.transcriber.transcribe(recording, options)
+            return row_of(task, transcript, fingerprint)
         except Exception as error:
             if not isinstance(error, StapesError):
                 log.exception("A recording failed unexpectedly")
@@ -73,7 +79,7 @@ def transcribe_all(
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     workers = min(workers or max(claim.fitting, 1), len(tasks))
     most = max(min(2 * claim.busy_at, len(tasks) // workers) // _GROUPS_AT_ONCE, 1)
-    groups = [{"tasks": json.dumps(list(map(asdict, group)))} for group in in_groups(tasks, most)]
+    groups = [{"tasks": json.dumps([vars(task) for task in group])} for group in in_groups(tasks, most)]
     answers = ray.data.from_items(groups, override_num_blocks=len(groups)).map(
         Transcribe,
         fn_constructor_args=(claim, options),

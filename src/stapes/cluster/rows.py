@@ -1,33 +1,37 @@
 """A batch job's output: one row for each recording, as JSON Lines or Parquet. docs/deployment.md has them."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
+from stapes.cluster.fingerprints import Fingerprint
 from stapes.cluster.tasks import Task
 from stapes.speech.formats import warnings_for
 from stapes.speech.transcript import Transcript
 
 Row = dict[str, Any]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUFFIXES = (".jsonl", ".parquet")
 _ROWS_PER_GROUP = 2000
 _WORD_FIELDS = ("start", "end", "probability")
+_COLUMNS = (
+    *("audio", "id", "text", "language", "duration", "error", "warnings", "segments"),
+    *("settings", "job_settings", "audio_sha256", "audio_stat", "format_version"),
+)
+_PREFIX = "manifest_"
 
 
-def row_of(task: Task, result: Transcript | str) -> Row:
+def row_of(task: Task, result: Transcript | str, fingerprint: Fingerprint | None = None) -> Row:
     """A text stands for an error."""
-    row: Row = {
-        "audio": task.name,
-        "id": task.id and _valid(task.id),
-        **dict.fromkeys(["text", "language", "duration", "error"]),
-    }
-    row |= {"warnings": [], "segments": [], "settings": task.settings, "format_version": FORMAT_VERSION}
+    row: Row = dict.fromkeys(_COLUMNS)
+    row |= {"audio": task.name, "warnings": [], "segments": [], "format_version": FORMAT_VERSION}
+    row |= {"settings": task.settings, "job_settings": task.job_settings}
+    row |= fingerprint_columns(fingerprint) | manifest_columns(task)
     if isinstance(result, str):
-        return row | {"error": _valid(result)}
+        return row | {"error": _valid(f"{task.place}: {result}" if task.place else result)}
     for segment in result.segments:
         words = [{"word": w.word.strip(), **{n: getattr(w, n) for n in _WORD_FIELDS}} for w in segment.words]
         fields = {name: getattr(segment, name) for name in ("start", "end", "text", "speaker", "channel")}
@@ -36,17 +40,41 @@ def row_of(task: Task, result: Transcript | str) -> Row:
     return row | described | {"warnings": warnings_for(result, "verbose_json")}
 
 
+def fingerprint_columns(fingerprint: Fingerprint | None) -> Row:
+    sha256, stat = fingerprint or (None, None)
+    return {"audio_sha256": sha256, "audio_stat": stat}
+
+
+def manifest_columns(task: Task) -> Row:
+    return {"id": task.id} | {column_name(key): value for key, value in task.columns.items()}
+
+
+def column_name(key: str) -> str:
+    """The output's name for a manifest's column. Case tells none apart, as it does not in SQL."""
+    bare = key.lower()
+    while bare.startswith(_PREFIX):  # An earlier output may serve as a manifest.
+        bare = bare.removeprefix(_PREFIX)
+    return _valid(_PREFIX + key if bare in _COLUMNS else key)
+
+
+def upgraded(row: Row) -> Row:
+    """A stored row in today's format. Format 1 lacks `job_settings`, `audio_sha256` and `audio_stat`."""
+    return dict.fromkeys(_COLUMNS) | row | {"format_version": FORMAT_VERSION}
+
+
 def _valid(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
 def as_line(row: Row) -> bytes:
-    return json.dumps(row, ensure_ascii=False).encode() + b"\n"
+    # Half a surrogate pair becomes its JSON escape. Other types come from columns added to a Parquet file.
+    return json.dumps(row, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n"
 
 
-def write_rows(rows: Iterable[Row], file: IO[bytes], suffix: str) -> None:
+def write_rows(rows: Callable[[], Iterator[Row]], file: IO[bytes], suffix: str) -> None:
+    """Parquet goes through the `rows` twice, since it needs the types of the manifest's columns first."""
     if suffix.lower() == ".jsonl":
-        file.writelines(map(as_line, rows))
+        file.writelines(map(as_line, rows()))
         return
     import pyarrow as pa
     from pyarrow import parquet
@@ -56,15 +84,40 @@ def write_rows(rows: Iterable[Row], file: IO[bytes], suffix: str) -> None:
     segment = pa.struct(
         [*span, ("text", text), ("speaker", pa.int32()), ("channel", pa.int32()), ("words", words)]
     )
-    schema = pa.schema(
-        {"audio": text, "id": text, "text": text, "language": text, "duration": pa.float64(), "error": text}
-        | {"warnings": pa.list_(text), "segments": pa.list_(segment), "settings": text}
-        | {"format_version": pa.int32()}
-    )
-    remaining = iter(rows)
+    own = dict.fromkeys(_COLUMNS, text) | {"duration": pa.float64(), "format_version": pa.int32()}
+    own |= {"warnings": pa.list_(text), "segments": pa.list_(segment)}
+    values: dict[str, list[Any]] = {}
+    for row in rows():
+        for name in row:
+            if name not in own:
+                values.setdefault(name, []).append(row[name])
+    types = {name: _parquet_type(column) for name, column in values.items()}
+    untyped = [name for name, kind in types.items() if kind is None]
+    schema = pa.schema(own | types | dict.fromkeys(untyped, text))
+    remaining = rows()
     with parquet.ParquetWriter(file, schema) as writer:
         while group := list(islice(remaining, _ROWS_PER_GROUP)):
+            group = [row | {name: _as_text(row.get(name)) for name in untyped} for row in group]
             writer.write_table(pa.Table.from_pylist(group, schema))
+
+
+def _parquet_type(values: list[Any]) -> Any:
+    """None unless one type holds all the values unchanged."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    try:
+        column = pa.array(values)
+        parquet.write_table(pa.table({"column": column}), pa.BufferOutputStream())
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        return None
+    return column.type if column.to_pylist() == values else None
+
+
+def _as_text(value: Any) -> str | None:
+    if value is None:
+        return None
+    return _valid(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
 
 def read_rows(path: Path) -> Iterator[Row]:

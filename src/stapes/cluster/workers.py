@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from stapes.engine.replicas import Replicas
 from stapes.errors import StartupError
 from stapes.logs import log_to_stderr
-from stapes.models.files import ModelFiles, full_name
-from stapes.models.registry import open_family
+from stapes.models.names import full_name
+from stapes.models.registry import open_model
 from stapes.resources import usable_cores
 from stapes.server.options import ServerOptions
 from stapes.server.service import Service, open_service
@@ -45,7 +45,7 @@ def check_settings(settings: EngineSettings) -> None:
         raise StartupError(
             "Ray hands out the cores; unset VLLM_CPU_OMP_THREADS_BIND and give --cpus-per-worker"
         )
-    open_family(ModelFiles(settings.model, settings.revision, settings.download_dir))
+    open_model(settings)
 
 
 def claim_for(settings: EngineSettings, cpus: int | None, fewest: int, *, may_grow: bool) -> Claim:
@@ -73,7 +73,7 @@ def claim_for(settings: EngineSettings, cpus: int | None, fewest: int, *, may_gr
         log.warning("The cluster has room for %d workers of %s; the rest wait for it to grow", fitting, size)
     # Workers have other working folders, and nothing is bound, since their machine may be shared.
     own = replace(
-        settings,
+        open_model(settings)[0],  # Every worker reads the commit that is read here.
         model=full_name(settings.model),
         download_dir=settings.download_dir and os.path.abspath(settings.download_dir),
         device="cuda" if gpus else "cpu",
@@ -88,7 +88,7 @@ async def running_service(claim: Claim, options: ServerOptions) -> AsyncIterator
     log_to_stderr(logging.INFO)
     share = max(min(claim.cpus, usable_cores()) // claim.settings.processes, 1)
     settings = replace(claim.settings, threads=claim.settings.threads or share)
-    family = open_family(ModelFiles(settings.model, settings.revision, settings.download_dir))
+    settings, family = open_model(settings)
     engine = Replicas(settings, options.limits.step_timeout)
     async with open_service(engine, family, settings, options) as service:
         await engine.start()
