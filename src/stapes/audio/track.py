@@ -43,6 +43,10 @@ _TIMED_FORMATS = {
     "rm",
     "wtv",
 }
+# These list no streams, so sound that begins after the few megabytes that FFmpeg studies would be missed.
+# They are then searched to the end, keeping no packets in memory.
+_UNLISTED_STREAM_FORMATS = {"flv", "mpeg"}
+_PROBE_ALL = {"probesize": str(1 << 40), "analyzeduration": str(1 << 40), "fflags": "+nobuffer"}
 _MAX_FAILED_READS_IN_A_ROW = 16
 # Lossy codecs do pass full scale, but by 60 dB only on damaged data.
 _MAX_DECODED_AMPLITUDE = 1000.0
@@ -84,7 +88,7 @@ def read_track(
             yield from timeline.place(reader.frames(), reader.clock)
             if reader.has_unplaced_damage:
                 timeline.note_damage()
-            seconds = max(timeline.seconds - timeline.sound_start, reader.stated_seconds)
+            seconds = max(timeline.seconds - timeline.sound_start, reader.stated_seconds) + reader.stated_lead
             whole = whole and not reader.stopped_early and is_whole(part, track, seconds)
     if not timeline.seconds and (timeline.damaged_at or not whole):
         raise InvalidRequestError("the audio cannot be decoded: it is cut short or damaged", param="file")
@@ -101,12 +105,22 @@ def _open(content: Content) -> InputContainer:
         raise InvalidRequestError("the file is empty", param="file")
     if content.read_at(0, 16).startswith(_PLAYLIST_STARTS):
         raise InvalidRequestError("the file is a playlist; send the audio itself", param="file")
-    content.seek(0)
     try:
-        return av.open(content, "r", container_options=CONTAINER_OPTIONS, metadata_errors="replace")
+        container = _probe(content, {})
+        if container.streams.audio or container.format.name not in _UNLISTED_STREAM_FORMATS:
+            return container
+        container.close()
+        container = _probe(content, _PROBE_ALL)
+        container.seek(container.start_time or 0)
+        return container
     except av.FFmpegError as error:
         message = "the file cannot be decoded: it is not in a known audio or video format, or it is damaged"
         raise InvalidRequestError(message, param="file") from error
+
+
+def _probe(content: Content, options: dict[str, str]) -> InputContainer:
+    content.seek(0)
+    return av.open(content, "r", container_options=CONTAINER_OPTIONS | options, metadata_errors="replace")
 
 
 def select_track(container: InputContainer, choice: TrackChoice, warnings: list[str]) -> AudioStream:
@@ -149,17 +163,22 @@ class TrackReader:
             self._video, self._picture = videos[0], Picture(-self.clock.zero, 0.0)
             self._video.discard = Discard.default
         self.stated_seconds = 0.0  # By the packets' own durations, which may include pauses in recording.
+        self.stated_lead = 0.0  # A fragmented MP4 counts the time before its first packet as the track's.
         self.stopped_early = False
         self.has_unplaced_damage = False  # since the last frame
 
     def frames(self) -> Iterator[Frame]:
         miscount = 0.0  # by which timestamps that FFmpeg has worked out differ from the decoded audio
+        is_first = True
         for packet in self._packets():
             pts, chunks = self._decode(packet)
             if not chunks:
                 continue
             timestamp = None if pts is None or packet is None else pts * self._tick + miscount
             stated = (packet.duration or 0) * self._tick if packet is not None else 0.0
+            if is_first and timestamp and self._track.start_time == 0:
+                self.stated_lead = max(timestamp, 0.0)
+            is_first = False
             self.stated_seconds += stated
             if not self._is_timed and not stated:
                 timestamp = None
