@@ -160,3 +160,24 @@ def test_a_long_pause_within_an_utterance_is_not_read(live, frame):
     assert edges == pytest.approx([0, 17.4, 39.6, 41.4], abs=0.04)
     assert not any((each.timeline == 9 * 16000).any() for each in result.heard)
     assert [round(gap.start) for gap in result.skipped] == [3, 17, 41]
+
+
+@pytest.mark.parametrize("threshold", [0, 0.02, 0.35, 0.5, 0.8, 1])
+def test_the_threshold_keeps_the_same_speech_in_files_and_live(live, run, threshold):
+    levels = {(3, 4): 0.03, (7, 8): 0.4, (11, 12): 0.6, (15, 16): 0.9, (19, 20): 1.0}
+    recording = clock(21, [])
+    for span, level in levels.items():
+        recording.speech |= clock(21, [span], level).speech
+    expected = counted(*(span for span, level in levels.items() if level >= threshold))
+    assert run(audio=recording, vad_threshold=threshold).text == expected
+    assert live(audio=recording, vad_threshold=threshold).text == expected
+
+
+@pytest.mark.parametrize(("murmur_start", "end"), [(2, 6), (2.2, 2)])
+def test_only_unbroken_speech_goes_on_at_half_the_threshold(live, run, murmur_start, end):
+    recording = clock(9, [(0, 2)])
+    recording.speech |= clock(9, [(murmur_start, 6)], 0.45).speech
+    options = {"audio": recording, "vad_threshold": 0.8, "vad_padding_ms": 0, "vad_silence_ms": 600}
+    stops = [event.time for _, event in live(**options).events if isinstance(event, SpeechStopped)]
+    assert stops == pytest.approx([end], abs=0.04)
+    assert run(**options).skipped[0].start == pytest.approx(end, abs=0.04)

@@ -41,7 +41,8 @@ class Endpoints:
     def find_end(self, limit: int, longest_silence: int) -> int | None:
         silence = min(self._silence, longest_silence)
         while self._frame < limit // FRAME_SAMPLES:
-            needed = self.keep.threshold * (1 if self._last_speech is None else RELEASE)
+            # Only unbroken speech goes on below the threshold, or a murmur could hold an utterance open.
+            needed = self.keep.threshold * (RELEASE if self._last_speech == self._frame else 1)
             is_speech = self._audio.speech[0, self._frame] >= 255 * needed
             self._frame += 1
             if is_speech:
