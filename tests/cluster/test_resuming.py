@@ -7,14 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import av
+import numpy as np
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
 from stapes.cli.main import main
 from stapes.cluster.batch import Transcribe
+from stapes.cluster.fingerprints import has_other_length
 from stapes.cluster.rows import read_rows
-from tests.spoken import DOOR
+from tests.audio.media import encode
+from tests.spoken import DOOR, KEYS, RIVER, samples_of
 
 OUTPUTS = ["out.jsonl", "out.parquet"]
 
@@ -36,7 +40,7 @@ def job(said, tmp_path, monkeypatch):
             pass
 
     async def decode(file, **_):
-        return Recording(file.read().decode())
+        return Recording(file.read().decode("latin-1"))
 
     async def transcribe(recording, options):
         job.heard.append((recording, options))
@@ -237,6 +241,34 @@ def test_rows_in_format_1_tell_a_changed_line_from_changed_flags(job):
     assert Path("out.jsonl").read_text() == format_1_rows()
     job.run()
     assert heard(job) == ["b"]
+
+
+def test_a_row_in_format_1_is_done_again_if_its_newer_recording_has_another_length(job, caplog):
+    Path("out.jsonl").write_text(format_1_rows())
+    os.utime("out.jsonl", (0, 0))
+    Path("a.wav").write_bytes(RIVER.path.read_bytes())  # The row was made from this one.
+    Path("d.wav").write_bytes(DOOR.path.read_bytes())  # This row was made from KEYS.
+    rows = job.run(lines_of("ad"))
+    assert (len(job.heard), rows[0]["text"][:14], rows[1]["text"][:4]) == (1, RIVER.text[:14], "RIFF")
+    assert ("a.wav is newer" in caplog.text, "d.wav is newer" in caplog.text) == (True, False)
+
+
+def test_a_wrong_header_does_not_make_a_recording_look_changed(tmp_path):
+    """Without an index, FFmpeg guesses the length of raw AAC from its first frames, which here are silent."""
+    samples = np.concatenate([np.zeros(80000, np.float32), samples_of(KEYS)])
+    (path := tmp_path / "a.aac").write_bytes(encode("adts", "aac", samples))
+    seconds = len(samples) / 16000
+    with av.open(path) as media:
+        assert abs(media.duration / av.time_base - seconds) > 1
+    assert [has_other_length(str(path), seconds + more) for more in (0, 1)] == [False, True]
+
+
+def test_a_slip_in_correcting_the_output_is_named(job, capsys):
+    job.run(lines_of("ab"))
+    output = Path("out.jsonl")
+    output.write_text(damaged := output.read_text().replace('"text": "b"', '"text": "my "b""'))
+    assert (main(["batch", "m.jsonl", "-o", "out.jsonl"]), output.read_text()) == (1, damaged)
+    assert "out.jsonl, line 2 is not JSON" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", [*OUTPUTS, "out.jsonl.progress"])

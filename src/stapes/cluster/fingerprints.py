@@ -4,8 +4,11 @@ import hashlib
 import os
 from typing import NamedTuple
 
-from stapes.audio.source import open_file
+from stapes.audio.source import CONTAINER_OPTIONS, open_content, open_file
 from stapes.errors import StapesError
+
+# Codec delay and padding make a stated length differ from the decoded one by less than this.
+_LENGTH_TOLERANCE_SECONDS = 0.25
 
 
 class Fingerprint(NamedTuple):
@@ -27,3 +30,28 @@ def fingerprint_of(path: str, known: Fingerprint | None = None) -> Fingerprint |
             return Fingerprint(hashlib.file_digest(file, "sha256").hexdigest(), stat)  # type: ignore[call-overload]
     except (StapesError, OSError):
         return None
+
+
+def has_other_length(path: str, seconds: float) -> bool:
+    """Whether the recording is sure not to last `seconds`. It is decoded only if its header disagrees."""
+    import av
+
+    from stapes.audio.convert import Gap
+    from stapes.audio.length import stated_seconds
+    from stapes.audio.track import read_track
+
+    try:
+        with open_file(path) as file, open_content(file) as content:
+            with av.open(
+                content, "r", container_options=CONTAINER_OPTIONS, metadata_errors="replace"
+            ) as media:
+                if abs(stated_seconds(media) - seconds) <= _LENGTH_TOLERANCE_SECONDS:
+                    return False
+            content.seek(0)
+            decoded = sum(
+                piece.seconds if isinstance(piece, Gap) else piece.samples.shape[1] / piece.rate
+                for piece in read_track(content, [])
+            )
+    except (StapesError, av.FFmpegError):
+        return False
+    return abs(decoded - seconds) > _LENGTH_TOLERANCE_SECONDS

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from stapes.cluster.fingerprints import Fingerprint, fingerprint_of
+from stapes.cluster.fingerprints import Fingerprint, fingerprint_of, has_other_length
 from stapes.cluster.rows import (
     FORMAT_VERSION,
+    DamagedLineError,
     Row,
     as_line,
     column_name,
@@ -46,10 +47,26 @@ class _Entry:
     failed: bool
     fingerprint: Fingerprint | None
     stored_at: float
+    duration: float | None
 
     def read(self) -> Row:
         self.file.seek(self.offset)
         return upgraded(json.loads(self.file.readline()))
+
+    def is_outdated(self, path: str) -> bool:
+        """Whether the recording has other content now. If not, the row takes its present fingerprint."""
+        if (now := fingerprint_of(path, self.fingerprint)) is None:
+            return False
+        if self.fingerprint is not None:
+            if self.fingerprint.sha256 != now.sha256:
+                return True
+        elif os.path.getmtime(path) > self.stored_at:
+            # Format 1 has no checksum, and a copy is newer too. Only the length can prove a change.
+            if self.duration is not None and has_other_length(path, self.duration):
+                return True
+            log.warning("%s is newer than its row, which has no checksum; delete the row to redo it", path)
+        self.fingerprint = now
+        return False
 
 
 class Ledger:
@@ -89,6 +106,8 @@ class Ledger:
                     if known is not None and known.fingerprint and not row["audio_sha256"]:
                         row |= fingerprint_columns(known.fingerprint)
                     self._append(row, self._scratch, state.modified / 1e9)
+        except DamagedLineError as error:
+            raise StapesError(f"{self._output}, {error}; mend or delete it, or give another output") from None
         except ValueError:
             raise _foreign(self._output) from None
 
@@ -163,24 +182,12 @@ class Ledger:
             for task in tasks
             if task.path and (entry := self._entry_of(task)) and not entry.failed
         }
-        changed, doubtful = set(), []
         pool = ThreadPoolExecutor(_READERS)
         try:
-            found = pool.map(lambda entry: fingerprint_of(paths[entry], entry.fingerprint), paths)
-            for (entry, path), now in zip(paths.items(), found, strict=True):
-                if now is None:
-                    continue
-                if entry.fingerprint is None and os.path.getmtime(path) > entry.stored_at:
-                    doubtful.append(path)
-                if entry.fingerprint is None or entry.fingerprint.sha256 == now.sha256:
-                    entry.fingerprint = now
-                else:
-                    changed.add(entry)
+            answers = pool.map(_Entry.is_outdated, paths.keys(), paths.values())
+            return {entry for entry, is_outdated in zip(paths, answers, strict=True) if is_outdated}
         finally:
             pool.shutdown(cancel_futures=True)
-        for path in doubtful:
-            log.warning("%s is newer than its row, which has no checksum; delete the row to redo it", path)
-        return changed
 
     def _rows(self, tasks: list[Task]) -> Iterator[Row]:
         # Where the manifest has a column, its present values count. Others may be the user's own.
@@ -221,6 +228,7 @@ class Ledger:
             row["error"] is not None,
             fingerprint,
             stored_at,
+            row["duration"],
         )
 
 

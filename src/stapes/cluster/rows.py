@@ -120,11 +120,20 @@ def _as_text(value: Any) -> str | None:
     return _valid(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
 
+class DamagedLineError(ValueError):
+    """A line of JSON Lines cannot be read, as after a slip in correcting it."""
+
+
 def read_rows(path: Path) -> Iterator[Row]:
     """Raises ValueError for a file of another kind."""
     with path.open("rb") as file:
         if path.suffix.lower() == ".jsonl":
-            yield from (json.loads(line) for line in file if line.strip())
+            for number, line in enumerate(file, 1):
+                try:
+                    if line.strip():
+                        yield json.loads(line)
+                except ValueError:
+                    raise DamagedLineError(f"line {number} is not JSON in UTF-8") from None
             return
         from pyarrow import parquet
 
