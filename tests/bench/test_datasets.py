@@ -68,6 +68,14 @@ def test_a_clip_is_sent_as_wav_at_its_own_rate_or_as_it_is():
     assert (same.name, same.data, same.seconds) == ("a.flac", clip.content, pytest.approx(1.5))
 
 
+def test_the_track_in_the_clips_language_is_sent():
+    dubbed = encode("matroska", "flac", tone(1), tone(2), tags=("ger", "eng"), default_track=0)
+    for language, seconds in (("de", 1), ("en", 2)):
+        sample = Sample.of(Clip(Path("a.mkv"), language=language, content=dubbed), as_wav=True)
+        with wave.open(io.BytesIO(sample.data)) as file:
+            assert file.getnframes() == seconds * 16000
+
+
 @pytest.mark.parametrize(
     "saved",
     [

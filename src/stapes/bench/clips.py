@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from stapes.audio.convert import to_float
+from stapes.audio.selection import TrackChoice
 from stapes.audio.source import open_content
 from stapes.audio.timeline import without_gaps
 from stapes.audio.track import read_track
@@ -55,9 +56,10 @@ class Sample:
         original, converted, seconds = clip.read(), io.BytesIO(), 0.0
         warnings: list[str] = []
         writer: wave.Wave_write | None = None
+        track = TrackChoice(languages=(clip.language,))  # As the server would choose from the original.
         try:
             with open_content(original) as content:
-                for samples, rate in without_gaps(read_track(content, warnings)):
+                for samples, rate in without_gaps(read_track(content, warnings, track)):
                     seconds += samples.shape[1] / rate
                     if as_wav:
                         writer = _checked_writer(writer, converted, len(samples), rate)
