@@ -66,7 +66,7 @@ def turns(transcript: Transcript) -> list[dict[str, Any]]:
             "type": "transcript.text.segment",
             "id": f"seg_{index}",
             **{name: getattr(segment, name) for name in ("start", "end", "text")},
-            "speaker": speaker_letter(segment),
+            "speaker": transcript.speaker_names.get(letter := speaker_letter(segment), letter),
         }
         for index, segment in enumerate(transcript.segments)
     ]

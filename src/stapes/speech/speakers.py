@@ -34,7 +34,7 @@ async def with_speakers(
     """Its segments, split wherever the speaker changes. `count` is the number of speakers, if known."""
     words = transcript.words
     if clips := await asyncio.to_thread(_voice_clips, recording, words):
-        voices = await _embed(engine, recording, clips)
+        voices = await embed_voices(engine, recording, clips)
         speakers = await asyncio.to_thread(speakers_of_words, words, clips, voices, count)
     else:
         speakers = [0] * len(words)
@@ -66,7 +66,7 @@ def _split(segment: Segment, speakers: list[int]) -> Iterator[Segment]:
         )
 
 
-def _voice_clips(recording: Recording, words: list[Word]) -> list[Span]:
+def voice_clips(recording: Recording, words: list[Word]) -> list[Span]:
     """Overlapping clips that cover the speech that has words."""
     starts, ends = (np.array([getattr(w, edge) * SAMPLE_RATE for w in words]) for edge in ("start", "end"))
     spans = Excerpt.spoken(recording, 0, _UNBROKEN).spans
@@ -79,7 +79,7 @@ def _voice_clips(recording: Recording, words: list[Word]) -> list[Span]:
     return clips
 
 
-async def _embed(engine: Replicas, recording: Recording, clips: list[Span]) -> Vectors:
+async def embed_voices(engine: Replicas, recording: Recording, clips: list[Span]) -> Vectors:
     remaining, parts = iter(clips), []
     while batch := list(islice(remaining, _CLIPS_PER_REQUEST)):
         rows = await engine.run_errand(

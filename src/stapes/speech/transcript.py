@@ -65,6 +65,8 @@ class Transcript:
     prompt_tokens: int = field(repr=False)  # how many the model was given
     warnings: list[str]  # whatever was skipped, trimmed or doubtful
     finish_reason: Literal["stop", "length"] = field(repr=False)  # "length" if any text was cut off
+    # By the speaker's letter, for those who were matched with a known voice.
+    speaker_names: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def words(self) -> list[Word]:
