@@ -1,5 +1,6 @@
 """Tokens into text that is final, up to any stop text."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 from stapes.generation.params import SamplingParams
@@ -15,13 +16,14 @@ def _openings(stops: tuple[str, ...]) -> frozenset[str]:
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: TextTokenizer, params: SamplingParams) -> None:
+    def __init__(self, tokenizer: TextTokenizer, params: SamplingParams, before: Sequence[int] = ()) -> None:
+        """The text goes on from the tokens `before`, so a space at its beginning is kept."""
         self._tokenizer = tokenizer
         self._params = params
         self._stops = tuple(params.stop or ())
         self._openings = _openings(self._stops)
         # A token's text can depend on the one before it, so those last read are decoded along with it.
-        self._read: list[int] = []
+        self._read = list(before)
         self._unread: list[int] = []
         self._held = ""  # what may be the beginning of a stop text
         self.stopped_at: str | None = None

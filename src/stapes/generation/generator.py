@@ -174,7 +174,8 @@ class Generator:
     async def _sample(
         self, index: int, request: Request, params: SamplingParams
     ) -> AsyncGenerator[CompletionOutput]:
-        text = Detokenizer(self.prompts.model.tokenizer, params)
+        tokenizer = self.prompts.model.tokenizer
+        text = Detokenizer(tokenizer, params, tokenizer.anchor)
         count = 0
         async with aclosing(self._engine.generate(request)) as reports:
             async for progress in reports:
@@ -199,9 +200,9 @@ class Generator:
 
     def _logprobs(self, token: int, logprob: float, likeliest: list[tuple[int, float]]) -> dict[int, Logprob]:
         ranks = {other: rank for rank, (other, _) in enumerate(likeliest, start=1)}
-        decode = self.prompts.model.tokenizer.decode
+        text_of = self.prompts.model.tokenizer.token_text
         return {
-            id: Logprob(value, ranks.get(id), decode([id]))
+            id: Logprob(value, ranks.get(id), text_of(id))
             for id, value in [(token, logprob), *likeliest]
             if id == token or value > -math.inf
         }

@@ -9,20 +9,21 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from stapes.errors import StartupError
 from stapes.models.files import ModelFiles
-from stapes.models.tokenizer import BYTE_OF, token_ids
+from stapes.models.tokenizer import BYTE_OF, token_ids, tokenizer_paths
 
 # How Qwen splits text, for its checkpoints that have no tokenizer.json to say so.
 QWEN_PIECES = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
+# How SentencePiece writes a byte of a character that it has no piece for.
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class TextTokenizer:
     def __init__(self, files: ModelFiles) -> None:
         self.config = files.read_json("tokenizer_config.json", optional=True)
-        path = files.require("tokenizer.json", "vocab.json")
-        merges = None if path.name == "tokenizer.json" else files.require("merges.txt")
+        path, merges = tokenizer_paths(files)
         try:
             if merges is None:
                 self._full = Tokenizer.from_file(str(path))
@@ -89,9 +90,28 @@ class TextTokenizer:
         return [self.decode(ids, skip_special_tokens) for ids in rows]
 
     def token_bytes(self, token: int) -> bytes:
-        if token in self._added or not self._is_byte_level:
-            return self.decode([token]).encode()
-        return bytes(BYTE_OF[character] for character in self._full.id_to_token(token) or "")
+        """What the token adds in the middle of a text, which may be part of a character."""
+        if token in self._added:
+            return str(self._added[token].content).encode()
+        piece = self._full.id_to_token(token) or ""
+        if self._is_byte_level:
+            return bytes(BYTE_OF[character] for character in piece)
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return self.token_text(token).encode()
+
+    def token_text(self, token: int, skip_special_tokens: bool = False) -> str:
+        """As it reads in the middle of a text. SentencePiece drops the space that begins a text."""
+        return self.decode([*self.anchor, token], skip_special_tokens).removeprefix(self._anchor_text)
+
+    @cached_property
+    def anchor(self) -> tuple[int, ...]:
+        """Tokens to decode before others, so that those do not begin the text."""
+        return () if self._is_byte_level else tuple(self.encode_plain("a"))
+
+    @cached_property
+    def _anchor_text(self) -> str:
+        return self.decode(self.anchor)
 
     def is_added(self, token: int) -> bool:
         return token in self._added

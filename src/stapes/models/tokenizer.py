@@ -1,5 +1,8 @@
 """Byte-level BPE, as Whisper uses it."""
 
+import zlib
+from pathlib import Path
+
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from stapes.errors import StartupError
@@ -21,10 +24,20 @@ def token_ids(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool = Tru
     return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
 
+def tokenizer_paths(files: ModelFiles) -> tuple[Path, Path | None]:
+    """tokenizer.json alone, or vocab.json and merges.txt."""
+    path = files.require("tokenizer.json", "vocab.json")
+    return path, None if path.name == "tokenizer.json" else files.require("merges.txt")
+
+
+def tokenizer_checksums(files: ModelFiles) -> list[int]:
+    """Identifies a tokenizer without loading it, which would take 0.15 s or more."""
+    return [zlib.crc32(path.read_bytes()) for path in tokenizer_paths(files) if path]
+
+
 class ByteTokenizer:
     def __init__(self, files: ModelFiles) -> None:
-        path = files.require("tokenizer.json", "vocab.json")
-        merges = None if path.name == "tokenizer.json" else files.require("merges.txt")
+        path, merges = tokenizer_paths(files)
         try:
             if merges is None:
                 full = Tokenizer.from_file(str(path))
