@@ -6,10 +6,9 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
-from numbers import Integral, Real
 from typing import Any, Self
 
-from stapes.checks import suggestion
+from stapes.checks import is_number, suggestion
 from stapes.errors import StartupError
 from stapes.settings import foreign
 from stapes.settings.compilation import CompilationSettings, read_compilation_config
@@ -29,7 +28,7 @@ CHOICES = {
     "dtype": tuple(DTYPE_SPELLINGS),
     "quantization": ("auto", "int8", "none"),
     "fold": ("auto", "on", "off"),
-    "load_format": ("auto", "dummy", "safetensors", "pt", "hf"),  # The last three are found as with auto.
+    "load_format": ("auto", "dummy", "safetensors", "pt", "hf"),  # As in vLLM, hf is the same as auto.
     "generation_config": ("auto", "vllm"),
 }
 _MULTIPLES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2, "g": 1000**3, "G": 1024**3}
@@ -144,8 +143,8 @@ def _clip_limit(value: Any) -> int:
             )
         limit = value.get("audio", MOST_CLIPS)
         limit = limit["count"] if isinstance(limit, dict) else limit
-        if isinstance(limit, int) and limit >= 0:
-            return limit
+        if is_number(limit, int) and limit >= 0:
+            return int(limit)
     except (ValueError, KeyError, AttributeError):
         pass
     raise StartupError(f'limit_mm_per_prompt must be like {{"audio": 1}}, not {value!r}')
@@ -175,7 +174,7 @@ def _device(value: Any) -> str:
 
 
 def _share(value: Any) -> float:
-    if not (isinstance(value, Real) and 0 < float(value) <= 1):
+    if not (is_number(value) and 0 < float(value) <= 1):
         raise StartupError(f"gpu_memory_utilization must be above 0 and at most 1, not {value!r}")
     return float(value)
 
@@ -192,13 +191,13 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _convert(name: str, value: object) -> Any:
+def _convert(name: str, value: Any) -> Any:
     if name in _READERS:
         return _READERS[name](value)
     if name == "max_model_len" and str(value) in ("-1", "auto"):
         return None
     if name == "seed":
-        if not isinstance(value, Integral):
+        if not is_number(value, int):
             raise StartupError(f"seed must be a whole number, not {value!r}")
         return int(value)
     if name.startswith(("enable_", "disable_", "enforce_")):
@@ -213,7 +212,7 @@ def _convert(name: str, value: object) -> Any:
     if name in _LARGEST:
         with suppress(ValueError):
             value = size(value) if isinstance(value, str) else value
-        if not (isinstance(value, Integral) and 1 <= int(value) <= _LARGEST[name]):
+        if not (is_number(value, int) and 1 <= int(value) <= _LARGEST[name]):
             raise StartupError(f"{name} must be a whole number from 1 to {_LARGEST[name]}, not {value!r}")
         return int(value)
     value = os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -65,7 +65,10 @@ def without_foreign(given: dict[str, Any]) -> dict[str, Any]:
             log.info("%s has no effect: %s", name, reason)
         elif name in RESTRICTED and not (name == "tokenizer" and value == given.get("model")):
             allowed, remedy = RESTRICTED[name]
-            if value not in allowed:
+            # To Python, True equals 1 and False equals 0.
+            if not any(
+                value == each and isinstance(value, bool) == isinstance(each, bool) for each in allowed
+            ):
                 raise StartupError(
                     f"{name} cannot be {'given' if name == 'hf_token' else repr(value)}; {remedy}"
                 )
