@@ -10,7 +10,7 @@ import yaml
 from safetensors.torch import save_file
 
 from benchmarks.stand_ins import save_tokenizer
-from tests.random_whisper import save_random_whisper
+from tests.random_whisper import favour_text, save_random_whisper
 
 VOCABULARY = 640  # more than the tokenizer has, as in the real models
 DECODER = {
@@ -29,7 +29,7 @@ QWEN3 = DECODER | {"head_dim": 48, "tie_word_embeddings": True, "rope_theta": 1e
 ENCODER = {"d_model": 32, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 48}
 
 
-def randomised(build):
+def randomised(build, tokenizer):
     torch.manual_seed(0)
     model = build().eval().requires_grad_(False)
     for name, parameter in model.named_parameters():
@@ -39,23 +39,26 @@ def randomised(build):
             parameter.normal_(0, parameter[0].numel() ** -0.5)
         elif "embed_tokens" in name:  # Or a tied head would only ever repeat the last token.
             parameter.normal_(0, 0.1)
+    head = getattr(model, "llm", model).lm_head
+    favour_text(head.weight, tokenizer.token_to_id("<|endoftext|>"))
     return model
 
 
 def save_text(kind, folder, **changes):
-    save_tokenizer(folder)
+    tokenizer = save_tokenizer(folder)
     config = transformers.AutoConfig.for_model(kind, **(QWEN3 if kind == "qwen3" else DECODER) | changes)
-    model = randomised(lambda: transformers.AutoModelForCausalLM.from_config(config))
+    model = randomised(lambda: transformers.AutoModelForCausalLM.from_config(config), tokenizer)
     model.save_pretrained(folder)
     return model
 
 
 def save_qwen2_audio(folder):
-    marker = save_tokenizer(folder).token_to_id("<|AUDIO|>")
+    tokenizer = save_tokenizer(folder)
+    marker = tokenizer.token_to_id("<|AUDIO|>")
     config = transformers.Qwen2AudioConfig(
         audio_config=ENCODER, text_config=DECODER | {"model_type": "qwen2"}, audio_token_index=marker
     )
-    model = randomised(lambda: transformers.Qwen2AudioForConditionalGeneration(config))
+    model = randomised(lambda: transformers.Qwen2AudioForConditionalGeneration(config), tokenizer)
     model.save_pretrained(folder, max_shard_size="500KB")
     return model
 
@@ -71,7 +74,8 @@ def original_qwen3_asr_name(name):
 
 
 def save_qwen3_asr(folder, *, original):
-    marker = save_tokenizer(folder, whole=not original).token_to_id("<|audio_pad|>")
+    tokenizer = save_tokenizer(folder, whole=not original)
+    marker = tokenizer.token_to_id("<|audio_pad|>")
     encoder = ENCODER | {
         "downsample_hidden_size": 8,
         "output_dim": 128,
@@ -81,7 +85,7 @@ def save_qwen3_asr(folder, *, original):
     config = transformers.Qwen3ASRConfig(
         audio_config=encoder, text_config=QWEN3 | {"model_type": "qwen3"}, audio_token_id=marker
     )
-    model = randomised(lambda: transformers.Qwen3ASRForConditionalGeneration(config))
+    model = randomised(lambda: transformers.Qwen3ASRForConditionalGeneration(config), tokenizer)
     if not original:
         model.save_pretrained(folder)
         return model
@@ -135,19 +139,36 @@ def build_fun_asr(config, folder):
 
 
 def save_fun_asr(folder, *, ctc):
-    save_tokenizer(folder / "Qwen3-0.6B")
+    tokenizer = save_tokenizer(folder / "Qwen3-0.6B")
     transformers.Qwen3Config(**QWEN3).save_pretrained(folder / "Qwen3-0.6B")
     (folder / "config.yaml").write_text(yaml.safe_dump(FUN_ASR))
     (folder / "multilingual.tiktoken").write_text(
         "".join(f"{base64.b64encode(bytes([i])).decode()} {i}\n" for i in range(256))
     )
-    model = randomised(lambda: build_fun_asr(FUN_ASR, folder))
+    model = randomised(lambda: build_fun_asr(FUN_ASR, folder), tokenizer)
     state = {
         name: tensor.clone()
         for name, tensor in model.state_dict().items()
         if ctc or not name.startswith("ctc")
     }
     torch.save({"state_dict": state} if ctc else state, folder / "model.pt")
+    return model
+
+
+def save_fun_asr_for_vllm(folder):
+    """The weights of "fun-asr", with one config.json and the tokenizer beside them."""
+    model = save_fun_asr(folder, ctc=False)
+    for path in (folder / "Qwen3-0.6B").iterdir():
+        path.rename(folder / path.name)
+    config = json.loads((folder / "config.json").read_text()) | {
+        "architectures": ["FunASRForConditionalGeneration"],
+        "audio_encoder_conf": FUN_ASR["audio_encoder_conf"],
+        "audio_adaptor_conf": {"ffn_dim": FUN_ASR["audio_adaptor_conf"]["ffn_dim"]},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(torch.load(folder / "model.pt"), folder / "model.safetensors")
+    for name in ("model.pt", "config.yaml", "multilingual.tiktoken"):
+        (folder / name).unlink()
     return model
 
 
@@ -169,4 +190,5 @@ SAVERS = {
     "qwen3-asr-hf": partial(save_qwen3_asr, original=False),
     "fun-asr": partial(save_fun_asr, ctc=False),
     "fun-asr-ctc": partial(save_fun_asr, ctc=True),
+    "fun-asr-vllm": save_fun_asr_for_vllm,
 }

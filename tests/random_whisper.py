@@ -13,6 +13,14 @@ SPECIALS = [
 ID = {name: 256 + i for i, name in enumerate(SPECIALS)}
 
 
+def favour_text(embeddings, first_special):
+    """Shrinks the rows of the tokens that give no text, stop tokens among them.
+
+    Whatever the weights, greedy decoding then writes text until its limit, so no test needs luck for that.
+    """
+    embeddings[first_special:] *= 0.25
+
+
 def save_random_whisper(folder, *, multilingual=True, shard="1GB", dtype=torch.float32, **shape):
     sizes = {
         "vocab_size": 300,
@@ -32,6 +40,7 @@ def save_random_whisper(folder, *, multilingual=True, shard="1GB", dtype=torch.f
     for parameter in model.parameters():
         if parameter.ndim == 1:  # Biases and norms start as zeros and ones, which would hide mistakes.
             parameter += 0.1 * torch.randn_like(parameter)
+    favour_text(model.proj_out.weight, ID["endoftext"])
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     (folder / "generation_config.json").write_text(json.dumps({"is_multilingual": multilingual}))
 

@@ -12,12 +12,15 @@ import torch
 
 import stapes
 from stapes import LLM, render
+from stapes.models.family import Hints
 from stapes.models.files import ModelFiles
 from stapes.models.fun_asr.ctc import CtcVocabulary, force_align
 from stapes.models.prompt import Audio
 from stapes.models.registry import open_family
 from stapes.ops.backend import Precision
 from stapes.ops.select import make_backend
+from stapes.speech.options import make_options
+from tests.models.folders import renamed
 from tests.models.upstream import clip, fun_asr_embeddings, greedy
 from tests.random_llms import FUN_ASR
 
@@ -96,6 +99,50 @@ def test_its_mark_for_a_pause_becomes_a_space(saved):
         token_bytes.append(data)
         prompts.tidy(token_bytes)
     assert (b"".join(token_bytes), len(token_bytes)) == (b"one two/silk", 6)
+
+
+def test_the_layout_for_vllm_is_the_same_model(saved):
+    def heard(name, **settings):
+        with LLM(saved(name)[0], dtype="float32", **settings) as llm:
+            transcript = llm.transcribe(clip(2), max_completion_tokens=8, fallback=False, hotwords="Stapes")
+        return transcript.prompt_tokens, transcript.tokens
+
+    assert heard("fun-asr-vllm", load_format="safetensors") == heard("fun-asr")
+
+
+MULTILINGUAL = """
+    zh 中文 en 英文 yue 粤语 ja 日文 ko 韩文 vi 越南语 id 印尼语 th 泰语 ms 马来语 fil 菲律宾语 ar 阿拉伯语
+    hi 印地语 bg 保加利亚语 hr 克罗地亚语 cs 捷克语 da 丹麦语 nl 荷兰语 et 爱沙尼亚语 fi 芬兰语 el 希腊语
+    hu 匈牙利语 ga 爱尔兰语 lv 拉脱维亚语 lt 立陶宛语 mt 马耳他语 pl 波兰语 pt 葡萄牙语 ro 罗马尼亚语
+    sk 斯洛伐克语 sl 斯洛文尼亚语 sv 瑞典语
+"""
+
+
+def test_each_of_the_31_languages_is_asked_for_as_upstream_asks(saved, tmp_path):
+    original, model = saved("fun-asr")
+    family = renamed(original, tmp_path / "Fun-ASR-MLT-Nano-2512")
+    prompts, words = family.prompts(), MULTILINGUAL.split()
+    assert len(words) == 2 * 31
+    for code, name in zip(words[::2], words[1::2], strict=True):
+        languages = make_options(language=code).languages
+        assert make_options(language=name).languages == languages
+        assert prompts.check("transcribe", languages) == []
+        before_audio = prompts.build(Audio(b""), "transcribe", languages, Hints())[0]
+        assert family.tokenizer.decode(before_audio.ids).endswith("user\n" + model.get_prompt([], name))
+
+
+@pytest.mark.parametrize(
+    ("name", "language", "warnings"),
+    [
+        ("Fun-ASR-Nano-2512", "ja", []),
+        ("Fun-ASR-Nano-2512", "ga", ["only the multilingual (MLT) checkpoint was trained on Irish"]),
+        ("Fun-ASR-MLT-Nano-2512", "de", ["no published Fun-ASR-Nano checkpoint was trained on German"]),
+        ("model", "ga", []),
+    ],
+)
+def test_a_language_is_warned_of_only_if_the_checkpoint_lacks_it(saved, tmp_path, name, language, warnings):
+    prompts = renamed(saved("fun-asr")[0], tmp_path / name).prompts()
+    assert prompts.check("transcribe", [language]) == warnings
 
 
 def test_float16_gives_way_to_bfloat16(saved, caplog):

@@ -1,16 +1,18 @@
 import json
-from contextlib import nullcontext
+import shutil
 
-import httpx
 import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from stapes import LLM, StartupError
+from stapes import LLM, InvalidRequestError, StartupError
 from stapes.models.checkpoint import StoredCheckpoint
 from stapes.models.files import ModelFiles
+from stapes.models.registry import open_model
 from stapes.models.tokenizer import ByteTokenizer
+from stapes.settings import make_settings
+from tests.models.folders import edit_json
 from tests.random_whisper import save_random_whisper
 from tests.spoken import DOOR, words
 
@@ -28,7 +30,7 @@ def offline(monkeypatch):
 
 
 def test_a_cached_model_starts_without_asking_the_hub(tiny, offline):
-    with LLM("openai/whisper-tiny") as llm:
+    with LLM("tiny") as llm:
         assert words(llm.transcribe(DOOR.path).text) == words(DOOR.text)
     assert offline == []
 
@@ -46,24 +48,8 @@ def test_a_model_that_is_not_there(offline, name, complaint):
         LLM(name)
 
 
-@pytest.mark.parametrize(("status", "moves_on"), [(404, True), (503, False)])
-def test_only_an_absent_file_leads_to_the_next_layout(monkeypatch, status, moves_on):
-    def download(repo, name, revision, cache_dir):
-        if name == "first":
-            httpx.Response(status, request=httpx.Request("GET", "http://localhost")).raise_for_status()
-        return name
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    with nullcontext() if moves_on else pytest.raises(StartupError, match=r"first of a/b .*503"):
-        assert ModelFiles("a/b").require("first", "second").name == "second"
-
-
 def edit_config(**changes):
-    def edit(folder):
-        path = folder / "config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-    return edit
+    return lambda folder: edit_json(folder / "config.json", **changes)
 
 
 def cut_short(name):
@@ -72,6 +58,10 @@ def cut_short(name):
 
 DAMAGE = {
     "is of type 'bert'": edit_config(model_type="bert"),
+    "is a FireRedASR2ForConditionalGeneration": edit_config(
+        model_type="qwen2", architectures=["FireRedASR2ForConditionalGeneration"]
+    ),
+    "cannot be run: encoder_layers is True": edit_config(encoder_layers=True),
     "cannot be run: d_model is 'wide'": edit_config(d_model="wide"),
     r"fc1.weight is \(96, 64\), but the config implies \(128, 64\)": edit_config(encoder_ffn_dim=128),
     "no tensor named model.encoder.layers.2": edit_config(encoder_layers=3),
@@ -104,6 +94,51 @@ def test_dummy_weights_need_no_weight_file(tmp_path):
     (tmp_path / "model.safetensors").unlink()
     with LLM(tmp_path, load_format="dummy") as llm:
         assert len(llm.transcribe(DOOR.path, max_completion_tokens=5).tokens) == 5
+
+
+@pytest.fixture
+def no_unpickling(monkeypatch):
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("a pickle was loaded"))
+
+
+@pytest.fixture
+def pickled(saved, tmp_path):
+    """A Whisper that has only pytorch_model.bin."""
+    folder = shutil.copytree(saved("whisper")[0], tmp_path / "pickled")
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    return folder
+
+
+def test_load_format_safetensors_loads_no_pickled_weights(saved, pickled, no_unpickling):
+    for folder in (pickled, saved("fun-asr")[0]):
+        with pytest.raises(StartupError, match="--load-format safetensors allows no other"):
+            LLM(folder, load_format="safetensors")
+    index = {"weight_map": {"any": "pytorch_model.bin"}}
+    (pickled / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(StartupError, match=r"pytorch_model\.bin cannot be read"):
+        LLM(pickled, load_format="safetensors")
+
+
+def test_load_format_safetensors_loads_no_pickled_voice_model(saved, no_unpickling):
+    with (
+        LLM(saved("whisper")[0], load_format="safetensors", dtype="float32", fold="off") as llm,
+        pytest.raises(InvalidRequestError, match=r"voice model .* --load-format safetensors"),
+    ):
+        llm.transcribe(DOOR.path, spk=True)
+
+
+def test_the_load_format_chooses_between_two_kinds_of_weights(saved, pickled):
+    def chosen(load_format, folder=pickled):
+        _, family = open_model(make_settings(model=folder, load_format=load_format))
+        return family.checkpoint().states[0].path.name
+
+    assert chosen("auto") == chosen("hf") == "pytorch_model.bin"
+    shutil.copy(saved("whisper")[0] / "model.safetensors", pickled)
+    assert chosen("auto") == chosen("hf") == chosen("safetensors") == "model.safetensors"
+    assert chosen("pt") == "pytorch_model.bin"
+    with pytest.raises(StartupError, match="--load-format pt allows no other"):
+        chosen("pt", saved("whisper")[0])
 
 
 def test_the_fingerprint_follows_the_weights_and_not_the_files(tmp_path):

@@ -39,6 +39,7 @@ _ABOUT_AUDIO = re.compile(
 # With this one, either of the two does, since hardly anyone begins to speak so.
 _UNMISTAKABLE = re.compile(
     r"((original content|transcription) of (the|this) (audio|speech) is"
+    r"|(audio|speech),? transcribed (verbatim|word for word),? is"
     r"|(音频|语音)的原始(文本)?内容[是为])\s*$",
     re.IGNORECASE,
 )
