@@ -1,6 +1,6 @@
-"""Run the self-check on the named checkpoints and write the verdicts that ship in the package.
+"""Run the self-check on the named checkpoints and update the verdicts that ship in the package.
 
-python tools/measure_verdicts.py openai/whisper-{tiny,base,small,medium}
+python tools/measure_verdicts.py tiny base small medium turbo
 """
 
 import json
@@ -18,15 +18,17 @@ from stapes.ops.select import make_backend
 
 
 def main(models: list[str]) -> None:
-    results = {}
+    # Those of other checkpoints stay, unless the numerics have changed since.
+    current = verdicts.verdict_key("")
+    results = {k: v for k, v in json.loads(verdicts.SHIPPED.read_bytes()).items() if k.startswith(current)}
     for name in models:
         files = ModelFiles(name)
         family, checkpoint = open_family(files), StoredCheckpoint(files)
         quantised = family.build(checkpoint, make_backend(Precision(torch.float16, int8=True)))
-        # A clock that stands still, so that every clip is used on any machine.
-        found = selfcheck.measure(family, checkpoint, quantised, clock=lambda: 0.0)
+        found = selfcheck.measure(family, checkpoint, quantised)
         rounded = {setting: round(value, 5) for setting, value in asdict(found).items()}
-        results[verdicts.verdict_key(checkpoint.fingerprint())] = {"model": name, **rounded}
+        entry = {"model": files.name, "config": verdicts.config_digest(family), **rounded}
+        results[verdicts.verdict_key(checkpoint.fingerprint())] = entry
         print(name, rounded)
     verdicts.SHIPPED.write_text(json.dumps(results, indent=2) + "\n")
 

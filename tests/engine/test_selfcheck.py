@@ -1,12 +1,17 @@
 import itertools
+import json
 import logging
+import shutil
+import time
 
 import pytest
 import torch
 
 from stapes import LLM
 from stapes.engine import selfcheck, verdicts
+from stapes.engine.forcing import Forcer
 from stapes.engine.loader import load_engine
+from stapes.engine.probe import probe_clips
 from stapes.engine.selfcheck import Divergences
 from stapes.models.checkpoint import StoredCheckpoint
 from stapes.models.files import ModelFiles
@@ -15,6 +20,7 @@ from stapes.models.whisper.folding import plan_rows
 from stapes.ops.backend import Precision
 from stapes.ops.select import make_backend
 from stapes.settings import make_settings
+from tests.models.folders import edit_json
 from tests.random_whisper import save_random_whisper
 
 
@@ -74,39 +80,102 @@ def test_the_verdict_is_logged_and_cached_by_version(start, tmp_path, monkeypatc
     assert start.checks == 3
 
 
+def test_int8_weights_that_failed_the_check_are_not_kept(start, tmp_path, monkeypatch):
+    def measure(*_):
+        assert list(tmp_path.glob("cache/weights/*/*.safetensors"))
+        return Divergences(1, 1, 0)
+
+    monkeypatch.setattr(selfcheck, "measure", measure)
+    assert start() == ("float32", True)
+    assert not list(tmp_path.glob("cache/weights/*/*.safetensors"))
+
+
+def test_the_same_weights_are_checked_again_in_another_config_prompt_or_back_end(
+    start, tmp_path, monkeypatch
+):
+    start()
+    edit_json(tmp_path / "model/config.json", transformers_version="0", suppress_tokens=[3])
+    start()
+    assert start.checks == 1
+    edit_json(tmp_path / "model/config.json", encoder_attention_heads=4)
+    start()
+    assert start.checks == 2
+    edit_json(tmp_path / "model/generation_config.json", is_multilingual=False)
+    start()
+    assert start.checks == 3
+    edit_json(tmp_path / "model/tokenizer.json", normalizer={"type": "Lowercase"})
+    start()
+    assert start.checks == 4
+    monkeypatch.setenv("STAPES_ISA", "reference")
+    start()
+    assert start.checks == 5
+
+
+def test_a_verdict_of_format_2_counts_for_the_first_config_that_opens_it(start, tmp_path):
+    fingerprint = StoredCheckpoint(ModelFiles(str(tmp_path / "model"))).fingerprint()
+    stored = tmp_path / f"cache/verdicts/{verdicts.verdict_key(fingerprint)}.json"
+    stored.parent.mkdir(parents=True)
+    stored.write_text(content := '{"int8_folded": 1.0, "int8": 0.001, "folded": 1.0}')
+    assert start() == start() == ("int8", False)
+    assert (start.checks, stored.read_text()) == (0, content)
+    edit_json(tmp_path / "model/config.json", encoder_attention_heads=4)
+    assert (start(), start.checks) == (("int8", True), 1)
+
+
 def test_a_cache_that_cannot_be_written_is_no_error(start, tmp_path):
     (tmp_path / "cache").write_text("a file, where the folder should be")
     assert start() == start() == ("int8", True)
     assert start.checks == 2
 
 
-def measure(name, **options):
+def measure(name):
     files = ModelFiles(name)
     family, checkpoint = open_family(files), StoredCheckpoint(files)
     quantised = family.build(checkpoint, make_backend(Precision(torch.float16, int8=True)))
-    return selfcheck.measure(family, checkpoint, quantised, **options), checkpoint
+    return selfcheck.measure(family, checkpoint, quantised), family, checkpoint
 
 
 @pytest.mark.parametrize(
     "size", ["tiny", *(pytest.param(s, marks=pytest.mark.slow) for s in ("base", "small"))]
 )
 def test_the_shipped_verdicts_are_current(size):
-    found, checkpoint = measure(f"openai/whisper-{size}", clock=lambda: 0)
-    shipped = verdicts.recall(verdicts.verdict_key(checkpoint.fingerprint()))
+    found, family, checkpoint = measure(f"openai/whisper-{size}")
+    shipped = verdicts.shipped(verdicts.verdict_key(checkpoint.fingerprint()), family)
     assert found.folded == pytest.approx(shipped.folded, abs=1e-4)
     # Rounding to int8 falls differently on each instruction set.
     assert max(found.int8_folded, shipped.int8_folded) < selfcheck.TOLERANCE
 
 
-def test_harmful_folding_is_caught_even_on_a_machine_with_time_for_one_clip(monkeypatch):
+@pytest.mark.parametrize("size", ["tiny", pytest.param("turbo", marks=pytest.mark.slow)])
+def test_a_shipped_verdict_holds_only_for_its_own_config(tmp_path, size):
+    files = ModelFiles(size)
+    [key] = [k for k, v in json.loads(verdicts.SHIPPED.read_bytes()).items() if v["model"] == files.name]
+    shutil.copy(files.require("config.json"), tmp_path)
+    assert verdicts.shipped(key, open_family(ModelFiles(str(tmp_path))))
+    edit_json(tmp_path / "config.json", encoder_attention_heads=2)
+    assert verdicts.shipped(key, open_family(ModelFiles(str(tmp_path)))) is None
+
+
+def test_a_slow_machine_hears_every_clip_too(saved, monkeypatch):
+    heard, logits, minutes = set(), Forcer.logits, itertools.count(step=60)
+
+    def slowly(self, model, clip, **options):
+        heard.add(clip.text)
+        return logits(self, model, clip, **options)
+
+    monkeypatch.setattr(Forcer, "logits", slowly)
+    monkeypatch.setattr(time, "monotonic", lambda: next(minutes))
+    measure(str(saved("qwen3")[0]))
+    assert heard == {clip.text for clip in probe_clips()}
+
+
+def test_harmful_folding_is_caught(monkeypatch):
     def cut_off(heard, window):
         return plan_rows(window, window) if heard == window else (list(range(heard + 50)), [1] * (heard + 50))
 
     monkeypatch.setattr("stapes.models.whisper.config.plan_rows", cut_off)
-    minutes = itertools.count(step=60)
-    found, _ = measure("openai/whisper-tiny", clock=lambda: next(minutes))
+    found, *_ = measure("openai/whisper-tiny")
     assert found.folded > selfcheck.TOLERANCE > found.int8
-    assert next(minutes) == 120
 
 
 def test_a_shipped_verdict_spares_the_check(monkeypatch, caplog):

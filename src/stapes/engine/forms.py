@@ -17,6 +17,7 @@ from stapes.models.model import Model
 from stapes.native import chosen_kernels
 from stapes.ops.backend import Backend, Precision
 from stapes.ops.devices import CPU, has_arithmetic
+from stapes.ops.weight_store import discard_cached_weights
 from stapes.resources import memory_limit
 from stapes.settings import EngineSettings
 
@@ -69,6 +70,9 @@ def choose_model(
         passed = (o for o in options if found.of(int8=o[0], fold=o[1]) <= selfcheck.TOLERANCE)
         int8, fold = next(passed, options[-1])
         _log_verdict(found, options[0], (int8, fold))
+        if not int8 and place.device == CPU and found.of(int8=True, fold=fold) > selfcheck.TOLERANCE:
+            # The self-check wrote them, and no start will use them.
+            discard_cached_weights(checkpoint.states)
         if _precision(settings, int8) != _INT8:
             build.cache_clear()
     if not int8 and isinstance(checkpoint, StoredCheckpoint) and place.device == CPU:
@@ -96,19 +100,30 @@ def _check_memory(settings: EngineSettings, checkpoint: StoredCheckpoint, dtype:
 def _divergences(
     family: Family, checkpoint: StoredCheckpoint, place: Place, quantised: Callable[[], Model]
 ) -> selfcheck.Divergences:
-    """What is measured on shards, or without int8, does not vouch for one whole model on a CPU."""
-    key = own_key = verdicts.verdict_key(checkpoint.fingerprint())
+    key = verdicts.verdict_key(checkpoint.fingerprint())
+    if found := verdicts.shipped(key, family):
+        return found
+    cache = verdicts.VerdictCache(key, family)
+    # What is measured on one whole model on a CPU vouches for shards and GPUs, but not the other way round.
+    kernels = chosen_kernels()
+    whole = setup = kernels.name if kernels else "reference"
+    old_suffix = ""
     if place.device != CPU:
-        own_key += "-unquantised"
+        setup, old_suffix = f"{place.device.type}, {place.group.size} ranks", "-unquantised"
     elif place.group.size > 1:
-        own_key += f"-{place.group.size}-ranks"
-    found, *_ = place.group.everyones(verdicts.recall(key) or verdicts.recall(own_key))
+        setup, old_suffix = f"{whole}, {place.group.size} ranks", f"-{place.group.size}-ranks"
+    known = cache.recall(whole) or cache.recall(setup)
+    known = known or cache.migrate("", whole) or cache.migrate(old_suffix, setup)
+    found, *_ = place.group.everyones(known)
     if found is None:
-        log.info("Checking the approximations against this checkpoint's exact output; this happens once")
+        log.info(
+            "Checking the approximations against this checkpoint's exact output. This happens once, and "
+            "can take minutes for a large model"
+        )
         model = quantised() if place.device == CPU else None
         found = selfcheck.measure(family, checkpoint, model, place.device, place.group)
         found, *_ = place.group.everyones(found)
-        verdicts.remember(own_key, found)
+        cache.remember(setup, found)
     return found
 
 

@@ -147,6 +147,9 @@ class Family(Protocol):
     def configs(self) -> tuple[Any, ...]:
         """Dataclasses of all that decides the model's arithmetic, besides its weights."""
 
+    def prompt_key(self) -> list[Any]:
+        """Plain values that change with the tokenizer and with the form of the transcription prompt."""
+
     @property
     def folds(self) -> bool:
         """Whether it pads its audio, so that folding saves work."""

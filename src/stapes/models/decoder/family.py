@@ -9,6 +9,7 @@ from stapes.models.decoder.config import DecoderConfig
 from stapes.models.family import SpeechPrompts, TextPrompts
 from stapes.models.files import ModelFiles
 from stapes.models.text_tokenizer import TextTokenizer
+from stapes.models.tokenizer import tokenizer_checksums
 
 if TYPE_CHECKING:
     from stapes.models.checkpoint import Checkpoint, StoredCheckpoint
@@ -61,6 +62,9 @@ class TextFamily:
 
     def prompts(self) -> SpeechPrompts | None:
         return None
+
+    def prompt_key(self) -> list[Any]:
+        return [*tokenizer_checksums(self.text_files)]
 
     def sampling_defaults(self) -> dict[str, Any]:
         return {

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from stapes.languages import language_name
 from stapes.models.chat import ChatML
@@ -58,6 +58,9 @@ class Qwen2AudioFamily(TextFamily):
 
     def prompts(self) -> "InstructPrompts | BasePrompts":
         return InstructPrompts(self) if self._follows_instructions() else BasePrompts(self)
+
+    def prompt_key(self) -> list[Any]:
+        return [*super().prompt_key(), self._follows_instructions()]
 
     def _follows_instructions(self) -> bool:
         """Instruct and the base model have the same architecture, so the name is the surest sign."""

@@ -1,11 +1,13 @@
 """Whisper's entry in the registry."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from stapes.models.family import TextPrompts
 from stapes.models.files import ModelFiles
 from stapes.models.text_tokenizer import TextTokenizer
+from stapes.models.tokenizer import tokenizer_checksums
 from stapes.models.whisper.config import WhisperConfig
 from stapes.models.whisper.prompts import WhisperPrompts
 
@@ -27,6 +29,13 @@ class WhisperFamily:
     def prompts(self) -> WhisperPrompts:
         return WhisperPrompts(self.files, self.spec)
 
+    def prompt_key(self) -> list[Any]:
+        return [*tokenizer_checksums(self.files), self._generation.get("is_multilingual")]
+
+    @cached_property
+    def _generation(self) -> dict[str, Any]:
+        return self.files.read_json("generation_config.json", optional=True)
+
     def text_prompts(self) -> TextPrompts:
         return TextPrompts(TextTokenizer(self.files), self.prompts().stop_tokens, chat=None)
 
@@ -40,6 +49,6 @@ class WhisperFamily:
         from stapes.models.whisper.alignment import Aligner, alignment_heads
         from stapes.models.whisper.model import Whisper
 
-        listed = self.files.read_json("generation_config.json", optional=True).get("alignment_heads")
+        listed = self._generation.get("alignment_heads")
         aligner = Aligner(alignment_heads(self.spec, listed), self.spec, ops)
         return Whisper(self.spec, checkpoint, ops, aligner)
