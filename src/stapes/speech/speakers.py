@@ -33,7 +33,7 @@ async def with_speakers(
 ) -> Transcript:
     """Its segments, split wherever the speaker changes. `count` is the number of speakers, if known."""
     words = transcript.words
-    if clips := await asyncio.to_thread(_voice_clips, recording, words):
+    if clips := await asyncio.to_thread(voice_clips, recording, words):
         voices = await embed_voices(engine, recording, clips)
         speakers = await asyncio.to_thread(speakers_of_words, words, clips, voices, count)
     else:
