@@ -156,6 +156,24 @@ def test_text_is_dropped_only_if_both_detector_and_model_doubt_it(
     assert (result.text, len(result.skipped), len(result.warnings)) == ((text, 0, 0) if kept else ("", 1, 1))
 
 
+@pytest.mark.parametrize(
+    ("detector", "no_speech", "text", "kept"),
+    [
+        (0.6, 1e-10, "?Thank you.", False),  # The first token is a guess, which the mean hides.
+        (0.6, 1e-10, "...", False),
+        (0.6, 1e-10, "Thank you.", True),
+        (0.6, 1e-10, "?Thank you for the flowers.", True),
+        (1.0, 1e-10, "?Thank you.", True),
+        (0.6, 0.1, "?Thank you.", True),
+    ],
+)
+def test_a_model_that_never_reports_silence_is_judged_by_its_first_token(
+    run, detector, no_speech, text, kept
+):
+    result = run(lambda _: text, clock(1, probability=detector), engine={"no_speech": no_speech})
+    assert (result.text, len(result.skipped)) == ((text, 0) if kept else ("", 1))
+
+
 def test_noise_has_no_language(run):
     result = run(lambda _: "???", clock(3, probability=0.6), language=None, hotwords="Stapes")
     assert (result.text, result.language) == ("", None)

@@ -1,5 +1,6 @@
 """Signs that a passage's text should not be trusted."""
 
+import math
 from statistics import fmean
 
 from stapes.audio.excerpt import STEP_SAMPLES, Excerpt
@@ -13,6 +14,12 @@ _HIGH_COMPRESSION_RATIO = 2.4
 _LIKELY_SILENCE = 0.6
 
 _CONVINCING_LOGPROB = -0.5
+
+# Some models give no probability of silence, and whisper-large-v3-turbo gives 1e-10 whatever it hears. Where
+# the detector is unsure, whisper-base never gave less than 0.08.
+_LEAST_REPORTED_SILENCE = 1e-6
+# Of the phrases that turbo invented for noise, most began less likely than this, and few single words did.
+_GUESSED_LOGPROB, _STOCK_PHRASE_TOKENS = math.log(0.25), 12
 
 # People rarely say the same thing four times over this many tokens, and nobody says it this fast.
 _LONG_REPEAT_TOKENS = 32
@@ -116,8 +123,22 @@ def says_no_speech(passage: Passage) -> bool:
 def is_noise(passage: Passage, *, filtered: bool) -> bool:
     """Whether the model, too, doubts that there is speech in an excerpt where none is clear."""
     doubtful = is_doubtful(passage)
-    silent = says_no_speech(passage)
+    if passage.no_speech > _LEAST_REPORTED_SILENCE:
+        silent = says_no_speech(passage)
+    else:
+        silent = _looks_invented(passage)
     return (doubtful or silent or not passage.words) if filtered else (doubtful and silent)
+
+
+def _looks_invented(passage: Passage) -> bool:
+    """Whether the text is what a model writes for noise when it has no way to report silence.
+
+    That is a few signs, or a stock phrase whose first token is a guess. The rest of the phrase follows with
+    certainty, which hides the guess in the mean log probability.
+    """
+    if not any(character.isalnum() for word in passage.words for character in word.text):
+        return True
+    return len(passage.tokens) <= _STOCK_PHRASE_TOKENS and passage.logprobs[0] < _GUESSED_LOGPROB
 
 
 def trusted_length(tokens: list[int], logprobs: list[float]) -> int:
