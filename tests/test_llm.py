@@ -33,6 +33,9 @@ def test_every_kind_of_input(tiny):
         ("a\0.wav", {}, "null"),
         (7, {}, "must be a path, bytes"),
         (DOOR.path, {"langauge": "en"}, "unknown option 'langauge'"),
+        (DOOR.path, {"temperature": True}, "temperature must be a number"),
+        (DOOR.path, {"audio_track": 2}, "only one audio track"),
+        (np.zeros(100), {"audio_track": 2}, "only one audio track"),
         (DOOR.path, {"task": "summarise"}, "task must be"),
     ],
 )

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 from stapes.audio.pool import DecoderPool
+from stapes.audio.selection import TrackChoice
 from stapes.errors import EngineError, InvalidRequestError, StartupError
 from stapes.limits import RequestLimits
-from tests.audio.media import samples_of, wav
+from tests.audio.media import beep_times, beeps, encode, movie, samples_of, wav
 
 PCM = np.arange(-8000, 8000).astype(np.int16)
 
@@ -79,6 +80,20 @@ def test_requests_share_workers_and_fail_alone():
         assert len(os.listdir("/dev/fd")) <= descriptors
 
     with_pool(scenario, limits=RequestLimits(max_audio_seconds=2))
+
+
+def test_a_worker_is_told_the_track_and_reports_the_gaps():
+    dubbed = encode("matroska", "flac", beeps(2, [0.5]), beeps(2, [1]), tags=("ger", "eng"))
+    late = movie(("matroska", "mpeg4", "flac", 16000), beeps(1, [0.5]), place=lambda time: time + 20)
+
+    async def scenario(pool):
+        english = await pool.decode(io.BytesIO(dubbed), track=TrackChoice(languages=("en",)))
+        assert beep_times(english) == pytest.approx([1], abs=0.01)
+        recording = await pool.decode(io.BytesIO(late))
+        assert recording.num_stored < 7 * 16000
+        assert beep_times(recording) == pytest.approx([20.5], abs=0.01)
+
+    with_pool(scenario)
 
 
 def test_a_crash_costs_only_its_request(tmp_path):

@@ -46,6 +46,48 @@ def test_any_container_gives_the_same_words(tiny, container, codec):
     assert words(tiny.transcribe(media.encode(container, codec, samples_of(DOOR))).text) == words(DOOR.text)
 
 
+@pytest.mark.parametrize("vad_filter", [True, False])
+def test_words_keep_their_times_after_a_late_start_and_a_long_gap(tiny, vad_filter):
+    first = np.concatenate([samples_of(DOOR), silence(1)])
+    file = media.movie(
+        ("matroska", "mpeg4", "aac", 16000),
+        np.concatenate([first, samples_of(KEYS)]),
+        place=lambda time: time + (5 if time < 2.5 else 36_000),
+    )
+    transcript = tiny.transcribe(file, language="en", vad_filter=vad_filter)
+    starts = {words(word.word)[0]: word.start for word in transcript.words}
+    assert 5 < starts["door"] < 7
+    assert 36_003 < starts["kitchen"] < transcript.duration < 36_010
+
+
+def test_the_track_is_chosen_in_files_and_live(tiny):
+    file = media.encode("matroska", "flac", samples_of(KEYS), samples_of(DOOR), tags=("ger", "eng"))
+    for options in ({"language": "en"}, {"audio_track": 2}):
+        assert words(tiny.transcribe(file, **options).text) == words(DOOR.text)
+        *_, last = tiny.streaming_generate(file, chunk_ms=5000, **options)
+        assert words(last["text"]) == words(DOOR.text)
+
+
+@needs_speech
+@pytest.mark.parametrize(
+    "case",
+    [
+        row
+        for row in manifest("cases/manifest.jsonl")
+        if row["kind"] in ("late_audio", "gap", "drift", "track")
+    ],
+    ids=lambda row: row["audio"].name,
+)
+def test_real_videos_have_the_players_times(base, case):
+    transcript = base.transcribe(case["audio"], language=case["fields"].get("language"))
+    if case["kind"] == "track":
+        assert case["right"]["contains"][0] in transcript.text.lower()
+    else:
+        text, earliest, latest = case["right"]["word_starts"]
+        start = next(word.start for word in transcript.words if word.word.strip().lower().startswith(text))
+        assert earliest <= start <= latest
+
+
 @pytest.mark.parametrize("lead", [0, 12.3])
 def test_a_phrase_said_again_and_again_across_a_cut(base, lead):
     river = np.tile(samples_of(RIVER), 2)[: round(lead * 16000)]
