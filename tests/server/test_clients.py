@@ -107,8 +107,12 @@ def test_detection_that_is_asked_for_holds_with_any_model(server, dial):
     ("session", "complaint"),
     [
         ({"modalities": ["text"], "turn_detection": {"idle_timeout_ms": None}}, None),
-        ({"modalities": ["text", "audio"]}, "cannot speak"),
-        ({"turn_detection": {"idle_timeout_ms": 5000}}, "starts a response"),
+        ({"modalities": ["video"]}, "modalities"),
+        ({"turn_detection": {"idle_timeout_ms": 1}}, "idle_timeout_ms must be"),
+        (
+            {"turn_detection": {"idle_timeout_ms": 5000}, "input_audio_transcription": {"vad_filter": False}},
+            "needs vad_filter",
+        ),
         ({"turn_detection": {"threshold": True}}, "must be a number"),
         ({"input_audio_transcription": {"temperature": True}}, "must be a number"),
     ],
@@ -119,6 +123,25 @@ def test_a_field_is_refused_with_the_reason_unless_it_asks_for_nothing(server, d
         assert complaint in answer["error"]["message"]
     else:
         assert answer["type"] == "transcription_session.updated"
+
+
+def test_a_session_that_is_asked_to_speak_says_that_it_cannot(server, dial):
+    update = {"type": "transcription_session.update", "session": {"modalities": ["text", "audio"]}}
+    [warning] = dial(server).ask(json.dumps(update))["warnings"]
+    assert "only text" in warning
+
+
+def test_an_idle_timeout_counts_the_audio_in_which_nobody_speaks(server, dial):
+    line = dial(server)
+    line.update(turn_detection={"idle_timeout_ms": 2000})
+    line.speak(pcm(np.concatenate([np.zeros(5 * 16000), samples_of(DOOR), np.zeros(3 * 16000)])))
+    events = line.until("completed") + line.until("timeout_triggered")
+    [stopped] = (event["audio_end_ms"] for event in events if event["type"].endswith("speech_stopped"))
+    assert [
+        (event["audio_start_ms"], event["audio_end_ms"])
+        for event in events
+        if event["type"].endswith("timeout_triggered")
+    ] == [(0, 2000), (2000, 4000), (stopped, stopped + 2000)]
 
 
 def test_a_sessions_address_may_hold_its_language(server, dial):

@@ -68,6 +68,9 @@ class Call(ABC):
     @abstractmethod
     async def on_event(self, event: Event) -> None: ...
 
+    async def on_caught_up(self) -> None:  # noqa: B027 (not every protocol needs it)
+        """Called when the events of all audio so far have been delivered."""
+
     @abstractmethod
     async def conclude(self) -> None:
         """Deliver the text of the audio in hand."""
@@ -154,6 +157,7 @@ class Call(ABC):
             self._fed.clear()
             async with self._turn:
                 await self._deliver(self.session.catch_up())
+                await self.on_caught_up()
 
     async def _deliver(self, events: AsyncGenerator[Event]) -> None:
         try:

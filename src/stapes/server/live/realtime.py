@@ -49,6 +49,7 @@ class RealtimeCall(Call):
         self._has_text = False  # whether the item has
         self._tail = ""
         self._item_start = 0.0
+        self._idle_since_ms: int | None = 0  # in the audio; None while somebody speaks
 
     async def greet(self) -> None:
         query = take_query(self.socket, ("intent", "model", *QUERY_OPTIONS), "send it in a session.update")
@@ -69,6 +70,7 @@ class RealtimeCall(Call):
             case "input_audio_buffer.clear":
                 await self.discard()
                 self._begin_item(None)
+                self._idle_since_ms = _ms(self.session.seconds)
                 await self._say("input_audio_buffer.cleared")
             case "session.update" if self._is_vllm or (self._is_vllm is None and _is_vllms(event)):
                 await self._update_as_vllm(event)
@@ -112,6 +114,8 @@ class RealtimeCall(Call):
             raise InvalidRequestError(
                 "spk needs turn_detection to be null, as it goes by all of an item", "spk"
             )
+        if settings.idle_timeout_ms and options.speech.speech_filter is None:
+            raise InvalidRequestError("idle_timeout_ms needs vad_filter, to find silence", "idle_timeout_ms")
         self.service.transcriber.check(options.speech)
         if settings.detection and not self._settings.detection and self.has_audio:
             await self._commit(is_final=True)  # No turn's end would ever complete that item.
@@ -119,6 +123,8 @@ class RealtimeCall(Call):
         if (settings.encoding, settings.rate) != (self.reader.encoding, self.reader.rate):
             self.session.feed(self.reader.drain())
             self.reader = PcmReader(settings.encoding, settings.rate)
+        if settings.idle_timeout_ms != self._settings.idle_timeout_ms and self._idle_since_ms is not None:
+            self._idle_since_ms = _ms(self.session.seconds)
         self._settings = settings
 
     async def _commit(self, *, is_final: bool) -> None:
@@ -145,21 +151,37 @@ class RealtimeCall(Call):
         match event:
             case Update():
                 await self._say_update(event)
-            case SpeechStarted(seconds) if self._settings.detection:
-                await self._say(
-                    "input_audio_buffer.speech_started",
-                    item_id=self._item,
-                    audio_start_ms=round(seconds * 1000),
-                )
-            case SpeechStopped(seconds) if self._settings.detection:
-                await self._say(
-                    "input_audio_buffer.speech_stopped",
-                    item_id=self._item,
-                    audio_end_ms=round(seconds * 1000),
-                )
-                await self._say_committed()
+            case SpeechStarted(seconds):
+                await self._say_timeouts(_ms(seconds))
+                self._idle_since_ms = None
+                if self._settings.detection:
+                    await self._say(
+                        "input_audio_buffer.speech_started", item_id=self._item, audio_start_ms=_ms(seconds)
+                    )
+            case SpeechStopped(seconds):
+                self._idle_since_ms = _ms(seconds)
+                if self._settings.detection:
+                    await self._say(
+                        "input_audio_buffer.speech_stopped", item_id=self._item, audio_end_ms=_ms(seconds)
+                    )
+                    await self._say_committed()
             case UtteranceEnded() if self._settings.detection:
                 await self._complete()
+
+    async def on_caught_up(self) -> None:
+        await self._say_timeouts(_ms(self.session.seconds))
+
+    async def _say_timeouts(self, now_ms: int) -> None:
+        """Sends one event for each full `idle_timeout_ms` of audio in which nobody has spoken."""
+        timeout = self._settings.idle_timeout_ms
+        while timeout and (start := self._idle_since_ms) is not None and start + timeout <= now_ms:
+            self._idle_since_ms = start + timeout
+            await self._say(
+                "input_audio_buffer.timeout_triggered",
+                item_id=self._item,
+                audio_start_ms=start,
+                audio_end_ms=start + timeout,
+            )
 
     async def _say_update(self, update: Update) -> None:
         include, place = self._settings.include, {"item_id": self._item, "content_index": 0}
@@ -231,6 +253,10 @@ async def _audio_of(encoded: Any) -> bytes:
         return decode() if len(encoded) < SMALL_FRAME else await asyncio.to_thread(decode)
     except InvalidRequestError as error:
         raise _EventError("invalid_audio", str(error), "audio") from None
+
+
+def _ms(seconds: float) -> int:
+    return round(seconds * 1000)
 
 
 def _new_id(kind: str) -> str:

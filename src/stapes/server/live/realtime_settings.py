@@ -21,6 +21,8 @@ _FORMATS: dict[str, tuple[Encoding, int]] = {
 _FORMAT_NAMES = {"pcm16": "audio/pcm", "mulaw": "audio/pcmu", "alaw": "audio/pcma"}
 _DELAYS_MS = {"minimal": 250, "low": 400, "medium": 500, "high": 1000, "xhigh": 2000}
 _EAGERNESS_MS = {"high": 400, "auto": 800, "medium": 800, "low": 1600}
+# Each timeout is an event, so a shorter one would flood the client.
+_IDLE_MS = checks.number(int, 1000, 3_600_000)
 _USUAL_DETECTION = {
     "type": "server_vad",
     "threshold": 0.5,
@@ -44,6 +46,10 @@ class RealtimeSettings:
     include: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()  # about the last update
 
+    @property
+    def idle_timeout_ms(self) -> int | None:
+        return self.detection.get("idle_timeout_ms") if self.detection else None
+
     def updated(self, session: Any) -> Self:
         """What an update leaves out stays as it was."""
         given = _object("session", session)
@@ -65,10 +71,8 @@ class RealtimeSettings:
         if heard.pop("noise_reduction", None):
             new = new._warning("noise_reduction is not applied: the model hears the audio as it is")
         for name in ("modalities", "output_modalities"):
-            if given.pop(name, None) not in (None, [], ["text"]):
-                raise InvalidRequestError(
-                    f'{name} must be ["text"]: a transcription session cannot speak', name
-                )
+            if "audio" in checks.list_of(checks.one_of("text", "audio"))(name, given.pop(name, None) or []):
+                new = new._warning(f"audio in {name} has no effect: a transcription session gives only text")
         _refuse_rest(given | audio | heard)
         return new
 
@@ -107,12 +111,9 @@ class RealtimeSettings:
         for name in ("create_response", "interrupt_response"):
             if asked.pop(name, None):
                 new = new._warning(f"{name} has no effect: a transcription session makes no responses")
-        if asked.pop("idle_timeout_ms", None):
-            raise InvalidRequestError(
-                "idle_timeout_ms must be null: it starts a response after a pause, and a transcription "
-                "session makes none",
-                "idle_timeout_ms",
-            )
+        if "idle_timeout_ms" in asked:
+            timeout = asked.pop("idle_timeout_ms")
+            detection["idle_timeout_ms"] = None if timeout is None else _IDLE_MS("idle_timeout_ms", timeout)
         detection |= {name: asked.pop(name) for name in SERVER_VAD_NAMES if asked.get(name) is not None}
         _refuse_rest(asked)
         return replace(new, detection=detection)
