@@ -1,6 +1,7 @@
 import itertools
 import json
 import logging
+import runpy
 import shutil
 import time
 
@@ -165,6 +166,8 @@ def test_a_slow_machine_hears_every_clip_too(saved, monkeypatch):
 
     monkeypatch.setattr(Forcer, "logits", slowly)
     monkeypatch.setattr(time, "monotonic", lambda: next(minutes))
+    # A fresh copy of the module, so that a clock which it binds on import is the slow one too.
+    monkeypatch.setattr(selfcheck, "measure", runpy.run_path(selfcheck.__file__)["measure"])
     measure(str(saved("qwen3")[0]))
     assert heard == {clip.text for clip in probe_clips()}
 

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 from stapes.errors import StartupError
 from stapes.models.hub import HubModel
-from stapes.models.names import full_name as full_name
 from stapes.models.names import hub_name
 
 log = logging.getLogger(__name__)

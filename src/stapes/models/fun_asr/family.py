@@ -25,7 +25,7 @@ _FRONT_END = {"fs": 16000, "window": "hamming", "n_mels": BINS, "frame_length": 
 _FRONT_END |= {"lfr_m": STACKED_FRAMES, "lfr_n": FRAMES_PER_ROW, "cmvn_file": None}
 _DECODER_FOLDER = "Qwen3-0.6B"
 # A config in vLLM's layout need not give these, since they are the same in every published checkpoint.
-_PUBLISHED = {
+_PUBLISHED: dict[str, dict[str, Any]] = {
     "audio_encoder_conf": {
         "output_size": 512,
         "attention_heads": 4,

@@ -10,7 +10,7 @@ from stapes.models.config import check_heads, read_config
 from stapes.models.decoder.config import DecoderConfig
 from stapes.models.decoder.family import TextFamily
 from stapes.models.decoder.speech import ChatTranscription
-from stapes.models.family import Hints, Task
+from stapes.models.family import Hints, Task, Wrapper
 from stapes.models.files import ModelFiles
 from stapes.models.prompt import Audio, Part, Tokens
 from stapes.models.qwen2_audio.wrapper import LanguageTag, LeadIn
@@ -92,7 +92,7 @@ class InstructPrompts(ChatTranscription):
     """The model has no transcription mode, so it is asked in words."""
 
     translates = True
-    wrapper = LeadIn()
+    wrapper: Wrapper | None = LeadIn()
 
     def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: Hints) -> list[Part]:
         speech = f"{language_name(languages[0])} speech" if languages else "speech"
@@ -115,7 +115,7 @@ class BasePrompts(ChatTranscription):
     """The base model has no chat form. It is given the prompts with which its authors evaluate it."""
 
     translates = True
-    wrapper = LanguageTag()
+    wrapper: Wrapper | None = LanguageTag()
 
     def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: Hints) -> list[Part]:
         # Those prompts have no place for context, so it goes before them and leaves them as they are.
