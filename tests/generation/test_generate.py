@@ -20,6 +20,7 @@ from stapes.models.text_tokenizer import TextTokenizer
 from stapes.settings import make_settings
 from stapes.speech.context import Context
 from stapes.speech.options import make_options
+from tests.audio.media import movie
 from tests.models.upstream import clip
 from tests.spoken import DOOR, samples_of
 
@@ -123,6 +124,13 @@ def test_all_of_a_long_clip_is_heard(listener, seconds):
     )
     assert results[0].num_prompt_tokens == max(np.ceil(seconds * 25), 1)
     assert results[0].outputs[0].cumulative_logprob != results[1].outputs[0].cumulative_logprob
+
+
+def test_a_long_gap_in_a_clip_takes_little_room(listener):
+    kind = ("matroska", None, "flac", 16000)
+    file = movie(kind, clip(2), place=lambda time: time + 600 if time > 1 else time, picture=False)
+    [result] = listener.generate({"prompt": "<|AUDIO|>", "multi_modal_data": {"audio": file}}, GREEDY)
+    assert 2 <= result.num_prompt_tokens / 25 < 8
 
 
 def test_a_clips_embeddings_stand_in_for_it(saved, listener):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stapes import checks
+from stapes.audio.excerpt import Excerpt
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.budget import Share
 from stapes.engine.messages import TensorRequest
@@ -208,7 +209,8 @@ class PromptBuilder:
             self.check_fits(prompt, param)
             return
         with await self._recording(medium.content) as recording:
-            window, length = self._spec.window_samples, recording.num_samples
+            heard = Excerpt.whole(recording)  # A long gap between timestamps takes no room in the prompt.
+            window, length = self._spec.window_samples, heard.num_samples
             starts = range(0, length, window)
             if not self._spec.cross_attention:
                 rows = sum(self._spec.audio_rows(min(window, length - start), False) for start in starts)
@@ -216,13 +218,13 @@ class PromptBuilder:
                 self.check_fits(prompt, param)  # Before hours of samples are read into memory.
             elif length > window:
                 raise InvalidRequestError(
-                    f"this model hears {window / SAMPLE_RATE:g} s at once, not {recording.duration:g}; "
+                    f"this model hears {window / SAMPLE_RATE:g} s at once, not {heard.seconds:g}; "
                     "use transcribe"
                 )
             share.take(MEDIA_COPIES * 4 * length)
             fold = self._engine.info.fold
             prompt.parts += await asyncio.to_thread(
-                lambda: [Audio(recording.read(a, a + window).tobytes(), fold) for a in starts]
+                lambda: [Audio(heard.part(a, a + window).samples().tobytes(), fold) for a in starts]
             )
             prompt.warnings += recording.warnings
             self.audio_seconds += recording.duration
