@@ -134,11 +134,3 @@ def test_json_in_another_encoding_is_named(server):
 )
 def test_booleans_and_numbers_are_not_each_other(server, route, fields):
     assert server.http.post(route, json=fields).json()["error"]["param"] == next(iter(fields))
-
-
-@pytest.mark.parametrize("name", ["known_speaker_names[]", "known_speaker_references[]"])
-def test_known_speakers_are_refused_with_the_reason_unless_there_are_none(server, name):
-    error = send(server, **{name: "agent"}).json()["error"]
-    assert error["param"] == name
-    assert "known voices" in error["message"]
-    assert form_of((name, ""), (name.removesuffix("[]"), "[]")).options == form_of().options

@@ -1,18 +1,23 @@
 """Speakers in each reply, and FunASR's route and fields."""
 
+import base64
 from itertools import groupby
 
 import pytest
 from openai.types.audio import TranscriptionDiarized, TranscriptionTextSegmentEvent
 
 from tests.server.running import post
-from tests.spoken import DOOR, dialogue, wav_bytes
+from tests.spoken import DOOR, RIVER, dialogue, samples_of, wav_bytes
 
 AUDIO = wav_bytes(dialogue())
 
 
 def turns(speakers):
     return [speaker for speaker, _ in groupby(speakers)]
+
+
+def data_url(audio):
+    return f"data:audio/wav;base64,{base64.b64encode(audio).decode()}"
 
 
 def asr(server, audio=AUDIO, **fields):
@@ -34,6 +39,48 @@ def test_diarized_json_whole_and_streamed(server):
     assert [(e.id, e.speaker, e.text) for e in streamed] == [
         (s.id, s.speaker, s.text) for s in reply.segments
     ]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_known_speaker_is_named_and_a_stranger_is_not(server, stream):
+    reply = server.audio.transcriptions.create(
+        model="gpt-4o-transcribe-diarize",
+        file=("a.wav", AUDIO),
+        response_format="diarized_json",
+        known_speaker_names=["Smith, Ann"],
+        known_speaker_references=[data_url(RIVER.path.read_bytes())],
+        stream=stream,
+    )
+    segments = [event for event in reply if event.type.endswith("segment")] if stream else reply.segments
+    assert turns(segment.speaker for segment in segments) == ["Smith, Ann", "B", "Smith, Ann"]
+
+
+def test_a_known_speaker_who_is_absent_is_declared_and_lends_nobody_the_name(server):
+    deeper = dialogue()[len(samples_of(RIVER)) : -len(samples_of(DOOR))]
+    known = {"known_speaker_names": "A", "known_speaker_references": data_url(wav_bytes(deeper))}
+    reply = post(server, response_format="diarized_json", **known).json()
+    assert [segment["speaker"] for segment in reply["segments"]] == ["A'"]
+    assert reply["warnings"] == ["no speaker sounds like 'A'"]
+
+
+@pytest.mark.parametrize(
+    ("names", "references", "others", "complaint"),
+    [
+        (["a"], [], {}, "same number"),
+        (["a", "a"], [data_url(b"")] * 2, {}, "each different"),
+        (["a"], ["ann.wav"], {}, "data URLs"),
+        (["a"], [data_url(b"no audio")], {}, "the reference for 'a' cannot be used"),
+        (["a"], [data_url(wav_bytes([0.0] * 32000))], {}, "too little speech"),
+        (["a"], [data_url(b"")], {"response_format": "json"}, "needs response_format=diarized_json"),
+        (["a"], [data_url(b"")], {"channels": "separate"}, "without channels=separate"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_known_speakers_that_cannot_be_used_are_refused(server, names, references, others, complaint):
+    fields = {"known_speaker_names[]": names, "known_speaker_references[]": references}
+    error = post(server, **{"response_format": "diarized_json"} | fields | others).json()["error"]
+    assert complaint in error["message"]
+    assert error["param"].startswith("known_speaker")
 
 
 def test_spk_labels_every_other_format(server):

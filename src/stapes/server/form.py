@@ -1,6 +1,7 @@
 """The fields of a transcription request. Each is honoured or refused by name; none is ignored."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,12 +11,15 @@ import msgspec
 from starlette.datastructures import FormData, UploadFile
 
 from stapes.errors import InvalidRequestError
+from stapes.generation.messages import from_base64
 from stapes.languages import language_code
 from stapes.models.family import Task
+from stapes.speech.clustering import MOST_SPEAKERS
 from stapes.speech.formats import FORMATS
 from stapes.speech.options import SpeechOptions, make_options, read_terms
 
 FUNASR_FORMAT = "funasr"
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
@@ -57,7 +61,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 _LISTS = ("languages", "hotwords", "keywords", "include", "timestamp_granularities")
 # OpenAI's clients send one term in each, so a comma there belongs to the term.
 _SINGLE_TERMS = ("hotwords[]", "keywords[]")
-_KNOWN_SPEAKERS = ("known_speaker_names", "known_speaker_references")
+_KNOWN_SPEAKERS = ("known_speaker_names", "known_speaker_references")  # lists whose items may hold commas
 
 # Fields that clients send out of habit, and the one value of each that asks for nothing.
 _ONLY_VALUES = {
@@ -87,6 +91,7 @@ class SpeechForm:
     extras: frozenset[str]  # as `speech.formats.render` takes them
     stream: bool
     continuous_usage: bool
+    known_speakers: dict[str, bytes]  # a recording of each, by name
 
 
 def read_form(form: FormData, task: Task, default_language: str | None = None) -> SpeechForm:
@@ -110,13 +115,16 @@ def read_form(form: FormData, task: Task, default_language: str | None = None) -
     is_one_mix = fields.get("channels") != "separate"
     if response_format == "diarized_json" and is_one_mix and not fields.setdefault("spk", True):
         raise InvalidRequestError("diarized_json needs spk or separate channels", param="spk")
+    known_speakers = _take_known_speakers(fields, response_format == "diarized_json" and is_one_mix)
 
     options = _options(with_default_language(fields, default_language), task)
     if target and (language_code(target),) != (("en",) if task == "translate" else options.languages):
         raise InvalidRequestError(
             "translation is only into English, and only on /v1/audio/translations", param="to_language"
         )
-    return SpeechForm(uploads[0].file, model, options, response_format, extras, stream, continuous_usage)
+    return SpeechForm(
+        uploads[0].file, model, options, response_format, extras, stream, continuous_usage, known_speakers
+    )
 
 
 def read_funasr_form(form: FormData, default_language: str | None = None) -> SpeechForm:
@@ -151,15 +159,7 @@ def _parse_fields(form: FormData) -> dict[str, Any]:
         if name == "file" or not (values := [value for value in form.getlist(name) if value]):
             continue
         texts = [value.strip() for value in values if isinstance(value, str)]
-        if name.removesuffix("[]") in _KNOWN_SPEAKERS:
-            if texts == ["[]"]:
-                continue
-            raise InvalidRequestError(
-                f"{name} is not supported: speakers are told apart, but not matched with known voices; "
-                "leave it out to get them as A, B and so on",
-                param=name,
-            )
-        is_list = name.removesuffix("[]") in _LISTS
+        is_list = name.removesuffix("[]") in (*_LISTS, *_KNOWN_SPEAKERS)
         if not is_list and name not in _PARSERS:
             raise InvalidRequestError(f"the field {name[:40]!r} is not supported", param=name[:40])
         if len(texts) < len(values):
@@ -180,7 +180,9 @@ def _parse_fields(form: FormData) -> dict[str, Any]:
 def _items(name: str, text: str) -> Sequence[str]:
     with suppress(ValueError):  # Some clients write a list as JSON.
         return msgspec.json.decode(text, type=list[str])
-    return [text] if name in _SINGLE_TERMS else read_terms(name, text)
+    if name in _SINGLE_TERMS or name.removesuffix("[]") in _KNOWN_SPEAKERS:
+        return [text]
+    return read_terms(name, text)
 
 
 def _parse(name: str, texts: list[str], parser: Callable[[str], Any] | None = None) -> Any:
@@ -223,6 +225,26 @@ def _take_extras(fields: dict[str, Any], response_format: str, stream: bool) -> 
                 raise InvalidRequestError(message, param=name)
             extras.add(value)
     return frozenset(extras)
+
+
+def _take_known_speakers(fields: dict[str, Any], is_diarized: bool) -> dict[str, bytes]:
+    names, references = (fields.pop(name, []) for name in _KNOWN_SPEAKERS)
+    if len(names) != len(references):
+        message = "known_speaker_names and known_speaker_references must have the same number of items"
+        raise InvalidRequestError(message, "known_speaker_references")
+    if names and not is_diarized:
+        message = "known_speaker_names needs response_format=diarized_json, without channels=separate"
+        raise InvalidRequestError(message, "known_speaker_names")
+    if not all(names) or len(set(names)) < len(names) or len(names) > MOST_SPEAKERS:
+        message = f"known_speaker_names takes up to {MOST_SPEAKERS} names, each different and none empty"
+        raise InvalidRequestError(message, "known_speaker_names")
+    recordings = {}
+    for name, reference in zip(names, references, strict=True):
+        if not (header := _DATA_URL.match(reference)):
+            message = "known_speaker_references takes data URLs, such as data:audio/wav;base64,UklGR..."
+            raise InvalidRequestError(message, "known_speaker_references")
+        recordings[name] = from_base64(reference, "known_speaker_references", header.end())
+    return recordings
 
 
 def _options(fields: dict[str, Any], task: Task) -> SpeechOptions:

@@ -1,16 +1,18 @@
 """POST /v1/audio/transcriptions, /v1/audio/translations and FunASR's /asr."""
 
 import asyncio
+import io
 import time
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
 from starlette.datastructures import FormData
 
-from stapes.audio.recording import SAMPLE_RATE
+from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.budget import TRANSCRIPT_BYTES_PER_SECOND, Share
+from stapes.errors import InvalidRequestError
 from stapes.offload import off_loop
 from stapes.server.exchange import Connection, Exchange
 from stapes.server.form import SpeechForm, read_form, read_funasr_form
@@ -18,6 +20,9 @@ from stapes.server.gate import share_of
 from stapes.server.replies import event_frames, whole_reply
 from stapes.server.service import Service
 from stapes.server.uploads import read_upload
+from stapes.speech.clustering import Vectors
+from stapes.speech.known_speakers import known_voice, with_names
+from stapes.speech.transcript import Delta, Transcript
 
 
 def transcription_routes(service: Service) -> APIRouter:
@@ -53,15 +58,40 @@ async def _receive(
 
 async def _answer(service: Service, form: SpeechForm, share: Share, connection: Connection) -> None:
     start = time.monotonic()
+    known = await _known_voices(service, form)
     separate = form.options.channels == "separate"
     with await service.decoders.decode(form.file, separate=separate, track=form.options.track) as recording:
         form.file.close()  # It may be gigabytes, and its transcript hours away.
         stored_seconds = recording.num_stored / SAMPLE_RATE  # A gap in the timeline yields no text.
         share.take(round(TRANSCRIPT_BYTES_PER_SECOND * stored_seconds * recording.channels))
         if form.stream:
-            async with aclosing(service.transcriber.stream(recording, form.options)) as events:
+            async with aclosing(_stream(service, recording, form, known)) as events:
                 await connection.stream(event_frames(events, form, service.names.first))
             return
         transcript = await service.transcriber.transcribe(recording, form.options)
+        if known:
+            transcript = await with_names(transcript, recording, service.transcriber.engine, known)
     # The subtitles of a long recording would hold up the event loop.
     await connection.reply(await asyncio.to_thread(whole_reply, transcript, form, time.monotonic() - start))
+
+
+async def _stream(
+    service: Service, recording: Recording, form: SpeechForm, known: dict[str, Vectors]
+) -> AsyncGenerator[Delta | Transcript]:
+    async with aclosing(service.transcriber.stream(recording, form.options)) as events:
+        async for event in events:
+            if known and isinstance(event, Transcript):
+                event = await with_names(event, recording, service.transcriber.engine, known)
+            yield event
+
+
+async def _known_voices(service: Service, form: SpeechForm) -> dict[str, Vectors]:
+    voices = {}
+    for name, data in form.known_speakers.items():
+        try:
+            with await service.decoders.decode(io.BytesIO(data)) as reference:
+                voices[name] = await known_voice(reference, service.transcriber.engine)
+        except InvalidRequestError as error:
+            message = f"the reference for {name[:40]!r} cannot be used: {error}"
+            raise InvalidRequestError(message, "known_speaker_references") from None
+    return voices
