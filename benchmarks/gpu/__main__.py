@@ -51,8 +51,7 @@ def time_ours(
     engine = ours.start(model, small=arguments.small, device=arguments.device, enable_prefix_caching=False)
 
     def run(fold: bool, clips: list[Clip]) -> None:
-        tokens = tokens_for(clips)
-        ours.run_all(engine, [request_for(model, clip, tokens, fold=fold) for clip in clips])
+        ours.run_all(engine, [request_for(model, clip, tokens_for([clip]), fold=fold) for clip in clips])
 
     return {
         name: [times_real_time(partial(run, fold), clips) for fold in (True, False)]
@@ -86,7 +85,7 @@ def main() -> int:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--checkpoint", default="openai/whisper-tiny", help="the Whisper model for `text`")
     parser.add_argument("--arrays", help="an .npz of English clips at 16 kHz for `text` (default: synthetic)")
-    parser.add_argument("--clips", type=int, default=256, help="a multiple of --batch")
+    parser.add_argument("--clips", type=int, default=512, help="a multiple of --batch")
     parser.add_argument("--batch", type=int, default=64, help="the baseline's")
     parser.add_argument("--small", action="store_true", help="small shapes, to try the command out")
     parser.add_argument("--eager-baseline", action="store_true", help="leave out its torch.compile")

@@ -52,12 +52,15 @@ class Baseline:
 
     @torch.inference_mode()
     def run_all(self, clips: list[Clip]) -> None:
-        """Longest first, so that batches need little padding."""
-        tokens = self._generation.min_new_tokens = self._generation.max_new_tokens = tokens_for(clips)
+        """Longest first, so that batches need little padding.
+
+        In its favour, a batch writes its clips' mean number of tokens and does not wait for the longest.
+        """
         ordered = sorted(clips, key=len, reverse=True)
         for first in range(0, len(ordered), self._batch):
-            written = self._generate(ordered[first : first + self._batch]).cpu()
-            assert written.shape[1] == tokens
+            batch = ordered[first : first + self._batch]
+            self._generation.min_new_tokens = self._generation.max_new_tokens = tokens_for(batch)
+            assert self._generate(batch).cpu().shape[1] == tokens_for(batch)
 
     def _generate(self, clips: list[Clip]) -> torch.Tensor:
         heard = self._features(

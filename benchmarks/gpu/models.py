@@ -32,7 +32,7 @@ def is_whisper(model: str) -> bool:
 
 
 def tokens_for(clips: list[Clip]) -> int:
-    """The same for each clip, which spares the baseline's batches any waiting for their longest text."""
+    """For each clip, on average."""
     return round(_TOKENS_PER_SECOND * sum(map(len, clips)) / len(clips) / 16000) + _ENDING_TOKENS
 
 

@@ -11,10 +11,13 @@ from benchmarks.gpu.ours import LOGPROB_TOLERANCES, logprob_error, run_all, smal
 from stapes import StartupError
 from stapes.engine.core import Breakdown
 from stapes.engine.loader import load_engine
+from stapes.engine.messages import Request
 from stapes.engine.overlap import OverlappedEngine
+from stapes.models.prompt import Audio, Tokens
 from stapes.ops.cpu import CpuBackend
 from stapes.settings import make_settings
 from tests.mixed_requests import FAMILIES, assert_alike, mixed_requests
+from tests.spoken import RIVER
 
 # The interpreter also computes the lanes that a kernel masks off.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
@@ -77,6 +80,29 @@ def test_no_step_waits_for_the_device_and_decoding_launches_only_graphs(gpu, lig
     while engine.busy:
         assert all(report.finish == "length" for report in engine.step())
     assert (gpu.waits, gpu.launches) == (waits, launches)
+
+
+def test_clips_that_are_encoded_and_timed_together_get_what_each_gets_alone(gpu, light_trial, start):
+    plain, _ = start("whisper", "cpu")
+    shapes = [(700, 1), (6000, 9), (21000, 4), (21000, 12), (9000, 9)]
+    requests = [
+        Request(
+            [Audio(RIVER.pcm(samples), True), Tokens((7, 8, 9))], tokens, timed=True, tokens_per_report=99
+        )
+        for samples, tokens in shapes
+    ]
+    wanted = [run_all(plain, [request])[0] for request in requests]
+    assert_alike(run_all(start("whisper", "xpu")[0], requests), wanted)
+
+
+@pytest.mark.slow
+def test_a_short_prompt_shares_the_graph_of_a_decoding_step(gpu, light_trial, start):
+    requests = [Request([Tokens(ids)], 4, tokens_per_report=99) for ids in [(7, 8, 9), (5,), (3, 4, 5, 6)]]
+    wanted = run_all(start("llama3", "cpu")[0], requests)
+    engine, _ = start("llama3", "cuda")
+    launches = gpu.launches
+    assert_alike(run_all(engine, requests), wanted)
+    assert gpu.launches == launches
 
 
 @pytest.mark.parametrize(

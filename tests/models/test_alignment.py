@@ -16,7 +16,8 @@ from tests.spoken import KEYS, RIVER, TRAIN
 @pytest.mark.parametrize("columns", [4, 7, 100])
 def test_the_median_is_the_plain_one(columns):
     x = torch.randn(200, columns, generator=torch.Generator().manual_seed(0))
-    assert torch.equal(median_of_seven(x), F.pad(x, (3, 3), "reflect").unfold(1, 7, 1).median(2).values)
+    x = F.pad(x, (3, 3), "reflect")
+    assert torch.equal(median_of_seven(x), x.unfold(1, 7, 1).median(2).values)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 9), (9, 1), (12, 80), (30, 20)])

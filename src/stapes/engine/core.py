@@ -99,8 +99,9 @@ class Engine:
     def _run(self, step: list[Work]) -> list[Outcome]:
         return self._runner.run(step)
 
-    def _time(self, sequence: Sequence) -> None:
+    def _finish_timed(self, sequence: Sequence) -> None:
         sequence.unreported.times = self._runner.times(sequence)
+        self._report(sequence)
 
     def _note_load(self) -> None:
         stats, scheduler = self.journal.stats, self.scheduler
@@ -120,16 +121,19 @@ class Engine:
                 self._fail(step[0].sequence, unforeseen(step[0].sequence.request.id, error))
                 return
         else:
-            for work, outcome in zip(step, outcomes, strict=True):
-                work.sequence.computed = work.stop
-                if outcome.watched is not None:
-                    work.sequence.unreported.watched = outcome.watched
-                if outcome.candidates:
-                    self._deliver(work, outcome)
+            self._deliver_all(step, outcomes)
             return
         # Outside the handler, so that the traceback no longer holds the failed step's tensors.
         self._execute(step[: len(step) // 2])
         self._execute(step[len(step) // 2 :])
+
+    def _deliver_all(self, step: list[Work], outcomes: list[Outcome]) -> None:
+        for work, outcome in zip(step, outcomes, strict=True):
+            work.sequence.computed = work.stop
+            if outcome.watched is not None:
+                work.sequence.unreported.watched = outcome.watched
+            if outcome.candidates:
+                self._deliver(work, outcome)
 
     def _deliver(self, work: Work, outcome: Outcome) -> None:
         sequence = work.sequence
@@ -148,11 +152,15 @@ class Engine:
                 sequence.accept([offered], self._max_length)
             self._timings[sequence.request.id].has_stepped(time.monotonic())
             if sequence.unreported.finish and sequence.request.timed:
-                self._time(sequence)
+                self._finish_timed(sequence)
+                return
         except Exception as error:
             self.on_error(error)
             self._fail(sequence, unforeseen(sequence.request.id, error))
             return
+        self._report(sequence)
+
+    def _report(self, sequence: Sequence) -> None:
         if progress := sequence.take_report():
             self._reports.append(progress)
             if progress.finish:

@@ -28,7 +28,7 @@ class DecodeGraphs:
         self, model: Model, spec: ModelSpec, cache: PagedCache, most_rows: int, most_pages: int
     ) -> None:
         self._model, self._spare_slot = model, (cache.pages - 1) * PAGE_TOKENS
-        most_rows = min(most_rows, _MOST_ROWS)
+        most_rows = min(2 * most_rows, _MOST_ROWS)  # A full batch, and the prompts of some newcomers.
         self._sizes = [*(n for n in (1, 2, 4, 8, *range(16, _MOST_ROWS, 16)) if n < most_rows), most_rows]
 
         def indices(value: int = 0, count: int = most_rows) -> Tensor:
@@ -65,13 +65,14 @@ class DecodeGraphs:
 
     def __call__(self, batch: Batch, cache: PagedCache) -> Tensor:
         rows, fixed = len(batch.inputs), self._fixed
-        if batch.own_keys.tiles is not None or rows > self._sizes[-1] or len(batch.scored_rows) != rows:
+        if batch.own_keys.tiles is not None or rows > self._sizes[-1]:
             return self._model.forward(batch, cache)
         size = self._sizes[bisect_left(self._sizes, rows)]
         pairs = [
             (getattr(fixed, n), getattr(batch, n)) for n in ("inputs", "positions", "slots", "scored_rows")
         ]
-        padding = [(fixed.slots, self._spare_slot), (fixed.scored_rows, 0)]
+        padding = [(fixed.slots, self._spare_slot)]
+        fixed.scored_rows.zero_()
         for own, given in ((fixed.own_keys, batch.own_keys), (fixed.audio_keys, batch.audio_keys)):
             if own and given:
                 pairs += [(getattr(own, n), getattr(given, n)) for n in ("pages", "page_starts", "lengths")]
@@ -81,7 +82,7 @@ class DecodeGraphs:
         for target, value in padding if rows < size else ():
             target[rows:size].fill_(value)
         self._graphs[size].replay()
-        return self._logits[:rows]
+        return self._logits[: len(batch.scored_rows)]
 
 
 def _first_rows(batch: Batch, rows: int) -> Batch:

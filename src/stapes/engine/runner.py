@@ -14,11 +14,14 @@ from stapes.engine.overlap import Launched
 from stapes.engine.sampler import Lane, Sampled
 from stapes.engine.scheduler import Work
 from stapes.engine.sequence import Sequence
-from stapes.models.model import Batch, CrossAttending, Model
+from stapes.models.model import Batch, CrossAttending, Model, Spoken
 from stapes.models.prompt import Audio, Embeddings
 from stapes.ops.cache import PagedCache, PagedKeys, tile_bounds
 from stapes.ops.devices import CPU, Download, indices, upload
 from stapes.ops.pages import PAGE_TOKENS, pages_for, slots_of
+
+# A prompt as short as Whisper's usual one attends row by row, as decoding does, so that it can share a graph.
+_UNTILED_ROWS = 4
 
 
 class _Run(NamedTuple):
@@ -57,7 +60,8 @@ class _Launched:
 
     def tokens_for(self, following: list[Work]) -> Tensor:
         tokens = self._sampled.tokens
-        return tokens[indices([self._rows[work.sequence].start for work in following], tokens.device)]
+        rows = [self._rows[work.sequence].start for work in following if work.sequence in self._rows]
+        return tokens[indices(rows, tokens.device)]
 
     def outcomes(self, wanted: list[Work]) -> list[Outcome]:
         offers, watched = (
@@ -100,23 +104,33 @@ class Runner:
         return _Launched(step, watching, self.logits(step, scored, tokens))
 
     def times(self, sequence: Sequence) -> list[int]:
-        return self.launch_times(sequence)()
+        return self.launch_times([sequence])[0]()
 
     @torch.inference_mode()
-    def launch_times(self, sequence: Sequence) -> Callable[[], list[int]]:
+    def launch_times(self, sequences: list[Sequence]) -> list[Callable[[], list[int]]]:
         if self._cross is None:
-            timer, said = self._timers.get(sequence), sequence.tokens[sequence.prompt_length :]
-            times = timer([token for token in said if token is not None]) if timer else []
-            return lambda: times
+            return [self._own_times(sequence).copy for sequence in sequences]
         # The last token was never fed to the model; the position before each token is what predicted it.
-        slots = self._indices(slots_of(sequence.lane_pages(0), 0, len(sequence.tokens) - 1))
-        samples = len(sequence.clips[0].samples)
-        return self._cross.times(
-            slots, sequence.generated, self._indices(sequence.cross_pages), samples, self._cache
-        )
+        spoken = [
+            Spoken(
+                slots_of(sequence.lane_pages(0), 0, len(sequence.tokens) - 1),
+                sequence.generated,
+                sequence.cross_pages,
+                len(sequence.clips[0].samples),
+            )
+            for sequence in sequences
+        ]
+        return self._cross.times(spoken, self._cache)
+
+    def _own_times(self, sequence: Sequence) -> list[int]:
+        timer, said = self._timers.get(sequence), sequence.tokens[sequence.prompt_length :]
+        return timer([token for token in said if token is not None]) if timer else []
 
     def logits(self, step: list[Work], scored: Iterable[Iterable[int]], fed: Tensor | None = None) -> Tensor:
-        """Logits at the positions scored[i], for each lane of each step[i]. `fed` replaces their tokens."""
+        """Logits at the positions scored[i], for each lane of each step[i].
+
+        `fed` are the tokens of the first works, which have one position each.
+        """
         self._encode(step)
         runs: list[_Run] = []
         positions: list[int] = []
@@ -129,7 +143,7 @@ class Runner:
                 scored_rows += [len(positions) + position - work.start for position in wanted]
                 positions += range(work.start, stop)
         tiles = None
-        if self._cache.device != CPU and len(positions) > len(runs):
+        if self._cache.device != CPU and any(run.stop - run.start > _UNTILED_ROWS for run in runs):
             tiles = self._indices(tile_bounds(run.stop - run.start for run in runs))
         own_keys = self._keys(runs, [run.pages for run in runs], [p + 1 for p in positions], False, tiles)
         audio_keys = None
@@ -137,7 +151,7 @@ class Runner:
             lengths = [run.sequence.cross_rows for run in runs for _ in range(run.start, run.stop)]
             audio_keys = self._keys(runs, [run.sequence.cross_pages for run in runs], lengths, True, tiles)
         batch = Batch(
-            inputs=self._inputs(runs) if fed is None else self._model.embed(fed),
+            inputs=self._inputs(runs) if fed is None else self._fed_inputs(runs, fed),
             positions=self._indices(positions),
             slots=self._indices([slot for run in runs for slot in slots_of(run.pages, run.start, run.stop)]),
             own_keys=own_keys,
@@ -195,6 +209,10 @@ class Runner:
         for (sequence, *_), timer in zip(wanted, encoded.timers, strict=False):
             if sequence.request.timed:
                 self._timers[sequence] = timer
+
+    def _fed_inputs(self, runs: list[_Run], fed: Tensor) -> Tensor:
+        embedded, others = self._model.embed(fed), runs[len(fed) :]
+        return torch.cat([embedded, self._inputs(others)]) if others else embedded
 
     def _inputs(self, runs: list[_Run]) -> Tensor:
         tokens = [token for run in runs for token in run.tokens[run.start : run.stop]]

@@ -89,25 +89,50 @@ class Scheduler:
             if budget > 0 and sequence.pages and self._make_room(sequence):
                 step.append(work := _next_work(sequence, budget, drafts))
                 budget, drafts = budget - work.rows, drafts - len(work.draft)
+        return self._with_newcomers(step)
 
+    def schedule_ahead(self, launched: list[Work], *, admit: bool) -> list[Work]:
+        """The step after one whose tokens are still being chosen. Empty if it cannot do without them.
+
+        The sequences that are fed those tokens come first. One that is choosing its language sits it out.
+        """
+        going_on = [work for work in launched if not work.sequence.open_choices]
+        if not going_on or not all(map(_merely_goes_on, going_on)):
+            return []
+        busy = {work.sequence for work in launched}
+        resting = [sequence for sequence in self._running if sequence not in busy]
+        missing = {work.sequence: pages_for(work.stop + 1) - len(work.sequence.pages) for work in going_on}
+        missing |= {sequence: _own_pages(sequence) - len(sequence.pages) for sequence in resting}
+        growing = {sequence: count for sequence, count in missing.items() if count > 0}
+        if sum(growing.values()) > self._pool.available:
+            return []
+        for sequence, count in growing.items():
+            sequence.pages += self._pool.take(count)
+
+        step = [Work(work.sequence, work.stop, work.stop + 1) for work in going_on]
+        for work in going_on:
+            self._publish(work.sequence)
+        budget, drafts = self._room_beside(step)
+        for sequence in resting:
+            if budget > 0:
+                step.append(work := _next_work(sequence, budget, drafts))
+                budget, drafts = budget - work.rows, drafts - len(work.draft)
+        return self._with_newcomers(step) if admit else step
+
+    def _room_beside(self, step: list[Work]) -> tuple[int, int]:
+        """The positions, and the drafted tokens, that a step may still take."""
+        rows, drafted = sum(work.rows for work in step), sum(len(work.draft) for work in step)
+        return self._limits.tokens_per_step - rows, self._limits.drafted_per_step - drafted
+
+    def _with_newcomers(self, step: list[Work]) -> list[Work]:
         allowance = self._limits.encoder_rows_per_step
         self._encoder_debt = (max(self._encoder_debt, 0) if step else 0) - allowance
+        budget, drafts = self._room_beside(step) if self._waiting else (0, 0)
         while budget > 0 and self._encoder_debt < 0 and (admitted := self._admit_next()):
             self._encoder_debt += admitted.encoder_rows
             step.append(work := _next_work(admitted, budget, drafts))
             budget, drafts = budget - work.rows, drafts - len(work.draft)
         return step
-
-    def continuation(self, step: list[Work]) -> list[Work]:
-        """The next step if nobody is admitted, with its pages. Empty if that depends on this one's tokens."""
-        if len(step) < len(self._running) or not all(map(_merely_goes_on, step)):
-            return []
-        growing = [work.sequence for work in step if pages_for(work.stop + 1) > len(work.sequence.pages)]
-        if len(growing) > self._pool.available:
-            return []
-        for sequence in growing:
-            sequence.pages += self._pool.take(1)
-        return [Work(work.sequence, work.stop, work.stop + 1) for work in step]
 
     def _next_in_line(self) -> Sequence | None:
         has_seat = len(self._running) < self._limits.max_sequences
@@ -168,7 +193,7 @@ class Scheduler:
 def _merely_goes_on(work: Work) -> bool:
     """Whether only the model needs to know the token that this work gives."""
     sequence = work.sequence
-    is_plain = sequence.width == 1 and not (sequence.open_choices or sequence.request.adjusts_logits)
+    is_plain = sequence.width == 1 and not sequence.request.adjusts_logits
     return is_plain and work.needs_token and not work.draft
 
 

@@ -5,13 +5,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stapes.models.checkpoint import Checkpoint
+from stapes.models.mel import LogMel
+from stapes.models.prompt import Audio
 from stapes.ops.backend import Backend, LayerNorm, Linear, LinearWeights
-from stapes.ops.devices import upload
+from stapes.ops.devices import CPU, indices
+
+_ROW_SAMPLES = 320  # two mel frames
+_NEIGHBOURS = np.array([-1, 0, 1])
 
 
 @dataclass(frozen=True)
@@ -139,26 +146,44 @@ class WhisperLayer:
 
 
 class WhisperStem:
-    """The two convolutions and the stored positions that turn mel frames into an encoder's rows."""
+    """The features, two convolutions and stored positions that turn clips into an encoder's rows."""
 
     def __init__(self, read: LayerReader, name: str, bins: int, positions: int) -> None:
+        self._log_mel = LogMel(bins, read.ops)
+        self._window_samples = positions * _ROW_SAMPLES
         self._conv1 = read.convolution(f"{name}conv1", read.width, bins, 3, keep_float32=True)
         self._conv2 = read.convolution(f"{name}conv2", read.width, read.width, 3)
         self._positions = read.embedding(f"{name}embed_positions", positions)
+        # On a CPU, one clip's frames stay in the processor's cache. A GPU pays for each launch.
+        self._at_once = 1 if read.ops.device == CPU else 16
 
-    def __call__(self, mel: Tensor, rows: Tensor) -> Tensor:
-        """The encoder's input at `rows`. Frames that no kept row reads are not computed."""
+    def __call__(self, clips: Sequence[Audio], rows: Sequence[Sequence[int]]) -> Tensor:
+        """The encoder's input at each clip's `rows`, which begin with row 0, end to end."""
+        groups = (slice(first, first + self._at_once) for first in range(0, len(clips), self._at_once))
+        return torch.cat([self._convolve(clips[some], rows[some]) for some in groups])
+
+    def _convolve(self, clips: Sequence[Audio], rows: Sequence[Sequence[int]]) -> Tensor:
+        """Frames that no kept row reads are not computed."""
+        mels = self._log_mel.batch([clip.samples for clip in clips], self._window_samples)
+        mels = F.pad(mels, (0, 0, 2, 1))
         # Row r reads frames 2r - 1 to 2r + 1. Frame -1 is the second convolution's zero padding.
-        frames, places = torch.unique(2 * rows[:, None] + torch.arange(-1, 2), return_inverse=True)
-        hidden = self._conv1(_with_neighbours(F.pad(mel, (0, 0, 2, 1)), frames + 2))
-        hidden[0].zero_()
-        return self._conv2(_with_neighbours(hidden, places[:, 1]), self._positions(upload(rows, mel.device)))
+        positions = np.concatenate(rows)
+        frame_zero = np.arange(len(clips)) * mels.shape[1] + 2
+        centres = 2 * positions + np.repeat(frame_zero, [len(own) for own in rows])
+        is_read = np.zeros(len(clips) * mels.shape[1], bool)
+        is_read[centres[:, None] + _NEIGHBOURS] = True
+        places = is_read.cumsum() - 1
+
+        hidden = self._conv1(_with_neighbours(mels.flatten(0, 1), np.flatnonzero(is_read)))
+        hidden.index_fill_(0, indices(places[frame_zero - 1], mels.device), 0)
+        stored = self._positions(indices(positions, mels.device))
+        return self._conv2(_with_neighbours(hidden, places[centres]), stored)
 
 
-def _with_neighbours(frames: Tensor, centres: Tensor) -> Tensor:
+def _with_neighbours(frames: Tensor, centres: NDArray[np.int64]) -> Tensor:
     """The frames before, at and after each centre, side by side."""
-    wanted = (centres[:, None] + torch.arange(-1, 2)).flatten()
-    return frames.index_select(0, upload(wanted, frames.device)).view(len(centres), -1)
+    wanted = indices((centres[:, None] + _NEIGHBOURS).ravel(), frames.device)
+    return frames.index_select(0, wanted).view(len(centres), -1)
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:

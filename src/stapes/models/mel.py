@@ -1,5 +1,7 @@
 """Whisper's log-mel features, which the Qwen models use too."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stapes.ops.backend import Backend, LinearWeights
-from stapes.ops.devices import CPU, upload
+from stapes.ops.devices import CPU, upload_padded
 
 _FFT_SAMPLES, _HOP_SAMPLES = 400, 160
 _NYQUIST = 8000.0
@@ -25,27 +27,44 @@ def mel_filters(bins: int) -> Tensor:
     return torch.from_numpy(triangles.clip(min=0) * 2 / (high - low)).float()
 
 
-class LogMel:
-    """Gives [frames, bins]."""
+def _fourier_basis() -> Tensor:
+    """The tapered transform as a layer. Its outputs are each frequency's real and imaginary part in turn."""
+    tapered = torch.hann_window(_FFT_SAMPLES, dtype=torch.float64).diag()
+    return torch.view_as_real(torch.fft.rfft(tapered)).flatten(1).T.float()
 
+
+class LogMel:
     def __init__(self, bins: int, ops: Backend) -> None:
-        self._taper = torch.hann_window(_FFT_SAMPLES, dtype=torch.float32).to(ops.device)
-        # A GPU plans its transform anew for each length, so there the lengths go by whole seconds.
-        self._step = 1 if ops.device == CPU else 16000
+        self._device = ops.device
+        self._taper = torch.hann_window(_FFT_SAMPLES, dtype=torch.float32)
         self._filter = ops.linear(lambda: LinearWeights(mel_filters(bins), keep_float32=True))
+        # A GPU plans an FFT anew for each length, which takes longer than a plain product.
+        self._fourier = None
+        if ops.device != CPU:
+            self._fourier = ops.linear(lambda: LinearWeights(_fourier_basis(), keep_float32=True))
 
     def padded(self, samples: NDArray[np.float32], length: int) -> Tensor:
-        """For the clip followed by zeros, if it has fewer than `length` samples."""
-        length = max(length, len(samples))
+        """[frames, bins] for the clip, followed by zeros if it has fewer than `length` samples."""
+        return self.batch([samples], max(length, len(samples)))[0]
+
+    def batch(self, clips: Sequence[NDArray[np.float32]], length: int) -> Tensor:
+        """[clips, frames, bins] for clips that are each filled up with zeros to `length` samples."""
         frames = length // _HOP_SAMPLES
         # Frames past these zeros hear nothing, so they need no transform.
-        heard = -(-(len(samples) + 2 * _FFT_SAMPLES) // self._step) * self._step
-        padded = torch.zeros(min(heard, length), dtype=torch.float32)
-        padded.numpy()[: len(samples)] = samples
-        padded = upload(padded, self._taper.device)
-        spectrum = torch.stft(padded, _FFT_SAMPLES, _HOP_SAMPLES, window=self._taper, return_complex=True)
-        real, imaginary = torch.view_as_real(spectrum.T[:frames]).unbind(2)
+        heard = min(max(map(len, clips)) + 2 * _FFT_SAMPLES, length)
+        real, imaginary = self._spectrum(upload_padded(clips, heard, self._device))[:, :frames].unbind(3)
         power = (real * real + imaginary * imaginary).contiguous()
-        levels = self._filter(power).clamp_(min=_FLOOR).log10_()
-        levels = F.pad(levels, (0, 0, 0, frames - len(levels)), value=float(np.log10(_FLOOR)))
-        return levels.clamp_(min=levels.max() - 8).add_(4).div_(4)
+        levels = self._filter(power.flatten(0, 1)).clamp_(min=_FLOOR).log10_().unflatten(0, power.shape[:2])
+        levels = F.pad(levels, (0, 0, 0, frames - levels.shape[1]), value=float(np.log10(_FLOOR)))
+        return levels.clamp_(min=levels.amax((1, 2), keepdim=True) - 8).add_(4).div_(4)
+
+    def _spectrum(self, samples: Tensor) -> Tensor:
+        """[clips, frames, frequencies, (real, imaginary)]"""
+        if self._fourier is None:
+            spectrum = torch.stft(
+                samples, _FFT_SAMPLES, _HOP_SAMPLES, window=self._taper, return_complex=True
+            )
+            return torch.view_as_real(spectrum.transpose(1, 2))
+        centred = F.pad(samples, (_FFT_SAMPLES // 2, _FFT_SAMPLES // 2), "reflect")
+        frames = centred.unfold(1, _FFT_SAMPLES, _HOP_SAMPLES)
+        return self._fourier(frames.reshape(-1, _FFT_SAMPLES)).view(*frames.shape[:2], -1, 2)

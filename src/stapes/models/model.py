@@ -32,6 +32,16 @@ class Batch:
     scored_rows: Tensor  # the rows whose logits are wanted
 
 
+@dataclass(frozen=True)
+class Spoken:
+    """A finished sequence whose tokens are to be timed."""
+
+    slots: list[int]  # of its positions, of which the last `count` predicted the tokens
+    count: int
+    audio_pages: list[int]
+    samples: int
+
+
 class Model(Protocol):
     cache_shape: CacheShape
 
@@ -50,10 +60,8 @@ class CrossAttending(Protocol):
     def store_audio(self, encoded: Encoded, slots: Tensor, cache: PagedCache) -> None:
         """Write cross-attention keys and values."""
 
-    def times(
-        self, slots: Tensor, count: int, audio_pages: Tensor, samples: int, cache: PagedCache
-    ) -> Callable[[], list[int]]:
-        """What will give the sample at which each of `count` tokens begins, and then where the last ends.
+    def times(self, spoken: list[Spoken], cache: PagedCache) -> list[Callable[[], list[int]]]:
+        """For each, what will give the sample at which each token begins, and then where the last ends.
 
-        They are the tokens that the last `count` of `slots` predicted. Their pages may be given up at once.
+        Their pages may be given up at once.
         """

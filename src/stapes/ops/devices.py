@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from stapes.errors import StartupError
@@ -90,10 +91,19 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type in _ACCELERATORS else tensor).to(device, non_blocking=True)
 
 
-def indices(values: Sequence[int], device: torch.device) -> Tensor:
-    return upload(
-        torch.from_numpy(np.array(values, np.int64)), device
-    )  # Several times faster than torch.tensor.
+def upload_padded(arrays: Sequence[NDArray[np.float32]], width: int, device: torch.device) -> Tensor:
+    """A row for each array, filled up with zeros. Only the arrays' own values travel."""
+    rows = torch.zeros(len(arrays), width, dtype=torch.float32, device=device)
+    for row, array in zip(rows, arrays, strict=True):
+        staged = torch.empty(len(array), dtype=torch.float32, pin_memory=device.type in _ACCELERATORS)
+        staged.numpy()[:] = array
+        row[: len(array)].copy_(staged, non_blocking=True)
+    return rows
+
+
+def indices(values: ArrayLike, device: torch.device) -> Tensor:
+    # Several times faster than torch.tensor.
+    return upload(torch.from_numpy(np.array(values, np.int64)), device)
 
 
 class Download:

@@ -6,18 +6,15 @@ import torch
 
 from stapes.models.checkpoint import Checkpoint
 from stapes.models.layers import LayerReader, WhisperLayer, WhisperStem
-from stapes.models.mel import LogMel
 from stapes.models.model import Encoded
 from stapes.models.prompt import Audio
-from stapes.models.qwen2_audio.family import ROW_SAMPLES, EncoderConfig, encoder_rows
+from stapes.models.qwen2_audio.family import EncoderConfig, encoder_rows
 from stapes.ops.backend import Backend
 
 
 class Qwen2AudioEncoder:
     def __init__(self, config: EncoderConfig, outputs: int, checkpoint: Checkpoint, ops: Backend) -> None:
-        self._config = config
         read = LayerReader(checkpoint, ops, config.d_model, "", unbiased=("k_proj",))
-        self._log_mel = LogMel(config.num_mel_bins, ops)
         self._stem = WhisperStem(read, "audio_tower.", config.num_mel_bins, config.max_source_positions)
         self._layers = [
             WhisperLayer(
@@ -31,9 +28,7 @@ class Qwen2AudioEncoder:
 
     def __call__(self, clips: list[Audio]) -> Encoded:
         rows = [encoder_rows(len(clip.samples)) for clip in clips]
-        window = self._config.max_source_positions * ROW_SAMPLES
-        mels = (self._log_mel.padded(clip.samples, window) for clip in clips)
-        x = torch.cat([self._stem(mel, torch.arange(count)) for mel, count in zip(mels, rows, strict=True)])
+        x = self._stem(clips, [range(count) for count in rows])
         offsets = torch.tensor([0, *accumulate(rows)])
         for layer in self._layers:
             x = layer.encode(x, offsets)

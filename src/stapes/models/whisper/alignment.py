@@ -10,18 +10,21 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stapes.models.model import Spoken
 from stapes.models.whisper.config import ROW_SAMPLES, WhisperConfig
 from stapes.ops.backend import Backend
 from stapes.ops.cache import PagedCache
-from stapes.ops.devices import CPU, Download
+from stapes.ops.devices import CPU, Download, indices
 from stapes.ops.pages import PAGE_TOKENS, pages_for
 
 # Whisper's own method compares each token's attention with that of its three opening tokens as well.
 _OPENING_ROWS = 3
-_SMOOTHING_ROWS = 7
+_SMOOTHING_MARGIN = 3  # on each side of a median of seven
 # The path ends this many rows (1.5 s) after the furthest that the tokens attend to. Forced on to the end
 # of the clip, it would spread the words over any speech that the decoder left out.
 _ROWS_PAST_REACH = 75
+# The values in one tensor, of which a median holds about twelve: some 400 MB in all.
+_GPU_GROUP_VALUES = 8 << 20
 
 
 def alignment_heads(config: WhisperConfig, listed: Any) -> list[tuple[int, int]]:
@@ -41,7 +44,8 @@ class Aligner:
         held = range(config.decoder_attention_heads)[ops.group.share(config.decoder_attention_heads)]
         self._heads = [(layer, held.index(head)) for layer, head in heads if head in held]
         # On a CPU, one head's matrices stay in the processor's cache. A GPU pays for each launch.
-        self._at_once = 1 if ops.device == CPU else 16
+        self._at_once = 1 if ops.device == CPU else min(len(heads), 16)
+        self._group_values = 0 if ops.device == CPU else _GPU_GROUP_VALUES
         self._size = config.d_model // config.decoder_attention_heads
         self._layers = sorted({layer for layer, _ in self._heads})
         places = [self._layers.index(layer) * len(held) + head for layer, head in self._heads]
@@ -55,32 +59,79 @@ class Aligner:
             side_by_side = torch.cat([queries[layer] for layer in self._layers], 1)
             cache.queries.index_copy_(0, slots, side_by_side.index_select(1, self._columns).float())
 
-    def times(
-        self, slots: Tensor, count: int, audio_pages: Tensor, samples: int, cache: PagedCache
-    ) -> Callable[[], list[int]]:
-        rows = -(-samples // ROW_SAMPLES)
-        pages = audio_pages[: pages_for(rows)]
-        kept = cache.queries[slots[-count - _OPENING_ROWS :]]
-        queries = kept.view(len(kept), len(self._heads), self._size).transpose(0, 1) * self._size**-0.5
-        attention, scores = both = kept.new_zeros(2, count, rows)
+    def times(self, spoken: list[Spoken], cache: PagedCache) -> list[Callable[[], list[int]]]:
+        timers: dict[int, Callable[[], list[int]]] = {}
+        for group in self._groups(spoken):
+            both = self._attention_and_scores([spoken[index] for index in group], cache)
+            download = Download([self._group.sum(both)], cache.device)
+            for place, index in enumerate(group):
+                timers[index] = partial(_starts, download, place, spoken[index])
+        return [timers[index] for index in range(len(spoken))]
+
+    def _groups(self, spoken: list[Spoken]) -> list[list[int]]:
+        """Sequences of like length go together, since each is padded to the largest of its group."""
+        groups: list[list[int]] = []
+        tokens = 0
+        for index in sorted(range(len(spoken)), key=lambda index: spoken[index].samples):
+            own = spoken[index]
+            tokens = max(tokens, own.count)
+            # A head's keys count as well, as a row for each value of a key.
+            size = self._at_once * (tokens + self._size) * _rows(own)
+            if groups and (len(groups[-1]) + 1) * size <= self._group_values:
+                groups[-1].append(index)
+            else:
+                groups.append([index])
+                tokens = own.count
+        return groups
+
+    def _attention_and_scores(self, spoken: list[Spoken], cache: PagedCache) -> Tensor:
+        """[2, sequences, tokens, rows]. Padding comes before a sequence's tokens, and after its rows."""
+        device, slots = cache.device, [own.slots[-own.count - _OPENING_ROWS :] for own in spoken]
+        tokens, rows = max(map(len, slots)), max(map(_rows, spoken))
+        width = pages_for(rows)
+        pages = indices([(own.audio_pages * width)[:width] for own in spoken], device).flatten()
+        sizes = indices([[len(own) for own in slots], [_rows(own) for own in spoken]], device)
+        own_tokens, own_rows = sizes[:, :, None, None]
+        is_token = torch.arange(tokens, device=device)[:, None] >= tokens - own_tokens
+        is_past_end = torch.arange(rows, device=device) >= own_rows
+
+        kept = cache.queries[indices([own[:1] * (tokens - len(own)) + own for own in slots], device)]
+        queries = kept.view(len(spoken), tokens, len(self._heads), self._size).permute(2, 0, 1, 3)
+        queries = queries * self._size**-0.5
+        attention, scores = both = kept.new_zeros(2, len(spoken), tokens, rows)
         for first in range(0, len(self._heads), self._at_once):
             some = slice(first, first + self._at_once)
             keys = torch.stack(
                 [cache.layers[layer][:, 0, head].index_select(0, pages) for layer, head in self._heads[some]]
             )
-            keys = keys.unflatten(2, (self._size, PAGE_TOKENS)).transpose(1, 2).flatten(2)[..., :rows].float()
-            weights = (queries[some] @ keys).softmax(2)
-            attention += weights[:, -count:].sum(0)
-            weights -= weights.mean(1, keepdim=True)
-            weights = weights[:, -count:] / weights.square().mean(1, keepdim=True).sqrt_().clamp_(min=1e-18)
-            scores += median_of_seven(weights.flatten(0, 1)).view_as(weights).sum(0)
-        return partial(_starts, Download([self._group.sum(both)], cache.device), samples)
+            keys = keys.view(len(keys), len(spoken), width, self._size, PAGE_TOKENS).transpose(2, 3)
+            weights = queries[some] @ keys.flatten(3)[..., :rows].float()
+            weights = weights.masked_fill_(is_past_end, -torch.inf).softmax(3).mul_(is_token)
+            attention += weights.sum(0)
+            weights.sub_(weights.sum(2, keepdim=True) / own_tokens).mul_(is_token)
+            weights /= (weights.square().sum(2, keepdim=True) / own_tokens).sqrt_().clamp_(min=1e-18)
+            scores += median_of_seven(_reflected(weights, own_rows)).sum(0)
+        return both
 
 
-def _starts(download: Download, samples: int) -> list[int]:
-    attention, scores = download.wait()[0].numpy()
+def _rows(spoken: Spoken) -> int:
+    return -(-spoken.samples // ROW_SAMPLES)
+
+
+def _reflected(x: Tensor, lengths: Tensor) -> Tensor:
+    """Mirrored for three columns before the first, and after the last of each sequence's `lengths`."""
+    steps = torch.arange(1, _SMOOTHING_MARGIN + 1, device=x.device)
+    last, shape = lengths - 1, (*x.shape[:-1], -1)
+    sources = torch.cat([steps.minimum(last), (last - steps).clamp_(min=0)], -1)
+    targets = torch.cat([(-steps).expand(*last.shape[:-1], -1), last + steps], -1) + _SMOOTHING_MARGIN
+    padded = F.pad(x, (_SMOOTHING_MARGIN, _SMOOTHING_MARGIN))
+    return padded.scatter_(-1, targets.expand(shape), x.gather(-1, sources.expand(shape)))
+
+
+def _starts(download: Download, place: int, spoken: Spoken) -> list[int]:
+    attention, scores = download.wait()[0].numpy()[:, place, -spoken.count :, : _rows(spoken)]
     end = min(_reach(attention) + _ROWS_PAST_REACH, scores.shape[1])
-    return [min(row * ROW_SAMPLES, samples) for row in [*best_path(scores[:, :end]), end]]
+    return [min(row * ROW_SAMPLES, spoken.samples) for row in [*best_path(scores[:, :end]), end]]
 
 
 def _reach(attention: NDArray[np.float32]) -> int:
@@ -93,17 +144,15 @@ def _reach(attention: NDArray[np.float32]) -> int:
 
 
 def median_of_seven(x: Tensor) -> Tensor:
-    """A running median along each row, from comparisons that neighbouring places share."""
-    if x.shape[1] <= _SMOOTHING_ROWS // 2:
-        return x
-    x = F.pad(x, (3, 3), "reflect")
-    smaller, larger, third = x[:, :-2].minimum(x[:, 1:-1]), x[:, :-2].maximum(x[:, 1:-1]), x[:, 2:]
+    """Of each seven neighbours along the last axis, from comparisons that neighbouring places share."""
+    first, second, third = x[..., :-2], x[..., 1:-1], x[..., 2:]
+    smaller, larger = first.minimum(second), first.maximum(second)
     triples = smaller.minimum(third), third.clamp(smaller, larger), larger.maximum(third)
     # Pairing the sorted three on the left with the sorted three on the right, reversed, splits the six
     # into a lower and an upper half.
-    pairs = [(left[:, :-4], right[:, 4:]) for left, right in zip(triples, triples[::-1], strict=True)]
+    pairs = [(left[..., :-4], right[..., 4:]) for left, right in zip(triples, triples[::-1], strict=True)]
     lower, upper = [a.minimum(b) for a, b in pairs], [a.maximum(b) for a, b in pairs]
-    return x[:, 3:-3].clamp(
+    return x[..., 3:-3].clamp(
         lower[0].maximum(lower[1]).maximum(lower[2]), upper[0].minimum(upper[1]).minimum(upper[2])
     )
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from stapes.models.checkpoint import Checkpoint
 from stapes.models.layers import LayerReader, WhisperLayer, WhisperStem
-from stapes.models.mel import LogMel
-from stapes.models.model import Batch, Encoded
+from stapes.models.model import Batch, Encoded, Spoken
 from stapes.models.prompt import Audio
 from stapes.models.whisper.alignment import Aligner
 from stapes.models.whisper.config import WhisperConfig
@@ -52,7 +52,6 @@ class Whisper:
             for i in range(config.decoder_layers)
         ]
 
-        self._log_mel = LogMel(config.num_mel_bins, ops)
         self._stem = WhisperStem(read, "encoder.", config.num_mel_bins, config.max_source_positions)
         self._encoder = [
             WhisperLayer(read, f"encoder.layers.{i}", config.encoder_ffn_dim, config.encoder_attention_heads)
@@ -61,10 +60,8 @@ class Whisper:
 
     def encode(self, clips: list[Audio]) -> Encoded:
         rows, weights = zip(*(self._config.kept_rows(len(c.samples), c.fold) for c in clips), strict=True)
-        mels = (self._log_mel.padded(clip.samples, self._config.window_samples) for clip in clips)
-        x = torch.cat([self._stem(mel, torch.tensor(kept)) for mel, kept in zip(mels, rows, strict=True)])
-        key_bias = torch.cat([torch.tensor(counts, dtype=torch.float32).log() for counts in weights])
-        key_bias = upload(key_bias, x.device)
+        x = self._stem(clips, rows)
+        key_bias = upload(torch.from_numpy(np.concatenate(weights, dtype=np.float32)), x.device).log()
         offsets = torch.tensor([0, *accumulate(map(len, rows))])
         for layer in self._encoder:
             x = layer.encode(x, offsets, key_bias)
@@ -97,7 +94,5 @@ class Whisper:
             return x.new_empty(0, self._config.vocab_size)
         return self._logits(x.index_select(0, batch.scored_rows))
 
-    def times(
-        self, slots: Tensor, count: int, audio_pages: Tensor, samples: int, cache: PagedCache
-    ) -> Callable[[], list[int]]:
-        return self._aligner.times(slots, count, audio_pages, samples, cache)
+    def times(self, spoken: list[Spoken], cache: PagedCache) -> list[Callable[[], list[int]]]:
+        return self._aligner.times(spoken, cache)
