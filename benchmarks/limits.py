@@ -10,12 +10,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import chain, repeat
 from pathlib import Path
 from urllib.parse import urlsplit
-
-import psutil
 
 from benchmarks.engines.engine import Launch
 from benchmarks.engines.stapes import EXECUTABLE
@@ -35,11 +32,10 @@ class Probe:
     def __init__(self, server: Server) -> None:
         address = urlsplit(server.url)
         self._address = address.hostname, address.port
-        self._process = psutil.Process(server.pid)
 
     async def _open(self, route: str, headers: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         reader, writer = await asyncio.open_connection(*self._address)
-        writer.write(f"POST {route} HTTP/1.1\r\nHost: a\r\n{headers}\r\n\r\n".encode())
+        writer.write(f"POST {route} HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n\r\n".encode())
         return reader, writer
 
     async def send(self, case: Case, pieces: Iterable[bytes] | None = None) -> tuple[str, float]:
@@ -54,21 +50,6 @@ class Probe:
         reply = await reader.readuntil(b"}}")
         writer.close()
         return reply.decode(), time.perf_counter() - start
-
-    async def too_long(self) -> tuple[str, float]:
-        """Timed from when the decoded audio, which lies in an unnamed file, last grew."""
-        sending = asyncio.create_task(
-            self.send(upload("", silent_flac(int(_DEFAULTS.max_audio_seconds) + 600)))
-        )
-        size, grew = 0, time.perf_counter()
-        while not (await asyncio.wait([sending], timeout=0.05))[0]:
-            with suppress(OSError):
-                before, size = (
-                    size,
-                    max(fd.stat().st_size for fd in Path(f"/proc/{self._process.pid}/fd").iterdir()),
-                )
-                grew = time.perf_counter() if size > before else grew
-        return sending.result()[0], time.perf_counter() - grew
 
     async def crowded(self, requests: int, held: bytes, case: Case) -> tuple[str, float]:
         """The reply to `case`, while other requests have sent `held` and wait."""
@@ -112,7 +93,7 @@ async def measure(server: Server) -> bool:
         "--max-upload-bytes": probe.send(
             form, _just_past(_DEFAULTS.max_upload_bytes, form.body.partition(b"<file>")[0])
         ),
-        "--max-audio-seconds": probe.too_long(),
+        "--max-audio-seconds": probe.send(upload("", silent_flac(int(_DEFAULTS.max_audio_seconds) + 600))),
         "--max-json-bytes": probe.send(
             json_body("", b""), _just_past(_DEFAULTS.max_json_bytes, b'{"data": "')
         ),
