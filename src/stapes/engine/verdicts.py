@@ -29,7 +29,7 @@ def config_digest(family: Family) -> str:
 
 
 def shipped(key: str, family: Family) -> Divergences | None:
-    """These are far enough from the limit to hold on every machine, but only with their own config."""
+    """These count on every machine, as all kernels share one int8 scheme, but only with their own config."""
     entry = json.loads(SHIPPED.read_bytes()).get(key)
     return _divergences(entry) if entry and entry["config"] == config_digest(family) else None
 
