@@ -245,7 +245,7 @@ def _clock_of(container: InputContainer, *, is_alone: bool) -> Clock:
     start = None if container.start_time is None else container.start_time / av.time_base
     # Formats differ in whether their duration counts from 0 or from the start, so this allows for both.
     end = max(start or 0, 0) + (stated_seconds(container) or math.inf)
-    may_restart = bool(container.format.flags & Flags.ts_discont.value)
+    may_restart = bool(container.format.flags & cast(int, Flags.ts_discont.value))
     return Clock(None if is_alone else start, end, may_restart)
 
 

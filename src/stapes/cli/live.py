@@ -40,7 +40,8 @@ def live_answers(llm: "LLM", rate: int | None, options: dict[str, Any]) -> Itera
     track = make_options(**{name: options[name] for name in ("audio_track", "language", "languages")}).track
     warnings: list[str] = []
     chunks = read_pipe(sys.stdin.buffer, rate, track, warnings)
-    for answer in llm.streaming_generate(chunks, **options | {"audio_track": None}):
+    live_options = {name: value for name, value in options.items() if name != "audio_track"}
+    for answer in llm.streaming_generate(chunks, **live_options):
         if answer["is_final"]:
             answer["transcript"].warnings[:0] = warnings
         yield answer
