@@ -56,6 +56,8 @@ def test_every_route_and_websocket_refuses_a_foreign_page(server, headers, remed
             pass
         assert denial.value.response.status_code == 403
         assert remedy.encode() in denial.value.response.body
+    assert server.http.get("/health").status_code == 200  # By now, the server has logged all that it will.
+    assert "handshake" not in server.log.read_text()
 
 
 @pytest.mark.parametrize(

@@ -90,4 +90,7 @@ def _is_news(record: logging.LogRecord) -> bool:
     """Of uvicorn's messages: why a shutdown is waiting, and faults other than requests that it cut off."""
     if record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError):
         return False
+    # uvicorn says this of each WebSocket that is refused with a reason, so a foreign page could fill the log.
+    if "without completing handshake" in str(record.msg):
+        return False
     return record.levelno > logging.WARNING or str(record.msg).startswith("Waiting for")
