@@ -231,19 +231,19 @@ def _take_known_speakers(fields: dict[str, Any], is_diarized: bool) -> dict[str,
     names, references = (fields.pop(name, []) for name in _KNOWN_SPEAKERS)
     if len(names) != len(references):
         message = "known_speaker_names and known_speaker_references must have the same number of items"
-        raise InvalidRequestError(message, "known_speaker_references")
+        raise InvalidRequestError(message, "known_speaker_names[]")
     if names and not is_diarized:
         message = "known_speaker_names needs response_format=diarized_json, without channels=separate"
-        raise InvalidRequestError(message, "known_speaker_names")
+        raise InvalidRequestError(message, "known_speaker_names[]")
     if not all(names) or len(set(names)) < len(names) or len(names) > MOST_SPEAKERS:
         message = f"known_speaker_names takes up to {MOST_SPEAKERS} names, each different and none empty"
-        raise InvalidRequestError(message, "known_speaker_names")
+        raise InvalidRequestError(message, "known_speaker_names[]")
     recordings = {}
     for name, reference in zip(names, references, strict=True):
         if not (header := _DATA_URL.match(reference)):
             message = "known_speaker_references takes data URLs, such as data:audio/wav;base64,UklGR..."
-            raise InvalidRequestError(message, "known_speaker_references")
-        recordings[name] = from_base64(reference, "known_speaker_references", header.end())
+            raise InvalidRequestError(message, "known_speaker_references[]")
+        recordings[name] = from_base64(reference, "known_speaker_references[]", header.end())
     return recordings
 
 

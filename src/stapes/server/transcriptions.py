@@ -93,5 +93,5 @@ async def _known_voices(service: Service, form: SpeechForm) -> dict[str, Vectors
                 voices[name] = await known_voice(reference, service.transcriber.engine)
         except InvalidRequestError as error:
             message = f"the reference for {name[:40]!r} cannot be used: {error}"
-            raise InvalidRequestError(message, "known_speaker_references") from None
+            raise InvalidRequestError(message, "known_speaker_references[]") from None
     return voices
