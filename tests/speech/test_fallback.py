@@ -159,7 +159,9 @@ def test_text_is_dropped_only_if_both_detector_and_model_doubt_it(
 @pytest.mark.parametrize(
     ("detector", "no_speech", "text", "kept"),
     [
-        (0.6, 1e-10, "?Thank you.", False),  # The first token is a guess, which the mean hides.
+        (0.9, 1e-10, "?Thank you.", False),  # The first token is a guess, which the mean hides.
+        (0.9, 1e-10, "?Thank you, Anna.", True),
+        (0.6, 1e-10, "?Thank you, Anna.", False),
         (0.6, 1e-10, "...", False),
         (0.6, 1e-10, "Thank you.", True),
         (0.6, 1e-10, "?Thank you for the flowers.", True),

@@ -20,6 +20,8 @@ _CONVINCING_LOGPROB = -0.5
 _LEAST_REPORTED_SILENCE = 1e-6
 # Of the phrases that turbo invented for noise, most began less likely than this, and few single words did.
 _GUESSED_LOGPROB, _STOCK_PHRASE_TOKENS = math.log(0.25), 12
+# Most of the noise that still gave text never reached this probability of speech, so more is asked there.
+_WEAK_PROBABILITY, _WEAK_GUESSED_LOGPROB, _WEAK_PHRASE_TOKENS = 0.7, math.log(0.5), 24
 
 # People rarely say the same thing four times over this many tokens, and nobody says it this fast.
 _LONG_REPEAT_TOKENS = 32
@@ -138,6 +140,8 @@ def _looks_invented(passage: Passage) -> bool:
     """
     if not any(character.isalnum() for word in passage.words for character in word.text):
         return True
+    if passage.excerpt.speech().max() < _WEAK_PROBABILITY:
+        return len(passage.tokens) <= _WEAK_PHRASE_TOKENS and passage.logprobs[0] < _WEAK_GUESSED_LOGPROB
     return len(passage.tokens) <= _STOCK_PHRASE_TOKENS and passage.logprobs[0] < _GUESSED_LOGPROB
 
 
