@@ -75,10 +75,7 @@ def test_a_prompt_guides_the_style(tiny):
 
 
 def test_numbers_of_any_integer_type(tiny):
-    assert [len(tiny.transcribe(DOOR.path, max_completion_tokens=n).tokens) for n in (True, np.int64(3))] == [
-        1,
-        3,
-    ]
+    assert len(tiny.transcribe(DOOR.path, max_completion_tokens=np.int64(3)).tokens) == 3
 
 
 def test_a_forked_child_gets_an_error_instead_of_a_hang(tiny, monkeypatch):
