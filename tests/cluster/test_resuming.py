@@ -293,3 +293,16 @@ def test_rows_in_format_1_count_as_done(job, name):
         assert row | before | {"format_version": 2} == row
     Path("a.wav").write_text("new")
     assert texts(job.run(output=output)) == ["new", old[1]["text"], "c", "d"]
+
+
+def test_a_row_in_format_1_stays_done_though_a_column_is_no_valid_option(job):
+    Path("out.jsonl").write_text(format_1_rows())
+    lines = [{"audio": "a.wav", "task": "asr"}, {"audio": "d.wav", "num_speakers": 0}]
+    for _ in range(2):  # The first run rewrites the rows in format 2.
+        rows = job.run(lines)
+        assert (job.heard, len(rows), rows[0]["text"][:14]) == ([], 4, RIVER.text[:14])
+
+
+def test_mono_and_stereo_describe_the_recording(job):
+    rows = job.run([{"audio": "a.wav", "channels": "mono"}, {"audio": "b.wav", "channels": "Stereo"}])
+    assert texts(rows) == ["a", "b"]

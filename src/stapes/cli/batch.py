@@ -46,6 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     settings = make_settings(**engine_choices(arguments))
     tasks = list_tasks(arguments.source, settings, options, arguments.word_times)
     with open_ledger(output) as ledger:
+        tasks = [ledger.accept_format_1(task) for task in tasks]
         missing = ledger.missing(tasks)
         faulty = [task for task in tasks if task.fault]
         for task in faulty:

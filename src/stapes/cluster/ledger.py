@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
@@ -114,6 +114,14 @@ class Ledger:
     def close(self) -> None:
         if not self._progress.seek(0, os.SEEK_END):
             os.unlink(self._progress.name)
+
+    def accept_format_1(self, task: Task) -> Task:
+        """A line that is done in format 1 stays done, even if a column that was ignored then is no option."""
+        entry = self._entries.get(task.name, {}).get((task.format_1_settings or "", task.id))
+        if not task.fault or entry is None or entry.failed or entry.job_settings is not None:
+            return task
+        log.warning("%s keeps its row, which was made without the line's options: %s", task.place, task.fault)
+        return replace(task, fault=None, settings=task.format_1_settings)
 
     def missing(self, tasks: list[Task]) -> list[Task]:
         """Those without a row, with an error that may have passed, or whose line or recording has changed."""

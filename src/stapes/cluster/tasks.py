@@ -70,7 +70,7 @@ def list_tasks(
         tasks.setdefault(json.dumps(told, sort_keys=True), task)
     if not tasks:
         raise StapesError(f"{source} lists no recordings")
-    if all(task.fault for task in tasks.values()):  # Most likely it is no manifest.
+    if not any(task.format_1_settings for task in tasks.values()):  # Most likely it is no manifest.
         first = next(iter(tasks.values()))
         raise StapesError(f"{first.place}: {first.fault}. No line of it can be used")
     if len(tasks) < len(lines):
@@ -106,6 +106,7 @@ def _task(line: Line, job: Task, model: list[str | None]) -> Task:
     word_times = own.pop("word_times", job.word_times)
     options = _merged(job.options, own)
     plain = _merged(job.options, {name: own[name] for name in ("language", "prompt") if name in own})
+    task = replace(task, options=plain, format_1_settings=_digest(model, plain, job.word_times))
     try:
         if not isinstance(word_times, bool):
             raise InvalidRequestError(f"word_times must be true or false, not {word_times!r}")
@@ -113,14 +114,13 @@ def _task(line: Line, job: Task, model: list[str | None]) -> Task:
         if own and make_options(**options) == make_options(**plain):
             options = plain
     except InvalidRequestError as error:
-        return replace(task, fault=str(error))
+        return replace(task, word_times=job.word_times, fault=str(error))
     return replace(
         task,
         options=options,
         word_times=word_times,
         settings=_digest(model, options, word_times),
         job_settings=job.job_settings,
-        format_1_settings=_digest(model, plain, job.word_times),
     )
 
 
@@ -153,7 +153,7 @@ def _cell_value(value: Any) -> Any:
 def _describes_recording(name: str, value: Any) -> bool:
     """Data sets give these names to the number of channels, and to who or how many speak."""
     if name == "channels":
-        return isinstance(_cell_value(value), int)
+        return isinstance(_cell_value(value), int) or str(value).lower() in ("mono", "stereo")
     return name in ("spk", "speakers") and not isinstance(value, bool)
 
 
