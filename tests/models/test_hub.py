@@ -135,8 +135,8 @@ def test_a_refused_optional_file_is_not_passed_over_in_silence(hub, caplog):
 )
 def test_a_short_name_stands_for_a_model_unless_a_folder_has_it(tmp_path, monkeypatch, short, full):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / short).mkdir()  # such as one for that model's transcripts
     assert ModelFiles(short).name == full_name(short) == full
-    (tmp_path / short).mkdir()
     (tmp_path / short / "config.json").touch()
     assert ModelFiles(short).require("config.json").resolve() == tmp_path / short / "config.json"
     assert full_name(short) == str(tmp_path / short)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from stapes.errors import StartupError
 from stapes.models.hub import HubModel
-from stapes.models.names import hub_name
+from stapes.models.names import hub_name, local_folder
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +27,9 @@ class ModelFiles:
         """A `commit` is what `revision` stood for when another process opened the model."""
         self.load_format = load_format
         self._prefix = ""
-        folder = Path(name).expanduser()
+        folder = local_folder(name)
         self._source: Path | HubModel
-        if folder.is_dir() and commit is None:
+        if folder and commit is None:
             if revision is not None:
                 raise StartupError(f"{name} is a folder, which has no revisions; leave out the revision")
             self.name, self._source = name, folder

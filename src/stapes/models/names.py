@@ -3,6 +3,7 @@
 from pathlib import Path
 
 _WHISPER_SIZES = ("tiny", "base", "small", "medium")
+_CONFIG_FILES = ("config.json", "config.yaml")
 _DISTILLED = ("small.en", "medium.en", "large-v2", "large-v3", "large-v3.5")
 
 # The names that openai-whisper and faster-whisper take, with the meanings that they give them.
@@ -24,7 +25,15 @@ def hub_name(name: str) -> str:
     return SHORT_NAMES.get(name, name)
 
 
-def full_name(name: str) -> str:
-    """The same model, from any working folder. A folder wins over a short name or a name on the hub."""
+def local_folder(name: str) -> Path | None:
+    """The folder that a name stands for, if any. People also name their output folders `tiny` or `base`."""
     folder = Path(name).expanduser()
-    return str(folder.absolute()) if folder.is_dir() else hub_name(name)
+    if name in SHORT_NAMES and not any((folder / config).is_file() for config in _CONFIG_FILES):
+        return None
+    return folder if folder.is_dir() else None
+
+
+def full_name(name: str) -> str:
+    """The same model, from any working folder."""
+    folder = local_folder(name)
+    return str(folder.absolute()) if folder else hub_name(name)
