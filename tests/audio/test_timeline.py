@@ -100,7 +100,7 @@ def test_a_fragmented_mp4_with_late_sound_is_whole():
     assert (beep_times(recording), recording.warnings) == (near(5.5, 7.5), [])
 
 
-@pytest.mark.parametrize(("first", "second"), [(0, 0), (50_000, 0), (0, 50_000)])
+@pytest.mark.parametrize(("first", "second"), [(0, 0), (50_000, 0), (0, 50_000), (10, 200), (0, 20)])
 def test_appended_broadcast_files_follow_each_other(first, second):
     times = beep_times(decode(two_beeps(TS, clock=first) + two_beeps(TS, clock=second)))
     assert times == pytest.approx([0.5, 2.5, 3.6, 5.6], abs=0.2)

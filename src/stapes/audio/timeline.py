@@ -24,6 +24,8 @@ _NOTABLE_GAP_SECONDS, _CLOSE_GAPS_SECONDS = 0.1, 4.0
 _LONGEST_OVERLAP_SECONDS = 1.0
 # In a broadcast format, a longer jump ahead is another clock, unless the picture plays on through it.
 _LONGEST_BROADCAST_GAP_SECONDS = 300.0
+# A picture that jumps further was cut or joined there, which is also how FFmpeg's own command takes it.
+_LONGEST_PICTURE_STEP_SECONDS = 10.0
 # In any format, a jump of more than a day is damage.
 _LONGEST_GAP_SECONDS = 24 * 3600.0
 # So much of a gap is stored as silence at each of its ends. That is more than the speech detector looks
@@ -42,7 +44,7 @@ class Picture(NamedTuple):
 
     def after(self, timestamp: float) -> "Picture":
         step = timestamp + self.offset - self.seconds
-        if -_LONGEST_OVERLAP_SECONDS <= step <= _LONGEST_BROADCAST_GAP_SECONDS:
+        if -_LONGEST_OVERLAP_SECONDS <= step <= _LONGEST_PICTURE_STEP_SECONDS:
             return Picture(self.offset, self.seconds + step)
         return Picture(self.seconds - timestamp, self.seconds)
 
@@ -150,7 +152,7 @@ class Timeline:
                 return 0.0
             gap = min(gap, error)
         if clock.may_restart:
-            is_believed = gap <= _LONGEST_BROADCAST_GAP_SECONDS
+            is_believed = gap <= _LONGEST_BROADCAST_GAP_SECONDS and not self._picture_jumps_too(gap)
         else:
             is_believed = gap <= _LONGEST_GAP_SECONDS and (timestamp <= clock.end or gap < LOOKAHEAD_SECONDS)
         if is_believed:
@@ -160,6 +162,13 @@ class Timeline:
         if abs(self._offset - offset) > _LONGEST_OVERLAP_SECONDS:
             self.jumped_at.append(self.seconds)
         return gap
+
+    def _picture_jumps_too(self, gap: float) -> bool:
+        """Whether the picture has taken up another clock by about as much as the sound has jumped."""
+        jumps = (self._offset - frame.picture.offset for frame in self._ahead if frame.picture)
+        return gap > _LONGEST_PICTURE_STEP_SECONDS and any(
+            abs(jump - gap) < _LONGEST_OVERLAP_SECONDS for jump in jumps
+        )
 
     def _restart(self, timestamp: float) -> float:
         """Take up another clock, in step with any picture. Returns the gap that this leaves."""
