@@ -123,6 +123,7 @@ def test_an_empty_key_in_a_config_file_stops_the_start(serve, config):
     ("line", "config"),
     [
         ("m --api-key=a s3cret", None),
+        ("m", "max-num-seqs: 4\n  s3cret"),
         ("--model m --api-key=a s3cret", None),
         ("m --api-key --s3cret", None),
         ("m --api-key a -qs3cret", None),

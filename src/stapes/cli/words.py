@@ -190,6 +190,13 @@ def _read_yaml(path: Path) -> dict[Any, Any]:
     for name, (_, value) in zip(names, tree.value, strict=True):
         if value.value and names.count(name) > 1:
             raise StartupError(f"{path} has {name} twice")
+        for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+            # YAML joins a stray indented line to the value above it, whose refusal would then quote it.
+            is_unquoted = isinstance(item, yaml.ScalarNode) and item.style is None
+            if is_unquoted and item.end_mark.line > item.start_mark.line:
+                raise StartupError(
+                    f"{path}, line {item.end_mark.line + 1}, is indented but belongs to no flag"
+                )
     return {
         key: value if value is None or isinstance(value, dict) else written.get(key, value)
         for key, value in typed.items()
