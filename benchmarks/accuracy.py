@@ -13,7 +13,7 @@ from benchmarks.server import run_server
 from stapes.bench.clips import Clip
 from stapes.bench.manifest import load_manifest
 from stapes.bench.scoring import error_rate
-from stapes.settings import DEFAULT_MODEL
+from stapes.config.engine import DEFAULT_MODEL
 
 _CLIENTS = 8
 

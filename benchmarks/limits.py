@@ -18,7 +18,7 @@ from benchmarks.engines.engine import Launch
 from benchmarks.engines.stapes import EXECUTABLE
 from benchmarks.server import Server, run_server
 from benchmarks.traffic import Case, conversation, json_body, silent_flac, upload
-from stapes.limits import RequestLimits
+from stapes.config.limits import RequestLimits
 
 _CAP_BYTES = 2 << 30
 # Under this cap, the default would refuse the largest JSON body before its own limit does.

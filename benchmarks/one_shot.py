@@ -11,7 +11,7 @@ from benchmarks.engines.environment import WRAPPER_VARIABLES
 from benchmarks.engines.faster_whisper import FasterWhisper
 from benchmarks.engines.stapes import EXECUTABLE
 from benchmarks.machine import describe_machine
-from stapes.settings import DEFAULT_MODEL
+from stapes.config.engine import DEFAULT_MODEL
 
 _RUNS = 5
 

@@ -17,20 +17,20 @@ os.environ.setdefault(
 from benchmarks.peak import Peak, measure_peak
 from stapes.audio.decode import decode
 from stapes.bench.manifest import load_manifest
-from stapes.engine import runner
-from stapes.engine.core import Engine
-from stapes.engine.loader import load_engine
-from stapes.engine.messages import Request
-from stapes.engine.trials import run_trial
-from stapes.models.family import Hints
+from stapes.config.engine import DEFAULT_MODEL, make_settings
+from stapes.engine.decoder import model_runner
+from stapes.engine.decoder.stepper import DecoderStepper
+from stapes.engine.messages import GenerateRequest
+from stapes.engine.startup.loader import load_engine
+from stapes.engine.startup.warmup import run_trial
 from stapes.models.files import ModelFiles
+from stapes.models.interfaces import PromptContext
 from stapes.models.prompt import Audio
 from stapes.models.registry import open_family
 from stapes.models.whisper.model import Whisper
-from stapes.native import chosen_kernels
 from stapes.ops.traced import OPERATIONS
-from stapes.resources import default_threads
-from stapes.settings import DEFAULT_MODEL, make_settings
+from stapes.utils.native import chosen_kernels
+from stapes.utils.resources import default_threads
 
 _ENCODER, _DECODER = "Features, and the encoder's Python", "The decoder's Python"
 
@@ -104,12 +104,12 @@ class TimedKernels:
 @contextmanager
 def instrumented(clock: Clock, peak: Peak) -> Iterator[None]:
     stages = [
-        (Engine, "step", "Scheduling and building the batch"),
+        (DecoderStepper, "step", "Scheduling and building the batch"),
         (Whisper, "encode", _ENCODER),
         (Whisper, "store_audio", _ENCODER),
         (Whisper, "forward", _DECODER),
-        (runner._Launched, "__init__", "Sampling"),
-        (runner.Runner, "times", "Word times"),
+        (model_runner._Launched, "__init__", "Sampling"),
+        (model_runner.Runner, "times", "Word times"),
     ]
     with ExitStack() as stack:
         stack.enter_context(patch("stapes.ops.select.chosen_kernels", return_value=TimedKernels(clock, peak)))
@@ -118,15 +118,15 @@ def instrumented(clock: Clock, peak: Peak) -> Iterator[None]:
         yield
 
 
-def requests_for(model: str, files: list[Path], fold: bool, clock: Clock) -> list[Request]:
+def requests_for(model: str, files: list[Path], fold: bool, clock: Clock) -> list[GenerateRequest]:
     prompts, requests = open_family(ModelFiles(model)).prompts(), []
     assert prompts is not None
     for file in files:
         with clock.timed("Reading audio and finding speech, on one core", decode)(file) as recording:
             audio = Audio(recording.read(0, recording.num_samples).tobytes(), fold)
         requests.append(
-            Request(
-                prompts.build(audio, "transcribe", ["en"], Hints()),
+            GenerateRequest(
+                prompts.build(audio, "transcribe", ["en"], PromptContext()),
                 max_tokens=224,
                 stop_tokens=prompts.stop_tokens,
                 suppressed=prompts.suppressed,

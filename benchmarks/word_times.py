@@ -14,7 +14,7 @@ from benchmarks.engines.environment import WRAPPER_VARIABLES, PeerEnvironment
 from stapes import LLM
 from stapes.bench.clips import Clip
 from stapes.bench.manifest import load_manifest
-from stapes.settings import DEFAULT_MODEL
+from stapes.config.engine import DEFAULT_MODEL
 
 PACKAGES = ("openai-whisper==20250625", "av==18.1.1", "safetensors")
 TOLERANCE_SECONDS = 0.2

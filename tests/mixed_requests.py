@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from stapes.engine.messages import Request
+from stapes.engine.messages import GenerateRequest
 from stapes.engine.sampling import Sampling
-from stapes.models.prompt import Audio, Choice, Embeddings, Tokens, Watch
+from stapes.models.prompt import Audio, Choice, Embeddings, TokenProbe, Tokens
 from tests.spoken import DOOR, RIVER
 
 FAMILIES = ["whisper", "llama3", "qwen2-audio", "qwen3-asr", "fun-asr-ctc"]
@@ -16,14 +16,14 @@ def mixed_requests(spec):
     heard = [
         [Audio(clip.pcm(n), True)] * bool(spec.window_samples) for clip, n in ((RIVER, 21000), (DOOR, 6000))
     ]
-    first, second = (Request([*audio, Tokens((7, 8, 9))], 12, timed=True) for audio in heard)
+    first, second = (GenerateRequest([*audio, Tokens((7, 8, 9))], 12, timed=True) for audio in heard)
     rows = np.random.default_rng(0).normal(size=(3, spec.hidden_size)).astype(np.float32)
     embedded = [] if spec.cross_attention else [Embeddings(rows.tobytes(), spec.hidden_size)]
     penalties = Sampling(repetition_penalty=1.5, frequency_penalty=0.3)
     requests = [
         replace(first, suppressed=(1, 2, 3), suppressed_first=(4,), alternatives=2, draft=(5, 6)),
         replace(
-            second, prompt=[*heard[1], *embedded, Tokens((7,)), Watch(9), Choice((10, 11))], max_tokens=9
+            second, prompt=[*heard[1], *embedded, Tokens((7,)), TokenProbe(9), Choice((10, 11))], max_tokens=9
         ),
         replace(
             second, prompt=[*heard[1], Tokens(tuple(range(20, 80)))], max_tokens=10, allowed=tuple(range(40))

@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 import torch
 
-from stapes.engine import selfcheck, verdicts
+from stapes.engine.startup import self_check
 from stapes.models.checkpoint import StoredCheckpoint
 from stapes.models.files import ModelFiles
 from stapes.models.registry import open_family
@@ -19,18 +19,18 @@ from stapes.ops.select import make_backend
 
 def main(models: list[str]) -> None:
     # Those of other checkpoints stay, unless the numerics have changed since.
-    current = verdicts.verdict_key("")
-    results = {k: v for k, v in json.loads(verdicts.SHIPPED.read_bytes()).items() if k.startswith(current)}
+    current = self_check.verdict_key("")
+    results = {k: v for k, v in json.loads(self_check.SHIPPED.read_bytes()).items() if k.startswith(current)}
     for name in models:
         files = ModelFiles(name)
         family, checkpoint = open_family(files), StoredCheckpoint(files)
         quantised = family.build(checkpoint, make_backend(Precision(torch.float16, int8=True)))
-        found = selfcheck.measure(family, checkpoint, quantised)
+        found = self_check.measure(family, checkpoint, quantised)
         rounded = {setting: round(value, 5) for setting, value in asdict(found).items()}
-        entry = {"model": files.name, "config": verdicts.config_digest(family), **rounded}
-        results[verdicts.verdict_key(checkpoint.fingerprint())] = entry
+        entry = {"model": files.name, "config": self_check.config_digest(family), **rounded}
+        results[self_check.verdict_key(checkpoint.fingerprint())] = entry
         print(name, rounded)
-    verdicts.SHIPPED.write_text(json.dumps(results, indent=2) + "\n")
+    self_check.SHIPPED.write_text(json.dumps(results, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from safetensors.torch import save_file
 
-from stapes.engine.messages import Request
+from stapes.engine.messages import GenerateRequest
 from stapes.engine.probe import probe_clips
 from stapes.models.files import ModelFiles
 from stapes.models.prompt import Audio, Tokens
@@ -89,9 +89,11 @@ def make_clips(seconds: list[float]) -> list[Clip]:
     return [np.resize(np.roll(speech, -997 * i), round(16000 * length)) for i, length in enumerate(seconds)]
 
 
-def request_for(model: str, clip: Clip, tokens: int, *, fold: bool = True) -> Request:
+def request_for(model: str, clip: Clip, tokens: int, *, fold: bool = True) -> GenerateRequest:
     """As the server makes it, word times included."""
     audio = Audio(clip.tobytes(), fold)
     if is_whisper(model):
-        return Request([audio, Tokens(WHISPER_OPENING)], tokens, timed=True, tokens_per_report=tokens)
-    return Request([Tokens(BEFORE_AUDIO), audio, Tokens(AFTER_AUDIO)], tokens, tokens_per_report=tokens)
+        return GenerateRequest([audio, Tokens(WHISPER_OPENING)], tokens, timed=True, tokens_per_report=tokens)
+    return GenerateRequest(
+        [Tokens(BEFORE_AUDIO), audio, Tokens(AFTER_AUDIO)], tokens, tokens_per_report=tokens
+    )

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from benchmarks.gpu.models import is_whisper, make_clips, request_for, save_config, save_weights
-from stapes.engine.core import Engine
-from stapes.engine.loader import load_engine
-from stapes.engine.messages import Failure, Progress, Request
-from stapes.settings import make_settings
+from stapes.config.engine import make_settings
+from stapes.engine.decoder.stepper import DecoderStepper
+from stapes.engine.messages import EngineOutput, Failure, GenerateRequest
+from stapes.engine.startup.loader import load_engine
 
 LOGPROB_TOLERANCES = {"float32": 2e-4, "float16": 1e-2, "bfloat16": 6e-2}
 
@@ -24,7 +24,7 @@ def free_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def start(model: str, *, small: bool, **settings: Any) -> Engine:
+def start(model: str, *, small: bool, **settings: Any) -> DecoderStepper:
     with tempfile.TemporaryDirectory() as folder:
         save_config(model, Path(folder), small=small)
         if small:
@@ -36,28 +36,28 @@ def start(model: str, *, small: bool, **settings: Any) -> Engine:
         return load_engine(make_settings(model=folder, **settings))[0]
 
 
-def run_all(engine: Engine, requests: list[Request]) -> list[Progress]:
+def run_all(engine: DecoderStepper, requests: list[GenerateRequest]) -> list[EngineOutput]:
     """Each request's last report."""
     for id, request in enumerate(requests):
         engine.add(replace(request, id=id))
-    last: dict[int, Progress] = {}
+    last: dict[int, EngineOutput] = {}
     while engine.busy:
         for report in engine.step():
             if isinstance(report, Failure):
                 raise RuntimeError(report.reason)
-            assert isinstance(report, Progress)
+            assert isinstance(report, EngineOutput)
             last[report.id] = report
     return [last[id] for id in range(len(requests))]
 
 
-def small_answers(model: str, device: str, dtype: str) -> list[Progress]:
+def small_answers(model: str, device: str, dtype: str) -> list[EngineOutput]:
     clips = make_clips([0.4, 1.1, 0.7])
     requests = [replace(request_for(model, clip, 4 + 3 * i), alternatives=3) for i, clip in enumerate(clips)]
     sizes = {"max_num_seqs": 4, "max_model_len": 128, "kv_cache_memory_bytes": 1 << 24}
     return run_all(start(model, small=True, device=device, dtype=dtype, **sizes), requests)
 
 
-def logprob_error(found: list[Progress], wanted: list[Progress]) -> float:
+def logprob_error(found: list[EngineOutput], wanted: list[EngineOutput]) -> float:
     """A near tie may go the other way, and what follows it is then another text."""
     errors = []
     for own, exact in zip(found, wanted, strict=True):

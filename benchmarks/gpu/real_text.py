@@ -8,13 +8,13 @@ import numpy as np
 
 from benchmarks.gpu.models import Clip
 from benchmarks.gpu.ours import free_memory, run_all
-from stapes.engine.loader import load_engine
-from stapes.engine.messages import Progress, Request
-from stapes.models.family import Hints, SpeechPrompts
+from stapes.config.engine import make_settings
+from stapes.engine.messages import EngineOutput, GenerateRequest
+from stapes.engine.startup.loader import load_engine
 from stapes.models.files import ModelFiles
+from stapes.models.interfaces import PromptContext, SpeechPrompts
 from stapes.models.prompt import Audio
 from stapes.models.registry import open_family
-from stapes.settings import make_settings
 
 # In 16 bits a near tie may go the other way, which changes a word or two.
 MOST_WORDS_CHANGED = 0.02
@@ -22,9 +22,9 @@ MOST_TIMES_MOVED = 0.05
 _SAME_TIME_SAMPLES = 320  # one row of the encoder
 
 
-def _request(prompts: SpeechPrompts, clip: Clip) -> Request:
-    return Request(
-        prompts.build(Audio(clip.tobytes(), fold=True), "transcribe", ["en"], Hints()),
+def _request(prompts: SpeechPrompts, clip: Clip) -> GenerateRequest:
+    return GenerateRequest(
+        prompts.build(Audio(clip.tobytes(), fold=True), "transcribe", ["en"], PromptContext()),
         max_tokens=200,
         stop_tokens=prompts.stop_tokens,
         suppressed=prompts.suppressed,
@@ -34,11 +34,11 @@ def _request(prompts: SpeechPrompts, clip: Clip) -> Request:
     )
 
 
-def _words(prompts: SpeechPrompts, answer: Progress) -> list[bytes]:
+def _words(prompts: SpeechPrompts, answer: EngineOutput) -> list[bytes]:
     return b"".join(map(prompts.token_bytes, answer.tokens)).split()
 
 
-def words_changed(prompts: SpeechPrompts, found: list[Progress], wanted: list[Progress]) -> float:
+def words_changed(prompts: SpeechPrompts, found: list[EngineOutput], wanted: list[EngineOutput]) -> float:
     changed = total = 0
     for own, exact in zip(found, wanted, strict=True):
         ours, theirs = _words(prompts, own), _words(prompts, exact)
@@ -48,7 +48,7 @@ def words_changed(prompts: SpeechPrompts, found: list[Progress], wanted: list[Pr
     return changed / total
 
 
-def times_moved(found: list[Progress], wanted: list[Progress]) -> float:
+def times_moved(found: list[EngineOutput], wanted: list[EngineOutput]) -> float:
     """The share of tokens that begin elsewhere, in the clips whose text is the same."""
     pairs = zip(found, wanted, strict=True)
     shifts = [np.subtract(own.times, exact.times) for own, exact in pairs if own.tokens == exact.tokens]

@@ -15,12 +15,13 @@ from typing import Any, BinaryIO, Self, TypeVar, cast, overload
 
 from numpy.typing import NDArray
 
-from stapes import checks
 from stapes.audio.decode import decode, from_array
 from stapes.audio.recording import SAMPLE_RATE, Recording
-from stapes.audio.silero import load_silero
+from stapes.audio.vad import load_silero
+from stapes.config.engine import DEFAULT_MODEL, EngineSettings, make_settings
+from stapes.config.limits import RequestLimits
+from stapes.engine.client.async_engine import AsyncEngine
 from stapes.engine.messages import ProfileRequest, profile_start
-from stapes.engine.replicas import Replicas
 from stapes.errors import EngineError, InvalidRequestError, StapesError
 from stapes.generation.chat_tokenizer import ChatTokenizer
 from stapes.generation.generator import Generator as TextGenerator
@@ -28,16 +29,14 @@ from stapes.generation.messages import ChatOptions
 from stapes.generation.outputs import RequestOutput
 from stapes.generation.params import SamplingParams
 from stapes.generation.prompts import Caller, Prompt
-from stapes.limits import RequestLimits
 from stapes.models.registry import open_model
-from stapes.settings import DEFAULT_MODEL, EngineSettings, make_settings
-from stapes.speech.intake import Intake
 from stapes.speech.live.chunks import ChunkedSession, given_chunks, recording_chunks
 from stapes.speech.live.options import make_live_options
 from stapes.speech.live.session import LiveSession
-from stapes.speech.options import SpeechOptions, make_options
-from stapes.speech.pipeline import OnProgress, Transcriber
+from stapes.speech.options import TranscriptionOptions, make_options
+from stapes.speech.transcriber import Intake, OnProgress, Transcriber
 from stapes.speech.transcript import Transcript
+from stapes.utils import checks
 
 T = TypeVar("T")
 AudioInput = str | os.PathLike[str] | bytes | BinaryIO | NDArray[Any] | tuple[NDArray[Any], int]
@@ -70,7 +69,7 @@ class LLM:
                 family,
                 chosen,
                 RequestLimits(),
-                lambda clip: asyncio.to_thread(_read, clip, SpeechOptions()),
+                lambda clip: asyncio.to_thread(_read, clip, TranscriptionOptions()),
             )
             asyncio.run_coroutine_threadsafe(engine.start(), self._loop).result()
         except BaseException as error:
@@ -306,10 +305,10 @@ class LLM:
         self.close()
 
 
-async def _launch(settings: EngineSettings) -> Replicas:
+async def _launch(settings: EngineSettings) -> AsyncEngine:
     """On the loop's thread, since a child process ends with the thread that started it."""
     needs_processes = settings.processes > 1 or settings.may_use_gpu
-    return Replicas(settings, RequestLimits().step_timeout if needs_processes else None)
+    return AsyncEngine(settings, RequestLimits().step_timeout if needs_processes else None)
 
 
 def _cancel(futures: Iterable[Future[Any]]) -> None:
@@ -327,7 +326,7 @@ async def _transcribe(intake: Intake, source: AudioInput) -> Transcript | Stapes
         return error
 
 
-def _read(source: Any, options: SpeechOptions) -> Recording:
+def _read(source: Any, options: TranscriptionOptions) -> Recording:
     separate = options.channels == "separate"
     if hasattr(source, "__array__") and getattr(source, "ndim", 1) > 0:
         source = (source, SAMPLE_RATE)
@@ -350,7 +349,7 @@ def _shut_down(
     process: int,
     loop: asyncio.AbstractEventLoop,
     thread: threading.Thread,
-    engine: Replicas,
+    engine: AsyncEngine,
     wait: bool = True,
 ) -> None:
     if os.getpid() != process:

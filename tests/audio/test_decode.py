@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stapes.audio.decode import decode, from_array
+from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError
-from stapes.limits import RequestLimits
 from tests.audio.media import amplitude, encode, marked, samples_of, tone, wav
 from tests.shared_speech import manifest, needs_speech
 
@@ -249,7 +249,7 @@ def test_limit_is_counted_while_decoding():
 @pytest.mark.parametrize("sniffed", [True, False])
 def test_playlists_and_addresses_open_nothing(tmp_path, monkeypatch, files, sniffed):
     if not sniffed:  # FFmpeg itself must refuse too, for the kinds of playlist that we do not recognise.
-        monkeypatch.setattr("stapes.audio.track._PLAYLIST_STARTS", ())
+        monkeypatch.setattr("stapes.audio.containers.track._PLAYLIST_STARTS", ())
     monkeypatch.chdir(tmp_path)
     (tmp_path / "private.aac").write_bytes(files["adts"])
     hls = "#EXTM3U\n#EXT-X-TARGETDURATION:4\n#EXTINF:4,\n{}\n#EXT-X-ENDLIST\n"
@@ -282,7 +282,7 @@ def test_decoding_is_quiet_and_starts_no_threads(files, capfd):
 
 
 def test_light_modules_do_not_import_pyav():
-    modules = "stapes.audio.recording, stapes.audio.pauses, stapes.audio.pool"
+    modules = "stapes.audio.recording, stapes.audio.chunking, stapes.audio.decoder_pool"
     code = f"import sys, {modules}; sys.exit('av' in sys.modules or 'torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 

@@ -5,10 +5,10 @@ import struct
 import numpy as np
 import pytest
 
+from stapes.audio.containers.track import TrackReader
 from stapes.audio.decode import decode
-from stapes.audio.track import TrackReader
+from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError
-from stapes.limits import RequestLimits
 from tests.audio.media import encode, tone
 
 LIMITS = RequestLimits(max_audio_seconds=20)

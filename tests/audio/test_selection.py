@@ -2,8 +2,8 @@
 
 import pytest
 
+from stapes.audio.containers.selection import TrackChoice, TrackInfo, choose_track
 from stapes.audio.decode import decode
-from stapes.audio.selection import TrackChoice, TrackInfo, choose_track
 from stapes.errors import InvalidRequestError
 from stapes.speech.options import make_options
 from tests.audio.media import amplitude, encode, samples_of, tone

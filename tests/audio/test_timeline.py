@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stapes.audio.chunking import AudioChunk, SpeechFilter
+from stapes.audio.containers.timeline import Clock, Frame, Timeline, without_gaps
 from stapes.audio.convert import Chunk
 from stapes.audio.decode import decode
-from stapes.audio.excerpt import Excerpt, SpeechFilter
 from stapes.audio.pcm import read_pipe
 from stapes.audio.recording import FRAME_SAMPLES, Omission, Recording
-from stapes.audio.timeline import Clock, Frame, Timeline, without_gaps
+from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError
-from stapes.limits import RequestLimits
 from tests.audio.media import beep_times, beeps, encode, movie, samples_of
 
 KINDS = {
@@ -128,7 +128,7 @@ def test_a_gap_takes_no_memory_or_disk():
         assert recording.duration == pytest.approx(20 * 3600 + 3, abs=0.1)
         assert recording.num_stored < 9 * 16000
         assert peak < 30e6  # As samples, the gap would take 4.6 GB.
-        assert Excerpt.whole(recording).seconds < 9
+        assert AudioChunk.whole(recording).seconds < 9
         assert np.abs(recording.read(-8000, -3200)).max() > 0.4
 
 
@@ -199,7 +199,7 @@ def test_omissions_read_as_silence_and_are_never_heard(gaps, start, stop):
         expected = np.insert(expected, frame * FRAME_SAMPLES, np.zeros(frames * FRAME_SAMPLES))
     recording = Recording(stored, np.full((1, 8), 255, np.uint8), omissions=omissions)
     assert np.array_equal(recording.read(start, stop), expected[start:stop])
-    for heard in (Excerpt.whole(recording), Excerpt.spoken(recording, 0, SpeechFilter())):
+    for heard in (AudioChunk.whole(recording), AudioChunk.spoken(recording, 0, SpeechFilter())):
         assert np.array_equal(heard.samples(), stored)
         assert np.array_equal(expected[heard.on_timeline(np.arange(len(stored)))], stored)
         assert heard.speech().min() == 1

@@ -8,7 +8,8 @@ import pytest
 
 from stapes import LLM, SamplingParams
 from stapes.cli.main import main
-from stapes.settings import EngineSettings, foreign
+from stapes.config import vllm_compat
+from stapes.config.engine import EngineSettings
 
 
 @pytest.fixture
@@ -19,7 +20,7 @@ def serve(monkeypatch, tmp_path, capsys, caplog):
     def run(line="", config=None, **variables):
         found = SimpleNamespace()
         monkeypatch.setattr(
-            "stapes.server.run.run_server", lambda s, o: vars(found).update(vars(s) | vars(o))
+            "stapes.server.launcher.run_server", lambda s, o: vars(found).update(vars(s) | vars(o))
         )
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
@@ -178,16 +179,18 @@ def test_origins_and_hosts_are_taken_as_people_write_them(serve):
 
 
 def test_each_flag_without_a_meaning_gets_one_line(serve, caplog):
-    flags = [f"--{name}" for name in foreign.SWITCHES] + [f"--{name} 1" for name in foreign.VALUED]
+    flags = [f"--{name}" for name in vllm_compat.SWITCHES] + [f"--{name} 1" for name in vllm_compat.VALUED]
     assert serve(" ".join(flags), VLLM_USE_V1="1").model
     notices = [record.getMessage() for record in caplog.records]
     assert "no effect here: VLLM_USE_V1" in notices[0]
-    assert sorted(line.split()[0] for line in notices[1:]) == sorted([*foreign.SWITCHES, *foreign.VALUED])
+    assert sorted(line.split()[0] for line in notices[1:]) == sorted(
+        [*vllm_compat.SWITCHES, *vllm_compat.VALUED]
+    )
 
 
 def test_the_docs_list_every_such_flag(request):
     page = (request.config.rootpath / "docs/from-vllm.md").read_text()
-    assert [name for name in foreign.NAMES if f"`--{name.replace('_', '-')}`" not in page] == []
+    assert [name for name in vllm_compat.NAMES if f"`--{name.replace('_', '-')}`" not in page] == []
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")

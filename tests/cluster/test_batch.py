@@ -11,10 +11,10 @@ from pyarrow import parquet
 
 from stapes import StapesError, StartupError, ray_app
 from stapes.cli.main import main
-from stapes.cluster.ledger import open_ledger
+from stapes.cluster.checkpoint import open_ledger
 from stapes.cluster.rows import read_rows, row_of
 from stapes.cluster.tasks import in_groups, list_tasks
-from stapes.settings import EngineSettings
+from stapes.config.engine import EngineSettings
 from tests.server.running import free_port, wait_for
 from tests.server.test_processes import all_ended
 from tests.spoken import DOOR, RIVER, words

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from stapes.engine.core import Engine, Outcome
-from stapes.engine.messages import Failure, Request
-from stapes.engine.scheduler import Limits
+from stapes.engine.decoder.scheduler import Limits
+from stapes.engine.decoder.stepper import DecoderStepper, Outcome
+from stapes.engine.messages import Failure, GenerateRequest
 from stapes.models.prompt import Audio, Tokens
 from stapes.ops.pages import slots_of
 
@@ -81,11 +81,11 @@ class ScriptedModel:
 
 
 def make_engine(model, pages=100, sequences=8, tokens=512, rows=10**6):
-    return Engine(Spec(), model, Limits(pages, sequences, tokens, rows), MAX_LENGTH)
+    return DecoderStepper(Spec(), model, Limits(pages, sequences, tokens, rows), MAX_LENGTH)
 
 
 def request(id, prompt=3, output=5, rows=10, group=0):
-    return Request([Audio(bytes(4 * rows)), Tokens((id,) * prompt)], output, group=group, id=id)
+    return GenerateRequest([Audio(bytes(4 * rows)), Tokens((id,) * prompt)], output, group=group, id=id)
 
 
 def collect(reports, results):

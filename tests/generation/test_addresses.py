@@ -11,9 +11,9 @@ from urllib.parse import unquote
 import pytest
 
 from stapes import LLM, InvalidRequestError, SamplingParams
+from stapes.config.engine import make_settings
+from stapes.config.limits import RequestLimits
 from stapes.generation.addresses import Address, Addresses
-from stapes.limits import RequestLimits
-from stapes.settings import make_settings
 from tests.spoken import DOOR
 
 CLIP = DOOR.path.read_bytes()

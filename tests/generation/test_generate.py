@@ -12,14 +12,14 @@ from hypothesis import strategies as st
 
 from benchmarks.stand_ins import save_tokenizer
 from stapes import LLM, InvalidRequestError, SamplingParams, StartupError
+from stapes.config.engine import make_settings
 from stapes.generation.detokenizer import Detokenizer
 from stapes.models.files import ModelFiles
 from stapes.models.prompt import Audio
 from stapes.models.registry import open_family
 from stapes.models.text_tokenizer import TextTokenizer
-from stapes.settings import make_settings
-from stapes.speech.context import Context
 from stapes.speech.options import make_options
+from stapes.speech.prompt_context import Context
 from tests.audio.media import movie
 from tests.models.upstream import clip
 from tests.spoken import DOOR, samples_of
@@ -280,7 +280,7 @@ def test_what_would_leave_no_token_or_fill_the_memory_is_refused(listener):
 
 
 def test_weights_that_cannot_fit_unquantised_are_refused_with_the_remedy(saved, monkeypatch):
-    monkeypatch.setattr("stapes.engine.forms.memory_limit", lambda: 10**5)
+    monkeypatch.setattr("stapes.engine.startup.precision.memory_limit", lambda: 10**5)
     with pytest.raises(StartupError, match="use --quantization int8"):
         LLM(saved("llama")[0], dtype="float32")
 

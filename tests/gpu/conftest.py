@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from stapes.engine import placement
+from stapes.engine.startup import placement
 from tests.gpu.pretend import CPU, DEVICE, PretendGpu
 
 

@@ -9,13 +9,13 @@ import pytest
 
 from benchmarks.gpu.ours import LOGPROB_TOLERANCES, logprob_error, run_all, small_answers
 from stapes import StartupError
-from stapes.engine.core import Breakdown
-from stapes.engine.loader import load_engine
-from stapes.engine.messages import Request
-from stapes.engine.overlap import OverlappedEngine
+from stapes.config.engine import make_settings
+from stapes.engine.decoder.overlap import OverlappedStepper
+from stapes.engine.decoder.stepper import Breakdown
+from stapes.engine.messages import GenerateRequest
+from stapes.engine.startup.loader import load_engine
 from stapes.models.prompt import Audio, Tokens
-from stapes.ops.cpu import CpuBackend
-from stapes.settings import make_settings
+from stapes.ops.cpu.backend import CpuBackend
 from tests.mixed_requests import FAMILIES, assert_alike, mixed_requests
 from tests.spoken import RIVER
 
@@ -42,7 +42,7 @@ def made_on_the_cpu(saved):
 @pytest.fixture
 def light_trial(monkeypatch):
     """The interpreter would take minutes over full windows."""
-    monkeypatch.setattr("stapes.engine.sizing.heaviest_requests", lambda *_: [])
+    monkeypatch.setattr("stapes.engine.startup.memory_sizing.heaviest_requests", lambda *_: [])
 
 
 def slowly(*values):
@@ -64,7 +64,7 @@ def test_every_family_gives_what_the_cpu_gives(gpu, light_trial, start, name, de
     assert_alike(run_all(engine, requests), wanted)
     has_kernels = device == "cuda"
     assert (ready.backend, ready.graphs) == ("cuda" if has_kernels else "reference", has_kernels)
-    assert isinstance(engine, OverlappedEngine)
+    assert isinstance(engine, OverlappedStepper)
     assert (gpu.launches > 0, gpu.replays > 5) == (has_kernels, has_kernels)
 
 
@@ -86,7 +86,7 @@ def test_clips_that_are_encoded_and_timed_together_get_what_each_gets_alone(gpu,
     plain, _ = start("whisper", "cpu")
     shapes = [(700, 1), (6000, 9), (21000, 4), (21000, 12), (9000, 9)]
     requests = [
-        Request(
+        GenerateRequest(
             [Audio(RIVER.pcm(samples), True), Tokens((7, 8, 9))], tokens, timed=True, tokens_per_report=99
         )
         for samples, tokens in shapes
@@ -97,7 +97,9 @@ def test_clips_that_are_encoded_and_timed_together_get_what_each_gets_alone(gpu,
 
 @pytest.mark.slow
 def test_a_short_prompt_shares_the_graph_of_a_decoding_step(gpu, light_trial, start):
-    requests = [Request([Tokens(ids)], 4, tokens_per_report=99) for ids in [(7, 8, 9), (5,), (3, 4, 5, 6)]]
+    requests = [
+        GenerateRequest([Tokens(ids)], 4, tokens_per_report=99) for ids in [(7, 8, 9), (5,), (3, 4, 5, 6)]
+    ]
     wanted = run_all(start("llama3", "cpu")[0], requests)
     engine, _ = start("llama3", "cuda")
     launches = gpu.launches

@@ -2,10 +2,10 @@
 
 import torch
 
-from stapes.engine.messages import Request
-from stapes.engine.runner import Runner
-from stapes.engine.scheduler import Limits, Scheduler
-from stapes.engine.sequence import Sequence
+from stapes.engine.decoder.model_runner import ModelRunner
+from stapes.engine.decoder.scheduler import Limits, Scheduler
+from stapes.engine.decoder.sequence import Sequence
+from stapes.engine.messages import GenerateRequest
 from stapes.models.checkpoint import StoredCheckpoint
 from stapes.models.files import ModelFiles
 from stapes.models.prompt import Audio, Tokens
@@ -22,9 +22,9 @@ def forced_logits(name, ops, clips, tokens, *, fold=False):
     scheduler = Scheduler(Limits(30 * len(clips), len(clips), 10**4, 10**6))
     for samples in clips:
         scheduler.add(
-            Sequence(Request([Audio(samples.tobytes(), fold), Tokens(tuple(tokens))], 1), family.spec)
+            Sequence(GenerateRequest([Audio(samples.tobytes(), fold), Tokens(tuple(tokens))], 1), family.spec)
         )
-    runner = Runner(model, PagedCache(model.cache_shape, 30 * len(clips), ops.precision.dtype))
+    runner = ModelRunner(model, PagedCache(model.cache_shape, 30 * len(clips), ops.precision.dtype))
     return runner.logits(scheduler.schedule(), [range(len(tokens))] * len(clips)).view(
         len(clips), len(tokens), -1
     )

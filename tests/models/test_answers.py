@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from stapes import render
-from stapes.engine.messages import Progress, Ready
+from stapes.engine.messages import EngineInfo, EngineOutput
 from stapes.models.files import ModelFiles
 from stapes.models.prompt import Audio, Choice, Tokens
 from stapes.models.registry import open_family
@@ -14,7 +14,7 @@ from stapes.speech.live.events import Update
 from stapes.speech.live.options import make_live_options
 from stapes.speech.live.session import LiveSession
 from stapes.speech.options import make_options
-from stapes.speech.pipeline import Transcriber
+from stapes.speech.transcriber import Transcriber
 from tests.models.folders import renamed
 from tests.random_whisper import ID
 from tests.speech.scripted import assert_words_in_order, clock, counted
@@ -26,7 +26,7 @@ class Speaker:
     """`script(request)` gives a text, or its tokens. Of a choice, it takes the first candidate."""
 
     def __init__(self, family, script, no_speech=0.0):
-        self.info = Ready("cpu", None, "", "", False, 2, 4096, 64)
+        self.info = EngineInfo("cpu", None, "", "", False, 2, 4096, 64)
         self._prompts, self._script, self._no_speech = family.prompts(), script, no_speech
         self.requests = []
 
@@ -37,11 +37,13 @@ class Speaker:
         tokens = [*tokens, self._prompts.stop_tokens[0]][: request.max_tokens]
         assert tuple(tokens[: len(request.forced)]) == request.forced
         choices = [part.candidates[0] for part in request.prompt if isinstance(part, Choice)]
-        yield Progress(0, choices=choices, choice_logprobs=[0.0] * len(choices), watched=self._no_speech)
+        yield EngineOutput(0, choices=choices, choice_logprobs=[0.0] * len(choices), watched=self._no_speech)
         for count in range(len(request.forced) + 1, len(tokens) + 1):
             await asyncio.sleep(0)
             finish = "stop" if tokens[-1] in self._prompts.stop_tokens else "length"
-            yield Progress(0, [tokens[count - 1]], [-0.1], finish=finish if count == len(tokens) else None)
+            yield EngineOutput(
+                0, [tokens[count - 1]], [-0.1], finish=finish if count == len(tokens) else None
+            )
 
 
 def transcribe(family, said, recording=None, *, streamed=False, no_speech=0.0, **options):

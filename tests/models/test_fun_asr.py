@@ -12,9 +12,9 @@ import torch
 
 import stapes
 from stapes import LLM, render
-from stapes.models.family import Hints
 from stapes.models.files import ModelFiles
 from stapes.models.fun_asr.ctc import CtcVocabulary, force_align
+from stapes.models.interfaces import PromptContext
 from stapes.models.prompt import Audio
 from stapes.models.registry import open_family
 from stapes.ops.backend import Precision
@@ -127,7 +127,7 @@ def test_each_of_the_31_languages_is_asked_for_as_upstream_asks(saved, tmp_path)
         languages = make_options(language=code).languages
         assert make_options(language=name).languages == languages
         assert prompts.check("transcribe", languages) == []
-        before_audio = prompts.build(Audio(b""), "transcribe", languages, Hints())[0]
+        before_audio = prompts.build(Audio(b""), "transcribe", languages, PromptContext())[0]
         assert family.tokenizer.decode(before_audio.ids).endswith("user\n" + model.get_prompt([], name))
 
 

@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stapes import LLM, InvalidRequestError, StartupError
+from stapes.config.engine import make_settings
 from stapes.models.checkpoint import StoredCheckpoint
 from stapes.models.files import ModelFiles
 from stapes.models.registry import open_model
 from stapes.models.tokenizer import ByteTokenizer
-from stapes.settings import make_settings
 from tests.models.folders import edit_json
 from tests.random_whisper import save_random_whisper
 from tests.spoken import DOOR, words

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from stapes.native import native_kernels
+from stapes.utils.native import native_kernels
 
 pytestmark = pytest.mark.slow
 
@@ -82,7 +82,7 @@ def test_the_extensions_own_tests_under_address_sanitizer(tmp_path):
         "sys.modules['stapes._native'] = m = u.module_from_spec(s := u.spec_from_file_location("
         "'stapes._native', sys.argv[1]))\n"
         "s.loader.exec_module(m)\n"
-        "sys.exit(pytest.main(['-q', '-p', 'no:cacheprovider', 'tests/ops', 'tests/audio/test_detect.py']))"
+        "sys.exit(pytest.main(['-q', '-p', 'no:cacheprovider', 'tests/ops', 'tests/audio/test_vad.py']))"
     )
     sanitised = os.environ | {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
     subprocess.run([sys.executable, "-c", code, extension], cwd=root, env=sanitised, check=True)

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from stapes.native import native_kernels
 from stapes.ops.select import share_threads
+from stapes.utils.native import native_kernels
 
 
 @pytest.fixture(params=list(native_kernels()))

@@ -5,7 +5,7 @@ import torch
 
 from stapes.ops.backend import Precision
 from stapes.ops.cache import CacheShape, PagedCache, PagedKeys
-from stapes.ops.cpu import CpuBackend
+from stapes.ops.cpu.backend import CpuBackend
 from stapes.ops.pages import pages_for, slots_of
 from stapes.ops.reference import ReferenceBackend
 

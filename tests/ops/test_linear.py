@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from stapes.ops import cpu_linear, quantize
+from stapes.ops import quantize
 from stapes.ops.backend import LayerNorm, LinearWeights
-from stapes.ops.cpu_linear import NativeFloatLinear, NativeInt8Linear, OneDnnRace, round_to_int8
+from stapes.ops.cpu import linear
+from stapes.ops.cpu.linear import NativeFloatLinear, NativeInt8Linear, OneDnnRace, round_to_int8
 from stapes.ops.memory import Arena
 from stapes.ops.reference import FloatLinear, Int8Linear
 
@@ -143,7 +144,7 @@ def test_onednn_is_used_only_if_exact_and_clearly_faster(monkeypatch, seconds, e
     def onednn(x):
         return x if exact else x + 1
 
-    monkeypatch.setattr(cpu_linear, "_seconds", lambda layer, x: seconds if layer is onednn else 1.0)
+    monkeypatch.setattr(linear, "_seconds", lambda layer, x: seconds if layer is onednn else 1.0)
     assert OneDnnRace().won_by_onednn(onednn, torch.clone, 8, 8) == wins
 
 

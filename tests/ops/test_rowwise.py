@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from stapes.ops.backend import HeadNorm, Precision
-from stapes.ops.cpu import CpuBackend
+from stapes.ops.cpu.backend import CpuBackend
 from stapes.ops.reference import ReferenceBackend
 
 CALLS = {

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from stapes import StartupError
-from stapes.files import FileState
-from stapes.ops import weight_cache
 from stapes.ops.backend import LayerNorm, LinearWeights, Precision
+from stapes.ops.cpu import weight_cache
+from stapes.ops.cpu.weight_store import discard_cached_weights
 from stapes.ops.select import make_backend
-from stapes.ops.weight_store import discard_cached_weights
+from stapes.utils.files import FileState
 
 INT8 = Precision(torch.float16, int8=True)
 X = torch.randn(3, 200, generator=torch.Generator().manual_seed(0))

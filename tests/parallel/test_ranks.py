@@ -12,13 +12,13 @@ import pytest
 import torch
 
 from stapes import LLM, StartupError
-from stapes.engine.replicas import Replicas
+from stapes.config.engine import make_settings
+from stapes.engine.client.async_engine import AsyncEngine
 from stapes.models.files import ModelFiles
 from stapes.models.registry import open_family
 from stapes.ops.backend import Precision
 from stapes.ops.group import Group
 from stapes.ops.reference import ReferenceBackend
-from stapes.settings import make_settings
 from tests.mixed_requests import FAMILIES, assert_alike, mixed_requests
 from tests.random_llms import save_text
 from tests.server.running import faulty_serving, post, wait_for
@@ -38,7 +38,7 @@ def answers(folder, **settings):
 
     async def run():
         chosen = make_settings(model=folder, enable_prefix_caching=False, **settings)
-        engine = Replicas(chosen, 0 if chosen.processes > 1 else None)
+        engine = AsyncEngine(chosen, 0 if chosen.processes > 1 else None)
         requests = mixed_requests(open_family(ModelFiles(str(folder))).spec)
         try:
             await engine.start()

@@ -15,8 +15,8 @@ import httpx
 import openai
 import psutil
 
+from stapes.config.server import ServerOptions
 from stapes.server.app import create_app
-from stapes.server.options import ServerOptions
 from tests.spoken import DOOR
 
 

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from stapes.cli.main import main
-from stapes.server.access import RequireKey
+from stapes.server.middleware.auth import RequireKey
 from tests.server.running import every_route, post, serving
 from tests.server.test_live import dial, pcm  # noqa: F401
 from tests.spoken import DOOR, samples_of

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from stapes.generation.messages import ChatOptions
 from stapes.generation.params import SamplingParams
-from stapes.server import body, form
-from stapes.server.json_input import JsonGauge
+from stapes.server.json_body import JsonGauge
+from stapes.server.protocol import body, transcriptions
 from tests.audio.media import tone
 from tests.server.running import faulty_serving, wait_for
 from tests.server.test_completions import audio, saved_tensor, user
@@ -67,7 +67,7 @@ MESSAGES = st.lists(
     max_size=2,
 )
 
-FORM_NAMES = [*form._PARSERS, *(f"{name}[]" for name in form._LISTS), "timestamp"]
+FORM_NAMES = [*transcriptions._PARSERS, *(f"{name}[]" for name in transcriptions._LISTS), "timestamp"]
 JSON_NAMES = [
     *SamplingParams.__dataclass_fields__,
     *ChatOptions.__dataclass_fields__,

@@ -5,7 +5,7 @@ import json
 import pytest
 from starlette.datastructures import FormData, UploadFile
 
-from stapes.server.form import read_form
+from stapes.server.protocol.transcriptions import read_form
 from tests.server.running import every_route
 from tests.spoken import DOOR
 

@@ -14,9 +14,8 @@ import pytest
 import torch
 
 from stapes.audio.decode import from_array
-from stapes.budget import Budget, Share
+from stapes.config.limits import Budget, RequestLimits, Share
 from stapes.errors import UnavailableError
-from stapes.limits import RequestLimits
 from tests.audio.media import encode, tone
 from tests.server.running import faulty_serving, post, raw_post, read_all, wait_for
 from tests.server.test_completions import audio, encoded, saved_tensor, user

@@ -128,7 +128,7 @@ def test_profiling_in_python_counts_operations_and_its_failure_costs_nothing(tmp
 
 
 def test_a_forgotten_profile_ends_before_memory_does(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("stapes.engine.profiler._SHARE_OF_MEMORY", -1)
+    monkeypatch.setattr("stapes.engine.metrics.profiler._SHARE_OF_MEMORY", -1)
     with LLM(MODEL, profiler_config={"torch_profiler_dir": str(tmp_path)}) as llm:
         llm.start_profile()
         assert llm.transcribe(DOOR.path).text == DOOR.text

@@ -8,10 +8,9 @@ from starlette.testclient import TestClient
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from stapes.budget import Budget
-from stapes.limits import RequestLimits
+from stapes.config.limits import Budget, RequestLimits
+from stapes.config.server import Cors, ServerOptions
 from stapes.server.app import create_app
-from stapes.server.options import Cors, ServerOptions
 from tests.server.running import every_route
 from tests.spoken import DOOR
 

@@ -5,7 +5,7 @@ import openai
 import pytest
 
 import stapes
-from stapes.native import native_kernels
+from stapes.utils.native import native_kernels
 from tests.server.running import post
 from tests.shared_speech import manifest, needs_speech
 from tests.spoken import DOOR, KEYS, RIVER, long_speech, wav_bytes, words

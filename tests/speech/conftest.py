@@ -6,7 +6,7 @@ import pytest
 from stapes.models.files import ModelFiles
 from stapes.models.registry import open_family
 from stapes.speech.options import make_options
-from stapes.speech.pipeline import Transcriber
+from stapes.speech.transcriber import Transcriber
 from tests.random_whisper import save_random_whisper
 from tests.speech.scripted import Heard, ScriptedEngine, assert_words_in_order, clock
 

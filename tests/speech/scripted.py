@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from stapes.engine.messages import Progress, Ready
-from stapes.engine.repeats import repeating_tails
+from stapes.engine.decoder.repetition import repeating_tails
+from stapes.engine.messages import EngineInfo, EngineOutput
 from stapes.models.prompt import Choice, Tokens
 from tests.audio.media import marked
 from tests.random_whisper import ID
@@ -78,7 +78,7 @@ class ScriptedEngine:
     def __init__(
         self, script, recording, prompts, *, fold=True, max_model_len=448, no_speech=0.0, language_logprob=0.0
     ):
-        self.info = Ready("cpu", None, "", "", fold, 2, max_model_len, 64)
+        self.info = EngineInfo("cpu", None, "", "", fold, 2, max_model_len, 64)
         self._script, self._recording, self._prompts, self._no_speech = script, recording, prompts, no_speech
         self._language_logprob = language_logprob
         self._token_of = {prompts.token_bytes(token)[0]: token for token in range(256)}
@@ -107,7 +107,7 @@ class ScriptedEngine:
         try:
             tokens, times = self._plan(self._listen(request))
             choices = [part.candidates[-1] for part in request.prompt if isinstance(part, Choice)]
-            yield Progress(
+            yield EngineOutput(
                 0,
                 choices=choices,
                 choice_logprobs=[self._language_logprob] * len(choices),
@@ -127,7 +127,7 @@ class ScriptedEngine:
                 if any(length >= max(request.longest_repeat, 4 * period) for period, length in tails):
                     finish = "repetition"
                 logprob = -9 if tokens[count - 1] == self._token_of[ord("?")] else -0.1
-                yield Progress(
+                yield EngineOutput(
                     0,
                     [tokens[count - 1]],
                     [logprob],

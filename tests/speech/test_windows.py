@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stapes.speech.intake import Intake
 from stapes.speech.options import make_options
+from stapes.speech.transcriber import Intake
 from tests.audio.media import marked
 from tests.speech.scripted import Heard, clock, counted, name_of
 

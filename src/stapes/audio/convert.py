@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stapes.audio.recording import FRAME_SAMPLES, SAMPLE_RATE, Omission, Samples
+from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError, no_room
-from stapes.limits import RequestLimits
-from stapes.resources import check_disk
+from stapes.utils.resources import check_disk
 
 MIN_RATE, MAX_RATE = 1000, 768_000
 MAX_CHANNELS = 64

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from stapes.audio.containers.selection import MAIN_TRACK, TrackChoice
+from stapes.audio.containers.source import Source, open_content
+from stapes.audio.containers.track import read_track
 from stapes.audio.convert import BLOCK_SAMPLES, Chunk, Gap, write_samples
-from stapes.audio.detect import detect_speech
 from stapes.audio.recording import SAMPLE_RATE, Recording
-from stapes.audio.selection import MAIN_TRACK, TrackChoice
-from stapes.audio.source import Source, open_content
-from stapes.audio.track import read_track
-from stapes.checks import is_number
+from stapes.audio.vad import detect_speech
+from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError
-from stapes.limits import RequestLimits
+from stapes.utils.checks import is_number
 
 
 def decode(

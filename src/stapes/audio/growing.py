@@ -7,12 +7,11 @@ from typing import IO
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from stapes.audio.detect import LEVEL_FRAMES, speech_at_level
 from stapes.audio.recording import FRAME_SAMPLES, Recording, Samples
-from stapes.audio.silero import CONTEXT_SAMPLES, load_silero
+from stapes.audio.vad import CONTEXT_SAMPLES, LEVEL_FRAMES, load_silero, speech_at_level
 from stapes.errors import no_room
-from stapes.offload import close_quickly
-from stapes.resources import check_disk
+from stapes.utils.resources import check_disk
+from stapes.utils.threads import close_quickly
 
 
 class GrowingRecording(Recording):

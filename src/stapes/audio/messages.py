@@ -6,8 +6,8 @@ samples.
 
 import msgspec
 
+from stapes.audio.containers.selection import TrackChoice
 from stapes.audio.recording import Omission
-from stapes.audio.selection import TrackChoice
 
 
 class Order(msgspec.Struct):

@@ -6,12 +6,12 @@ from typing import IO, Literal
 import av
 import numpy as np
 
+from stapes.audio.containers.selection import MAIN_TRACK, TrackChoice
+from stapes.audio.containers.source import CONTAINER_OPTIONS
+from stapes.audio.containers.timeline import Timeline, without_gaps
+from stapes.audio.containers.track import TrackReader, describe_faults, select_track
 from stapes.audio.convert import Chunk, check_format, mono_blocks, to_float
 from stapes.audio.recording import SAMPLE_RATE, Samples
-from stapes.audio.selection import MAIN_TRACK, TrackChoice
-from stapes.audio.source import CONTAINER_OPTIONS
-from stapes.audio.timeline import Timeline, without_gaps
-from stapes.audio.track import TrackReader, describe_faults, select_track
 from stapes.errors import InvalidRequestError
 
 Encoding = Literal["pcm16", "mulaw", "alaw"]

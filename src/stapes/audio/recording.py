@@ -9,7 +9,7 @@ from typing import IO, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stapes.offload import close_quickly
+from stapes.utils.threads import close_quickly
 
 SAMPLE_RATE = 16000
 # Speech is detected in frames of this length.

@@ -8,14 +8,14 @@ from contextlib import suppress
 
 import msgspec
 
-from stapes.audio.detect import detect_speech, warm_up
+from stapes.audio.containers.source import Content
 from stapes.audio.messages import Accepted, Decoded, Failed, Message, Order, Ready, Refused
-from stapes.audio.source import Content
-from stapes.children import end_with_parent
+from stapes.audio.vad import detect_speech, warm_up
+from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError, StapesError
-from stapes.heap import keep_freed_memory
-from stapes.limits import RequestLimits
-from stapes.resources import memory_limit
+from stapes.utils.heap import keep_freed_memory
+from stapes.utils.processes import end_with_parent
+from stapes.utils.resources import memory_limit
 
 # A header can ask a demuxer for any amount. The index of a day's video takes a tenth of this.
 _MOST_MEMORY = min(2 << 30, memory_limit())
@@ -27,8 +27,8 @@ def serve(pool: socket.socket, limits: RequestLimits) -> None:
         pool.sendall(msgspec.json.encode(message) + b"\n")
 
     try:
+        from stapes.audio.containers.track import read_track
         from stapes.audio.convert import write_samples
-        from stapes.audio.track import read_track
     except ImportError as error:
         send(Failed(f"PyAV cannot be imported ({error}); run `pip install --force-reinstall av`"))
         return

@@ -8,11 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from stapes.audio.containers.selection import TrackChoice
+from stapes.audio.containers.source import open_content
+from stapes.audio.containers.timeline import without_gaps
+from stapes.audio.containers.track import read_track
 from stapes.audio.convert import to_float
-from stapes.audio.selection import TrackChoice
-from stapes.audio.source import open_content
-from stapes.audio.timeline import without_gaps
-from stapes.audio.track import read_track
 from stapes.errors import StapesError
 
 # What data sets call their reference text, the likeliest first.

@@ -14,7 +14,7 @@ from stapes.audio.listing import list_sources
 from stapes.bench.clips import TEXT_KEYS, Clip, Sample
 from stapes.bench.manifest import load_manifest
 from stapes.errors import StapesError, missing_extra
-from stapes.languages import language_code
+from stapes.utils.languages import language_code
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from stapes.bench.clips import TEXT_KEYS, Clip
 from stapes.errors import InvalidRequestError
-from stapes.languages import language_code
+from stapes.utils.languages import language_code
 
 _AUDIO_KEYS = ("audio", "audio_filepath", "audio_path", "file_name")
 _GAP = re.compile(r"[\s,\ufeff]*")

@@ -14,7 +14,7 @@ from typing import Any
 from stapes.bench.figures import DETAILS
 from stapes.bench.load import Run
 from stapes.errors import StapesError, missing_extra
-from stapes.files import check_writable, replacing
+from stapes.utils.files import check_writable, replacing
 
 log = logging.getLogger(__name__)
 

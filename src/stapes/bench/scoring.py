@@ -8,7 +8,7 @@ import jiwer
 from whisper_normalizer.english import EnglishTextNormalizer
 
 from stapes.bench.clips import Clip
-from stapes.languages import WRITTEN_WITHOUT_SPACES
+from stapes.utils.languages import WRITTEN_WITHOUT_SPACES
 
 _UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # Thai, Lao, kana and Han
 _normalise_english = EnglishTextNormalizer()

@@ -6,14 +6,12 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stapes.cli.engine_flags import add_engine_flags, engine_choices
-from stapes.cli.ray_flags import add_ray_flags
-from stapes.cli.speech_flags import add_speech_flags, speech_choices
+from stapes.cli.args import add_engine_flags, add_ray_flags, add_speech_flags, engine_choices, speech_choices
+from stapes.config.engine import EngineSettings, make_settings
 from stapes.errors import StapesError
-from stapes.settings import EngineSettings, make_settings
 
 if TYPE_CHECKING:
-    from stapes.cluster.ledger import Ledger
+    from stapes.cluster.checkpoint import BatchCheckpoint
     from stapes.cluster.tasks import Task
 
 log = logging.getLogger(__name__)
@@ -30,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from stapes.cluster.checkpoint import open_ledger
     from stapes.cluster.connection import require_ray
-    from stapes.cluster.ledger import open_ledger
     from stapes.cluster.rows import SUFFIXES
     from stapes.cluster.tasks import list_tasks
     from stapes.speech.options import make_options
@@ -69,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _transcribe(
-    tasks: list["Task"], ledger: "Ledger", settings: EngineSettings, arguments: argparse.Namespace
+    tasks: list["Task"], ledger: "BatchCheckpoint", settings: EngineSettings, arguments: argparse.Namespace
 ) -> None:
     from stapes.cli.progress import Progress
     from stapes.cluster.batch import transcribe_all

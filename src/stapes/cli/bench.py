@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from stapes.cli.bench_flags import SAMPLING, add_bench_flags
+from stapes.cli.bench_args import SAMPLING, add_bench_flags
 from stapes.errors import StapesError
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from importlib import metadata
 from pathlib import Path
 
 from stapes import __version__
-from stapes.native import chosen_kernels, native_kernels
-from stapes.resources import default_threads, memory_limit
+from stapes.utils.native import chosen_kernels, native_kernels
+from stapes.utils.resources import default_threads, memory_limit
 
 _FEATURES = re.compile(r"avx|fma|f16c|amx|asimd|sve|i8mm|bf16")
 _VARIABLES = re.compile(r"(STAPES|VLLM|OMP|GOMP|KMP|MKL|TORCH|CUDA|NCCL|RAY|HF_HUB)_|LD_PRELOAD$|TMPDIR$")
@@ -58,7 +58,7 @@ def _cpu_fact(name: str) -> str:
 def _pytorch() -> str:
     import torch
 
-    from stapes.ops.cpu_features import has_matrix_units
+    from stapes.ops.cpu.features import has_matrix_units
 
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     return (

@@ -9,11 +9,11 @@ import sys
 from typing import NoReturn
 
 from stapes import __version__
-from stapes.checks import suggestion
 from stapes.cli import batch, bench, collect_env, serve, transcribe
-from stapes.cli.words import Words
+from stapes.cli.config_file import Words
 from stapes.errors import StapesError
-from stapes.logs import log_to_stderr
+from stapes.utils.checks import suggestion
+from stapes.utils.logs import log_to_stderr
 
 _COMMANDS = {
     "serve": serve,

@@ -11,7 +11,7 @@ from typing import Literal
 
 from stapes.audio.listing import STANDARD_INPUT, Source
 from stapes.errors import StapesError
-from stapes.files import check_writable, replacing
+from stapes.utils.files import check_writable, replacing
 
 log = logging.getLogger(__name__)
 

@@ -4,13 +4,11 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stapes.cli.engine_flags import add_engine_flags, engine_choices
-from stapes.cli.ray_flags import add_ray_flags
-from stapes.cli.server_flags import add_server_flags, server_options
-from stapes.cli.words import Words
+from stapes.cli.args import add_engine_flags, add_ray_flags, add_server_flags, engine_choices, server_options
+from stapes.cli.config_file import Words
+from stapes.config.engine import EngineSettings, make_settings
+from stapes.config.limits import flag_of
 from stapes.errors import StartupError
-from stapes.limits import flag_of
-from stapes.settings import EngineSettings, make_settings
 
 if TYPE_CHECKING:
     from stapes.cluster.serve import Scaling
@@ -42,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     for name in _SCALING:
         if getattr(arguments, name) is not None:
             raise StartupError(f"{flag_of(name)} needs --ray; on one machine, use --data-parallel-size")
-    from stapes.server.run import run_server
+    from stapes.server.launcher import run_server
 
     run_server(settings, options)
     return 0

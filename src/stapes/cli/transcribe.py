@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stapes.audio.listing import STANDARD_INPUT, Listing, Source, list_sources
-from stapes.cli.engine_flags import add_engine_flags, engine_choices
+from stapes.cli.args import add_engine_flags, add_speech_flags, engine_choices, speech_choices
 from stapes.cli.outputs import IfExists, OutputFiles, format_of_file, names_a_file, paths_in_folder
-from stapes.cli.speech_flags import add_speech_flags, speech_choices
 from stapes.errors import StapesError
-from stapes.heap import collecting_rarely
 from stapes.speech.formats import FORMATS, render, warnings_for
+from stapes.utils.heap import collecting_rarely
 
 if TYPE_CHECKING:
     from stapes.llm import LLM

@@ -8,13 +8,13 @@ from collections.abc import Coroutine, Iterator
 from contextlib import AsyncExitStack
 from typing import Any, TypeVar
 
-from stapes.audio.source import open_file
+from stapes.audio.containers.source import open_file
 from stapes.cluster.fingerprints import fingerprint_of
 from stapes.cluster.rows import Row, row_of
 from stapes.cluster.tasks import Task, in_groups
 from stapes.cluster.workers import Claim, running_service
+from stapes.config.server import ServerOptions
 from stapes.errors import StapesError
-from stapes.server.options import ServerOptions
 from stapes.speech.options import make_options
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from unittest.mock import patch
 
 from stapes.errors import StartupError, missing_extra
-from stapes.resources import usable_cores
+from stapes.utils.resources import usable_cores
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import hashlib
 import os
 from typing import NamedTuple
 
-from stapes.audio.source import CONTAINER_OPTIONS, open_content, open_file
+from stapes.audio.containers.source import CONTAINER_OPTIONS, open_content, open_file
 from stapes.errors import StapesError
 
 # Codec delay and padding make a stated length differ from the decoded one by less than this.
@@ -36,9 +36,9 @@ def has_other_length(path: str, seconds: float) -> bool:
     """Whether the recording is sure not to last `seconds`. It is decoded only if its header disagrees."""
     import av
 
+    from stapes.audio.containers.length import stated_seconds
+    from stapes.audio.containers.track import read_track
     from stapes.audio.convert import Gap
-    from stapes.audio.length import stated_seconds
-    from stapes.audio.track import read_track
 
     try:
         with open_file(path) as file, open_content(file) as content:

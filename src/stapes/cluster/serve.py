@@ -11,12 +11,12 @@ from starlette.types import Receive, Scope, Send
 
 from stapes.cluster.connection import cluster_address, connected
 from stapes.cluster.workers import Claim, check_settings, claim_for, running_service
+from stapes.config.engine import EngineSettings
+from stapes.config.limits import flag_of
+from stapes.config.server import ServerOptions
 from stapes.errors import StapesError, StartupError
-from stapes.limits import flag_of
 from stapes.server.app import create_app
-from stapes.server.options import ServerOptions
-from stapes.server.run import bind
-from stapes.settings import EngineSettings
+from stapes.server.launcher import bind
 
 log = logging.getLogger(__name__)
 

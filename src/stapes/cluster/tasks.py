@@ -13,11 +13,11 @@ from typing import Any
 
 from stapes.audio.listing import is_named_like_media, list_sources
 from stapes.bench.manifest import Line, read_manifest, read_paths, usual_key
+from stapes.config.engine import EngineSettings
 from stapes.errors import InvalidRequestError, StapesError
-from stapes.languages import language_code
 from stapes.models.names import full_name
-from stapes.settings import EngineSettings
 from stapes.speech.options import OPTION_NAMES, make_options
+from stapes.utils.languages import language_code
 
 log = logging.getLogger(__name__)
 

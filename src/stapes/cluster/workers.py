@@ -6,15 +6,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
-from stapes.engine.replicas import Replicas
+from stapes.config.engine import EngineSettings
+from stapes.config.server import ServerOptions
+from stapes.engine.client.async_engine import AsyncEngine
 from stapes.errors import StartupError
-from stapes.logs import log_to_stderr
 from stapes.models.names import full_name
 from stapes.models.registry import open_model
-from stapes.resources import usable_cores
-from stapes.server.options import ServerOptions
-from stapes.server.service import Service, open_service
-from stapes.settings import EngineSettings
+from stapes.server.state import Service, open_service
+from stapes.utils.logs import log_to_stderr
+from stapes.utils.resources import usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ async def running_service(claim: Claim, options: ServerOptions) -> AsyncIterator
     share = max(min(claim.cpus, usable_cores()) // claim.settings.processes, 1)
     settings = replace(claim.settings, threads=claim.settings.threads or share)
     settings, family = open_model(settings)
-    engine = Replicas(settings, options.limits.step_timeout)
+    engine = AsyncEngine(settings, options.limits.step_timeout)
     async with open_service(engine, family, settings, options) as service:
         await engine.start()
         yield service

@@ -4,15 +4,15 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
-from stapes import checks
 from stapes.engine.sampling import Sampling
 from stapes.models.prompt import Audio, Part
+from stapes.utils import checks
 
 Finish = Literal["stop", "length", "repetition"]
 
 
 @dataclass
-class Request:
+class GenerateRequest:
     prompt: list[Part]
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
@@ -54,7 +54,7 @@ class Request:
 
 
 @dataclass
-class VoiceRequest:
+class SpeakerRequest:
     """Asks whose voice each clip is. It runs between two steps, so it should be a second's work at most."""
 
     clips: list[Audio]
@@ -103,7 +103,7 @@ class Rows:
 
 
 @dataclass
-class Cancel:
+class Abort:
     id: int
 
 
@@ -113,7 +113,7 @@ class Step:
 
 
 @dataclass
-class Progress:
+class EngineOutput:
     """What a request has produced since its last report. A stop token is included."""
 
     id: int
@@ -138,7 +138,7 @@ class Failure:
 
 
 @dataclass
-class Ready:
+class EngineInfo:
     """The engine has loaded its model and run an inference. `/version` shows these fields."""
 
     backend: str
@@ -174,6 +174,6 @@ class CannotStart:
     reason: str
 
 
-Errand = VoiceRequest | TensorRequest | ProfileRequest
-Report = Progress | Rows | Failure
-Message = Request | Errand | Cancel | Step | Report | Ready | CannotStart
+Errand = SpeakerRequest | TensorRequest | ProfileRequest
+Report = EngineOutput | Rows | Failure
+Message = GenerateRequest | Errand | Abort | Step | Report | EngineInfo | CannotStart

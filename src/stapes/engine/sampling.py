@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from stapes.checks import is_number, shown
 from stapes.errors import InvalidRequestError
+from stapes.utils.checks import is_number, shown
 
 # name: (lowest, highest, whether the lowest itself is allowed)
 _RANGES = {

@@ -10,25 +10,24 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import repeat
 
-from stapes.children import end_with_parent
-from stapes.engine.core import Breakdown
-from stapes.engine.hosts import BROKE_DOWN
-from stapes.engine.journal import Journal
+from stapes.config.engine import EngineSettings
+from stapes.engine.client.process import BROKE_DOWN, Followers
+from stapes.engine.client.transport import frame, read_frame
+from stapes.engine.decoder.stepper import Breakdown
 from stapes.engine.messages import (
-    Cancel,
+    Abort,
     CannotStart,
+    GenerateRequest,
     Message,
     ProfileRequest,
-    Request,
+    SpeakerRequest,
     Step,
     TensorRequest,
-    VoiceRequest,
 )
-from stapes.engine.ranks import Followers
-from stapes.engine.wire import frame, read_frame
+from stapes.engine.metrics.shared_state import SharedState
 from stapes.errors import StartupError
-from stapes.logs import log_to_stderr
-from stapes.settings import EngineSettings
+from stapes.utils.logs import log_to_stderr
+from stapes.utils.processes import end_with_parent
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ Inbox = queue.SimpleQueue[Message | None]
 
 def serve(
     connection: socket.socket,
-    journal: Journal,
+    journal: SharedState,
     settings: EngineSettings,
     end_process: Callable[[int], None] | None = None,
     meeting: int = -1,
@@ -59,7 +58,7 @@ def serve(
 
 def _run(
     connection: socket.socket,
-    journal: Journal,
+    journal: SharedState,
     settings: EngineSettings,
     inbox: Inbox,
     meeting: int,
@@ -71,10 +70,10 @@ def _run(
     try:
         followers = Followers(settings, connection) if leads and settings.tensor_parallel_size > 1 else None
         # Importing PyTorch can fail too.
-        from stapes.engine.errands import Errands
-        from stapes.engine.loader import load_engine
-        from stapes.engine.placement import take_place
-        from stapes.engine.profiler import Profiler
+        from stapes.engine.metrics.profiler import Profiler
+        from stapes.engine.startup.loader import load_engine
+        from stapes.engine.startup.placement import take_place
+        from stapes.engine.steppers.speaker import Errands
 
         place = take_place(settings, f"/dev/fd/{followers.meeting if followers else meeting}")
         engine, ready = load_engine(settings, place, serving=serving)
@@ -100,18 +99,18 @@ def _run(
         else map(Inbox.get, repeat(inbox))
     )
     for message in turns:
-        if followers and isinstance(message, Request | ProfileRequest | Cancel | Step):
+        if followers and isinstance(message, GenerateRequest | ProfileRequest | Abort | Step):
             followers.tell(message)
         match message:
             case Step():
                 profiler.run(lambda: report([*engine.step(), *errands.step(journal)]))
-            case Request():
+            case GenerateRequest():
                 engine.add(message)
-            case VoiceRequest() | TensorRequest():
+            case SpeakerRequest() | TensorRequest():
                 errands.add(message)
             case ProfileRequest():
                 report([profiler.answer(message)])
-            case Cancel(request_id):
+            case Abort(request_id):
                 errands.cancel(request_id)
                 engine.cancel(request_id)
             case None:
@@ -126,7 +125,7 @@ def _shorten_spinning() -> None:
         os.environ.setdefault("KMP_BLOCKTIME", "1")
 
 
-def _with_steps(inbox: Inbox, journal: Journal, is_busy: Callable[[], bool]) -> Iterator[Message | None]:
+def _with_steps(inbox: Inbox, journal: SharedState, is_busy: Callable[[], bool]) -> Iterator[Message | None]:
     while True:
         while not is_busy() or not inbox.empty():
             if journal.ids:
@@ -153,7 +152,7 @@ if __name__ == "__main__":
     log_to_stderr(log_level)
     serve(
         socket.socket(fileno=descriptor),
-        Journal(journal_descriptor),
+        SharedState(journal_descriptor),
         EngineSettings.from_json(sys.argv[5]),
         os._exit,
         meeting_descriptor,

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 from urllib.parse import unquote
 
-from stapes import checks
+from stapes.config.engine import EngineSettings
+from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError, no_room
-from stapes.limits import RequestLimits
-from stapes.offload import close_quickly
-from stapes.resources import check_disk
-from stapes.settings import EngineSettings
+from stapes.utils import checks
+from stapes.utils.resources import check_disk
+from stapes.utils.threads import close_quickly
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse

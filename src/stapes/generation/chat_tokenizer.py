@@ -3,7 +3,7 @@
 from typing import Any
 
 from stapes.generation.messages import ChatOptions, Conversation
-from stapes.models.family import TextPrompts
+from stapes.models.interfaces import TextPrompts
 
 _EMPTY_CLIP = {"type": "input_audio", "input_audio": {"data": ""}}
 

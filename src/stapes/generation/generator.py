@@ -9,9 +9,10 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from stapes.budget import Share
-from stapes.engine.messages import Request
-from stapes.engine.replicas import Replicas
+from stapes.config.engine import EngineSettings
+from stapes.config.limits import RequestLimits, Share
+from stapes.engine.client.async_engine import AsyncEngine
+from stapes.engine.messages import GenerateRequest
 from stapes.errors import InvalidRequestError
 from stapes.generation.detokenizer import Detokenizer
 from stapes.generation.outputs import CompletionOutput, Logprob, RequestOutput
@@ -25,9 +26,7 @@ from stapes.generation.prompts import (
     check_ids,
     check_size,
 )
-from stapes.limits import RequestLimits
-from stapes.models.family import Family
-from stapes.settings import EngineSettings
+from stapes.models.interfaces import Family
 
 # Reports without a listener serve only to find a stop text in time, and to bound the work that one brings.
 _TOKENS_PER_QUIET_REPORT, _MOST_TOKENS_PER_REPORT = 8, 64
@@ -38,7 +37,7 @@ _SAMPLE_BYTES, _ENTRY_BYTES = 16384, 500
 class Generator:
     def __init__(
         self,
-        engine: Replicas,
+        engine: AsyncEngine,
         family: Family,
         settings: EngineSettings,
         limits: RequestLimits,
@@ -60,7 +59,7 @@ class Generator:
 
     def requests(
         self, prompts: list[Prompt], params: SamplingParams, param: str, share: Share
-    ) -> list[Request]:
+    ) -> list[GenerateRequest]:
         """`params.n` for each prompt. Whatever the engine would refuse is refused here, before any reply."""
         for prompt in prompts:
             self.prompts.check_fits(prompt, param)
@@ -89,7 +88,7 @@ class Generator:
             raise InvalidRequestError(
                 "bad_words or min_tokens can ban every allowed token", "allowed_token_ids"
             )
-        shared = Request(
+        shared = GenerateRequest(
             [],
             max_tokens=min(params.max_tokens or most, most),
             stop_tokens=stops,
@@ -127,7 +126,7 @@ class Generator:
         )
 
     async def samples(
-        self, requests: list[Request], params: SamplingParams, share: Share
+        self, requests: list[GenerateRequest], params: SamplingParams, share: Share
     ) -> list[CompletionOutput]:
         outputs = [CompletionOutput(index=index) for index in range(len(requests))]
         quiet = [
@@ -141,7 +140,7 @@ class Generator:
         return outputs
 
     async def stream(
-        self, requests: list[Request], params: SamplingParams, share: Share
+        self, requests: list[GenerateRequest], params: SamplingParams, share: Share
     ) -> AsyncGenerator[CompletionOutput]:
         """The new part of any sample, as it comes. Closing the generator stops them all."""
         parts: asyncio.Queue[CompletionOutput | asyncio.Task[None]] = asyncio.Queue()
@@ -172,7 +171,7 @@ class Generator:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _sample(
-        self, index: int, request: Request, params: SamplingParams
+        self, index: int, request: GenerateRequest, params: SamplingParams
     ) -> AsyncGenerator[CompletionOutput]:
         tokenizer = self.prompts.model.tokenizer
         text = Detokenizer(tokenizer, params, tokenizer.anchor)

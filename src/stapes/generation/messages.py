@@ -7,11 +7,11 @@ import secrets
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from stapes import checks
 from stapes.errors import InvalidRequestError
 from stapes.generation.addresses import Address
 from stapes.models.chat import Turn
-from stapes.models.family import TextPrompts
+from stapes.models.interfaces import TextPrompts
+from stapes.utils import checks
 
 _BASE64_SLICE = 1 << 20
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from stapes import checks
 from stapes.engine.sampling import Sampling
 from stapes.errors import InvalidRequestError
+from stapes.utils import checks
 
 MOST_LOGPROBS = 20
 _MOST_SAMPLES = 128

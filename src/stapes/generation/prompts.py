@@ -10,20 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from stapes import checks
-from stapes.audio.excerpt import Excerpt
+from stapes.audio.chunking import AudioChunk
 from stapes.audio.recording import SAMPLE_RATE, Recording
-from stapes.budget import Share
+from stapes.config.engine import EngineSettings
+from stapes.config.limits import RequestLimits, Share
+from stapes.engine.client.async_engine import AsyncEngine
 from stapes.engine.messages import TensorRequest
-from stapes.engine.replicas import Replicas
 from stapes.errors import InvalidRequestError
 from stapes.generation.addresses import Address, Addresses
 from stapes.generation.messages import ChatOptions, Conversation, Media, tensor_media
-from stapes.limits import RequestLimits
-from stapes.models.family import Family, TextPrompts
+from stapes.models.interfaces import Family, TextPrompts
 from stapes.models.prompt import Audio, Embeddings, Part, Tokens
-from stapes.offload import off_loop
-from stapes.settings import EngineSettings
+from stapes.utils import checks
+from stapes.utils.threads import off_loop
 
 # Here, on the way to the engine and in it.
 MEDIA_COPIES = 3
@@ -61,7 +60,7 @@ class Caller:
 class PromptBuilder:
     def __init__(
         self,
-        engine: Replicas,
+        engine: AsyncEngine,
         family: Family,
         settings: EngineSettings,
         limits: RequestLimits,
@@ -209,7 +208,7 @@ class PromptBuilder:
             self.check_fits(prompt, param)
             return
         with await self._recording(medium.content) as recording:
-            heard = Excerpt.whole(recording)  # A long gap between timestamps takes no room in the prompt.
+            heard = AudioChunk.whole(recording)  # A long gap between timestamps takes no room in the prompt.
             window, length = self._spec.window_samples, heard.num_samples
             starts = range(0, length, window)
             if not self._spec.cross_attention:
@@ -253,7 +252,9 @@ class PromptBuilder:
             loaded = await self._engine.run_errand(TensorRequest(content, self._limits.max_tensor_bytes))
             embeddings = Embeddings(loaded.data, loaded.width)
         else:
-            from stapes.engine.tensors import embedding_rows  # A caller who has a tensor has PyTorch.
+            from stapes.engine.steppers.tensors import (
+                embedding_rows,  # A caller who has a tensor has PyTorch.
+            )
 
             rows = embedding_rows(content)
             embeddings = Embeddings(rows.tobytes(), rows.shape[1])

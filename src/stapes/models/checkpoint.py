@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from stapes.errors import StartupError
-from stapes.files import FileState
-from stapes.heap import return_freed_memory
 from stapes.models.files import ModelFiles
+from stapes.utils.files import FileState
+from stapes.utils.heap import return_freed_memory
 
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 _LAYOUTS = (*SAFETENSORS, "pytorch_model.bin", "pytorch_model.bin.index.json")

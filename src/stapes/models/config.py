@@ -3,7 +3,7 @@
 from dataclasses import MISSING, fields
 from typing import Any, TypeVar
 
-from stapes.checks import is_number
+from stapes.utils.checks import is_number
 
 Config = TypeVar("Config")
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from http import HTTPStatus
 from pathlib import Path
 
-from stapes.checks import suggestion
 from stapes.errors import StartupError
 from stapes.models.names import SHORT_NAMES
+from stapes.utils.checks import suggestion
 
 log = logging.getLogger(__name__)
 

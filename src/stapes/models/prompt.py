@@ -21,7 +21,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Watch:
+class TokenProbe:
     """Asks how likely `token` is to come next. It takes no position. Whisper reports silence so."""
 
     token: int
@@ -47,4 +47,4 @@ class Embeddings:
         return np.frombuffer(self.data, np.float32).reshape(-1, self.width)
 
 
-Part = Tokens | Choice | Watch | Audio | Embeddings
+Part = Tokens | Choice | TokenProbe | Audio | Embeddings

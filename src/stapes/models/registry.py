@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from stapes.config.engine import EngineSettings
 from stapes.errors import StartupError
 from stapes.models.decoder.config import MODEL_TYPES
 from stapes.models.decoder.family import TextFamily
-from stapes.models.family import Family
 from stapes.models.files import ModelFiles
 from stapes.models.fun_asr.family import FunAsrFamily
+from stapes.models.interfaces import Family
 from stapes.models.qwen2_audio.family import Qwen2AudioFamily
 from stapes.models.qwen3_asr.family import Qwen3AsrFamily
 from stapes.models.whisper.family import WhisperFamily
-from stapes.settings import EngineSettings
 
 _FAMILIES: dict[str, Callable[[ModelFiles], Family]] = {
     "whisper": WhisperFamily,

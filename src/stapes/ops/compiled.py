@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental import _config as shapes
 
-from stapes.checks import suggestion
 from stapes.errors import StartupError
 from stapes.ops.reference import float_layer
+from stapes.utils.checks import suggestion
 
 # One for each mix of norm, bias, GELU and residual. Sizes are symbols, so all layers of a kind share it.
 _MOST_VARIANTS = 32

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from stapes.errors import StartupError
-from stapes.ops.cpu_features import multiplies_natively
+from stapes.ops.cpu.features import multiplies_natively
 
 log = logging.getLogger(__name__)
 

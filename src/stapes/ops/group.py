@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stapes.errors import StartupError
-from stapes.native import chosen_kernels
 from stapes.ops.exchange import SLOT_BYTES, SharedExchange, new_region
+from stapes.utils.native import chosen_kernels
 
 T = TypeVar("T")
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from stapes.ops.backend import LinearWeights
 
 # Raise this when quantisation, calibration, folding or the probe speech changes. Cached weights and verdicts
-# are then made again, and engine/verdicts.json must be too (tools/measure_verdicts.py).
+# are then made again, and engine/startup/verdicts.json must be too (tools/measure_verdicts.py).
 NUMERICS_VERSION = 2
 
 ROTATION_BLOCK = 128

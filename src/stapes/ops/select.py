@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 
-from stapes.files import FileState
-from stapes.native import chosen_kernels, forced_isa
 from stapes.ops.backend import Backend, Precision
-from stapes.ops.cpu_features import has_matrix_units
+from stapes.ops.cpu.features import has_matrix_units
 from stapes.ops.devices import CPU
 from stapes.ops.group import ALONE, Group
 from stapes.ops.reference import FloatLayer, ReferenceBackend, float_layer
 from stapes.ops.traced import TracedKernels
+from stapes.utils.files import FileState
+from stapes.utils.native import chosen_kernels, forced_isa
 
 if TYPE_CHECKING:
     from stapes._native import Kernels
@@ -76,8 +76,8 @@ def make_backend(
     if kernels is None:
         return ReferenceBackend(precision, device, group, float_layer)
 
-    from stapes.ops.cpu import CpuBackend
-    from stapes.ops.weight_cache import WeightCache
+    from stapes.ops.cpu.backend import CpuBackend
+    from stapes.ops.cpu.weight_cache import WeightCache
 
     share_threads()
     if traced:

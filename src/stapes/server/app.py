@@ -9,20 +9,20 @@ from prometheus_client import CollectorRegistry
 from starlette.middleware.cors import CORSMiddleware
 
 from stapes import __version__
-from stapes.server.access import RequireKey
-from stapes.server.completions import completion_routes
+from stapes.config.server import ServerOptions
 from stapes.server.errors import AnswerUnexpectedErrors, handle_errors
 from stapes.server.fields import refuse_query
-from stapes.server.gate import Gate
-from stapes.server.live.routes import live_routes
 from stapes.server.metrics import metrics_route
-from stapes.server.options import ServerOptions
-from stapes.server.origins import RefuseForeignPages
-from stapes.server.pages import page_routes
-from stapes.server.profiling import profiling_routes
-from stapes.server.request_ids import Identify
-from stapes.server.service import Service
-from stapes.server.transcriptions import transcription_routes
+from stapes.server.middleware.admission import Gate
+from stapes.server.middleware.auth import RequireKey
+from stapes.server.middleware.origins import RefuseForeignPages
+from stapes.server.middleware.request_id import Identify
+from stapes.server.routes.completions import completion_routes
+from stapes.server.routes.live import live_routes
+from stapes.server.routes.page import page_routes
+from stapes.server.routes.profiling import profiling_routes
+from stapes.server.routes.transcriptions import transcription_routes
+from stapes.server.state import Service
 
 
 def create_app(service: Service, options: ServerOptions) -> FastAPI:

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stapes.errors import InvalidRequestError, StapesError, UnavailableError
-from stapes.server.request_ids import request_id
+from stapes.server.middleware.request_id import request_id
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from stapes.engine.stats import COUNTERS, FINISH_REASONS, GAUGES, HISTOGRAMS
-from stapes.server.service import Service
+from stapes.engine.metrics.stats import COUNTERS, FINISH_REASONS, GAUGES, HISTOGRAMS
+from stapes.server.state import Service
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import uvicorn
 
+from stapes.config.limits import RequestLimits
+from stapes.config.server import ServerOptions
 from stapes.errors import StartupError, UnavailableError
-from stapes.limits import RequestLimits
 from stapes.server.app import create_app
 from stapes.server.connections import connection_room, watched_protocol
-from stapes.server.live.call import MOST_FRAME_BYTES
-from stapes.server.options import ServerOptions
-from stapes.server.service import Service
+from stapes.server.realtime.connection import MOST_FRAME_BYTES
+from stapes.server.state import Service
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from stapes.audio.pauses import best_pause
+from stapes.audio.chunking import best_pause
 from stapes.audio.recording import SAMPLE_RATE
-from stapes.speech.passage import Passage
+from stapes.speech.recognizers.base import Hypothesis
 from stapes.speech.words import TokenWord, ends_sentence
 
 # Speech beyond what the words need. Less may be a hesitation, a laugh or an error in the times.
@@ -29,7 +29,7 @@ class Gap:
     next_word: int
 
 
-def find_gaps(passage: Passage, fixed_words: int, *, in_order: bool) -> list[Gap]:
+def find_gaps(passage: Hypothesis, fixed_words: int, *, in_order: bool) -> list[Gap]:
     """No gap is widened to take in the first `fixed_words`.
 
     A translation's words are not `in_order` with the speech, so only an early stop can be told.
@@ -75,7 +75,7 @@ def _neighbours(words: list[TokenWord], index: int, fixed_words: int) -> tuple[i
     return first, stop
 
 
-def _is_squeezed(passage: Passage, index: int) -> bool:
+def _is_squeezed(passage: Hypothesis, index: int) -> bool:
     word = passage.words[index]
     return passage.times[word.spoken_stop] - passage.times[word.first] < _SQUEEZED_SAMPLES
 
@@ -85,7 +85,7 @@ def _longest_seconds(word: TokenWord) -> float:
     return _WORD_SECONDS + _BYTE_SECONDS * len(word.text.strip().encode()) + _DIGIT_SECONDS * digits
 
 
-def splits_a_word(before: Passage, after: Passage) -> bool:
+def splits_a_word(before: Hypothesis, after: Hypothesis) -> bool:
     """Whether the cut between two passages fell inside a word, so that both have it."""
     if not (before.words and after.words and before.times and after.times):
         return False
@@ -97,7 +97,7 @@ def splits_a_word(before: Passage, after: Passage) -> bool:
     return bool(in_speech and samples < _longest_seconds(first) * SAMPLE_RATE)
 
 
-def position_after(passage: Passage, words: int) -> int:
+def position_after(passage: Hypothesis, words: int) -> int:
     """Where to cut the excerpt, so that just the first `words` lie before the cut. 0 if that is unknown."""
     if words < 1 or not passage.times:
         return 0
@@ -107,6 +107,6 @@ def position_after(passage: Passage, words: int) -> int:
     return _nearest_pause(passage, passage.times[word.spoken_stop], leeway)
 
 
-def _nearest_pause(passage: Passage, position: int, leeway_after: int = _LEEWAY_SAMPLES) -> int:
+def _nearest_pause(passage: Hypothesis, position: int, leeway_after: int = _LEEWAY_SAMPLES) -> int:
     latest = min(position + leeway_after, passage.excerpt.num_samples)
     return best_pause(passage.excerpt, max(position - _LEEWAY_SAMPLES, 0), latest)

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from stapes.audio.excerpt import Excerpt, Span
-from stapes.models.family import Hints
-from stapes.speech import guard
+from stapes.audio.chunking import AudioChunk, Span
+from stapes.models.interfaces import PromptContext
+from stapes.speech import quality
 from stapes.speech.delivery import Delivery
-from stapes.speech.job import Attempt, Job
-from stapes.speech.passage import Passage
+from stapes.speech.recognizers.base import Hypothesis
+from stapes.speech.recognizers.decoder import Job, RecognizeRequest
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 # Above this, draws can break a loop but cannot give likelier text. They go without the context, which is
@@ -21,41 +21,41 @@ _MOST_RETRIES = 10
 class Fallback:
     """Makes all of one window's requests. Tokens go to `live` as they come, if it is given."""
 
-    def __init__(self, job: Job, window: int, hints: Hints, live: Delivery | None) -> None:
+    def __init__(self, job: Job, window: int, hints: PromptContext, live: Delivery | None) -> None:
         self._job = job
         self._window = window
         self._hints = hints
-        self._no_text = Hints(itn=hints.itn)
+        self._no_text = PromptContext(itn=hints.itn)
         self._live = live
         self._requests = itertools.count()
         self._retries = itertools.repeat(True, _MOST_RETRIES)
 
-    async def speech_in(self, excerpt: Excerpt) -> Passage | None:
+    async def speech_in(self, excerpt: AudioChunk) -> Hypothesis | None:
         """The best passage, or None if the excerpt is only noise."""
-        if guard.has_clear_speech(excerpt):
+        if quality.has_clear_speech(excerpt):
             return await self.best_passage(excerpt)
         if not excerpt.samples().any():
             return None
         first = await self._job.decode(excerpt, self._first_attempt(excerpt, self._hints), None, None)
-        if self._job.prompts.writes_after_no_speech and guard.says_no_speech(first):
+        if self._job.prompts.writes_after_no_speech and quality.says_no_speech(first):
             return await self._text_after_no_speech(first)
-        if guard.is_noise(first, filtered=bool(self._job.options.speech_filter)):
+        if quality.is_noise(first, filtered=bool(self._job.options.speech_filter)):
             return None
         return await self._improve(first)
 
-    async def _text_after_no_speech(self, first: Passage) -> Passage | None:
+    async def _text_after_no_speech(self, first: Hypothesis) -> Hypothesis | None:
         """What the model writes after it has said that there is no speech, which is usually nothing."""
         # A language in the prompt makes it write, so such a model is asked again without one.
         if first.words and (self._job.language or self._job.options.languages):
             attempt = replace(self._first_attempt(first.excerpt, self._hints), any_language=True)
             if not (await self._job.decode(first.excerpt, attempt, None, None)).words:
                 return None
-        return first if first.words and not guard.is_doubtful(first) else None
+        return first if first.words and not quality.is_doubtful(first) else None
 
-    async def best_passage(self, excerpt: Excerpt) -> Passage:
+    async def best_passage(self, excerpt: AudioChunk) -> Hypothesis:
         return await self._improve(await self._decode(excerpt, self._first_attempt(excerpt, self._hints)))
 
-    async def second_look(self, original: Passage, span: Span) -> Passage | None:
+    async def second_look(self, original: Hypothesis, span: Span) -> Hypothesis | None:
         """Text for audio that the model passed over, if it is convincing."""
         excerpt = original.excerpt.part(*span)
         self._job.settle_language(original)
@@ -63,28 +63,28 @@ class Fallback:
         for hints in [self._hints, self._no_text][: 1 + self._hints.has_text]:
             self._job.tally.fallbacks += 1
             found = await self._job.decode(excerpt, self._first_attempt(excerpt, hints), None, None)
-            recites_context = hints.has_text and guard.is_rushed(found)
-            if guard.earns_its_place(found, original) and not recites_context:
+            recites_context = hints.has_text and quality.is_rushed(found)
+            if quality.earns_its_place(found, original) and not recites_context:
                 return found
         return None
 
-    async def _improve(self, first: Passage) -> Passage:
+    async def _improve(self, first: Hypothesis) -> Hypothesis:
         """The first passage that raises no doubt, or else the least doubtful."""
         ran_on = first.finish == "length" and not self._job.at_callers_limit(first)
-        if not (guard.is_doubtful(first) or (ran_on and self._job.folds(first.excerpt))):
+        if not (quality.is_doubtful(first) or (ran_on and self._job.folds(first.excerpt))):
             return first
         tried = [first]
         for attempt in self._later_attempts(tried):
             self._job.tally.fallbacks += 1
             tried.append(await self._decode(first.excerpt, attempt))
-            if not guard.is_doubtful(tried[-1]):
+            if not quality.is_doubtful(tried[-1]):
                 return tried[-1]
         # One from before the last streamed token may not begin with what has been streamed.
         streamed = self._live.streamed.tokens if self._live and self._live.streamed else []
         fitting = (passage for passage in tried if passage.tokens[: len(streamed)] == streamed)
-        return max(fitting, key=lambda passage: (not guard.loops(passage), passage.avg_logprob))
+        return max(fitting, key=lambda passage: (not quality.loops(passage), passage.avg_logprob))
 
-    def _later_attempts(self, tried: list[Passage]) -> Iterator[Attempt]:
+    def _later_attempts(self, tried: list[Hypothesis]) -> Iterator[RecognizeRequest]:
         """At full size, then warmer and warmer."""
         asked, folds = self._job.options.sampling.temperature, self._job.folds(tried[0].excerpt)
         ladder = [(False, asked)] * folds
@@ -92,18 +92,18 @@ class Fallback:
             ladder += [(folds, temperature) for temperature in _TEMPERATURES if temperature > asked]
         for fold, temperature in ladder:
             drastic = temperature > max(_MILD_TEMPERATURE, asked)
-            if (drastic and not all(map(guard.loops, tried))) or not next(self._retries, False):
+            if (drastic and not all(map(quality.loops, tried))) or not next(self._retries, False):
                 return
             yield self._attempt(fold, temperature, self._no_text if drastic else self._hints)
 
-    def _first_attempt(self, excerpt: Excerpt, hints: Hints) -> Attempt:
+    def _first_attempt(self, excerpt: AudioChunk, hints: PromptContext) -> RecognizeRequest:
         return self._attempt(self._job.folds(excerpt), self._job.options.sampling.temperature, hints)
 
-    def _attempt(self, fold: bool, temperature: float, hints: Hints) -> Attempt:
+    def _attempt(self, fold: bool, temperature: float, hints: PromptContext) -> RecognizeRequest:
         draw_key = (self._window, next(self._requests))
-        return Attempt(fold=fold, temperature=temperature, hints=hints, draw_key=draw_key)
+        return RecognizeRequest(fold=fold, temperature=temperature, hints=hints, draw_key=draw_key)
 
-    async def _decode(self, excerpt: Excerpt, attempt: Attempt) -> Passage:
+    async def _decode(self, excerpt: AudioChunk, attempt: RecognizeRequest) -> Hypothesis:
         if self._live is None:
             return await self._job.decode(excerpt, attempt, None, None)
         return await self._job.decode(excerpt, attempt, self._live.streamed, self._live.stream)

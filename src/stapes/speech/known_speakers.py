@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from stapes.audio.recording import SAMPLE_RATE, Recording
-from stapes.engine.replicas import Replicas
+from stapes.engine.client.async_engine import AsyncEngine
 from stapes.errors import InvalidRequestError
-from stapes.speech.clustering import Vectors, similarities
+from stapes.speech.diarization import Vectors, embed_voices, similarities, voice_clips
 from stapes.speech.labels import speaker_letter
-from stapes.speech.speakers import embed_voices, voice_clips
 from stapes.speech.transcript import Transcript, Word
 
 # The cosine between two mean voices from which they count as one person. With one utterance on each side,
@@ -21,7 +20,7 @@ _MOST_CLIPS = 32
 _SHORTEST_CLIP = SAMPLE_RATE // 2
 
 
-async def known_voice(reference: Recording, engine: Replicas) -> Vectors:
+async def known_voice(reference: Recording, engine: AsyncEngine) -> Vectors:
     """The unit vector of the one person who speaks in `reference`."""
     all_of_it = Word(word="", start=0, end=reference.duration, probability=1, token_count=0)
     if (voice := await _mean_voice(reference, [all_of_it], engine)) is None:
@@ -30,7 +29,7 @@ async def known_voice(reference: Recording, engine: Replicas) -> Vectors:
 
 
 async def with_names(
-    transcript: Transcript, recording: Recording, engine: Replicas, known: dict[str, Vectors]
+    transcript: Transcript, recording: Recording, engine: AsyncEngine, known: dict[str, Vectors]
 ) -> Transcript:
     """Names the speakers who sound like one of `known`, and warns of each name that fits nobody."""
     words: dict[str, list[Word]] = {}
@@ -64,7 +63,7 @@ def match_voices(heard: dict[str, Vectors], known: dict[str, Vectors]) -> dict[s
     return names
 
 
-async def _mean_voice(recording: Recording, words: list[Word], engine: Replicas) -> Vectors | None:
+async def _mean_voice(recording: Recording, words: list[Word], engine: AsyncEngine) -> Vectors | None:
     """Averages the clips that are centred in `words`. Others of the same stretch may be another speaker's."""
     starts = np.array([word.start * SAMPLE_RATE for word in words])
     ends = np.array([word.end * SAMPLE_RATE for word in words])

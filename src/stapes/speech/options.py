@@ -5,14 +5,14 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from stapes import checks
-from stapes.audio.excerpt import SpeechFilter
-from stapes.audio.selection import TrackChoice
+from stapes.audio.chunking import SpeechFilter
+from stapes.audio.containers.selection import TrackChoice
 from stapes.engine.sampling import Sampling
 from stapes.errors import InvalidRequestError
-from stapes.languages import language_code, language_name
-from stapes.models.family import Task
-from stapes.speech.clustering import MOST_SPEAKERS
+from stapes.models.interfaces import Task
+from stapes.speech.diarization import MOST_SPEAKERS
+from stapes.utils import checks
+from stapes.utils.languages import language_code, language_name
 
 MOST_BEAMS = 16
 _MOST_TRACKS = 1000  # FFmpeg opens no file with more streams.
@@ -27,7 +27,7 @@ _WRONGLY_DECODED = re.compile("[\0\ufffd\ud800-\udfff]|^(?:\xef\xbb\xbf|\xff\xfe
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpeechOptions:
+class TranscriptionOptions:
     task: Task = "transcribe"
     languages: tuple[str, ...] = ()  # one is the language spoken; several are candidates; none stands for all
     prompt: str = ""
@@ -117,7 +117,7 @@ _READERS: dict[str, checks.Reader] = {
 OPTION_NAMES = (*_READERS, *Sampling.__dataclass_fields__)
 
 
-def make_options(**fields: Any) -> SpeechOptions:
+def make_options(**fields: Any) -> TranscriptionOptions:
     """Options from flat fields, named as in the HTTP API. None stands for the default."""
     for name in fields:
         if name not in OPTION_NAMES:
@@ -143,7 +143,7 @@ def make_options(**fields: Any) -> SpeechOptions:
         )
     languages = _languages(own.pop("language", ""), own.pop("languages", ()))
     speech_filter = _speech_filter({name: own.pop(name) for name in list(own) if name.startswith("vad_")})
-    return SpeechOptions(sampling=sampling, languages=languages, speech_filter=speech_filter, **own)
+    return TranscriptionOptions(sampling=sampling, languages=languages, speech_filter=speech_filter, **own)
 
 
 def _languages(spoken: str, candidates: tuple[str, ...]) -> tuple[str, ...]:

@@ -7,9 +7,9 @@ from statistics import fmean
 
 import numpy as np
 
-from stapes.audio.excerpt import STEP_SAMPLES, Span
+from stapes.audio.chunking import STEP_SAMPLES, Span
 from stapes.audio.recording import SAMPLE_RATE
-from stapes.speech.passage import Passage
+from stapes.speech.recognizers.base import Hypothesis
 from stapes.speech.transcript import Segment, TokenLogprob, Word
 from stapes.speech.words import ends_sentence
 
@@ -24,7 +24,7 @@ def seconds(samples: int) -> float:
     return samples * 1000 // SAMPLE_RATE / 1000
 
 
-def make_segments(passage: Passage, channel: int | None) -> list[Segment]:
+def make_segments(passage: Hypothesis, channel: int | None) -> list[Segment]:
     if not passage.words:
         return []
     words = _timed_words(passage)
@@ -75,7 +75,7 @@ def merged(pieces: list[Segment]) -> list[Segment]:
     return segments
 
 
-def _timed_words(passage: Passage) -> list[Word]:
+def _timed_words(passage: Hypothesis) -> list[Word]:
     times = passage.times or estimated_times(passage)
     edges = passage.excerpt.edges.tolist()
     spans = [
@@ -94,7 +94,7 @@ def _timed_words(passage: Passage) -> list[Word]:
     ]
 
 
-def estimated_times(passage: Passage) -> list[int]:
+def estimated_times(passage: Hypothesis) -> list[int]:
     """The text's bytes, spread evenly over the speech."""
     steps = (
         np.flatnonzero(passage.is_speech) if passage.is_speech.any() else np.arange(len(passage.is_speech))
@@ -104,7 +104,7 @@ def estimated_times(passage: Passage) -> list[int]:
     return times
 
 
-def _spoken_span(passage: Passage, edges: list[int], start: int, stop: int) -> Span:
+def _spoken_span(passage: Hypothesis, edges: list[int], start: int, stop: int) -> Span:
     """The part of a word's positions that is speech. It never crosses a place where audio was left out."""
     if joints := [edge for edge in edges if start < edge < stop]:
         parts = list(pairwise([start, *joints, stop]))

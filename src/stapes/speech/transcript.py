@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from stapes.models.family import Task
+from stapes.models.interfaces import Task
 
 _LISTED_SKIPS = 3
 

@@ -3,16 +3,15 @@
 import asyncio
 import itertools
 
-from stapes.audio.excerpt import Excerpt, Span
-from stapes.audio.pauses import best_pause
+from stapes.audio.chunking import AudioChunk, Span, best_pause
 from stapes.audio.recording import SAMPLE_RATE
-from stapes.models.family import Hints
-from stapes.speech import guard
+from stapes.models.interfaces import PromptContext
+from stapes.speech import quality
 from stapes.speech.coverage import Gap, find_gaps, position_after
 from stapes.speech.delivery import Delivery
 from stapes.speech.fallback import Fallback
-from stapes.speech.job import Job
-from stapes.speech.passage import Passage
+from stapes.speech.recognizers.base import Hypothesis
+from stapes.speech.recognizers.decoder import Job
 
 # Going on after the token limit is not counted, since that always gains ground.
 _MOST_RESUMPTIONS = 6
@@ -28,11 +27,11 @@ class Window:
         self,
         job: Job,
         index: int,
-        excerpt: Excerpt,
-        hints: Hints,
+        excerpt: AudioChunk,
+        hints: PromptContext,
         *,
         live: bool,
-        begun: Passage | None = None,
+        begun: Hypothesis | None = None,
     ) -> None:
         self._job = job
         self.excerpt = excerpt
@@ -45,16 +44,16 @@ class Window:
         self.task = asyncio.create_task(self._decode(excerpt))
         self.task.add_done_callback(lambda _: self.delivery.close())
 
-    async def _decode(self, excerpt: Excerpt) -> None:
+    async def _decode(self, excerpt: AudioChunk) -> None:
         hear = self._fallback.best_passage if self.delivery.streamed else self._fallback.speech_in
         if passage := await hear(excerpt):
             await self._keep(passage)
         else:
             self.skipped += excerpt.spans
 
-    async def _keep(self, passage: Passage) -> None:
+    async def _keep(self, passage: Hypothesis) -> None:
         """Deliver the passage as far as it holds, and decode the audio that it leaves."""
-        if guard.loops(passage):
+        if quality.loops(passage):
             await self._end_loop(passage)
         elif passage.finish != "length":
             await self._fill_gaps(passage)
@@ -64,9 +63,9 @@ class Window:
         elif not await self._go_on(passage, self._at_least_streamed(passage, len(passage.words) - 1)):
             self._cut_off(passage, f"the model's limit ({passage.tokens_written} tokens)")
 
-    async def _end_loop(self, passage: Passage) -> None:
+    async def _end_loop(self, passage: Hypothesis) -> None:
         self.delivery.doubt(passage, "the model repeated itself, so words may be invented or missing")
-        words = self._at_least_streamed(passage, guard.words_before_loop(passage))
+        words = self._at_least_streamed(passage, quality.words_before_loop(passage))
         if not (next(self._resumptions, False) and await self._go_on(passage, words)):
             end = passage.excerpt.num_samples
             self.delivery.warn(
@@ -74,15 +73,15 @@ class Window:
             )
             self.delivery.give(self._head(passage, words, end))
 
-    def _at_least_streamed(self, passage: Passage, words: int) -> int:
+    def _at_least_streamed(self, passage: Hypothesis, words: int) -> int:
         return max(words, self.delivery.streamed_words(passage))
 
-    def _cut_off(self, passage: Passage, limit: str) -> None:
+    def _cut_off(self, passage: Hypothesis, limit: str) -> None:
         self.cut_off = True
         self.delivery.warn(passage, f"the text was cut off at {limit}")
         self.delivery.give(passage)
 
-    async def _go_on(self, passage: Passage, words: int) -> bool:
+    async def _go_on(self, passage: Hypothesis, words: int) -> bool:
         """Deliver the first `words` and decode the audio after them, or else start afresh on each half.
 
         False if neither would gain ground.
@@ -102,16 +101,16 @@ class Window:
             await self._keep(await self._fallback.best_passage(excerpt.part(*span)))
         return True
 
-    async def _pass_quiet_end(self, end: Excerpt) -> None:
+    async def _pass_quiet_end(self, end: AudioChunk) -> None:
         if self._job.options.speech_filter or end.num_samples < _SHORTEST_PART:
             self.skipped += end.spans
         else:
             await self._decode(end)
 
-    def _head(self, passage: Passage, words: int, samples: int) -> Passage:
+    def _head(self, passage: Hypothesis, words: int, samples: int) -> Hypothesis:
         return passage.part((0, max(passage.tokens_in(words), self.delivery.streamed_tokens)), (0, samples))
 
-    async def _fill_gaps(self, passage: Passage) -> None:
+    async def _fill_gaps(self, passage: Hypothesis) -> None:
         """Deliver the passage, with the text of any speech that it passed over put in its place."""
         end = passage.excerpt.num_samples
         in_order = self._job.options.task == "transcribe"
@@ -135,7 +134,7 @@ class Window:
             token, position = passage.tokens_in(gap.next_word), min(gap.stop, end - 1)
         self.delivery.give(passage.part((token, len(passage.tokens)), (position, end)))
 
-    async def _look_again(self, passage: Passage, gap: Gap) -> list[tuple[Span, Passage | None]]:
+    async def _look_again(self, passage: Hypothesis, gap: Gap) -> list[tuple[Span, Hypothesis | None]]:
         """Convincing text for the gap or for parts of it, if that is no less than what it would replace."""
         if not (self._job.options.fallback and next(self._resumptions, False)):
             return []
@@ -147,11 +146,11 @@ class Window:
         return found if words >= max(gap.next_word - gap.words_before, 1) else []
 
 
-def _has_speech(passage: Passage, span: Span) -> bool:
+def _has_speech(passage: Hypothesis, span: Span) -> bool:
     return passage.speech_seconds(*span) * SAMPLE_RATE > _SHORTEST_SPEECH
 
 
-def _halves(passage: Passage, start: int, stop: int) -> list[Span]:
+def _halves(passage: Hypothesis, start: int, stop: int) -> list[Span]:
     if stop - start < _SHORTEST_TO_HALVE:
         return []
     third = (stop - start) // 3

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from unicodedata import category, east_asian_width
 
-from stapes.languages import WRITTEN_WITHOUT_SPACES
+from stapes.utils.languages import WRITTEN_WITHOUT_SPACES
 
 # Scripts that put no spaces between words: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Chinese characters.
 _UNSPACED = re.compile(

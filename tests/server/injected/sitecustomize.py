@@ -25,10 +25,10 @@ def hang():
 def patch_engine(folder):
     import torch
 
-    from stapes.engine.core import Engine
-    from stapes.engine.runner import Runner
+    from stapes.engine.decoder.model_runner import ModelRunner
+    from stapes.engine.decoder.stepper import DecoderStepper
 
-    run, step, cancel = Runner.run, Engine.step, Engine.cancel
+    run, step, cancel = ModelRunner.run, DecoderStepper.step, DecoderStepper.cancel
 
     def faulty_run(self, works):
         for work in works:
@@ -74,13 +74,13 @@ def patch_engine(folder):
         cancel(self, *arguments)
         report(self)
 
-    Runner.run, Engine.step, Engine.cancel = faulty_run, gated_step, reported_cancel
+    ModelRunner.run, DecoderStepper.step, DecoderStepper.cancel = faulty_run, gated_step, reported_cancel
     if (folder / "no-start").exists():
         os._exit(3)
 
 
 def patch_decoder():
-    from stapes.audio import track
+    from stapes.audio.containers import track
 
     read_track = track.read_track
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from stapes.errors import InvalidRequestError
 from stapes.models.chat import ChatFormat, TemplateFormat
 from stapes.models.decoder.config import DecoderConfig
-from stapes.models.family import SpeechPrompts, TextPrompts
 from stapes.models.files import ModelFiles
+from stapes.models.interfaces import SpeechPrompts, TextPrompts
 from stapes.models.text_tokenizer import TextTokenizer
 from stapes.models.tokenizer import tokenizer_checksums
 

@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from typing import ClassVar
 
 from stapes.errors import InvalidRequestError, StartupError
-from stapes.languages import language_name
 from stapes.models.decoder.family import TextFamily
-from stapes.models.family import Hints, Task, Wrapper
+from stapes.models.interfaces import PromptContext, Task, Wrapper
 from stapes.models.prompt import Audio, Part, Tokens
+from stapes.utils.languages import language_name
 
 
 class ChatTranscription:
@@ -63,7 +63,7 @@ class ChatTranscription:
             raise StartupError(f"the tokenizer of {self._model} has no {text} token")
         return token
 
-    def _preceding_text(self, hints: Hints) -> str:
+    def _preceding_text(self, hints: PromptContext) -> str:
         return self._tokenizer.decode(hints.preceding).strip()
 
     def _tokens(self, *pieces: str | int) -> Tokens:

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from stapes.languages import CHINESE_NAMES, language_name
 from stapes.models.chat import ChatML
 from stapes.models.config import check_heads, read_config
 from stapes.models.decoder.config import DecoderConfig
 from stapes.models.decoder.family import TextFamily
 from stapes.models.decoder.speech import ChatTranscription
-from stapes.models.family import Hints, Task
 from stapes.models.files import ModelFiles
+from stapes.models.interfaces import PromptContext, Task
 from stapes.models.prompt import Audio, Part
+from stapes.utils.languages import CHINESE_NAMES, language_name
 
 if TYPE_CHECKING:
     from stapes.models.checkpoint import Checkpoint, StoredCheckpoint
@@ -162,7 +162,7 @@ class FunAsrPrompts(ChatTranscription):
                 warnings.append(f"only the multilingual (MLT) checkpoint was trained on {name}")
         return warnings
 
-    def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: Hints) -> list[Part]:
+    def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: PromptContext) -> list[Part]:
         instruction = _CONTEXT if hints.preceding or hints.terms else ""
         if hints.preceding:
             instruction += _HISTORY.format(self._preceding_text(hints))

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from stapes.languages import language_name
 from stapes.models.chat import ChatML
 from stapes.models.config import check_heads, read_config
 from stapes.models.decoder.config import DecoderConfig
 from stapes.models.decoder.family import TextFamily
 from stapes.models.decoder.speech import ChatTranscription
-from stapes.models.family import Hints, Task, Wrapper
 from stapes.models.files import ModelFiles
+from stapes.models.interfaces import PromptContext, Task, Wrapper
 from stapes.models.prompt import Audio, Part, Tokens
 from stapes.models.qwen2_audio.wrapper import LanguageTag, LeadIn
+from stapes.utils.languages import language_name
 
 if TYPE_CHECKING:
     from stapes.models.checkpoint import Checkpoint
@@ -94,7 +94,7 @@ class InstructPrompts(ChatTranscription):
     translates = True
     wrapper: Wrapper | None = LeadIn()
 
-    def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: Hints) -> list[Part]:
+    def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: PromptContext) -> list[Part]:
         speech = f"{language_name(languages[0])} speech" if languages else "speech"
         sentences = []
         if hints.terms:
@@ -117,7 +117,7 @@ class BasePrompts(ChatTranscription):
     translates = True
     wrapper: Wrapper | None = LanguageTag()
 
-    def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: Hints) -> list[Part]:
+    def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: PromptContext) -> list[Part]:
         # Those prompts have no place for context, so it goes before them and leaves them as they are.
         lines = [", ".join(hints.terms), self._preceding_text(hints)]
         context = "".join(f"{line}\n" for line in lines if line)

@@ -7,8 +7,8 @@ varies the wording. So a lead-in is known by its vocabulary, its subject and its
 import codecs
 import re
 
-from stapes.languages import CHINESE_NAMES, LANGUAGE_NAMES
-from stapes.models.family import Opening
+from stapes.models.interfaces import Opening
+from stapes.utils.languages import CHINESE_NAMES, LANGUAGE_NAMES
 
 _ENGLISH = """
     a are as audio clip complete content exact file follows for from full given here here's in into is of

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from stapes.errors import StartupError
-from stapes.languages import language_code
 from stapes.models.chat import ChatML
 from stapes.models.config import check_heads, read_config
 from stapes.models.decoder.config import DecoderConfig
 from stapes.models.decoder.family import TextFamily
 from stapes.models.decoder.speech import ChatTranscription
-from stapes.models.family import Hints, Task
 from stapes.models.files import ModelFiles
-from stapes.models.prompt import Audio, Choice, Part, Tokens, Watch
+from stapes.models.interfaces import PromptContext, Task
+from stapes.models.prompt import Audio, Choice, Part, TokenProbe, Tokens
+from stapes.utils.languages import language_code
 
 if TYPE_CHECKING:
     from stapes.models.checkpoint import Checkpoint
@@ -131,11 +131,11 @@ class Qwen3AsrPrompts(ChatTranscription):
         if len(self._codes) < len(self._announcements) or self._no_language[0] in self._codes:
             raise StartupError(f"the tokenizer of {family.files.name} cannot tell its languages apart")
 
-    def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: Hints) -> list[Part]:
+    def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: PromptContext) -> list[Part]:
         context = " ".join(filter(None, [", ".join(hints.terms), self._preceding_text(hints)]))
         opening, closing = self._special("<|audio_start|>"), self._special("<|audio_end|>")
         parts = [*self._conversation(context, ["", opening], audio, [closing]), self._tokens("language")]
-        parts.append(Watch(self._no_language[0]))
+        parts.append(TokenProbe(self._no_language[0]))
         if languages:
             offered = [self._announcements[code] for code in languages]
         else:

@@ -4,8 +4,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from stapes.models.family import TextPrompts
 from stapes.models.files import ModelFiles
+from stapes.models.interfaces import TextPrompts
 from stapes.models.text_tokenizer import TextTokenizer
 from stapes.models.tokenizer import tokenizer_checksums
 from stapes.models.whisper.config import WhisperConfig

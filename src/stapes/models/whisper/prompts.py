@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from stapes.errors import InvalidRequestError, StartupError
-from stapes.languages import language_code
-from stapes.models.family import Hints, Task, Wrapper
 from stapes.models.files import ModelFiles
-from stapes.models.prompt import Audio, Choice, Part, Tokens, Watch
+from stapes.models.interfaces import PromptContext, Task, Wrapper
+from stapes.models.prompt import Audio, Choice, Part, TokenProbe, Tokens
 from stapes.models.tokenizer import ByteTokenizer
 from stapes.models.whisper.config import WhisperConfig
+from stapes.utils.languages import language_code
 
 log = logging.getLogger(__name__)
 
@@ -109,13 +109,13 @@ class WhisperPrompts:
 
     encode_answer = encode
 
-    def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: Hints) -> list[Part]:
+    def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: PromptContext) -> list[Part]:
         context = hints.term_tokens + hints.preceding
         opening: list[Part] = [
             audio,
             Tokens((self._previous, *context, self._start) if context else (self._start,)),
         ]
-        silence = [] if self._no_speech is None else [Watch(self._no_speech)]
+        silence = [] if self._no_speech is None else [TokenProbe(self._no_speech)]
         if self._only_language:
             return [*opening, *silence, Tokens((self._no_timestamps,))]
         candidates = tuple(self._languages[code] for code in languages or self._languages)

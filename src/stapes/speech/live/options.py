@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from stapes import checks
-from stapes.audio.excerpt import SpeechFilter
+from stapes.audio.chunking import SpeechFilter
 from stapes.errors import InvalidRequestError
-from stapes.speech.options import SpeechOptions, make_options
+from stapes.speech.options import TranscriptionOptions, make_options
+from stapes.utils import checks
 
 _USUAL_CHUNK_MS = 500
 _USUAL_SILENCE_MS = 600
@@ -15,7 +15,7 @@ _LONGEST_PADDING_MS = 5000
 
 @dataclass(frozen=True)
 class LiveOptions:
-    speech: SpeechOptions
+    speech: TranscriptionOptions
     endpoints: SpeechFilter
     chunk_ms: int  # of new audio between two readings, at the least
 

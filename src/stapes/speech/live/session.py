@@ -7,15 +7,15 @@ from typing import Self
 
 from stapes.audio.growing import GrowingRecording
 from stapes.audio.recording import FRAME_SAMPLES, SAMPLE_RATE, Samples
-from stapes.speech.context import Context
-from stapes.speech.live.endpoints import Endpoints
+from stapes.speech.diarization import with_speakers
+from stapes.speech.live.committed_text import Record
+from stapes.speech.live.endpointing import Endpoints
 from stapes.speech.live.events import Event, SpeechStarted, SpeechStopped, Update, UtteranceEnded
 from stapes.speech.live.options import LiveOptions
-from stapes.speech.live.record import Record
 from stapes.speech.live.utterance import SURE_LANGUAGE, Utterance
-from stapes.speech.pipeline import Transcriber
+from stapes.speech.prompt_context import Context
 from stapes.speech.segments import seconds
-from stapes.speech.speakers import with_speakers
+from stapes.speech.transcriber import Transcriber
 from stapes.speech.transcript import Skipped, Transcript, describe_skipped
 
 # No reading is longer, however much audio waits.

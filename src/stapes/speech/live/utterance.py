@@ -9,15 +9,14 @@ import sys
 from dataclasses import replace
 from statistics import fmean
 
-from stapes.audio.excerpt import Excerpt
-from stapes.audio.pauses import best_pause
+from stapes.audio.chunking import AudioChunk, best_pause
 from stapes.audio.recording import SAMPLE_RATE, Recording
-from stapes.speech import guard
+from stapes.speech import quality
 from stapes.speech.coverage import find_gaps, position_after
-from stapes.speech.job import Attempt, Job
+from stapes.speech.live.committed_text import Record
 from stapes.speech.live.events import Update
-from stapes.speech.live.record import Record
-from stapes.speech.passage import Passage
+from stapes.speech.recognizers.base import Hypothesis
+from stapes.speech.recognizers.decoder import Job, RecognizeRequest
 from stapes.speech.window import Window
 from stapes.speech.words import ends_sentence
 
@@ -47,15 +46,15 @@ class Utterance:
         self.start = start  # of the audio that is read
         self.heard = start  # the end of the last reading
         self._settled = start  # the committed words end about here
-        self._forced: Passage | None = None
-        self._tail: Passage | None = None
+        self._forced: Hypothesis | None = None
+        self._tail: Hypothesis | None = None
 
     async def read(self, stop: int) -> Update:
         if stop <= self.heard:  # It is as long as a reading can be, and the last one shortened nothing.
             return await self._conclude(self._late_pause())
         self.heard, excerpt = stop, self._excerpt(stop)
         waiting = stop - self._settled
-        if not guard.has_clear_speech(excerpt) and not self._forced:
+        if not quality.has_clear_speech(excerpt) and not self._forced:
             return await self._read_carefully(self._late_pause()) if waiting > _OVERDUE_SAMPLES else Update()
         before, passage = self._tail, await self._decode(excerpt)
         if not passage.times and excerpt.num_samples > _UNTIMED_LONGEST:
@@ -80,24 +79,24 @@ class Utterance:
         if stop <= self.start:
             return Update()
         excerpt = self._excerpt(stop)
-        if not guard.has_clear_speech(excerpt) and not self._forced:
+        if not quality.has_clear_speech(excerpt) and not self._forced:
             return await self._read_carefully(stop)
         passage = await self._decode(excerpt)
-        if self._is_troubled(passage) or (guard.is_doubtful(passage) and not self._forced):
+        if self._is_troubled(passage) or (quality.is_doubtful(passage) and not self._forced):
             return await self._read_carefully(stop)
         update = self._commit(passage, len(passage.tokens))
         self.begin_again(stop)
         return update
 
-    async def _decode(self, excerpt: Excerpt) -> Passage:
+    async def _decode(self, excerpt: AudioChunk) -> Hypothesis:
         job = self.job
-        attempt = Attempt(
+        attempt = RecognizeRequest(
             fold=job.folds(excerpt),
             temperature=job.options.sampling.temperature,
             hints=self._record.hints(self._forced_tokens),
             draw_key=(self.start,),
             draft=tuple(self._tail.tokens) if self._tail else (),
-            token_limit=self._forced_tokens + guard.most_tokens(excerpt.num_samples),
+            token_limit=self._forced_tokens + quality.most_tokens(excerpt.num_samples),
         )
         passage = await job.decode(excerpt, attempt, self._forced, None)
         self._record.prompt_tokens = max(self._record.prompt_tokens, passage.prompt_tokens)
@@ -107,8 +106,8 @@ class Utterance:
     def _forced_tokens(self) -> int:
         return len(self._forced.tokens) if self._forced else 0
 
-    def _is_troubled(self, passage: Passage) -> bool:
-        if passage.finish != "stop" or guard.loops(passage):
+    def _is_troubled(self, passage: Hypothesis) -> bool:
+        if passage.finish != "stop" or quality.loops(passage):
             return True
         fixed = sum(word.first < self._forced_tokens for word in passage.words)
         gaps = find_gaps(passage, fixed, in_order=self.job.options.task == "transcribe")
@@ -116,7 +115,7 @@ class Utterance:
             passage.speech_seconds(max(gap.start, self._settled - self.start), gap.stop) > 1 for gap in gaps
         )
 
-    def _stable_tokens(self, passage: Passage, before: Passage | None) -> int:
+    def _stable_tokens(self, passage: Hypothesis, before: Hypothesis | None) -> int:
         """How many of its tokens can be final. The last word never is, as it may be unfinished."""
         forced, end = self._forced_tokens, passage.excerpt.num_samples
         if passage.language_probability < SURE_LANGUAGE and end < _SECONDS_FOR_LANGUAGE * SAMPLE_RATE:
@@ -143,7 +142,7 @@ class Utterance:
             stable = word.stop
         return forced + stable
 
-    def _commit(self, passage: Passage, tokens: int) -> Update:
+    def _commit(self, passage: Hypothesis, tokens: int) -> Update:
         forced, whole = self._forced_tokens, (0, passage.excerpt.num_samples)
         self._tail = passage.part((tokens, len(passage.tokens)), whole)
         if tokens == forced:
@@ -163,14 +162,14 @@ class Utterance:
             return
         words, times = forced.words, forced.times
 
-        def quality(count: int) -> tuple[bool, bool, int]:
+        def cut_rank(count: int) -> tuple[bool, bool, int]:
             before = words[count - 1]
             return ends_sentence(before.text), before.spoken_stop < before.stop, count
 
         ends = {count: times[words[count - 1].spoken_stop] for count in range(1, len(words) - 1)}
         early = [count for count, end in ends.items() if settled - end >= _SHORTEST_KEPT]
         late = [count for count in early if settled - ends[count] < _LONGEST_KEPT - SAMPLE_RATE]
-        if early and (cut := position_after(forced, count := max(late or early[-1:], key=quality))):
+        if early and (cut := position_after(forced, count := max(late or early[-1:], key=cut_rank))):
             self._forced = forced.part(
                 (forced.tokens_in(count), len(forced.tokens)), (cut, forced.excerpt.num_samples)
             )
@@ -192,9 +191,9 @@ class Utterance:
         start, given = (self.start, len(forced.tokens)) if forced else (self._settled, 0)
         update = Update()
         if stop > start:
-            excerpt = Excerpt(self._audio, 0, [(start, stop)])
+            excerpt = AudioChunk(self._audio, 0, [(start, stop)])
             # For mere noise, the model would say the earlier text again.
-            hints = self._record.hints(given if guard.has_clear_speech(excerpt) else sys.maxsize)
+            hints = self._record.hints(given if quality.has_clear_speech(excerpt) else sys.maxsize)
             window = Window(self.job, start, excerpt, hints, begun=forced, live=bool(forced))
             try:
                 async for passage, complete in window.delivery.passages():
@@ -215,8 +214,8 @@ class Utterance:
         self.heard = max(self.heard, position)
         self._forced = self._tail = None
 
-    def _excerpt(self, stop: int) -> Excerpt:
-        return Excerpt(self._audio, 0, [(self.start, stop)])
+    def _excerpt(self, stop: int) -> AudioChunk:
+        return AudioChunk(self._audio, 0, [(self.start, stop)])
 
 
 def _bare(word: str) -> str:

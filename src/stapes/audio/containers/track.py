@@ -1,0 +1,278 @@
+"""The audio track of a media file, read through FFmpeg with a note of all that could not be read."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, cast
+
+import av
+import numpy as np
+from av.audio.stream import AudioStream
+from av.container import InputContainer
+from av.format import Flags
+from av.stream import Discard, Disposition, Stream
+
+from stapes.audio.containers.integrity import is_whole, is_whole_mp3_frame
+from stapes.audio.containers.length import lasts_longer, stated_seconds
+from stapes.audio.containers.ogg import split_chain
+from stapes.audio.containers.selection import MAIN_TRACK, TrackChoice, TrackInfo, choose_track
+from stapes.audio.containers.source import CONTAINER_OPTIONS, Content
+from stapes.audio.containers.timeline import Clock, Frame, Picture, Timeline
+from stapes.audio.convert import Chunk, Gap, too_long
+from stapes.config.limits import RequestLimits
+from stapes.errors import InvalidRequestError
+
+_PLAYLIST_STARTS = (b"#EXTM3U", b"ffconcat", b"[playlist]")
+_TAG_STARTS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
+_SECONDARY = Disposition.comment | Disposition.visual_impaired | Disposition.descriptions
+_SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
+
+# These store their timestamps. For the others FFmpeg works them out, at times from the bit rate alone.
+_TIMED_FORMATS = {
+    "asf",
+    "avi",
+    "flac",
+    "flv",
+    "matroska",
+    "mov",
+    "mpeg",
+    "mpegts",
+    "mxf",
+    "nut",
+    "ogg",
+    "rm",
+    "wtv",
+}
+# These list no streams, so sound that begins after the few megabytes that FFmpeg studies would be missed.
+# They are then searched to the end, keeping no packets in memory.
+_UNLISTED_STREAM_FORMATS = {"flv", "mpeg"}
+_PROBE_ALL = {"probesize": str(1 << 40), "analyzeduration": str(1 << 40), "fflags": "+nobuffer"}
+_MAX_FAILED_READS_IN_A_ROW = 16
+# Lossy codecs do pass full scale, but by 60 dB only on damaged data.
+_MAX_DECODED_AMPLITUDE = 1000.0
+
+
+def read_track(
+    content: Content,
+    warnings: list[str],
+    choice: TrackChoice = MAIN_TRACK,
+    limits: RequestLimits | None = None,
+    separate: bool = False,
+) -> Iterator[Chunk | Gap]:
+    """Yield the chosen audio track on the player's timeline, and add to `warnings` whatever is left out.
+
+    A file that is plainly longer than `limits` allow is refused before it is decoded.
+    """
+    timeline = Timeline()
+    whole = True
+    for part in split_chain(content):
+        with ExitStack() as stack:
+            try:
+                container = stack.enter_context(_open(part))
+                track = select_track(container, choice, warnings)
+            except InvalidRequestError:
+                if not timeline.seconds:
+                    raise
+                timeline.note_damage()
+                continue
+            if limits is not None:
+                channels = max(track.layout.nb_channels, 1) if separate else 1
+                allowed = limits.max_audio_seconds / channels - timeline.seconds
+                if stated_seconds(container) > allowed:
+                    if lasts_longer(part, container, track, allowed):
+                        raise too_long(limits, channels)
+                    container.close()  # The check has moved it, and not every format can seek back.
+                    container = stack.enter_context(_open(part))
+                    track = select_track(container, choice, [])
+            reader = TrackReader(container, track)
+            yield from timeline.place(reader.frames(), reader.clock)
+            if reader.has_unplaced_damage:
+                timeline.note_damage()
+            seconds = max(timeline.seconds - timeline.sound_start, reader.stated_seconds) + reader.stated_lead
+            whole = whole and not reader.stopped_early and is_whole(part, track, seconds)
+    if not timeline.seconds and (timeline.damaged_at or not whole):
+        raise InvalidRequestError("the audio cannot be decoded: it is cut short or damaged", param="file")
+    warnings += describe_faults(timeline)
+    if not whole:
+        warnings.append(
+            f"The file is cut short or damaged, so there may be more than the {timeline.seconds:.1f} s "
+            "that could be read."
+        )
+
+
+def _open(content: Content) -> InputContainer:
+    if not content.size:
+        raise InvalidRequestError("the file is empty", param="file")
+    if content.read_at(0, 16).startswith(_PLAYLIST_STARTS):
+        raise InvalidRequestError("the file is a playlist; send the audio itself", param="file")
+    try:
+        container = _probe(content, {})
+        if container.streams.audio or container.format.name not in _UNLISTED_STREAM_FORMATS:
+            return container
+        container.close()
+        container = _probe(content, _PROBE_ALL)
+        container.seek(container.start_time or 0)
+        return container
+    except av.FFmpegError as error:
+        message = "the file cannot be decoded: it is not in a known audio or video format, or it is damaged"
+        raise InvalidRequestError(message, param="file") from error
+
+
+def _probe(content: Content, options: dict[str, str]) -> InputContainer:
+    content.seek(0)
+    return av.open(content, "r", container_options=CONTAINER_OPTIONS | options, metadata_errors="replace")
+
+
+def select_track(container: InputContainer, choice: TrackChoice, warnings: list[str]) -> AudioStream:
+    """Choose an audio track, and have FFmpeg pass over all other streams."""
+    tracks = [
+        TrackInfo(
+            number=number,
+            tag=track.language or "",
+            is_default=bool(track.disposition & Disposition.default),
+            is_secondary=bool(track.disposition & _SECONDARY),
+            is_decodable=track.codec_context is not None,
+        )
+        for number, track in enumerate(container.streams.audio, 1)
+    ]
+    chosen = container.streams.audio[choose_track(tracks, choice, warnings).number - 1]
+    for stream in container.streams:
+        if stream is not chosen:
+            stream.discard = Discard.all
+    chosen.codec_context.thread_count = 1
+    return chosen
+
+
+class TrackReader:
+    """Decodes one track into frames with their timestamps, going on past damage."""
+
+    def __init__(self, container: InputContainer, track: AudioStream) -> None:
+        self._container = container
+        self._track = track
+        self._codec = track.codec_context
+        self._codec_name = self._codec.name
+        self._tick = float(track.time_base or 0)
+        self._is_timed = container.format.name.split(",")[0] in _TIMED_FORMATS
+        videos = [
+            video for video in container.streams.video if not video.disposition & Disposition.attached_pic
+        ]
+        self.clock = _clock_of(container, is_alone=not videos and len(container.streams.audio) == 1)
+        self._video: Stream | None = None
+        self._picture: Picture | None = None
+        if videos and self.clock.may_restart and self.clock.zero is not None:
+            self._video, self._picture = videos[0], Picture(-self.clock.zero, 0.0)
+            self._video.discard = Discard.default
+        self.stated_seconds = 0.0  # By the packets' own durations, which may include pauses in recording.
+        self.stated_lead = 0.0  # A fragmented MP4 counts the time before its first packet as the track's.
+        self.stopped_early = False
+        self.has_unplaced_damage = False  # since the last frame
+
+    def frames(self) -> Iterator[Frame]:
+        miscount = 0.0  # by which timestamps that FFmpeg has worked out differ from the decoded audio
+        is_first = True
+        for packet in self._packets():
+            pts, chunks = self._decode(packet)
+            if not chunks:
+                continue
+            timestamp = None if pts is None or packet is None else pts * self._tick + miscount
+            stated = (packet.duration or 0) * self._tick if packet is not None else 0.0
+            if is_first and timestamp and self._track.start_time == 0:
+                self.stated_lead = max(timestamp, 0.0)
+            is_first = False
+            self.stated_seconds += stated
+            if not self._is_timed and not stated:
+                timestamp = None
+            for chunk in chunks:
+                seconds = chunk.samples.shape[1] / chunk.rate
+                yield Frame(chunk, seconds, timestamp, self.has_unplaced_damage, self._picture)
+                timestamp, self.has_unplaced_damage = None, False
+                stated -= seconds
+            if not self._is_timed:
+                miscount -= stated
+
+    def _packets(self) -> Iterator["av.Packet[Any] | None"]:
+        """Every packet of the track that can be read, then None to drain the codec."""
+        streams = [self._track] if self._video is None else [self._track, self._video]
+        failures = 0
+        while failures < _MAX_FAILED_READS_IN_A_ROW:
+            try:
+                for packet in self._container.demux(streams):
+                    if self._picture is not None and packet.stream is self._video:
+                        if packet.dts is not None:
+                            self._picture = self._picture.after(float(packet.dts * packet.time_base))
+                    elif packet.size:
+                        failures = 0
+                        yield packet
+                break
+            except av.FFmpegError:
+                failures += 1
+                self.has_unplaced_damage = True
+        else:
+            self.stopped_early = True
+        yield None
+
+    def _decode(self, packet: "av.Packet[Any] | None") -> tuple[int | None, list[Chunk]]:
+        """The packet's audio, and the timestamp of its first sample."""
+        try:
+            frames = [frame for frame in self._codec.decode(packet) if frame.samples and frame.sample_rate]
+        except av.FFmpegError:
+            # Tags that were appended to a bare stream reach the codec as if they were audio.
+            if packet is None or not bytes(packet).startswith(_TAG_STARTS):
+                self.has_unplaced_damage = True
+            return None, []
+        if not frames:
+            return None, []
+        # The frame's own timestamp allows for the samples that the codec skips at the start.
+        pts = frames[0].pts if self._is_timed or packet is None else packet.pts
+        chunks = [to_chunk(frame) for frame in frames]
+        if self._codec_name.startswith("pcm_"):
+            return pts, chunks  # Wild values here are what the file holds, and are refused later.
+        if packet is not None and self._hides_damage(packet, chunks[0].rate):
+            self.has_unplaced_damage = True
+        for index, (samples, rate) in enumerate(chunks):
+            if samples.dtype.kind == "f" and not np.abs(samples).max() <= _MAX_DECODED_AMPLITUDE:
+                self.has_unplaced_damage = True
+                chunks[index] = Chunk(np.zeros_like(samples), rate)
+        return pts, chunks
+
+    def _hides_damage(self, packet: "av.Packet[Any]", rate: int) -> bool:
+        is_mp3 = self._codec_name in ("mp3", "mp3float")
+        return packet.is_corrupt or (is_mp3 and not is_whole_mp3_frame(bytes(packet), rate))
+
+
+def _clock_of(container: InputContainer, *, is_alone: bool) -> Clock:
+    """Players count from the earliest stream, so a track that `is_alone` begins at 0."""
+    start = None if container.start_time is None else container.start_time / av.time_base
+    # Formats differ in whether their duration counts from 0 or from the start, so this allows for both.
+    end = max(start or 0, 0) + (stated_seconds(container) or math.inf)
+    may_restart = bool(container.format.flags & cast(int, Flags.ts_discont.value))
+    return Clock(None if is_alone else start, end, may_restart)
+
+
+def to_chunk(frame: av.AudioFrame) -> Chunk:
+    dtype = _SAMPLE_TYPES[frame.format.name.removesuffix("p")]
+    planes = cast(list[bytes], frame.planes)
+    if frame.format.is_planar:
+        samples = np.array([np.frombuffer(plane, dtype, frame.samples) for plane in planes])
+    else:
+        channels = frame.layout.nb_channels
+        samples = np.frombuffer(planes[0], dtype, frame.samples * channels).reshape(-1, channels).T
+    return Chunk(samples, frame.sample_rate)
+
+
+def describe_faults(timeline: Timeline) -> list[str]:
+    warnings = []
+    if timeline.damaged_at:
+        places = _describe_places(timeline.damaged_at)
+        warnings.append(f"The audio is damaged or missing near {places}; words there may be lost.")
+    if timeline.jumped_at:
+        places = _describe_places(timeline.jumped_at)
+        warnings.append(f"The file's clock jumps near {places}; the times go on as if it did not.")
+    return warnings
+
+
+def _describe_places(times: list[float]) -> str:
+    places = ", ".join(f"{time:.1f} s" for time in times[:5])
+    if len(times) > 5:
+        places += f" and {len(times) - 5} more places"
+    return places

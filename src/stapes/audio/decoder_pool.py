@@ -1,0 +1,270 @@
+"""Decoding in worker processes, so that a file can neither crash the server nor hold up its event loop."""
+
+import asyncio
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from contextlib import ExitStack, suppress
+from typing import IO, BinaryIO
+
+import msgspec
+import numpy as np
+
+from stapes.audio.containers.selection import MAIN_TRACK, TrackChoice
+from stapes.audio.messages import Accepted, Decoded, Failed, Message, Order, Ready, Refused
+from stapes.audio.recording import SAMPLE_RATE, Recording, stored_samples
+from stapes.config.limits import RequestLimits
+from stapes.errors import InvalidRequestError, StartupError, UnavailableError, no_room
+from stapes.utils.processes import start_child
+from stapes.utils.threads import close_quickly
+
+_ONE_THREAD = dict.fromkeys(
+    ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"], "1"
+)
+_MESSAGES: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
+
+
+class Decoder:
+    """One place in the pool, and the process that now fills it."""
+
+    def __init__(self, max_seconds: float) -> None:
+        self._max_seconds = max_seconds
+        self._process: subprocess.Popen[bytes] | None = None
+        self._socket: socket.socket | None = None
+        self._received = b""
+
+    def spawn(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(False)
+        self._received = b""
+        with theirs:
+            descriptor = theirs.fileno()
+            self._process = start_child(
+                "stapes.audio.worker", [descriptor, self._max_seconds], [descriptor], _ONE_THREAD
+            )
+
+    async def offer(self, source: IO[bytes], output: IO[bytes], order: Order) -> bool:
+        """Hand over a file, and say whether the process was alive to take it."""
+        if self._socket is None:
+            return False
+        try:
+            socket.send_fds(self._socket, [b"\0"], [source.fileno(), output.fileno()])
+            await asyncio.get_running_loop().sock_sendall(self._socket, msgspec.json.encode(order) + b"\n")
+        except ConnectionError:
+            return False
+        message = await self.receive()
+        if isinstance(message, Ready):  # Nobody waited for a replacement to start.
+            message = await self.receive()
+        return isinstance(message, Accepted)
+
+    async def receive(self) -> Message | None:
+        """The next message, or None if the process has ended."""
+        assert self._socket is not None
+        while b"\n" not in self._received:
+            try:
+                data = await asyncio.get_running_loop().sock_recv(self._socket, 1 << 18)
+            except ConnectionError:
+                return None
+            if not data:
+                return None
+            self._received += data
+        line, _, self._received = self._received.partition(b"\n")
+        return _MESSAGES.decode(line)
+
+    def kill(self) -> asyncio.Future[None]:
+        """End the process at once. It is reaped in a thread, whether or not the result is awaited."""
+        process, self._process = self._process, None
+        if process is not None:
+            process.kill()
+        return asyncio.get_running_loop().run_in_executor(None, _reap, process)
+
+    def disconnect(self) -> None:
+        if self._socket is not None:
+            self._socket.close()
+            self._socket = None
+
+
+def _reap(process: subprocess.Popen[bytes] | None) -> None:
+    if process is not None:
+        process.wait()
+
+
+_ATTEMPTS = 3
+# A file that takes longer gives up its turn, so that short ones need not wait for it. So many may do that.
+_QUICK_SECONDS, _MOST_SLOW = 1.0, 4
+# Starting a process costs about this much, so a file that nobody wants any more is given as long to finish.
+_GRACE_SECONDS = 0.3
+_SHORTEST_START_TIMEOUT = 60
+# Speech detection shows no progress. It runs at some 700 times real time.
+_SLOWEST_DETECTION = 50
+
+
+class DecoderPool:
+    """Decodes `size` files at once, and a few slow ones beside them; the rest wait their turn."""
+
+    def __init__(self, size: int = 2, *, limits: RequestLimits | None = None) -> None:
+        if size < 1:
+            raise ValueError(f"size must be positive, not {size}")
+        self._size = size
+        self._limits = limits or RequestLimits()
+        self._workers = [Decoder(self._limits.max_audio_seconds) for _ in range(size)]
+        self._idle = list(self._workers)
+        self._turns = asyncio.Semaphore(size)
+        self._slow: set[Decoder] = set()
+        self._jobs: set[asyncio.Task[Recording]] = set()
+        self._running = False
+
+    async def start(self) -> None:
+        """Return once every worker is ready."""
+        try:
+            for worker in self._workers:
+                worker.spawn()
+            for worker in self._workers:
+                message = await worker.receive()
+                if not isinstance(message, Ready):
+                    reason = message.reason if isinstance(message, Failed) else "it exited while starting"
+                    raise StartupError(f"the audio decoder cannot start: {reason}")
+        except BaseException:
+            await self.close()
+            raise
+        self._running = True
+
+    async def close(self) -> None:
+        """End the workers. Requests still under way fail with `UnavailableError`."""
+        self._running = False
+        await asyncio.gather(*[worker.kill() for worker in self._workers])
+        await asyncio.gather(*self._jobs, return_exceptions=True)
+        for worker in self._workers:
+            worker.disconnect()
+
+    async def decode(
+        self, file: BinaryIO, *, separate: bool = False, track: TrackChoice = MAIN_TRACK
+    ) -> Recording:
+        """Decode the whole of `file`, which stays open. Cancelling this stops the work."""
+        await self._turns.acquire()
+        self._jobs.add(job := asyncio.create_task(self._decode(file, Order(separate, track))))
+        job.add_done_callback(self._jobs.discard)
+        try:
+            return await asyncio.shield(job)
+        except asyncio.CancelledError:
+            job.add_done_callback(_discard_result)
+            asyncio.get_running_loop().call_later(_GRACE_SECONDS, job.cancel)
+            raise
+
+    async def _decode(self, file: BinaryIO, order: Order) -> Recording:
+        if not self._idle:
+            self._workers.append(spare := Decoder(self._limits.max_audio_seconds))
+            self._idle.append(spare)
+        worker = self._idle.pop()
+        try:
+            with ExitStack() as on_exit, ExitStack() as on_failure:
+                source, output = await asyncio.to_thread(_prepare_files, file)
+                if source is not file:
+                    on_exit.callback(close_quickly, source)
+                on_failure.callback(close_quickly, output)
+                match await self._run(worker, source, output, order):
+                    case Decoded(speech, warnings, omissions):
+                        on_failure.pop_all()
+                        rows = np.stack([np.frombuffer(row, np.uint8) for row in speech])
+                        return Recording(output, rows, warnings, omissions)
+                    case Refused(reason, param):
+                        raise InvalidRequestError(reason, param)
+                    case Failed(reason):
+                        raise UnavailableError(reason)
+                    case _:
+                        self._check_running()
+                        raise InvalidRequestError("the audio decoder crashed on this file", param="file")
+        finally:
+            self._give_back(worker)
+
+    async def _run(
+        self, worker: Decoder, source: IO[bytes], output: IO[bytes], order: Order
+    ) -> Message | None:
+        """The worker's verdict, or None if it died on the file."""
+        verdict = None
+        try:
+            for _ in range(_ATTEMPTS):
+                self._check_running()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(max(self._limits.stall_timeout, _SHORTEST_START_TIMEOUT)):
+                        if await worker.offer(source, output, order):
+                            break
+                self._replace(worker)  # It died or stopped while idle, which is no fault of this file.
+            else:
+                raise UnavailableError("the audio decoder cannot be restarted")
+            verdict = await self._verdict(worker, output)
+            return verdict
+        finally:
+            if verdict is None:
+                self._replace(worker)
+
+    async def _verdict(self, worker: Decoder, output: IO[bytes]) -> Message | None:
+        receiving = asyncio.create_task(worker.receive())
+        samples, stalled = 0, 0.0
+        try:
+            while not (await asyncio.wait([receiving], timeout=_QUICK_SECONDS))[0]:
+                if worker not in self._slow and len(self._slow) < _MOST_SLOW:
+                    self._slow.add(worker)
+                    self._turns.release()
+                before, samples = samples, stored_samples(output)
+                stalled = stalled + _QUICK_SECONDS if samples == before else 0
+                what = "the audio decoder was stuck on this file for {} seconds"
+                self._limits.check(
+                    "stall_timeout", stalled - samples / SAMPLE_RATE / _SLOWEST_DETECTION, what, "file"
+                )
+            return receiving.result()
+        finally:
+            if receiving.cancel():  # It must let go of the socket before that is closed.
+                await asyncio.wait([receiving])
+
+    def _give_back(self, worker: Decoder) -> None:
+        if worker in self._slow:
+            self._slow.remove(worker)
+        else:
+            self._turns.release()
+        if len(self._idle) < self._size:
+            self._idle.append(worker)
+        else:
+            worker.kill()
+            worker.disconnect()
+            self._workers.remove(worker)
+
+    def _replace(self, worker: Decoder) -> None:
+        worker.kill()
+        worker.disconnect()
+        if self._running:
+            with suppress(OSError):  # Out of memory or descriptors: the next request tries again.
+                worker.spawn()
+
+    def _check_running(self) -> None:
+        if not self._running:
+            raise UnavailableError("the audio decoder is not running")
+
+
+def _discard_result(job: asyncio.Task[Recording]) -> None:
+    if not job.cancelled() and job.exception() is None:
+        job.result().close()
+
+
+def _prepare_files(file: BinaryIO) -> tuple[IO[bytes], IO[bytes]]:
+    """The upload behind a descriptor, and a file for its samples. This may touch the disk."""
+    try:
+        return _with_descriptor(file), tempfile.TemporaryFile()
+    except OSError as error:
+        raise no_room("the audio", error) from error
+
+
+def _with_descriptor(file: BinaryIO) -> IO[bytes]:
+    with suppress(OSError):
+        descriptor = file.fileno()  # This moves a spooled upload from memory to an unnamed file.
+        file.flush()
+        # An archive member answers with the descriptor of the whole archive.
+        if os.fstat(descriptor).st_size == file.seek(0, os.SEEK_END):
+            return file
+    copy = tempfile.TemporaryFile()  # noqa: SIM115
+    file.seek(0)
+    shutil.copyfileobj(file, copy)
+    copy.flush()
+    return copy

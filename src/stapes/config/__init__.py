@@ -1,0 +1,1 @@
+"""What the user chose, from flags, keywords and environment variables."""

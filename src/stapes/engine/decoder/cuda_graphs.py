@@ -1,0 +1,99 @@
+"""Decoding steps as CUDA graphs: one launch in place of several hundred."""
+
+from bisect import bisect_left
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stapes.errors import StartupError
+from stapes.models.interfaces import DecoderSpec
+from stapes.models.model import Batch, Model
+from stapes.ops.cache import PagedCache, PagedKeys
+from stapes.ops.pages import PAGE_TOKENS
+
+# Beyond this, a step's kernels take longer than their launches.
+_MOST_ROWS = 512
+
+
+class DecodeGraphs:
+    """Stands in for the model's `forward`. A result is valid until the next call.
+
+    A batch is padded to the next size that has a graph. Its spare rows write to the cache's last page, which
+    the scheduler must not know of.
+    """
+
+    @torch.inference_mode()
+    def __init__(
+        self, model: Model, spec: DecoderSpec, cache: PagedCache, most_rows: int, most_pages: int
+    ) -> None:
+        self._model, self._spare_slot = model, (cache.pages - 1) * PAGE_TOKENS
+        most_rows = min(2 * most_rows, _MOST_ROWS)  # A full batch, and the prompts of some newcomers.
+        self._sizes = [*(n for n in (1, 2, 4, 8, *range(16, _MOST_ROWS, 16)) if n < most_rows), most_rows]
+
+        def indices(value: int = 0, count: int = most_rows) -> Tensor:
+            return torch.full([count], value, dtype=torch.int64, device=cache.device)
+
+        def keys(biased: bool) -> PagedKeys:
+            return PagedKeys(indices(count=most_rows * most_pages), indices(), indices(1), biased)
+
+        self._fixed = Batch(
+            inputs=cache.key_bias.new_zeros(most_rows, spec.hidden_size),
+            positions=indices(),
+            slots=indices(self._spare_slot),
+            own_keys=keys(biased=False),
+            audio_keys=keys(biased=True) if spec.cross_attention else None,
+            scored_rows=indices(),
+        )
+        self._logits = cache.key_bias.new_empty(most_rows, spec.vocab_size)
+        try:
+            self._graphs = self._capture(cache)
+        except RuntimeError as error:
+            raise StartupError(f"CUDA graphs cannot be captured ({error}); use --enforce-eager") from None
+
+    def _capture(self, cache: PagedCache) -> dict[int, Any]:
+        runtime, graphs = torch.get_device_module(cache.device), {}
+        pool = runtime.graph_pool_handle()
+        # Largest first, so that the others find room in its memory.
+        for rows in reversed(self._sizes):
+            batch = _first_rows(self._fixed, rows)
+            self._model.forward(batch, cache)  # Kernels cannot be compiled during a capture.
+            graphs[rows] = runtime.CUDAGraph()
+            with runtime.graph(graphs[rows], pool=pool, capture_error_mode="thread_local"):
+                self._logits[:rows].copy_(self._model.forward(batch, cache))
+        return graphs
+
+    def __call__(self, batch: Batch, cache: PagedCache) -> Tensor:
+        rows, fixed = len(batch.inputs), self._fixed
+        if batch.own_keys.tiles is not None or rows > self._sizes[-1]:
+            return self._model.forward(batch, cache)
+        size = self._sizes[bisect_left(self._sizes, rows)]
+        pairs = [
+            (getattr(fixed, n), getattr(batch, n)) for n in ("inputs", "positions", "slots", "scored_rows")
+        ]
+        padding = [(fixed.slots, self._spare_slot)]
+        fixed.scored_rows.zero_()
+        for own, given in ((fixed.own_keys, batch.own_keys), (fixed.audio_keys, batch.audio_keys)):
+            if own and given:
+                pairs += [(getattr(own, n), getattr(given, n)) for n in ("pages", "page_starts", "lengths")]
+                padding.append((own.lengths, 1))
+        for target, source in pairs:
+            target[: len(source)].copy_(source)
+        for target, value in padding if rows < size else ():
+            target[rows:size].fill_(value)
+        self._graphs[size].replay()
+        return self._logits[: len(batch.scored_rows)]
+
+
+def _first_rows(batch: Batch, rows: int) -> Batch:
+    def cut(keys: PagedKeys) -> PagedKeys:
+        return PagedKeys(keys.pages, keys.page_starts[:rows], keys.lengths[:rows], keys.biased)
+
+    return Batch(
+        batch.inputs[:rows],
+        batch.positions[:rows],
+        batch.slots[:rows],
+        cut(batch.own_keys),
+        batch.audio_keys and cut(batch.audio_keys),
+        batch.scored_rows[:rows],
+    )

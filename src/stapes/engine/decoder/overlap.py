@@ -1,0 +1,146 @@
+"""Keeping a GPU busy while its results are delivered and its next step is prepared."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from stapes.engine.decoder.scheduler import Limits, ScheduledSequence
+from stapes.engine.decoder.sequence import Sequence
+from stapes.engine.decoder.stepper import DecoderStepper, Outcome, StepRunner, unforeseen
+from stapes.engine.messages import EngineOutput, Report
+from stapes.models.interfaces import DecoderSpec
+
+# The encoder's launches take as long for one clip as for several. So while a batch is this many times the
+# newcomers, they wait some steps for company.
+_CROWD, _MOST_STEPS_WAITED = 8, 8
+
+Timer = Callable[[], list[int]]
+
+
+class Launched(Protocol):
+    step: list[ScheduledSequence]
+
+    def outcomes(self, wanted: list[ScheduledSequence]) -> list[Outcome]:
+        """Waits for the device."""
+
+
+class LaunchingRunner(StepRunner, Protocol):
+    def launch(self, step: list[ScheduledSequence], after: Launched | None = None) -> Launched:
+        """The sequences of `after` are fed the tokens which that step is still choosing."""
+
+    def launch_times(self, sequences: list[Sequence]) -> list[Timer]:
+        """Each result waits for the device, and needs its sequence's pages no more."""
+
+
+class OverlappedStepper(DecoderStepper):
+    """While its sequences merely go on, it queues each step before it has the tokens of the one before.
+
+    A sequence that has just ended then computes one position too many, on pages that it may have given up.
+    That is harmless, as the device runs steps in order and their next owner writes before it reads.
+    """
+
+    def __init__(self, spec: DecoderSpec, runner: LaunchingRunner, limits: Limits, max_length: int) -> None:
+        super().__init__(spec, runner, limits, max_length)
+        self._launch, self._launch_times = runner.launch, runner.launch_times
+        self._ahead: Launched | None = None
+        self._scheduled: list[ScheduledSequence] = []
+        self._steps_waited = 0
+        # Those that ended in this step, to be timed together. Their reports follow with the next step's.
+        self._ended: list[Sequence] = []
+        self._being_timed: list[tuple[EngineOutput, Timer]] = []
+        self._due: list[tuple[EngineOutput, Timer]] = []
+
+    @property
+    def busy(self) -> bool:
+        return super().busy or bool(self._being_timed)
+
+    def step(self) -> list[Report]:
+        self._due, self._being_timed = self._being_timed, []
+        reports = super().step()
+        return [*reports, *self._timed_reports()]
+
+    def _schedule(self) -> list[ScheduledSequence]:
+        queued = self._ahead.step if self._ahead else []
+        step = [work for work in queued if self._sequences.get(work.sequence.request.id) is work.sequence]
+        if not step:
+            self._ahead = None
+            step = super()._schedule()
+        self._scheduled = step
+        return step
+
+    def _run(self, step: list[ScheduledSequence]) -> list[Outcome]:
+        try:
+            return self._run_overlapped(step)
+        except Exception as error:
+            self.on_error(error)
+        # The fault may lie with a newcomer in the next step, or with one that has left this step since its
+        # launch. Only a failure of the step by itself counts against its sequences.
+        return self._launch(step).outcomes(step)
+
+    def _run_overlapped(self, step: list[ScheduledSequence]) -> list[Outcome]:
+        launched, self._ahead = self._ahead, None
+        launched = launched or self._launch(step)
+        ahead = None
+        if following := self._following(step):
+            # A fault on the device may now come from either step.
+            self.journal.note(list({work.sequence.request.id: None for work in (*step, *following)}))
+            ahead = self._launch(following, launched)
+        self._reports += self._timed_reports()  # While the device has the most to do.
+        outcomes = launched.outcomes(step)
+        self._ahead = ahead  # Only now, since a step that fails is run again from the start.
+        return outcomes
+
+    def _following(self, step: list[ScheduledSequence]) -> list[ScheduledSequence]:
+        is_whole = len(step) == len(self._scheduled)
+        if not is_whole or any(sequence.request.apart for sequence in self._sequences.values()):
+            return []
+        return self.scheduler.schedule_ahead(step, admit=self._must_admit())
+
+    def _must_admit(self) -> bool:
+        if not self.scheduler.can_admit:
+            self._steps_waited = 0
+            return False
+        self._steps_waited += 1
+        running = self.scheduler.running
+        newcomers = min(len(self._sequences), self._limits.max_sequences) - running
+        if _CROWD * newcomers < running and self._steps_waited <= _MOST_STEPS_WAITED:
+            return False
+        self._steps_waited = 0
+        return True
+
+    def _deliver_all(self, step: list[ScheduledSequence], outcomes: list[Outcome]) -> None:
+        super()._deliver_all(step, outcomes)
+        ended, self._ended = self._ended, []
+        if ended:
+            self._start_timing(ended)
+
+    def _finish_timed(self, sequence: Sequence) -> None:
+        self._ended.append(sequence)
+
+    def _start_timing(self, ended: list[Sequence]) -> None:
+        """If that raises, each is tried alone."""
+        try:
+            timers = self._launch_times(ended)
+        except Exception as error:
+            self.on_error(error)
+            if len(ended) == 1:
+                self._fail(ended[0], unforeseen(ended[0].request.id, error))
+                return
+        else:
+            for sequence, timer in zip(ended, timers, strict=True):
+                self._being_timed.append((sequence.unreported, timer))
+                self.cancel(sequence.request.id, str(sequence.unreported.finish))
+            return
+        for sequence in ended:
+            self._start_timing([sequence])
+
+    def _timed_reports(self) -> list[Report]:
+        due, self._due = self._due, []
+        return [self._timed(progress, timer) for progress, timer in due]
+
+    def _timed(self, progress: EngineOutput, timer: Timer) -> Report:
+        try:
+            progress.times = timer()
+        except Exception as error:
+            self.on_error(error)
+            return unforeseen(progress.id, error)
+        return progress

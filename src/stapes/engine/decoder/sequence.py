@@ -1,0 +1,152 @@
+"""A request's state inside the engine."""
+
+import hashlib
+from functools import cached_property
+from typing import NamedTuple
+
+from stapes.engine.decoder.repetition import repeating_tails
+from stapes.engine.messages import EngineOutput, Finish, GenerateRequest
+from stapes.errors import InvalidRequestError
+from stapes.models.interfaces import DecoderSpec
+from stapes.models.prompt import Audio, Choice, Embeddings, TokenProbe, Tokens
+from stapes.ops.pages import PAGE_TOKENS
+
+Candidate = tuple[int, float]  # a token and its log probability
+
+_TOKENS_PER_REPEAT_CHECK = 8
+
+
+class LaneCopy(NamedTuple):
+    """Before the next step, `target` needs the keys and values of `source` from position `start` on."""
+
+    source: int
+    target: int
+    start: int
+
+
+class Sequence:
+    """A lane is one continuation, with its own tokens and pages. Only a beam search has more than one."""
+
+    def __init__(self, request: GenerateRequest, spec: DecoderSpec) -> None:
+        self.request = request
+        # One entry per position. None where there is no token id: audio, embeddings, an open choice.
+        self.lanes: list[list[int | None]] = [[]]
+        self.width = 1  # the lanes that it has pages for
+        self.copies: list[LaneCopy] = []
+        self.watch: tuple[int, int] | None = None  # the position that predicts the token, and the token
+        self.inserts: dict[range, Audio | Embeddings] = {}
+        self.open_choices: dict[int, Choice] = {}
+        self.clips = [part for part in request.prompt if isinstance(part, Audio)]
+        self.encoder_rows = 0
+        for part in request.prompt:
+            match part:
+                case Tokens(ids):
+                    self.tokens.extend(ids)
+                case Choice():
+                    self.open_choices[len(self.tokens)] = part
+                    self.tokens.append(None)
+                case TokenProbe(token):
+                    self.watch = len(self.tokens) - 1, token
+                case Embeddings():
+                    self._insert(part, len(part.rows))
+                case Audio():
+                    rows = spec.audio_rows(len(part.samples), part.fold)
+                    self.encoder_rows += rows
+                    if not spec.cross_attention:
+                        self._insert(part, rows)
+        self.cross_rows = self.encoder_rows if spec.cross_attention else 0
+        if not self.tokens or 0 in self.open_choices or (self.watch and self.watch[0] < 0):
+            raise InvalidRequestError("the prompt must begin with tokens or embeddings", param="prompt")
+        self.prompt_length = len(self.tokens)
+        self.tokens.extend(request.forced)
+
+        self.draft: tuple[int, ...] = ()  # until it has been checked
+        self.computed = 0  # positions whose keys and values are in the pool
+        self.published = 0  # pages that others may share
+        self.pages: list[int] = []
+        self.cross_pages: list[int] = []
+        self.unreported = EngineOutput(request.id)
+
+    def _insert(self, part: Audio | Embeddings, rows: int) -> None:
+        self.inserts[range(len(self.tokens), len(self.tokens) + rows)] = part
+        self.tokens.extend([None] * rows)
+
+    @property
+    def tokens(self) -> list[int | None]:
+        return self.lanes[0]
+
+    @cached_property
+    def page_keys(self) -> list[bytes]:
+        """A digest of all that the prompt holds up to the end of each whole page that may be shared."""
+        if self.cross_rows or self.width > 1:
+            return []
+        # The positions that give a token or a watched probability must be computed.
+        shareable = min(self.known, self.prompt_length, self.watch[0] + 1 if self.watch else self.known) - 1
+        if self.request.timed:  # Timing needs the encoder to have run.
+            shareable = min([shareable, *(span.start for span in self.inserts)])
+        digest, keys = hashlib.sha256(), []
+        for start in range(0, shareable - PAGE_TOKENS + 1, PAGE_TOKENS):
+            digest.update(repr(self.tokens[start : start + PAGE_TOKENS]).encode())
+            for span, part in self.inserts.items():
+                if start <= span.start < start + PAGE_TOKENS:
+                    content = part.pcm if isinstance(part, Audio) else part.data
+                    digest.update(f"{type(part).__name__} {span} {len(content)}".encode())
+                    digest.update(content)
+            keys.append(digest.digest())
+        return keys
+
+    def lane_pages(self, lane: int) -> list[int]:
+        return self.pages[lane :: self.width]
+
+    @property
+    def candidates_wanted(self) -> int:
+        """How many of the likeliest tokens it needs, besides any that is drawn."""
+        return 0 if self.open_choices else self.request.alternatives
+
+    @property
+    def known(self) -> int:
+        """How many positions can be computed before the model must supply the next."""
+        return min(self.open_choices, default=len(self.tokens))
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def accept(self, candidates: list[list[Candidate]], max_length: int) -> None:
+        """Take the model's offer, per lane, for position `known`."""
+        if not self.open_choices:
+            self._extend(candidates, max_length)
+            return
+        position, (token, logprob) = self.known, candidates[0][0]
+        choice = self.open_choices.pop(position)
+        ending = choice.endings[choice.candidates.index(token)] if choice.endings else ()
+        self.tokens[position : position + 1] = [token, *ending]
+        self.prompt_length += len(ending)
+        self.unreported.choices.append(token)
+        self.unreported.choice_logprobs.append(logprob)
+
+    def _extend(self, candidates: list[list[Candidate]], max_length: int) -> None:
+        token, logprob = candidates[0][0]
+        self.tokens.append(token)
+        self.unreported.tokens.append(token)
+        self.unreported.logprobs.append(logprob)
+        if self.request.alternatives:
+            self.unreported.alternatives.append(candidates[0][1:])
+        self.unreported.finish = self._ending(self.tokens, max_length)
+
+    def _ending(self, tokens: list[int | None], max_length: int) -> Finish | None:
+        request, generated = self.request, len(tokens) - self.prompt_length
+        if tokens[-1] in request.stop_tokens:
+            return "stop"
+        if request.longest_repeat and generated % _TOKENS_PER_REPEAT_CHECK == 0:
+            for period, length in repeating_tails(tokens[self.prompt_length :]):
+                if length >= max(request.longest_repeat, 4 * period):
+                    return "repetition"
+        return "length" if generated >= request.max_tokens or len(tokens) >= max_length else None
+
+    def take_report(self) -> EngineOutput | None:
+        progress = self.unreported
+        if progress.finish or progress.choices or len(progress.tokens) >= self.request.tokens_per_report:
+            self.unreported = EngineOutput(self.request.id)
+            return progress
+        return None

@@ -1,0 +1,139 @@
+"""Choosing a model's precision and folding: the fastest that the settings allow and that it has earned."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import torch
+
+from stapes.config.engine import EngineSettings
+from stapes.engine.startup import self_check
+from stapes.engine.startup.calibration import build_model
+from stapes.engine.startup.placement import Place
+from stapes.errors import StartupError
+from stapes.models.checkpoint import DummyCheckpoint, StoredCheckpoint
+from stapes.models.interfaces import Family
+from stapes.models.model import Model
+from stapes.ops.backend import Backend, Precision
+from stapes.ops.cpu.weight_store import discard_cached_weights
+from stapes.ops.devices import CPU, has_arithmetic
+from stapes.utils.native import chosen_kernels
+from stapes.utils.resources import memory_limit
+
+log = logging.getLogger(__name__)
+
+_INT8 = Precision(torch.float16, int8=True)
+
+
+def suited_to(family: Family, device: torch.device, settings: EngineSettings) -> EngineSettings:
+    if not family.folds and settings.fold == "on":
+        raise StartupError(f"{settings.model} does not pad its audio, so there is nothing to fold")
+    dtype = settings.dtype
+    if dtype == "auto" and device != CPU:
+        # Whisper was trained in float16. The language models' activations may pass its range.
+        dtype = "float16" if family.spec.cross_attention else "bfloat16"
+    if family.overflows_float16 and dtype == "float16" and settings.quantization != "int8":
+        log.warning("%s overflows in float16, so it runs in bfloat16", settings.model)
+        dtype = "bfloat16"
+    if dtype == "bfloat16" and device != CPU and not has_arithmetic(torch.bfloat16, device):
+        log.warning("This GPU has no bfloat16, so %s runs in float32", settings.model)
+        dtype = "float32"
+    return replace(settings, dtype=dtype, fold=settings.fold if family.folds else "off")
+
+
+def choose_model(
+    settings: EngineSettings, family: Family, place: Place, make_backend: Callable[..., Backend]
+) -> tuple[Model, Backend, bool]:
+    """The model, its back end, and whether to fold."""
+    checkpoint = DummyCheckpoint(place.device) if settings.load_format == "dummy" else family.checkpoint()
+
+    @cache
+    def build(precision: Precision) -> tuple[Model, Backend]:
+        ops = make_backend(
+            precision, sources=checkpoint.states if isinstance(checkpoint, StoredCheckpoint) else ()
+        )
+        return build_model(family, checkpoint, ops), ops
+
+    # The reference back end's int8 is only a twin for testing: it is slower than float32.
+    automatic_int8 = settings.dtype == "auto" and chosen_kernels() is not None
+    int8_options = {"int8": [True], "none": [False], "auto": [True, False] if automatic_int8 else [False]}
+    fold_options = {"on": [True], "off": [False], "auto": [True, False]}
+    # Fastest first: folding gives more than int8.
+    options = [
+        (int8, fold) for fold in fold_options[settings.fold] for int8 in int8_options[settings.quantization]
+    ]
+
+    int8, fold = options[0]
+    if len(options) > 1 and isinstance(checkpoint, StoredCheckpoint):
+        found = _divergences(family, checkpoint, place, lambda: build(_INT8)[0])
+        passed = (o for o in options if found.of(int8=o[0], fold=o[1]) <= self_check.TOLERANCE)
+        int8, fold = next(passed, options[-1])
+        _log_verdict(found, options[0], (int8, fold))
+        if not int8 and place.device == CPU and found.of(int8=True, fold=fold) > self_check.TOLERANCE:
+            # The self-check wrote them, and no start will use them.
+            discard_cached_weights(checkpoint.states)
+        if _precision(settings, int8) != _INT8:
+            build.cache_clear()
+    if not int8 and isinstance(checkpoint, StoredCheckpoint) and place.device == CPU:
+        _check_memory(settings, checkpoint, _precision(settings, int8).dtype)
+    return *build(_precision(settings, int8)), fold
+
+
+def _precision(settings: EngineSettings, int8: bool) -> Precision:
+    automatic = "float16" if int8 else "float32"
+    return Precision(getattr(torch, automatic if settings.dtype == "auto" else settings.dtype), int8)
+
+
+def _check_memory(settings: EngineSettings, checkpoint: StoredCheckpoint, dtype: torch.dtype) -> None:
+    # The native kernels keep a decoder, which is most of a large model, in its own type.
+    stays_narrow = chosen_kernels() is not None or has_arithmetic(dtype, CPU)
+    each = (dtype if stays_narrow else torch.float32).itemsize
+    needed = checkpoint.values() * each * settings.data_parallel_size
+    if needed > memory_limit():
+        raise StartupError(
+            f"{settings.model} needs {needed / 1e9:.1f} GB unquantised, and there are "
+            f"{memory_limit() / 1e9:.1f}; use --quantization int8"
+        )
+
+
+def _divergences(
+    family: Family, checkpoint: StoredCheckpoint, place: Place, quantised: Callable[[], Model]
+) -> self_check.Divergences:
+    key = self_check.verdict_key(checkpoint.fingerprint())
+    if found := self_check.shipped(key, family):
+        return found
+    cache = self_check.VerdictCache(key, family)
+    # What is measured on one whole model on a CPU vouches for shards and GPUs, but not the other way round.
+    kernels = chosen_kernels()
+    whole = setup = kernels.name if kernels else "reference"
+    old_suffix = ""
+    if place.device != CPU:
+        setup, old_suffix = f"{place.device.type}, {place.group.size} ranks", "-unquantised"
+    elif place.group.size > 1:
+        setup, old_suffix = f"{whole}, {place.group.size} ranks", f"-{place.group.size}-ranks"
+    known = cache.recall(whole) or cache.recall(setup)
+    known = known or cache.migrate("", whole) or cache.migrate(old_suffix, setup)
+    found, *_ = place.group.everyones(known)
+    if found is None:
+        log.info(
+            "Checking the approximations against this checkpoint's exact output. This happens once, and "
+            "can take minutes for a large model"
+        )
+        model = quantised() if place.device == CPU else None
+        found = self_check.measure(family, checkpoint, model, place.device, place.group)
+        found, *_ = place.group.everyones(found)
+        cache.remember(setup, found)
+    return found
+
+
+def _log_verdict(
+    found: self_check.Divergences, fastest: tuple[bool, bool], chosen: tuple[bool, bool]
+) -> None:
+    measured = f"divergence {found.of(int8=fastest[0], fold=fastest[1]):.4f}, limit {self_check.TOLERANCE}"
+    if chosen == fastest:
+        log.info("Self-check passed (%s)", measured)
+        return
+    names = ("int8 (--quantization int8 forces it)", "folding (--fold on forces it)")
+    dropped = [name for name, wanted, kept in zip(names, fastest, chosen, strict=True) if wanted and not kept]
+    log.warning("Self-check failed (%s), so this checkpoint runs without %s", measured, " or ".join(dropped))

@@ -1,0 +1,177 @@
+"""Measuring how far int8 and folding move a checkpoint from its exact self, and remembering the verdict."""
+
+import hashlib
+import json
+import logging
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stapes.engine.decoder.model_runner import ModelRunner
+from stapes.engine.decoder.scheduler import ScheduledSequence
+from stapes.engine.decoder.sequence import Sequence
+from stapes.engine.messages import GenerateRequest
+from stapes.engine.probe import ProbeClip, probe_clips
+from stapes.errors import StapesError
+from stapes.models.checkpoint import Checkpoint
+from stapes.models.interfaces import Family, PromptContext
+from stapes.models.model import Model
+from stapes.models.prompt import Audio, Tokens
+from stapes.ops.backend import Precision
+from stapes.ops.cache import PagedCache
+from stapes.ops.devices import CPU
+from stapes.ops.group import ALONE, Group
+from stapes.ops.pages import pages_for
+from stapes.ops.quantize import NUMERICS_VERSION
+from stapes.ops.reference import TransientBackend
+from stapes.utils.files import cache_folder, replacing
+
+
+class Forcer:
+    def __init__(self, family: Family, device: torch.device = CPU) -> None:
+        self._device = device
+        self._family = family
+        self._speech = family.prompts()
+
+    @torch.inference_mode()
+    def logits(self, model: Model, clip: ProbeClip, *, fold: bool, dtype: torch.dtype) -> Tensor:
+        """Before each token of the clip's text, and after the last. `dtype` is the cache's."""
+        sequence = Sequence(request := self._request(clip, fold), self._family.spec)
+        length = len(sequence.tokens)
+        cross, own = pages_for(sequence.cross_rows), pages_for(length)
+        sequence.cross_pages, sequence.pages = list(range(cross)), list(range(cross, cross + own))
+        runner = ModelRunner(model, PagedCache(model.cache_shape, cross + own, dtype, self._device))
+        return runner.logits(
+            [ScheduledSequence(sequence, 0, length)], [range(length - len(request.forced) - 1, length)]
+        )
+
+    def _request(self, clip: ProbeClip, fold: bool) -> GenerateRequest:
+        """A text model is given the first token of the clip's text, in place of its audio."""
+        spec = self._family.spec
+        if self._speech:
+            audio = Audio(clip.pcm(spec.window_samples), fold)
+            prompt = self._speech.build(audio, "transcribe", ["en"], PromptContext())
+            answer = self._speech.encode_answer(clip.text)
+        else:
+            first, *answer = self._family.text_prompts().tokenizer.encode(clip.text)
+            prompt = [Tokens((first,))]
+        return GenerateRequest(prompt, max_tokens=1, forced=tuple(answer[: spec.max_positions // 2]))
+
+
+# The largest mean KL divergence, in nats per token, that counts as the same model. docs/accuracy.md has
+# the measurements behind it.
+TOLERANCE = 0.02
+_FAILED = 1e9
+
+
+@dataclass(frozen=True)
+class Divergences:
+    """Mean KL divergence from the exact model's next-token distribution."""
+
+    int8_folded: float
+    int8: float
+    folded: float
+
+    def of(self, *, int8: bool, fold: bool) -> float:
+        return (self.int8_folded if fold else self.int8) if int8 else (self.folded if fold else 0.0)
+
+
+@torch.inference_mode()
+def measure(
+    family: Family,
+    checkpoint: Checkpoint,
+    quantised: Model | None,
+    device: torch.device = CPU,
+    group: Group = ALONE,
+) -> Divergences:
+    """The exact model is read one layer at a time, so the check needs little more memory than serving.
+
+    Every clip is used, however long that takes, so that a busy machine finds what an idle one does.
+    """
+    forcer = Forcer(family, device)
+    exact = family.build(checkpoint, TransientBackend(Precision(), device, group))
+    variants: list[tuple[Model, bool]] = []  # in the order of the fields of `Divergences`
+    if quantised is not None:
+        variants += [(quantised, True), (quantised, False)] if family.folds else [(quantised, False)]
+    if family.folds:
+        variants.append((exact, True))
+    divergences: list[list[Tensor]] = [[] for _ in variants]
+    # Each clip counts alike, not each token: the shorter a clip, the more bad folding shows.
+    for clip in probe_clips():
+        wanted = forcer.logits(exact, clip, fold=False, dtype=torch.float32).log_softmax(1)
+        for (model, fold), results in zip(variants, divergences, strict=True):
+            dtype = torch.float32 if model is exact else torch.float16
+            found = forcer.logits(model, clip, fold=fold, dtype=dtype).log_softmax(1)
+            results.append((wanted.exp() * (wanted - found)).sum(1).mean())
+    means = [float(torch.stack(results).mean().nan_to_num(nan=_FAILED)) for results in divergences]
+    if quantised is None:
+        return Divergences(_FAILED, _FAILED, *means)
+    return Divergences(*means) if family.folds else Divergences(means[0], means[0], 0.0)
+
+
+log = logging.getLogger(__name__)
+
+SHIPPED = Path(__file__).with_name("verdicts.json")
+
+
+def verdict_key(fingerprint: str) -> str:
+    return f"v{NUMERICS_VERSION}-{fingerprint}"
+
+
+def config_digest(family: Family) -> str:
+    return _digest([asdict(config) for config in family.configs])
+
+
+def shipped(key: str, family: Family) -> Divergences | None:
+    """These count on every machine, as all kernels share one int8 scheme, but only with their own config."""
+    entry = json.loads(SHIPPED.read_bytes()).get(key)
+    return _divergences(entry) if entry and entry["config"] == config_digest(family) else None
+
+
+class VerdictCache:
+    """One checkpoint's verdicts on this machine, each for a `setup`: the kernels or device, and the ranks."""
+
+    def __init__(self, key: str, family: Family) -> None:
+        self._key = key
+        self._folder = cache_folder() / "verdicts"
+        self._inputs = [config_digest(family), family.prompt_key(), [clip.text for clip in probe_clips()]]
+
+    def recall(self, setup: str) -> Divergences | None:
+        return _read(self._path(setup))
+
+    def remember(self, setup: str, divergences: Divergences) -> None:
+        try:
+            with replacing(self._path(setup)) as file:
+                file.write(json.dumps(asdict(divergences)).encode())
+        except StapesError as error:
+            log.info("The self-check's result cannot be cached (%s); set STAPES_CACHE to keep it", error)
+
+    def migrate(self, suffix: str, setup: str) -> Divergences | None:
+        """A file of format 2 is named for the weights alone. It counts for the first setup that opens it."""
+        found = _read(self._folder / f"{self._key}{suffix}.json")
+        # Another rank or replica may just have done the same for this setup.
+        if found is None or set(self._folder.glob(f"{self._key}.*.json")) - {self._path(setup)}:
+            return None
+        self.remember(setup, found)
+        return found
+
+    def _path(self, setup: str) -> Path:
+        return self._folder / f"{self._key}.{_digest([*self._inputs, setup])}.json"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _read(path: Path) -> Divergences | None:
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        return _divergences(json.loads(path.read_bytes()))
+    return None
+
+
+def _divergences(entry: dict[str, Any]) -> Divergences:
+    return Divergences(*(float(entry[field.name]) for field in fields(Divergences)))

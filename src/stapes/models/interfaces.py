@@ -1,0 +1,167 @@
+"""What the layers above know of a model family. Nothing here needs PyTorch, as the web process has none."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from stapes.models.prompt import Audio, Choice, Embeddings, Part, Tokens
+
+if TYPE_CHECKING:
+    from stapes.models.chat import ChatFormat
+    from stapes.models.checkpoint import Checkpoint, StoredCheckpoint
+    from stapes.models.files import ModelFiles
+    from stapes.models.model import Model
+    from stapes.models.text_tokenizer import TextTokenizer
+    from stapes.ops.backend import Backend
+
+Task = Literal["transcribe", "translate"]
+
+
+class DecoderSpec(Protocol):
+    """The sizes by which requests are checked and scheduled."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def hidden_size(self) -> int: ...
+
+    @property
+    def max_positions(self) -> int: ...
+
+    @property
+    def window_samples(self) -> int:
+        """The most that one `Audio` part may hold. 0 for a model that takes no audio."""
+
+    @property
+    def cross_attention(self) -> bool:
+        """Whether audio is attended to from the side. If not, its rows take positions in the prompt."""
+
+    def audio_rows(self, samples: int, fold: bool) -> int: ...
+
+
+def positions_taken(prompt: Sequence[Part], spec: DecoderSpec) -> int:
+    total = 0
+    for part in prompt:
+        match part:
+            case Tokens(ids):
+                total += len(ids)
+            case Choice():
+                total += 1
+            case Embeddings(data, width):
+                total += len(data) // (4 * width)
+            case Audio(pcm, fold) if not spec.cross_attention:
+                total += spec.audio_rows(len(pcm) // 4, fold)
+    return total
+
+
+@dataclass(frozen=True)
+class PromptContext:
+    """What a model is told besides the audio."""
+
+    terms: tuple[str, ...] = ()  # hotwords
+    term_tokens: list[int] = field(default_factory=list)  # the same, as a sentence
+    preceding: list[int] = field(default_factory=list)  # the prompt, and earlier text
+    itn: bool = True  # whether numbers and the like are written as figures
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self.term_tokens or self.preceding)
+
+
+@dataclass(frozen=True)
+class Opening:
+    """What a model wrote before its transcript."""
+
+    length: int = 0  # in bytes
+    # Matches what closes it, such as a quotation mark, at the end of the answer.
+    closing: re.Pattern[str] | None = None
+
+
+class Wrapper(Protocol):
+    """Words of its own that a model may put around a transcript."""
+
+    def opening(self, answer: bytes, *, ended: bool) -> Opening | None:
+        """None while the beginning of an answer could still go either way."""
+
+
+class SpeechPrompts(Protocol):
+    """How to ask a model for a transcript, and how to read its answer."""
+
+    stop_tokens: tuple[int, ...]
+    suppressed: tuple[int, ...]
+    suppressed_first: tuple[int, ...]
+    # For a request that names no language: the only one that the model knows, or the one it was tuned for.
+    default_language: str | None
+    wrapper: Wrapper | None
+    # Whether the model may say that there is no speech and still write text, which then counts.
+    writes_after_no_speech: bool
+    most_tokens: int  # of output, per window
+    detects_language: bool
+    normalises_on_request: bool  # whether `PromptContext.itn` has any effect
+
+    def check(self, task: Task, languages: Sequence[str]) -> list[str]:
+        """Raise InvalidRequestError if the model cannot do this; give warnings if it may do it badly."""
+
+    def encode(self, text: str) -> list[int]:
+        """Tokens for a user's text. Special tokens typed into it stay text."""
+
+    def encode_answer(self, text: str) -> list[int]:
+        """Tokens for a transcript, as the model would write it."""
+
+    def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: PromptContext) -> list[Part]:
+        """If it detects languages and is not given just one, the prompt holds a `Choice` among them or all.
+
+        A `Watch` in it gives the probability that the audio has no speech.
+        """
+
+    def language_of(self, chosen: int) -> str | None:
+        """None if the model named no language."""
+
+    def token_bytes(self, token: int) -> bytes:
+        """Empty for a special token."""
+
+    def tidy(self, token_bytes: list[bytes]) -> None:
+        """Called after each token. It may rewrite the bytes of the last few."""
+
+
+@dataclass(frozen=True)
+class TextPrompts:
+    """How to give a model a prompt of the caller's own."""
+
+    tokenizer: "TextTokenizer"
+    stop_tokens: tuple[int, ...]
+    chat: "ChatFormat | None"
+    audio_marker: str | None = None  # what stands for a clip in a prompt's text
+    sampling_defaults: dict[str, Any] = field(default_factory=dict)  # as published with the checkpoint
+
+
+class Family(Protocol):
+    files: "ModelFiles"
+
+    @property
+    def spec(self) -> DecoderSpec: ...
+
+    @property
+    def configs(self) -> tuple[Any, ...]:
+        """Dataclasses of all that decides the model's arithmetic, besides its weights."""
+
+    def prompt_key(self) -> list[Any]:
+        """Plain values that change with the tokenizer and with the form of the transcription prompt."""
+
+    @property
+    def folds(self) -> bool:
+        """Whether it pads its audio, so that folding saves work."""
+
+    @property
+    def overflows_float16(self) -> bool: ...
+
+    def prompts(self) -> SpeechPrompts | None:
+        """None for a model that takes no audio."""
+
+    def text_prompts(self) -> TextPrompts: ...
+
+    def checkpoint(self) -> "StoredCheckpoint": ...
+
+    def build(self, checkpoint: "Checkpoint", ops: "Backend") -> "Model": ...

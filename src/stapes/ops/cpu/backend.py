@@ -1,0 +1,93 @@
+"""The native back end."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from stapes._native import Kernels
+from stapes.ops.backend import HeadNorm, Linear, LinearWeights, Precision
+from stapes.ops.cache import PagedCache, PagedKeys
+from stapes.ops.cpu.features import has_matrix_units
+from stapes.ops.cpu.linear import NativeFloatLinear, NativeInt8Linear, OneDnnRace, round_to_int8
+from stapes.ops.cpu.weight_cache import WeightCache
+from stapes.ops.devices import CPU
+from stapes.ops.group import ALONE, Group
+from stapes.ops.memory import Arena
+from stapes.ops.reference import FloatLayer, FloatLinear, ReferenceBackend, float_layer
+
+
+class CpuBackend(ReferenceBackend):
+    name = "cpu"
+
+    def __init__(
+        self,
+        precision: Precision,
+        kernels: Kernels,
+        group: Group = ALONE,
+        float_layer: FloatLayer = float_layer,
+        *,
+        try_onednn: bool = False,
+        cache: WeightCache | None = None,
+    ) -> None:
+        super().__init__(precision, CPU, group, float_layer)
+        self.isa = kernels.name
+        self._kernels = kernels
+        self._arena = Arena()
+        self._race = OneDnnRace() if try_onednn else None
+        self._cache = cache
+
+    def linear(self, load: Callable[[], LinearWeights], key: str = "") -> Linear:
+        cache = self._cache if key else None
+        rounded = cache.find(key) if cache else None
+        if rounded is None:
+            weights = load()
+            if weights.keep_float32 or not self.precision.int8:
+                return self._float_linear(weights)
+            rounded = round_to_int8(self._kernels, weights)
+            if cache:
+                cache.keep(key, rounded)
+        return NativeInt8Linear(self._kernels, rounded, self._arena, self._race)
+
+    def _float_linear(self, weights: LinearWeights) -> Linear:
+        if weights.keep_float32:
+            return NativeFloatLinear(self._kernels, weights, self._arena)
+        dtype = self.precision.dtype
+        # PyTorch's products are as fast on many rows, and several times slower on a decoding step's few.
+        if weights.many_rows or has_matrix_units(dtype) or self.float_layer is not float_layer:
+            return FloatLinear(weights, dtype, CPU, self.float_layer)
+        return NativeFloatLinear(self._kernels, weights, self._arena, dtype)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_bias: Tensor | None, head_size: int
+    ) -> Tensor:
+        out = q.new_empty(q.shape)
+        coarse = self.precision.int8 or self.precision.dtype != torch.float32
+        self._kernels.attention(q, k, v, offsets, key_bias, head_size, coarse, out)
+        return out
+
+    def write_cache(self, k: Tensor, v: Tensor, slots: Tensor, cache: PagedCache, layer: int) -> None:
+        self._kernels.write_cache(k, v, slots, cache.layers[layer])
+
+    def paged_attention(self, q: Tensor, keys: PagedKeys, cache: PagedCache, layer: int) -> Tensor:
+        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+        bias = cache.key_bias if keys.biased else None
+        self._kernels.paged_attention(
+            q, cache.layers[layer], keys.pages, keys.page_starts, keys.lengths, bias, out
+        )
+        return out
+
+    def gated_silu(self, x: Tensor) -> Tensor:
+        out = x.new_empty(len(x), x.shape[1] // 2)
+        self._kernels.gated_silu(x, out)
+        return out
+
+    def rotate_heads(self, x: Tensor, turns: Tensor, norm: HeadNorm | None) -> Tensor:
+        out = x.new_empty(x.shape)
+        self._kernels.rotate_heads(x, turns, norm.weight if norm else None, norm.epsilon if norm else 0, out)
+        return out
+
+    def depthwise(self, x: Tensor, taps: Tensor) -> Tensor:
+        out = x.new_empty(x.shape)
+        self._kernels.depthwise(x, taps, out)
+        return out

@@ -1,0 +1,98 @@
+"""Layers that are already in int8, kept on disk so that the next start need not round them again."""
+
+import json
+import logging
+import shutil
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from stapes import __version__
+from stapes.errors import StapesError
+from stapes.ops.cpu.linear import Int8Weights
+from stapes.ops.cpu.weight_store import SIZE_VARIABLE, LayerFolder, digest
+from stapes.ops.quantize import NUMERICS_VERSION
+from stapes.utils.files import FileState, replacing
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_DISK_RESERVE_BYTES = 2 << 30
+
+
+class WeightCache:
+    """A file for each layer. One that is missing, stale or damaged is no error, and is written again."""
+
+    def __init__(self, sources: Sequence[FileState], variant: str) -> None:
+        """`variant` names all that the layers depend on, apart from the checkpoint's files and their keys."""
+        self._folder = LayerFolder(sources[0].path, variant)
+        self._stamp = repr((FORMAT_VERSION, NUMERICS_VERSION, __version__, [*sources]))
+        self._has_written, self._can_write = False, True
+        self._folder.trim()  # Its size may have been lowered, and this start may have nothing to write.
+
+    def find(self, key: str) -> Int8Weights | None:
+        """Its `values` map the file. A file that fails its check is deleted."""
+        self._folder.mark_used()
+        with suppress(OSError, SafetensorError, ValueError, TypeError, KeyError, IndexError, RuntimeError):
+            with safe_open(self._path(key), "pt") as file:
+                stored = file.metadata()
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            if stored["checksum"] == self._checksum(key, stored["settings"], tensors):
+                small = {name: tensor.clone() for name, tensor in tensors.items() if name != "values"}
+                return Int8Weights(tensors["values"], **small, **json.loads(stored["settings"]))
+        with suppress(OSError):
+            self._path(key).unlink()
+        return None
+
+    def keep(self, key: str, layer: Int8Weights) -> None:
+        if not self._can_write:
+            return
+        tensors = {name: value for name, value in vars(layer).items() if isinstance(value, Tensor)}
+        settings = json.dumps({name: value for name, value in vars(layer).items() if name not in tensors})
+        stored = {
+            "format_version": str(FORMAT_VERSION),
+            "settings": settings,
+            "checksum": self._checksum(key, settings, tensors),
+        }
+        if layer.values.nbytes > self._folder.max_bytes:
+            self._stop_at_size()
+            return
+        try:
+            if not self._has_written:
+                self._has_written = True
+                self._folder.create()
+                log.info("Keeping the int8 weights in %s, for a quicker start", self._folder.path)
+            if shutil.disk_usage(self._folder.path).free < _DISK_RESERVE_BYTES + layer.values.nbytes:
+                raise StapesError("the disk is nearly full")
+            with replacing(self._path(key), durable=False) as file:
+                file.write(save(tensors, stored))
+        except (OSError, StapesError) as error:
+            self._can_write = False
+            log.info("The int8 weights cannot be cached (%s); set STAPES_CACHE to start sooner", error)
+        # After the write, so that of several processes the last to write sees what all have written.
+        if not self._folder.trim():
+            self._stop_at_size()
+
+    def _stop_at_size(self) -> None:
+        self._can_write = False
+        log.info("Not all int8 weights fit in the cache; raise %s to start sooner", SIZE_VARIABLE)
+
+    def _path(self, key: str) -> Path:
+        return self._folder.path / f"{digest(key.splitlines()[0])}.safetensors"
+
+    def _checksum(self, key: str, settings: str, tensors: dict[str, Tensor]) -> str:
+        total = zlib.crc32(f"{self._stamp} {key} {settings}".encode())
+        for name, tensor in sorted(tensors.items()):
+            total = zlib.crc32(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode(), total)
+            parts = [tensor]
+            if name == "values":  # Summing both ways first is many times faster than a CRC of them all.
+                parts = [tensor.view(torch.int64).sum(axis) for axis in (0, 1)]
+            for part in parts:
+                total = zlib.crc32(part.numpy().tobytes(), total)
+        return str(total)

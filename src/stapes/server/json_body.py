@@ -1,0 +1,116 @@
+"""A JSON body, measured as it arrives, so that none is parsed that would cost too much."""
+
+import json
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+from fastapi import Request
+
+from stapes.config.limits import RequestLimits
+from stapes.errors import InvalidRequestError
+from stapes.server.middleware.admission import share_of
+from stapes.utils.threads import off_loop
+
+# The bytes, their text and the clip that the text encodes; and Python's object for each value.
+_COPIES, _VALUE_BYTES = 3, 100
+# The standard parser also reads NaN and broken surrogates, whose fields can then be named. It is slower.
+_LENIENT_BYTES = 1 << 20
+_MEDIA_KEYS = ("data", "url", "audio_url", "audio_embeds")
+# Parsing and base64 take so much less time for a byte than tokenising does.
+_MEDIA_DISCOUNT = 64
+SMALL_FRAME = 1 << 16
+
+
+class JsonGauge:
+    """Counts the values and the nesting of a text that comes in pieces."""
+
+    def __init__(self) -> None:
+        self.values = self.deepest = self._depth = 0
+        self._in_string = False
+        self._escape = b""  # a backslash at the end of the last piece
+
+    def feed(self, piece: bytes) -> None:
+        plain = (self._escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._escape = b"\\" if plain.endswith(b"\\") else b""
+        if self._in_string and b'"' not in plain:
+            return
+        codes = np.frombuffer(plain, np.uint8)
+        if not len(codes):
+            return
+        in_string = np.logical_xor.accumulate(codes == ord('"')) ^ self._in_string
+        self._in_string, outside = bool(in_string[-1]), codes[~in_string]
+        opens, closes = (np.isin(outside, list(brackets)) for brackets in (b"[{", b"]}"))
+        depths = self._depth + np.cumsum(opens.astype(np.int32) - closes)
+        self.values += int(opens.sum() + (outside == ord(",")).sum())
+        if len(depths):
+            self.deepest, self._depth = max(self.deepest, int(depths.max())), int(depths[-1])
+
+    def check(self, limits: RequestLimits) -> None:
+        limits.check("max_json_depth", self.deepest, "the body is nested deeper than the limit of {}")
+        limits.check("max_json_values", self.values, "the body has more than the limit of {} values")
+
+
+async def read_json(request: Request, limits: RequestLimits) -> tuple[Any, int]:
+    """The value, and its size as `off_loop` takes it."""
+    too_large = "the body is larger than the limit of {} bytes"
+    limits.check("max_json_bytes", int(request.headers.get("content-length", 0)), too_large)
+    body, gauge, share = bytearray(), JsonGauge(), share_of(request)
+    async for chunk in request.stream():
+        limits.check("max_json_bytes", len(body) + len(chunk), too_large)
+        values = gauge.values
+        gauge.feed(chunk)
+        gauge.check(limits)
+        share.take(_COPIES * len(chunk) + _VALUE_BYTES * (gauge.values - values))
+        body += chunk
+    size = len(body) // _MEDIA_DISCOUNT + gauge.values
+    value, text_length = await off_loop(size, partial(_parse, body, limits))
+    return value, size + text_length
+
+
+async def parse_frame(text: str, limits: RequestLimits) -> Any:
+    """A WebSocket's message. Most are small, and come many times a second."""
+
+    def parse() -> Any:
+        data, gauge = text.encode(), JsonGauge()
+        for start in range(0, len(data), _LENIENT_BYTES):
+            gauge.feed(data[start : start + _LENIENT_BYTES])
+            gauge.check(limits)
+        try:
+            return msgspec.json.decode(data)
+        except ValueError:
+            raise InvalidRequestError("the frame is not valid JSON") from None
+
+    return parse() if len(text) < SMALL_FRAME else await off_loop(len(text), parse)
+
+
+def _parse(body: bytearray, limits: RequestLimits) -> tuple[Any, int]:
+    try:
+        try:
+            value = msgspec.json.decode(body) if body else {}
+        except ValueError:
+            if len(body) > _LENIENT_BYTES:
+                raise
+            value = json.loads(body.decode("utf-8-sig"))
+        length = sum(
+            len(name) + _text_length(item, _MEDIA_KEYS if name == "messages" else ())
+            for name, item in (value.items() if isinstance(value, dict) else ())
+            if name != "prompt_embeds"
+        )
+    except UnicodeDecodeError:
+        raise InvalidRequestError("the body is not valid JSON, as its encoding is not UTF-8") from None
+    except (ValueError, RecursionError):
+        raise InvalidRequestError("the body is not valid JSON") from None
+    limits.check("max_text_length", length, "the body has more than the limit of {} characters of text")
+    return value, length
+
+
+def _text_length(value: Any, media_keys: tuple[str, ...]) -> int:
+    if isinstance(value, dict):
+        return sum(
+            len(key) + _text_length(item, media_keys) for key, item in value.items() if key not in media_keys
+        )
+    if isinstance(value, list):
+        return sum(_text_length(item, media_keys) for item in value if not isinstance(item, int))
+    return len(value) if isinstance(value, str) else 0

@@ -1,1 +1,0 @@
-"""The WebSocket protocols, each an adapter over one live session."""

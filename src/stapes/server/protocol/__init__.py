@@ -1,0 +1,1 @@
+"""The schemas of requests and replies, in one file for each API."""

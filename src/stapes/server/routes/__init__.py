@@ -1,0 +1,1 @@
+"""The routes: parse, call the layer below, format."""

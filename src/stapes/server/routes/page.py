@@ -1,0 +1,37 @@
+"""The page at /, and its files."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from fastapi import APIRouter, Response
+
+_FOLDER = Path(__file__).parents[1] / "page"
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+PAGE_FILES = {
+    "/" if path.suffix == ".html" else f"/page/{path.name}": path
+    for path in _FOLDER.iterdir()
+    if path.suffix in _TYPES
+}
+
+# The browser itself then refuses to load anything from elsewhere, or to run a script that got into the page.
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; media-src blob:; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def page_routes() -> APIRouter:
+    router = APIRouter()
+    for route, path in PAGE_FILES.items():
+        router.add_api_route(route, _serving(path), include_in_schema=False)
+    return router
+
+
+def _serving(path: Path) -> Callable[[], Awaitable[Response]]:
+    content = path.read_bytes()
+
+    async def serve() -> Response:
+        return Response(content, headers=_HEADERS, media_type=_TYPES[path.suffix])
+
+    return serve

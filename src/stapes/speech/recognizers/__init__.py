@@ -1,0 +1,1 @@
+"""How speech code reaches a model. There is one recognizer for each kind of model."""
