@@ -49,7 +49,8 @@ def job(said, tmp_path, monkeypatch):
     @asynccontextmanager
     async def service(*_):
         transcriber = SimpleNamespace(check=lambda _: None, transcribe=transcribe)
-        yield SimpleNamespace(decoders=SimpleNamespace(decode=decode), transcriber=transcriber)
+        registry = SimpleNamespace(default=SimpleNamespace(transcriber=transcriber))
+        yield SimpleNamespace(decoders=SimpleNamespace(decode=decode), registry=registry)
 
     def work(tasks, ledger, *_):
         ledger.add(json.loads(worker({"tasks": json.dumps([vars(task) for task in tasks])})["rows"]))

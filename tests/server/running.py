@@ -9,7 +9,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import MagicMock
 
 import httpx
 import openai
@@ -35,7 +35,7 @@ def free_port():
 
 
 def every_route():
-    paths = create_app(Mock(), ServerOptions()).openapi()["paths"]
+    paths = create_app(MagicMock(), ServerOptions()).openapi()["paths"]
     return [(method.upper(), re.sub("{.*}", "a", path)) for path in paths for method in paths[path]]
 
 

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from stapes.cli.main import main
-from stapes.server.middleware.auth import RequireKey
+from stapes.server.middleware.auth import AuthenticationMiddleware
 from tests.server.running import every_route, post, serving
 from tests.server.test_live import dial, pcm  # noqa: F401
 from tests.spoken import DOOR, samples_of
@@ -58,7 +58,9 @@ def test_a_websocket_needs_a_key_too():
         async def app(scope, receive, send):
             await send({"type": "websocket.accept"})
 
-        await RequireKey(app, [KEY])({"type": "websocket", "path": "/health", "headers": headers}, None, send)
+        await AuthenticationMiddleware(app, [KEY])(
+            {"type": "websocket", "path": "/health", "headers": headers}, None, send
+        )
 
     sent = []
     asyncio.run(connect([]))

@@ -1,7 +1,7 @@
 """Which web pages and host names get in, and what a page learns of a failure."""
 
 import socket
-from unittest.mock import Mock
+from unittest.mock import MagicMock
 
 import pytest
 from starlette.testclient import TestClient
@@ -21,7 +21,7 @@ PROXY = {"allowed_hosts": ("speech.test",)}
 def client_of(address="127.0.0.1", origins=(), **options):
     """An application without an engine, whose connections arrive at `address`."""
     cors = Cors(origins=origins, methods=["*"], headers=["*"], credentials=False) if origins else None
-    app = create_app(Mock(budget=Budget(RequestLimits())), ServerOptions(cors=cors, **options))
+    app = create_app(MagicMock(budget=Budget(RequestLimits())), ServerOptions(cors=cors, **options))
     return TestClient(app, f"http://{address}:8000", raise_server_exceptions=False)
 
 

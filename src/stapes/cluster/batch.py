@@ -35,7 +35,7 @@ class Transcribe:
             self._service = self._wait_for(
                 self._stack.enter_async_context(running_service(claim, ServerOptions()))
             )
-            self._service.transcriber.check(make_options(**options))
+            self._service.registry.default.transcriber.check(make_options(**options))
         except StapesError as error:  # Raised here, it would reach the user inside pages of Ray's own.
             self._failure = str(error)
 
@@ -52,7 +52,7 @@ class Transcribe:
     async def _row(self, task: Task) -> Row:
         try:
             options, path = make_options(**task.options), task.path or ""
-            self._service.transcriber.check(options)
+            self._service.registry.default.transcriber.check(options)
             # Before it is decoded, so that old text can never pass for that of a newer recording.
             fingerprint = await asyncio.to_thread(fingerprint_of, path)
             with await asyncio.to_thread(open_file, path) as file:
@@ -60,7 +60,7 @@ class Transcribe:
                     file, separate=options.channels == "separate", track=options.track
                 )
             with recording:
-                transcript = await self._service.transcriber.transcribe(recording, options)
+                transcript = await self._service.registry.default.transcriber.transcribe(recording, options)
             return row_of(task, transcript, fingerprint)
         except Exception as error:
             if not isinstance(error, StapesError):

@@ -53,7 +53,7 @@ class Stapes:
 
     async def check_health(self) -> None:
         """An engine that is being restarted keeps its worker, and so its requests."""
-        self._service.transcriber.engine.check_running()
+        self._service.registry.default.engine.check_running()
 
     async def __del__(self) -> None:
         await self._stack.aclose()

@@ -12,7 +12,7 @@ from stapes.engine.client.async_engine import AsyncEngine
 from stapes.errors import StartupError
 from stapes.models.names import full_name
 from stapes.models.registry import open_model
-from stapes.server.state import Service, open_service
+from stapes.server.state import ServerState, open_state
 from stapes.utils.logs import log_to_stderr
 from stapes.utils.resources import usable_cores
 
@@ -83,13 +83,13 @@ def claim_for(settings: EngineSettings, cpus: int | None, fewest: int, *, may_gr
 
 
 @asynccontextmanager
-async def running_service(claim: Claim, options: ServerOptions) -> AsyncIterator[Service]:
+async def running_service(claim: Claim, options: ServerOptions) -> AsyncIterator[ServerState]:
     """The server's own processes, so that no recording can take a worker down."""
     log_to_stderr(logging.INFO)
     share = max(min(claim.cpus, usable_cores()) // claim.settings.processes, 1)
     settings = replace(claim.settings, threads=claim.settings.threads or share)
     settings, family = open_model(settings)
     engine = AsyncEngine(settings, options.limits.step_timeout)
-    async with open_service(engine, family, settings, options) as service:
+    async with open_state(engine, family, settings, options) as state:
         await engine.start()
-        yield service
+        yield state

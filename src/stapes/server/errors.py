@@ -11,11 +11,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stapes.errors import InvalidRequestError, StapesError, UnavailableError
-from stapes.server.middleware.request_id import request_id
+from stapes.server.request_context import request_id
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = "2"
+_RETRY_AFTER_SECONDS = "2"
 POLICY_VIOLATION = 1008  # a WebSocket's close code
 
 
@@ -49,7 +49,7 @@ def error_body(error: Exception) -> dict[str, Any]:
 
 def error_response(error: Exception) -> Response:
     body = error_body(error)
-    headers = {"Retry-After": _RETRY_SECONDS} if body["error"]["code"] == 503 else None
+    headers = {"Retry-After": _RETRY_AFTER_SECONDS} if body["error"]["code"] == 503 else None
     # As ASCII, since a message may quote text that is not valid Unicode.
     return Response(
         json.dumps(body), body["error"]["code"], getattr(error, "headers", headers), "application/json"
@@ -64,29 +64,29 @@ async def refuse(error: Exception, scope: Scope, receive: Receive, send: Send) -
         await error_response(error)(scope, receive, send)
 
 
-class AnswerUnexpectedErrors:
+class UnexpectedErrorMiddleware:
     """Starlette's handler for them lies outside all middleware, so its reply has no id or CORS headers."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        has_begun = False
+        has_started = False
 
-        async def send_and_note(message: Message) -> None:
-            nonlocal has_begun
-            has_begun = True
+        async def send_and_record(message: Message) -> None:
+            nonlocal has_started
+            has_started = True
             await send(message)
 
         try:
-            await self._app(scope, receive, send_and_note)
+            await self._app(scope, receive, send_and_record)
         except Exception as error:
-            if has_begun:
+            if has_started:
                 raise
             await refuse(error, scope, receive, send)
 
 
-def handle_errors(app: FastAPI) -> None:
+def add_error_handlers(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> Response:
         return error_response(error)
 

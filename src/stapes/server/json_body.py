@@ -10,7 +10,7 @@ from fastapi import Request
 
 from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError
-from stapes.server.middleware.admission import share_of
+from stapes.server.request_context import share_of
 from stapes.utils.threads import off_loop
 
 # The bytes, their text and the clip that the text encodes; and Python's object for each value.

@@ -1,32 +1,56 @@
-"""Starting the server's three kinds of process, and ending them."""
+"""Starting the web process, the engine and the audio decoders, and ending them.
+
+FastAPI and uvicorn are imported inside the functions, so that the engine's process loads in the meantime.
+"""
 
 import asyncio
 import logging
+import resource
 import signal
 import socket
 import sys
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from stapes.config.engine import EngineSettings
+from stapes.config.limits import RequestLimits
 from stapes.config.server import ServerOptions
 from stapes.engine.client.async_engine import AsyncEngine
-from stapes.errors import StartupError
+from stapes.errors import StartupError, UnavailableError
 from stapes.models.interfaces import Family
 from stapes.models.registry import open_model
 
+if TYPE_CHECKING:
+    import uvicorn
+
+    from stapes.server.state import ServerState
+
 log = logging.getLogger(__name__)
 
-
-# While threads are busy, the event loop waits this long for the interpreter after each system call.
-_SWITCH_SECONDS = 0.0005
+# While threads are busy, the event loop waits this long for the interpreter lock after each system call.
+# Python's default is ten times as long.
+_SWITCH_INTERVAL_SECONDS = 0.0005
+# A request holds its socket, its upload and its decoded audio.
+_DESCRIPTORS_PER_CONNECTION = 3
+# For the process's own files, and its sockets to the engine and the audio decoders.
+_SPARE_DESCRIPTORS = 128
+# What to ask for where the system allows more. It is ten times what the default queue needs.
+_MAX_DESCRIPTORS = 1 << 16
+# Requests may fill this part of the connections. The rest are for health checks and refusals.
+_REQUESTS_PER_CONNECTION = 0.75
+# After the shutdown timeout, for telling clients that their requests were aborted.
+_ABORT_NOTICE_SECONDS = 2
 
 
 def run_server(settings: EngineSettings, options: ServerOptions) -> None:
+    """Serves until SIGTERM or Ctrl-C."""
     # uvicorn lets running requests finish and then raises the signal again, which must not cut short our
     # own clean-up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
     with bind(options.host, options.port) as listener:
         settings, family = open_model(settings)
         engine = AsyncEngine(settings, options.limits.step_timeout)
@@ -57,15 +81,13 @@ async def _serve(
     settings: EngineSettings,
     options: ServerOptions,
 ) -> None:
-    # Imported here, while the engine's process is already loading.
     from stapes.server.metrics import log_throughput
-    from stapes.server.state import open_service
-    from stapes.server.web import WebServer, within_room
+    from stapes.server.state import open_state
 
     async with AsyncExitStack() as stack:
-        options = replace(options, limits=within_room(options.limits))
-        service = await stack.enter_async_context(open_service(engine, family, settings, options))
-        server = WebServer(service, options)
+        options = replace(options, limits=_fit_to_open_files(options.limits))
+        state = await stack.enter_async_context(open_state(engine, family, settings, options))
+        server = make_http_server(state, options)
         await engine.start()
 
         host, port = listener.getsockname()[:2]
@@ -75,5 +97,84 @@ async def _serve(
             raise StartupError(f"cannot listen on {host}:{port}: {error.strerror}") from None
         log.info("Ready at %s", options.url(host, port))
         if not settings.disable_log_stats:
-            stack.callback(asyncio.create_task(log_throughput(service, options.log_interval)).cancel)
+            stats_task = asyncio.create_task(log_throughput(state.registry.default, options.log_interval))
+            stack.callback(stats_task.cancel)
         await server.serve([listener])
+
+
+def make_http_server(state: "ServerState", options: ServerOptions) -> "uvicorn.Server":
+    """Returns uvicorn around the application, with our limits on its connections and on its shutdown."""
+    import uvicorn
+
+    from stapes.server.app import create_app
+    from stapes.server.realtime.connection import MAX_FRAME_BYTES
+    from stapes.server.uvicorn_compat import DrainingServer, is_worth_logging, limited_protocol
+
+    limits = state.limits
+    # uvicorn's annotations ask for whole seconds, but it takes any.
+    untyped: dict[str, Any] = {
+        "timeout_keep_alive": limits.stall_timeout,
+        "timeout_graceful_shutdown": limits.shutdown_timeout + _ABORT_NOTICE_SECONDS,
+        **options.tls,
+    }
+    config = uvicorn.Config(
+        create_app(state, options),
+        http=limited_protocol(limits.stall_timeout, _max_connections()),
+        root_path=options.root_path,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="websockets-sansio",
+        ws_max_size=MAX_FRAME_BYTES,
+        ws_per_message_deflate=False,
+        ws_ping_timeout=None,  # A pong may be queued behind audio that the server has not read yet.
+        **untyped,
+    )
+    try:
+        config.load()
+    except OSError as error:
+        raise StartupError(f"the TLS certificate, key or ciphers cannot be used: {error}") from None
+    logging.getLogger("uvicorn.error").addFilter(is_worth_logging)
+    logging.getLogger("uvicorn.error").setLevel(logging.INFO)
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # It quotes broken uploads.
+    return DrainingServer(config, partial(_drain, state))
+
+
+@asynccontextmanager
+async def _drain(state: "ServerState") -> AsyncIterator[Callable[[], bool]]:
+    """Asks the live sessions to finish, and aborts whatever still runs after the shutdown timeout."""
+    deadline = asyncio.create_task(_abort_after_timeout(state))
+    state.sessions.closing.set()
+    try:
+        yield lambda: state.sessions.is_empty or deadline.done()
+    finally:
+        deadline.cancel()
+
+
+async def _abort_after_timeout(state: "ServerState") -> None:
+    limits = state.limits
+    await asyncio.sleep(limits.shutdown_timeout)
+    reason = limits.describe("shutdown_timeout", "the server is shutting down, and has waited {} seconds")
+    engines = (model.engine.close(UnavailableError(reason)) for model in state.registry)
+    await asyncio.gather(*engines, state.decoders.close())
+    await asyncio.sleep(_ABORT_NOTICE_SECONDS)
+
+
+def _max_connections() -> int:
+    """Raises this process's limit on open files as far as it goes, and returns how many connections fit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MAX_DESCRIPTORS)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+        soft = max(soft, wanted)
+    # At least one for a request and one for a health check.
+    return max((soft - _SPARE_DESCRIPTORS) // _DESCRIPTORS_PER_CONNECTION, 2)
+
+
+def _fit_to_open_files(limits: RequestLimits) -> RequestLimits:
+    """Shortens the queue of requests if the limit on open files could not hold it."""
+    max_requests = int(_max_connections() * _REQUESTS_PER_CONNECTION)
+    if limits.max_num_queued_reqs <= max_requests:
+        return limits
+    log.info("The limit on open files leaves room for %d requests at once", max_requests)
+    return replace(limits, max_num_queued_reqs=max_requests)

@@ -1,105 +1,127 @@
-"""GET /metrics, and the same in brief for the log."""
+"""What /metrics reports, and the same in brief for the log."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Iterator
-from itertools import product
+from typing import NamedTuple
 
-from fastapi import APIRouter, Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from stapes.engine.metrics.stats import COUNTERS, FINISH_REASONS, GAUGES, HISTOGRAMS
-from stapes.server.state import Service
+from stapes.engine.metrics.stats import COUNTERS, FINISH_REASONS, GAUGES, HISTOGRAMS, Stats
+from stapes.server.registry import ModelRegistry, ServedModel
+from stapes.server.state import ServerState
 
 log = logging.getLogger(__name__)
 
 _LABELS = ["model_name", "engine"]
 
 
-def metrics_route(service: Service, registry: CollectorRegistry) -> APIRouter:
-    router = APIRouter()
-    registry.register(_EngineCollector(service))
-    ProcessCollector(registry=registry)
-
-    @router.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
-
-    return router
+def make_collectors(state: ServerState) -> CollectorRegistry:
+    """Returns the metrics of the engines, the live sessions and this process."""
+    collectors = CollectorRegistry()
+    collectors.register(_EngineCollector(state.registry))
+    ProcessCollector(registry=collectors)
+    state.sessions.register_metrics(collectors)
+    return collectors
 
 
-def _audio_seconds(service: Service) -> float:
-    return service.transcriber.tally.audio_seconds + service.generator.prompts.audio_seconds
+class _Replica(NamedTuple):
+    labels: list[str]
+    stats: Stats
+    restarts: int
 
 
 class _EngineCollector(Collector):
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    """Reads each replica's statistics when /metrics is scraped."""
+
+    def __init__(self, models: ModelRegistry) -> None:
+        self._models = models
 
     def collect(self) -> Iterator[Metric]:
-        service = self._service
-        clients = service.transcriber.engine.clients
-        stats = [client.stats() for client in clients]
-        labels = [[service.names.first, str(index)] for index in range(len(clients))]
-        gauges, counters = (
-            [(f"vllm:{name}", meaning, [each[name] for each in stats]) for name, meaning in listed.items()]
-            for listed in (GAUGES, COUNTERS)
-        )
-        # The first two are the web process's, and go under the first engine.
-        counters += [
-            ("stapes:audio_seconds", "Audio transcribed, or taken into prompts", [_audio_seconds(service)]),
-            (
-                "stapes:fallbacks",
-                "Further attempts at doubtful or missing text",
-                [service.transcriber.tally.fallbacks],
-            ),
-            (
-                "stapes:isolated_failures",
-                "Sequences that failed or crashed the engine alone",
-                [each["error"] for each in stats],
-            ),
-            ("stapes:engine_restarts", "Engines that died or hung", [client.deaths for client in clients]),
+        replicas = [
+            _Replica([model.name, str(index)], client.stats(), client.deaths)
+            for model in self._models
+            for index, client in enumerate(model.engine.clients)
         ]
-        for kind, listed in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
-            for name, meaning, values in listed:
-                family = kind(name, meaning, labels=_LABELS)
-                for own_labels, value in zip(labels, values, strict=False):
-                    family.add_metric(own_labels, value)
-                yield family
-        engines = list(zip(labels, stats, strict=True))
-        ended = CounterMetricFamily(
+        for kind, descriptions in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
+            for name, description in descriptions.items():
+                values = [(replica.labels, replica.stats[name]) for replica in replicas]
+                yield _family(kind, f"vllm:{name}", description, values)
+        yield from self._own_counters(replicas)
+
+        finished = CounterMetricFamily(
             "vllm:request_success", "Sequences that ended", labels=[*_LABELS, "finished_reason"]
         )
-        for (own_labels, own), reason in product(engines, FINISH_REASONS):
-            ended.add_metric([*own_labels, reason], own[reason])
-        yield ended
-        for name, (meaning, bounds) in HISTOGRAMS.items():
+        for replica in replicas:
+            for reason in FINISH_REASONS:
+                finished.add_metric([*replica.labels, reason], replica.stats[reason])
+        yield finished
+
+        for name, (description, bounds) in HISTOGRAMS.items():
             edges = [*(str(float(bound)) for bound in bounds), "+Inf"]
-            histogram = HistogramMetricFamily(f"vllm:{name}", meaning, labels=_LABELS)
-            for own_labels, own in engines:
-                counts = own.counts_up_to_bounds(name)
-                histogram.add_metric(own_labels, list(zip(edges, counts, strict=True)), own[name])
+            histogram = HistogramMetricFamily(f"vllm:{name}", description, labels=_LABELS)
+            for replica in replicas:
+                buckets = list(zip(edges, replica.stats.counts_up_to_bounds(name), strict=True))
+                histogram.add_metric(replica.labels, buckets, replica.stats[name])
             yield histogram
 
+    def _own_counters(self, replicas: list[_Replica]) -> Iterator[Metric]:
+        """The counters that vLLM lacks. The web process keeps the first two, so they go under engine 0."""
+        yield _family(
+            CounterMetricFamily,
+            "stapes:audio_seconds",
+            "Audio transcribed, or taken into prompts",
+            [([model.name, "0"], model.audio_seconds) for model in self._models],
+        )
+        yield _family(
+            CounterMetricFamily,
+            "stapes:fallbacks",
+            "Further attempts at doubtful or missing text",
+            [([model.name, "0"], model.transcriber.tally.fallbacks) for model in self._models],
+        )
+        yield _family(
+            CounterMetricFamily,
+            "stapes:isolated_failures",
+            "Sequences that failed or crashed the engine alone",
+            [(replica.labels, replica.stats["error"]) for replica in replicas],
+        )
+        yield _family(
+            CounterMetricFamily,
+            "stapes:engine_restarts",
+            "Engines that died or hung",
+            [(replica.labels, replica.restarts) for replica in replicas],
+        )
 
-async def log_throughput(service: Service, interval: float) -> None:
-    """A line for each interval in which there was work."""
-    engine = service.transcriber.engine
-    before, then = [0.0, 0.0, 0.0], time.monotonic()
+
+def _family(
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    description: str,
+    values: list[tuple[list[str], float]],
+) -> Metric:
+    family = kind(name, description, labels=_LABELS)
+    for labels, value in values:
+        family.add_metric(labels, value)
+    return family
+
+
+async def log_throughput(model: ServedModel, interval: float) -> None:
+    """Logs a line for each interval in which there was work."""
+    last_totals, last_time = [0.0, 0.0, 0.0], time.monotonic()
     while True:
         await asyncio.sleep(interval)
-        stats, now = engine.stats(), time.monotonic()
-        totals = [_audio_seconds(service), stats["prompt_tokens"], stats["generation_tokens"]]
-        if totals != before or stats["num_requests_running"]:
+        stats, now = model.engine.stats(), time.monotonic()
+        totals = [model.audio_seconds, stats["prompt_tokens"], stats["generation_tokens"]]
+        if totals != last_totals or stats["num_requests_running"]:
             log.info(
                 "RTFx: %.1f, Avg prompt throughput: %.1f tokens/s, Avg generation throughput: %.1f tokens/s, "
                 "Running: %d reqs, Waiting: %d reqs, KV cache usage: %.1f%%",
-                *((total - earlier) / (now - then) for total, earlier in zip(totals, before, strict=True)),
+                *((new - old) / (now - last_time) for new, old in zip(totals, last_totals, strict=True)),
                 stats["num_requests_running"],
                 stats["num_requests_waiting"],
                 100 * stats["kv_cache_usage_perc"],
             )
-        before, then = totals, now
+        last_totals, last_time = totals, now

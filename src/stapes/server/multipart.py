@@ -11,8 +11,8 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 
 from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError, no_room
-from stapes.server.fields import field_text, query_fields
-from stapes.server.middleware.admission import share_of
+from stapes.server.query import field_text, query_fields
+from stapes.server.request_context import share_of
 from stapes.utils.resources import check_disk
 from stapes.utils.threads import close_quickly
 

@@ -1,8 +1,9 @@
-"""What the routes work with."""
+"""What all requests share, whichever model they ask for."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+
+from starlette.requests import HTTPConnection
 
 from stapes.audio.decoder_pool import DecoderPool
 from stapes.config.engine import EngineSettings
@@ -13,63 +14,70 @@ from stapes.errors import InvalidRequestError, StartupError
 from stapes.generation.generator import Generator
 from stapes.models.interfaces import Family
 from stapes.server.realtime.session_limit import SessionLimit
-from stapes.server.registry import ModelNames
+from stapes.server.registry import ModelRegistry, ServedModel
 from stapes.speech.options import make_options
 from stapes.speech.transcriber import Transcriber
 from stapes.utils.resources import usable_cores
 
-_FEWEST_DECODERS, _MOST_DECODERS = 2, 16
+# One audio decoder keeps up with many cores of a CPU engine, but a GPU needs several decoders.
+_CORES_PER_DECODER_ON_CPU, _CORES_PER_DECODER_ON_GPU = 16, 2
+# With two, a slow file does not hold up every other. Each is a process, so their number is bounded.
+_MIN_DECODERS, _MAX_DECODERS = 2, 16
 
 
-@dataclass(frozen=True)
-class Service:
-    model: str  # the hub name or folder
-    names: ModelNames
-    language: str | None  # of the requests that name none
-    transcriber: Transcriber
-    generator: Generator
-    decoders: DecoderPool
-    budget: Budget
-    lobby: SessionLimit
-    can_profile: bool
+class ServerState:
+    """The served models, the audio decoders, the memory budget and the limit on live sessions."""
 
-    @property
-    def limits(self) -> RequestLimits:
-        return self.budget.limits
+    def __init__(self, registry: ModelRegistry, decoders: DecoderPool, limits: RequestLimits) -> None:
+        self.registry = registry
+        self.decoders = decoders
+        self.limits = limits
+        self.budget = Budget(limits)
+        self.sessions = SessionLimit(limits)
+
+
+def state_of(connection: HTTPConnection) -> ServerState:
+    """The state that `create_app` gave to the application of this request or WebSocket."""
+    state: ServerState = connection.app.state.server
+    return state
 
 
 @asynccontextmanager
-async def open_service(
+async def open_state(
     engine: AsyncEngine, family: Family, settings: EngineSettings, options: ServerOptions
-) -> AsyncIterator[Service]:
-    """The caller waits for the engine to start. This closes it."""
+) -> AsyncIterator[ServerState]:
+    """Starts the audio decoders, and closes them and the engine at the end.
+
+    The caller awaits the engine's start, so that it can do other work while the model loads.
+    """
     async with AsyncExitStack() as stack:
         stack.push_async_callback(engine.close)
-        # A decoder keeps up with many cores of the engine, but a GPU needs several.
-        wanted = usable_cores() // (2 if settings.may_use_gpu else 16)
-        decoders = DecoderPool(min(max(wanted, _FEWEST_DECODERS), _MOST_DECODERS), limits=options.limits)
+        decoders = DecoderPool(_num_decoders(settings), limits=options.limits)
         stack.push_async_callback(decoders.close)
-        service = Service(
-            settings.model,
-            ModelNames(options.names or [settings.model]),
-            options.language,
-            Transcriber(engine, family),
-            Generator(engine, family, settings, options.limits, decoders.decode),
-            decoders,
-            Budget(options.limits),
-            SessionLimit(options.limits),
-            settings.profiler_config is not None,
+        model = ServedModel(
+            path=settings.model,
+            names=tuple(options.names) or (settings.model,),
+            engine=engine,
+            transcriber=Transcriber(engine, family),
+            generator=Generator(engine, family, settings, options.limits, decoders.decode),
+            language=options.language,
+            can_profile=settings.profiler_config is not None,
         )
-        _check_language(service)
+        _check_language(model)
         await decoders.start()
-        yield service
+        yield ServerState(ModelRegistry([model]), decoders, options.limits)
 
 
-def _check_language(service: Service) -> None:
-    """A language that the model lacks must stop the start, or each request would fail."""
-    if service.language is None:
+def _num_decoders(settings: EngineSettings) -> int:
+    cores_per_decoder = _CORES_PER_DECODER_ON_GPU if settings.may_use_gpu else _CORES_PER_DECODER_ON_CPU
+    return min(max(usable_cores() // cores_per_decoder, _MIN_DECODERS), _MAX_DECODERS)
+
+
+def _check_language(model: ServedModel) -> None:
+    """Stops the start if the model lacks its default language, since every request would fail."""
+    if model.language is None:
         return
     try:
-        service.transcriber.check(make_options(language=service.language))
+        model.transcriber.check(make_options(language=model.language))
     except InvalidRequestError as error:
         raise StartupError(f"--language: {error}") from None

@@ -1,7 +1,7 @@
-"""Access keys. Every route needs one unless it is listed here, so a new route is guarded from the start."""
+"""API keys."""
 
 import hmac
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from urllib.parse import unquote
 
 from fastapi.responses import JSONResponse
@@ -9,24 +9,25 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stapes.server.errors import POLICY_VIOLATION
-from stapes.server.routes.page import PAGE_FILES
 
-_OPEN_PATHS = ("/health", "/version", "/metrics", *PAGE_FILES)
 # A browser cannot set a WebSocket's headers, so OpenAI has it offer the key as a subprotocol.
 _KEY_PROTOCOL = "openai-insecure-api-key."
 
 
-def route_path(scope: Scope) -> str:
+def _route_path(scope: Scope) -> str:
     return str(scope["path"]).removeprefix(scope.get("root_path", ""))
 
 
-class RequireKey:
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+class AuthenticationMiddleware:
+    """Refuses every request and WebSocket without a key, except a GET or HEAD of one of `open_paths`."""
+
+    def __init__(self, app: ASGIApp, keys: Sequence[str], open_paths: Collection[str] = ()) -> None:
         self._app = app
         self._keys = [key.encode() for key in keys]
+        self._open_paths = open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_open = scope.get("method") in ("GET", "HEAD") and route_path(scope) in _OPEN_PATHS
+        is_open = scope.get("method") in ("GET", "HEAD") and _route_path(scope) in self._open_paths
         if is_open or self._has_key(scope):
             await self._app(scope, receive, send)
         elif scope["type"] == "websocket":
@@ -42,5 +43,6 @@ class RequireKey:
             if offered.startswith(_KEY_PROTOCOL):
                 scheme, token = "bearer", unquote(offered.removeprefix(_KEY_PROTOCOL), "latin-1")
         given = token.strip().encode("latin-1")
-        # Against every key, in a time that tells nothing of them.
-        return scheme.lower() == "bearer" and sum(hmac.compare_digest(given, key) for key in self._keys) > 0
+        # Every key is compared, each in constant time, so that the timing tells nothing about them.
+        matches = [hmac.compare_digest(given, key) for key in self._keys]
+        return scheme.lower() == "bearer" and any(matches)

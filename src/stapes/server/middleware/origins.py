@@ -24,24 +24,26 @@ log = logging.getLogger(__name__)
 # No stranger can own these. The last is what containers call the machine that Docker Desktop runs on.
 _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal")
 # A page may try again without end, and must not fill the log.
-_MOST_LOGGED_REFUSALS = 16
+_MAX_LOGGED_REFUSALS = 16
 
 
-class RefuseForeignPages:
+class OriginMiddleware:
+    """Answers 403 to a request or WebSocket whose `Host` or `Origin` is not allowed."""
+
     def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
         self._app = app
         self._origins = options.cors.origins if options.cors else []
         self._proxies = {_without_default_port(host) for host in options.allowed_hosts}
-        self._names = [*_LOCAL_NAMES, options.host.lower(), *map(_name_of, options.allowed_hosts)]
+        self._host_patterns = [*_LOCAL_NAMES, options.host.lower(), *map(_host_name, options.allowed_hosts)]
         listening = _ip_address(options.host)
-        self._is_meant_for_others = bool(options.keys or (listening and listening.is_unspecified))
+        self._is_public = bool(options.keys or (listening and listening.is_unspecified))
         self._logged: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (reason := self._reason_to_refuse(scope)) is None:
             return await self._app(scope, receive, send)
         # A browser shows neither the page nor its user why a request was refused.
-        if reason not in self._logged and len(self._logged) < _MOST_LOGGED_REFUSALS:
+        if reason not in self._logged and len(self._logged) < _MAX_LOGGED_REFUSALS:
             self._logged.add(reason)
             log.warning("Refused a request: %s", reason)
         await refuse(HTTPException(403, reason), scope, receive, send)
@@ -49,7 +51,7 @@ class RefuseForeignPages:
     def _reason_to_refuse(self, scope: Scope) -> str | None:
         headers = Headers(scope=scope)
         host, origin = headers.get("host"), headers.get("origin")
-        if host and not self._answers_to(host, scope):
+        if host and not self._is_allowed_host(host, scope):
             return (
                 f"this server does not answer to the name {shown(host)}; if that is its own or its proxy's, "
                 "list it in --allowed-hosts"
@@ -63,14 +65,14 @@ class RefuseForeignPages:
             "if it is the server's own page behind a proxy, the proxy's name in --allowed-hosts"
         )
 
-    def _answers_to(self, host: str, scope: Scope) -> bool:
-        name = _name_of(host)
+    def _is_allowed_host(self, host: str, scope: Scope) -> bool:
+        name = _host_name(host)
         # Rebinding needs a name, so any address will do.
-        if _ip_address(name) or any(fnmatchcase(name, allowed) for allowed in self._names):
+        if _ip_address(name) or any(fnmatchcase(name, allowed) for allowed in self._host_patterns):
             return True
         if self._proxies:
             return False
-        return self._is_meant_for_others or not _came_over_loopback(scope)
+        return self._is_public or not _came_over_loopback(scope)
 
     def _is_own_page(self, origin: str, headers: Headers, scope: Scope) -> bool:
         """The scheme is not compared, as a proxy may have taken off TLS."""
@@ -83,7 +85,7 @@ class RefuseForeignPages:
             return True
         own = [headers.get("host", ""), *self._proxies]
         forwarded = headers.get("x-forwarded-host", "").partition(",")[0].strip()
-        if forwarded and self._answers_to(forwarded, scope):
+        if forwarded and self._is_allowed_host(forwarded, scope):
             own.append(forwarded)
         return _without_default_port(authority) in map(_without_default_port, own)
 
@@ -104,7 +106,7 @@ def _ip_address(name: str) -> IPv4Address | IPv6Address | None:
         return None
 
 
-def _name_of(host: str) -> str:
+def _host_name(host: str) -> str:
     return re.sub(r":[0-9]*$", "", host).lower().removesuffix(".")
 
 

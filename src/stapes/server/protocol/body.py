@@ -12,7 +12,7 @@ from stapes.generation.messages import ChatOptions
 from stapes.generation.params import SamplingParams
 from stapes.generation.prompts import Caller
 from stapes.server.json_body import read_json
-from stapes.server.middleware.admission import share_of
+from stapes.server.request_context import share_of
 from stapes.utils import checks
 from stapes.utils.threads import off_loop
 

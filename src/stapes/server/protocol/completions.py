@@ -8,7 +8,7 @@ from typing import Any
 from stapes.generation.outputs import CompletionOutput, Logprob
 from stapes.generation.params import SamplingParams
 from stapes.models.text_tokenizer import TextTokenizer
-from stapes.server.middleware.request_id import request_id
+from stapes.server.request_context import request_id
 
 # JSON has no infinity. OpenAI writes this for a token that cannot come.
 _LOWEST_LOGPROB = -9999.0

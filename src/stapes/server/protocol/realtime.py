@@ -1,13 +1,12 @@
 """The `session` object of OpenAI's realtime protocol, in both of its spellings."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from stapes.audio.pcm import Encoding
 from stapes.errors import InvalidRequestError
 from stapes.server.protocol.transcriptions import SERVER_VAD_NAMES
-from stapes.server.realtime.connection import merged_options
-from stapes.server.registry import leaves_turns_to_client
 from stapes.speech.options import read_terms
 from stapes.utils import checks
 
@@ -35,6 +34,21 @@ _BETA = {
     "turn_detection": "turn_detection",
     "input_audio_noise_reduction": "noise_reduction",
 }
+
+
+_ALTERNATIVES = (("language", "languages"), ("delay", "chunk_ms"))
+_WITHOUT_TURN_DETECTION = re.compile(r"(gpt-realtime-whisper|gpt-live-transcribe)(-\d{4}-\d\d-\d\d)?")
+
+
+def leaves_turns_to_client(name: object) -> bool:
+    """Whether OpenAI's model of that name detects no turns, so that its clients commit each one."""
+    return isinstance(name, str) and _WITHOUT_TURN_DETECTION.fullmatch(name) is not None
+
+
+def merged_options(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """A later option also replaces an earlier one that is its alternative."""
+    replaced = {name for names in _ALTERNATIVES if any(later.get(each) for each in names) for name in names}
+    return {name: value for name, value in earlier.items() if name not in replaced} | later
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from starlette.datastructures import FormData, UploadFile
 from stapes.errors import InvalidRequestError
 from stapes.generation.messages import from_base64
 from stapes.models.interfaces import Task
-from stapes.server.middleware.request_id import request_id
+from stapes.server.request_context import request_id
 from stapes.speech.diarization import MOST_SPEAKERS
 from stapes.speech.formats import FORMATS, logprob_entries, render, summary, turns, warnings_for
 from stapes.speech.options import TranscriptionOptions, make_options, read_terms

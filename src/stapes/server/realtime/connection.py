@@ -12,20 +12,20 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from stapes.audio.pcm import PcmReader
 from stapes.audio.recording import SAMPLE_RATE
-from stapes.config.limits import TRANSCRIPT_BYTES_PER_SECOND, Share
+from stapes.config.limits import TRANSCRIPT_BYTES_PER_SECOND, Budget, Share
 from stapes.errors import InvalidRequestError, StapesError, UnavailableError
 from stapes.server.errors import UnknownModelError, error_body
 from stapes.server.protocol.transcriptions import with_default_language
-from stapes.server.state import Service
+from stapes.server.realtime.session_limit import SessionLimit
+from stapes.server.registry import ModelRegistry
 from stapes.speech.live.events import Event
 from stapes.speech.live.options import LiveOptions, make_live_options
 from stapes.speech.live.session import LiveSession
 from stapes.speech.transcript import Transcript
 
-MOST_FRAME_BYTES = 16 << 20
+MAX_FRAME_BYTES = 16 << 20
 # The options that a session's address may hold. They are all text, and so need no parsing.
 QUERY_OPTIONS = ("language", "languages", "prompt", "hotwords")
-_ALTERNATIVES = (("language", "languages"), ("delay", "chunk_ms"))
 # With this much audio unread, no more is taken from the socket. The sender waits, and nothing is dropped.
 _BACKLOG_SECONDS = 60
 _SESSION_BYTES = 2 * 4 * SAMPLE_RATE * _BACKLOG_SECONDS
@@ -35,23 +35,22 @@ _CLOSE_CODES = {400: 1008, 404: 1008, 503: 1013}
 _INTERNAL_ERROR, _RESTARTING = 1011, 1012
 
 
-def merged_options(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
-    """A later option also replaces an earlier one that is its alternative."""
-    replaced = {name for names in _ALTERNATIVES if any(later.get(each) for each in names) for name in names}
-    return {name: value for name, value in earlier.items() if name not in replaced} | later
-
-
-class Call(ABC):
+class LiveConnection(ABC):
     session: LiveSession
     subprotocols: tuple[str, ...] = ()
 
-    def __init__(self, service: Service, socket: WebSocket) -> None:
-        self.service = service
+    def __init__(
+        self, socket: WebSocket, registry: ModelRegistry, budget: Budget, sessions: SessionLimit
+    ) -> None:
+        self.registry = registry
+        self.model = registry.default  # A session opens before its client has named a model.
+        self.limits = budget.limits
+        self._sessions = sessions
         self.socket = socket
         self.reader = PcmReader()
         self.seed = secrets.randbits(63)
         self.has_audio = False  # since the last flush
-        self._share = Share(service.budget)
+        self._share = Share(budget)
         self._kept_bytes = 0  # of the share, for text that has not been taken
         self._has_failed = False  # in a reading, which cannot be taken up again
         self._turn = asyncio.Lock()
@@ -84,10 +83,10 @@ class Call(ABC):
         try:
             with ExitStack() as stack:
                 stack.enter_context(self._share).take(_SESSION_BYTES)
-                self.service.transcriber.engine.check_running()
-                self.session = await LiveSession.open(self.service.transcriber, make_live_options())
+                self.model.engine.check_running()
+                self.session = await LiveSession.open(self.model.transcriber, make_live_options())
                 stack.callback(self.session.close)
-                stack.enter_context(self.service.lobby.admit(self.session))
+                stack.enter_context(self._sessions.admit(self.session))
                 await self.greet()
                 await self._converse()
         except WebSocketDisconnect:
@@ -95,7 +94,7 @@ class Call(ABC):
         except Exception as error:
             with suppress(WebSocketDisconnect):
                 status = await self._send_error(error)
-                is_closing = self.service.lobby.closing.is_set()
+                is_closing = self._sessions.closing.is_set()
                 await self.socket.close(
                     _RESTARTING if is_closing else _CLOSE_CODES.get(status, _INTERNAL_ERROR)
                 )
@@ -111,7 +110,7 @@ class Call(ABC):
         done.pop().result()
 
     async def _listen(self) -> None:
-        closing = asyncio.create_task(self.service.lobby.closing.wait())
+        closing = asyncio.create_task(self._sessions.closing.wait())
         try:
             while (frame := await self._next_frame(closing)) is not None:
                 try:
@@ -123,8 +122,8 @@ class Call(ABC):
         finally:
             closing.cancel()
         await self.conclude()
-        limits = self.service.limits
-        if self.service.lobby.closing.is_set():
+        limits = self.limits
+        if self._sessions.closing.is_set():
             raise UnavailableError("the server is shutting down")
         if self._is_too_long:
             raise limits.refusal("max_audio_seconds", "the session has reached its limit of {} seconds")
@@ -136,7 +135,7 @@ class Call(ABC):
             return None
         receiving = asyncio.create_task(self.socket.receive())
         try:
-            patience = self.service.limits.live_idle_timeout
+            patience = self.limits.live_idle_timeout
             await asyncio.wait([receiving, closing], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
         finally:
             has_come = not receiving.cancel()
@@ -149,7 +148,7 @@ class Call(ABC):
 
     @property
     def _is_too_long(self) -> bool:
-        return self.session.seconds > self.service.limits.max_audio_seconds
+        return self.session.seconds > self.limits.max_audio_seconds
 
     async def _transcribe(self) -> None:
         while True:
@@ -204,13 +203,13 @@ class Call(ABC):
 
     async def read_options(self, fields: dict[str, Any]) -> LiveOptions:
         """On a thread, as a list of hotwords may be long."""
-        fields = with_default_language(fields, self.service.language)
+        fields = with_default_language(fields, self.model.language)
         return await asyncio.to_thread(make_live_options, self.seed, **fields)
 
     async def configure(self, options: LiveOptions) -> None:
         """A change ends the utterance in hand, so that it applies to just the audio that follows."""
         if options != self.session.options:
-            self.service.transcriber.check(options.speech)
+            self.model.transcriber.check(options.speech)
             had_audio = self.has_audio
             await self.flush()
             self.has_audio = had_audio

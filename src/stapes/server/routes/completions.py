@@ -1,14 +1,15 @@
 """POST /v1/chat/completions, /v1/completions, /tokenize and /detokenize."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 
+from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError
 from stapes.generation.messages import ChatOptions
 from stapes.generation.outputs import CompletionOutput
@@ -16,32 +17,43 @@ from stapes.generation.params import MOST_LOGPROBS, SamplingParams
 from stapes.generation.prompts import TOKEN_BYTES, Prompt, check_ids, check_size
 from stapes.server.protocol.body import Body
 from stapes.server.protocol.completions import ChatShape, CompletionShape, Shape
+from stapes.server.query import refuse_query
+from stapes.server.registry import ServedModel
 from stapes.server.responses import Connection, Exchange
-from stapes.server.state import Service
+from stapes.server.state import state_of
 from stapes.utils import checks
 from stapes.utils.threads import off_loop
 
-Handler = Callable[[Service, Body, Connection], Awaitable[None]]
+Handler = Callable[[ServedModel, RequestLimits, Body, Connection], Coroutine[Any, Any, None]]
+
+router = APIRouter(dependencies=[Depends(refuse_query)])
 
 
-def completion_routes(service: Service) -> APIRouter:
-    router = APIRouter()
+async def _respond(request: Request, handle: Handler) -> Response:
+    state = state_of(request)
+    body = await Body.of(request, state.limits)
+    model = state.registry.get(body.take("model", checks.text))
+    return Exchange(lambda connection: connection.while_open(handle(model, state.limits, body, connection)))
 
-    def add(path: str, handle: Handler) -> None:
-        async def answer(body: Body, connection: Connection) -> None:
-            service.names.check(body.take("model", checks.text))
-            await handle(service, body, connection)
 
-        @router.post(path)
-        async def route(request: Request) -> Response:
-            body = await Body.of(request, service.limits)
-            return Exchange(lambda connection: connection.while_open(answer(body, connection)))
+@router.post("/v1/chat/completions")
+async def create_chat_completion(request: Request) -> Response:
+    return await _respond(request, _chat)
 
-    add("/v1/chat/completions", _chat)
-    add("/v1/completions", _complete)
-    add("/tokenize", _tokenize)
-    add("/detokenize", _detokenize)
-    return router
+
+@router.post("/v1/completions")
+async def create_completion(request: Request) -> Response:
+    return await _respond(request, _complete)
+
+
+@router.post("/tokenize")
+async def tokenize(request: Request) -> Response:
+    return await _respond(request, _tokenize)
+
+
+@router.post("/detokenize")
+async def detokenize(request: Request) -> Response:
+    return await _respond(request, _detokenize)
 
 
 @dataclass(frozen=True)
@@ -64,15 +76,15 @@ def _take_streaming(body: Body) -> _Streaming | None:
     return None
 
 
-def _take_conversation(service: Service, body: Body) -> Callable[[], Awaitable[Prompt]]:
+def _take_conversation(model: ServedModel, body: Body) -> Callable[[], Awaitable[Prompt]]:
     messages, options = body.take("messages"), ChatOptions(**body.take_all(ChatOptions))
     special = body.take("add_special_tokens", checks.boolean, False)
     return partial(
-        service.generator.prompts.from_messages, messages, options, body.caller, add_special_tokens=special
+        model.generator.prompts.from_messages, messages, options, body.caller, add_special_tokens=special
     )
 
 
-async def _chat(service: Service, body: Body, connection: Connection) -> None:
+async def _chat(model: ServedModel, limits: RequestLimits, body: Body, connection: Connection) -> None:
     listed, likeliest = (
         body.take("logprobs", checks.boolean),
         body.take("top_logprobs", checks.number(int, 0, MOST_LOGPROBS), 0),
@@ -81,24 +93,24 @@ async def _chat(service: Service, body: Body, connection: Connection) -> None:
         raise InvalidRequestError("top_logprobs needs logprobs=true", param="top_logprobs")
     chosen = {"max_tokens": None, "logprobs": likeliest if listed else None} | body.take_all(SamplingParams)
     chosen["max_tokens"] = body.take("max_completion_tokens", checks.number(int, 1), chosen["max_tokens"])
-    params = await body.off_loop(partial(service.generator.default_params, **chosen))
+    params = await body.off_loop(partial(model.generator.default_params, **chosen))
     streaming = _take_streaming(body)
-    _check_choices(service, params.n, "n")
-    build = _take_conversation(service, body)
+    _check_choices(limits, params.n, "n")
+    build = _take_conversation(model, body)
     body.finish()
-    shape = ChatShape(service.names.first, service.generator.prompts.model.tokenizer, params)
-    await _answer(service, body, [await build()], "messages", params, shape, streaming, connection)
+    shape = ChatShape(model.name, model.generator.prompts.model.tokenizer, params)
+    await _answer(model, body, [await build()], "messages", params, shape, streaming, connection)
 
 
-async def _complete(service: Service, body: Body, connection: Connection) -> None:
-    params = await body.off_loop(partial(service.generator.default_params, **body.take_all(SamplingParams)))
+async def _complete(model: ServedModel, limits: RequestLimits, body: Body, connection: Connection) -> None:
+    params = await body.off_loop(partial(model.generator.default_params, **body.take_all(SamplingParams)))
     streaming = _take_streaming(body)
     texts, tensors = body.take("prompt") or [], body.take("prompt_embeds") or []
     special = body.take("add_special_tokens", checks.boolean, True)
     body.finish()
     is_one = not isinstance(texts, list) or (texts and isinstance(texts[0], int))
     texts, tensors = [texts] if is_one else texts, tensors if isinstance(tensors, list) else [tensors]
-    _check_choices(service, (len(texts) + len(tensors)) * params.n, "prompt")
+    _check_choices(limits, (len(texts) + len(tensors)) * params.n, "prompt")
     inputs = [{"prompt_embeds": saved} for saved in tensors]
     inputs += [{"prompt_token_ids" if isinstance(p, list) else "prompt": p} for p in texts]
     if not inputs:
@@ -106,20 +118,20 @@ async def _complete(service: Service, body: Body, connection: Connection) -> Non
     prompts = []
     for given in inputs:
         prompts.append(
-            await service.generator.prompts.from_input(given, body.caller, add_special_tokens=special)
+            await model.generator.prompts.from_input(given, body.caller, add_special_tokens=special)
         )
         if "prompt_embeds" in given:
-            check_size(prompts, params.n, "prompt_embeds", service.limits)
-    shape = CompletionShape(service.names.first, service.generator.prompts.model.tokenizer, params)
-    await _answer(service, body, prompts, "prompt", params, shape, streaming, connection)
+            check_size(prompts, params.n, "prompt_embeds", limits)
+    shape = CompletionShape(model.name, model.generator.prompts.model.tokenizer, params)
+    await _answer(model, body, prompts, "prompt", params, shape, streaming, connection)
 
 
-def _check_choices(service: Service, count: int, param: str) -> None:
-    service.limits.check("max_choices", count, "a request may ask for at most {} choices", param)
+def _check_choices(limits: RequestLimits, count: int, param: str) -> None:
+    limits.check("max_choices", count, "a request may ask for at most {} choices", param)
 
 
 async def _answer(
-    service: Service,
+    model: ServedModel,
     body: Body,
     prompts: list[Prompt],
     param: str,
@@ -129,13 +141,13 @@ async def _answer(
     connection: Connection,
 ) -> None:
     share = body.caller.share
-    requests = await body.off_loop(partial(service.generator.requests, prompts, params, param, share))
+    requests = await body.off_loop(partial(model.generator.requests, prompts, params, param, share))
     if streaming:
         await connection.stream(
-            _frames(service.generator.stream(requests, params, share), prompts, shape, streaming)
+            _frames(model.generator.stream(requests, params, share), prompts, shape, streaming)
         )
         return
-    outputs = await service.generator.samples(requests, params, share)
+    outputs = await model.generator.samples(requests, params, share)
     tokens = sum(len(output.token_ids) for output in outputs)
     rest = {"usage": _usage(prompts, tokens), "warnings": _warnings(prompts)}
 
@@ -180,8 +192,8 @@ def _warnings(prompts: list[Prompt]) -> list[str]:
     return [warning for prompt in prompts for warning in prompt.warnings]
 
 
-async def _tokenize(service: Service, body: Body, connection: Connection) -> None:
-    tokenizer = service.generator.prompts.model.tokenizer
+async def _tokenize(model: ServedModel, limits: RequestLimits, body: Body, connection: Connection) -> None:
+    tokenizer = model.generator.prompts.model.tokenizer
     as_text = body.take("return_token_strs", checks.boolean)
     if (text := body.take("prompt", checks.text)) is not None:
         special = body.take("add_special_tokens", checks.boolean, True)
@@ -189,21 +201,21 @@ async def _tokenize(service: Service, body: Body, connection: Connection) -> Non
         tokens = await body.off_loop(partial(tokenizer.encode, text, special))
         count = len(tokens)
     else:
-        build = _take_conversation(service, body)
+        build = _take_conversation(model, body)
         body.finish()
         prompt = await build()
         tokens, count = prompt.token_ids, prompt.positions
     body.caller.share.take(TOKEN_BYTES * len(tokens))
     strings = await body.off_loop(partial(tokenizer.convert_ids_to_tokens, tokens)) if as_text else None
-    limit = service.transcriber.engine.info.max_model_len
+    limit = model.engine.info.max_model_len
     await connection.reply(
         _json_reply({"count": count, "max_model_len": limit, "tokens": tokens, "token_strs": strings})
     )
 
 
-async def _detokenize(service: Service, body: Body, connection: Connection) -> None:
+async def _detokenize(model: ServedModel, limits: RequestLimits, body: Body, connection: Connection) -> None:
     tokens = await body.off_loop(partial(checks.token_ids, "tokens", body.take("tokens")))
     body.finish()
-    check_ids(tokens, service.generator.vocab_size, "tokens")
-    text = await body.off_loop(partial(service.generator.prompts.model.tokenizer.decode, tokens))
+    check_ids(tokens, model.generator.vocab_size, "tokens")
+    text = await body.off_loop(partial(model.generator.prompts.model.tokenizer.decode, tokens))
     await connection.reply(_json_reply({"prompt": text}))

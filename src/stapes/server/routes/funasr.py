@@ -4,12 +4,13 @@ import re
 from typing import Any
 
 import msgspec
-from starlette.websockets import WebSocket
+from fastapi import APIRouter, WebSocket
 
 from stapes.errors import InvalidRequestError
-from stapes.server.fields import take_query
-from stapes.server.realtime.connection import QUERY_OPTIONS, Call, merged_options
-from stapes.server.state import Service
+from stapes.server.protocol.realtime import merged_options
+from stapes.server.query import take_query
+from stapes.server.realtime.connection import QUERY_OPTIONS, LiveConnection
+from stapes.server.state import ServerState, state_of
 from stapes.speech.live.events import Event, SpeechStarted, Update, UtteranceEnded
 from stapes.speech.transcript import Segment
 from stapes.utils import checks
@@ -19,11 +20,21 @@ _MOST_REPLACEMENTS, _LONGEST_REPLACEMENT = 256, 100
 _SWITCH = {"true": True, "1": True, "false": False, "0": False}
 
 
-class FunAsrCall(Call):
+router = APIRouter()
+
+
+# FunASR's live server answers on any path, and its clients give none.
+@router.websocket("/ws")
+@router.websocket("/")
+async def funasr(socket: WebSocket) -> None:
+    await FunAsrConnection(socket, state_of(socket)).run()
+
+
+class FunAsrConnection(LiveConnection):
     subprotocols = ("binary",)
 
-    def __init__(self, service: Service, socket: WebSocket) -> None:
-        super().__init__(service, socket)
+    def __init__(self, socket: WebSocket, state: ServerState) -> None:
+        super().__init__(socket, state.registry, state.budget, state.sessions)
         self._fields: dict[str, Any] = {}
         self._replacements: dict[str, str] = {}
         self._is_started = self._has_complained = False

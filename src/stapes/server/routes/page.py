@@ -21,17 +21,16 @@ _HEADERS = {
 }
 
 
-def page_routes() -> APIRouter:
-    router = APIRouter()
-    for route, path in PAGE_FILES.items():
-        router.add_api_route(route, _serving(path), include_in_schema=False)
-    return router
-
-
-def _serving(path: Path) -> Callable[[], Awaitable[Response]]:
+def _file_endpoint(path: Path) -> Callable[[], Awaitable[Response]]:
     content = path.read_bytes()
 
     async def serve() -> Response:
         return Response(content, headers=_HEADERS, media_type=_TYPES[path.suffix])
 
     return serve
+
+
+# These routes ignore the query string, since links add tags to it.
+router = APIRouter()
+for _route, _path in PAGE_FILES.items():
+    router.add_api_route(_route, _file_endpoint(_path), include_in_schema=False)

@@ -8,17 +8,17 @@ from functools import partial
 from typing import Any
 
 import msgspec
-from starlette.websockets import WebSocket
+from fastapi import APIRouter, WebSocket
 
 from stapes.audio.pcm import PcmReader
 from stapes.errors import InvalidRequestError
 from stapes.generation.messages import from_base64
 from stapes.server.errors import UnknownModelError
-from stapes.server.fields import take_query
 from stapes.server.json_body import SMALL_FRAME, parse_frame
-from stapes.server.protocol.realtime import LOGPROBS, RealtimeSettings
-from stapes.server.realtime.connection import QUERY_OPTIONS, Call, merged_options
-from stapes.server.state import Service
+from stapes.server.protocol.realtime import LOGPROBS, RealtimeSettings, merged_options
+from stapes.server.query import take_query
+from stapes.server.realtime.connection import QUERY_OPTIONS, LiveConnection
+from stapes.server.state import ServerState, state_of
 from stapes.speech.formats import logprob_entries, summary
 from stapes.speech.live.events import Event, SpeechStarted, SpeechStopped, Update, UtteranceEnded
 from stapes.speech.transcript import Transcript
@@ -35,11 +35,19 @@ class _EventError(InvalidRequestError):
         self.code = code
 
 
-class RealtimeCall(Call):
+router = APIRouter()
+
+
+@router.websocket("/v1/realtime")
+async def realtime(socket: WebSocket) -> None:
+    await RealtimeConnection(socket, state_of(socket)).run()
+
+
+class RealtimeConnection(LiveConnection):
     subprotocols = ("realtime",)
 
-    def __init__(self, service: Service, socket: WebSocket) -> None:
-        super().__init__(service, socket)
+    def __init__(self, socket: WebSocket, state: ServerState) -> None:
+        super().__init__(socket, state.registry, state.budget, state.sessions)
         self._id = _new_id("sess")
         self._settings = RealtimeSettings()
         self._is_vllm: bool | None = False if "intent" in socket.query_params else None
@@ -86,7 +94,7 @@ class RealtimeCall(Call):
         if isinstance(frame, bytes):
             raise _EventError("invalid_event", "events are JSON in text frames, with their audio in base64")
         try:
-            event = await parse_frame(frame, self.service.limits)
+            event = await parse_frame(frame, self.limits)
         except InvalidRequestError as error:
             raise _EventError("invalid_json", str(error)) from None
         if not isinstance(event, dict):
@@ -99,12 +107,12 @@ class RealtimeCall(Call):
             self._is_vllm, self.reader = True, PcmReader()
             self._settings = replace(self._settings, detection=None)
         fields = merged_options(self._settings.transcription, event)  # The first are from the query string.
-        self.service.names.check(fields.pop("model", None))
+        self.registry.get(fields.pop("model", None))
         await self.configure(await self.read_options(fields))
 
     async def _apply(self, settings: RealtimeSettings) -> None:
-        self.service.names.check(settings.transcription.get("model"))
-        self.service.limits.check(
+        self.registry.get(settings.transcription.get("model"))
+        self.limits.check(
             "max_text_length",
             len(msgspec.json.encode(settings.transcription)),
             "the settings pass the limit of {} bytes",
@@ -116,7 +124,7 @@ class RealtimeCall(Call):
             )
         if settings.idle_timeout_ms and options.speech.speech_filter is None:
             raise InvalidRequestError("idle_timeout_ms needs vad_filter, to find silence", "idle_timeout_ms")
-        self.service.transcriber.check(options.speech)
+        self.model.transcriber.check(options.speech)
         if settings.detection and not self._settings.detection and self.has_audio:
             await self._commit(is_final=True)  # No turn's end would ever complete that item.
         await self.configure(options)

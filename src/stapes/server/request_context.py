@@ -1,0 +1,17 @@
+"""What the middleware attaches to a request, for the code behind it to read."""
+
+from contextvars import ContextVar
+
+from starlette.requests import Request
+
+from stapes.config.limits import Share
+
+request_id: ContextVar[str] = ContextVar("request_id", default="")
+
+SHARE_KEY = "stapes.share"  # in the ASGI scope
+
+
+def share_of(request: Request) -> Share:
+    """The request's share of the memory budget. Only a POST has one."""
+    share: Share = request.scope[SHARE_KEY]
+    return share
