@@ -3,6 +3,8 @@ PYTHON ?= python3
 MODEL ?= openai/whisper-small
 # More flags for `stapes serve`, such as ARGS="--port 9000".
 ARGS ?=
+# Where PyTorch's CPU build is looked for, if there is no NVIDIA GPU and pip's own sources lack it.
+TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 # The processes that the tests are spread over. Each gets its share of the cores.
 WORKERS ?= 2
 
@@ -46,6 +48,7 @@ bench: .venv/.dev-installed
 # Takes the newest versions that pyproject.toml allows. Run `make test-all` before committing them.
 lock:
 	$(PYTHON) -m venv --clear build/lock
+	build/lock/bin/python tools/install_cpu_torch.py $(TORCH_CPU_INDEX)
 	build/lock/bin/pip install ".[dev]" nanobind scikit-build-core
 	{ echo "# The versions that development and CI install. Written by: make lock"; \
 	  build/lock/bin/pip freeze --all --exclude stapes --exclude pip | sed 's/+.*//'; } > constraints.txt
@@ -54,11 +57,13 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: $(NATIVE_SOURCES) constraints.txt | $(BIN)/pip
+	$(BIN)/python tools/install_cpu_torch.py $(TORCH_CPU_INDEX)
 	$(INSTALL) --editable ".[bench]"
 	$(INSTALL) --no-deps $(VOICE_MODEL)
 	touch $@
 
 .venv/.dev-installed: $(NATIVE_SOURCES) constraints.txt | $(BIN)/pip
+	$(BIN)/python tools/install_cpu_torch.py $(TORCH_CPU_INDEX)
 	$(INSTALL) --editable ".[dev]"
 	$(INSTALL) --no-deps $(VOICE_MODEL) $(REFERENCE)
 	touch .venv/.installed $@
