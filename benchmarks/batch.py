@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from stapes.bench.manifest import load_manifest
+from stapes.audio.manifest import load_manifest
 from stapes.bench.scoring import error_rate
 
 

@@ -14,7 +14,7 @@ from benchmarks.measure import Workload, measure_engine
 from benchmarks.plot import save_plot
 from benchmarks.report import format_json, format_markdown
 from benchmarks.results import Comparison
-from stapes.bench.manifest import load_manifest
+from stapes.audio.manifest import load_manifest
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -12,7 +12,7 @@ from benchmarks.engines.environment import WRAPPER_VARIABLES
 from benchmarks.engines.vllm import Vllm
 from benchmarks.machine import describe_machine
 from benchmarks.stand_ins import PROMPTS, save_stand_in
-from stapes.bench.manifest import load_manifest
+from stapes.audio.manifest import load_manifest
 
 # On Fun-ASR-Nano, vLLM goes on from the embeddings that funasr leaves, and is charged funasr's time for them.
 ENGINES = {"qwen3-asr": ("stapes", "transformers", "vllm"), "fun-asr": ("stapes", "funasr", "vllm")}

@@ -11,10 +11,10 @@ import numpy as np
 from benchmarks.engines.catalogue import create_engines
 from benchmarks.machine import describe_machine
 from benchmarks.server import run_server
+from stapes.audio.manifest import load_manifest
 from stapes.bench.client import BACKENDS, Target
-from stapes.bench.clips import Sample
-from stapes.bench.load import Pace, Run, send_all
-from stapes.bench.manifest import load_manifest
+from stapes.bench.load import LoadOptions, Run, send_all
+from stapes.bench.samples import Sample
 from stapes.bench.scoring import error_rate
 
 # Sessions begin this far apart, or those with the same recording would read in step.
@@ -23,7 +23,7 @@ _STAGGER_SECONDS = 0.37
 
 def speak(url: str, samples: list[Sample], sessions: int) -> Run:
     target = Target(base_url=url, backend="openai-realtime", endpoint=BACKENDS["openai-realtime"])
-    pace = Pace(rate=1 / _STAGGER_SECONDS, burstiness=float("inf"), concurrency=sessions)
+    pace = LoadOptions(rate=1 / _STAGGER_SECONDS, burstiness=float("inf"), concurrency=sessions)
 
     async def run() -> Run:
         async with target.session() as http:
@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, help="each session speaks only so long, and is not scored")
     arguments = parser.parse_args()
     engines = create_engines(arguments.model, describe_machine())
-    whole = [Sample.of(clip, as_wav=True) for clip in load_manifest(arguments.manifest)]
+    whole = [Sample.from_clip(clip, as_wav=True) for clip in load_manifest(arguments.manifest)]
     log = Path(__file__).parent / "results" / "live.log"
     log.parent.mkdir(exist_ok=True)
 

@@ -15,8 +15,7 @@ from benchmarks.errors import EngineError
 from benchmarks.load import send_clips
 from benchmarks.machine import describe_machine
 from benchmarks.server import run_server
-from stapes.bench.clips import Clip
-from stapes.bench.manifest import load_manifest
+from stapes.audio.manifest import Clip, load_manifest
 from stapes.bench.scoring import error_rate
 from stapes.config.engine import DEFAULT_MODEL
 

@@ -12,7 +12,7 @@ from benchmarks.load import send_clips
 from benchmarks.results import EngineResult, Phase, Request
 from benchmarks.server import run_server
 from benchmarks.warm_up import write_altered_copies
-from stapes.bench.clips import Clip
+from stapes.audio.manifest import Clip
 from stapes.bench.scoring import error_rate
 
 logger = logging.getLogger(__name__)

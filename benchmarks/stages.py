@@ -16,7 +16,7 @@ os.environ.setdefault(
 
 from benchmarks.peak import Peak, measure_peak
 from stapes.audio.decode import decode
-from stapes.bench.manifest import load_manifest
+from stapes.audio.manifest import load_manifest
 from stapes.config.engine import DEFAULT_MODEL, make_settings
 from stapes.engine.decoder import model_runner
 from stapes.engine.decoder.stepper import DecoderStepper

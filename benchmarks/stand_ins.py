@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from stapes.models.qwen3_asr.family import LANGUAGES
+from stapes.models.qwen3_asr.config import LANGUAGES
 from stapes.models.text_tokenizer import QWEN_PIECES
 
 _SPECIALS = (

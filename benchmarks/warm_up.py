@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.audio import SAMPLE_RATE, decode_audio, write_wav
-from stapes.bench.clips import Clip
+from stapes.audio.manifest import Clip
 
 _LONGEST_SECONDS = 20
 

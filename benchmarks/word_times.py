@@ -12,8 +12,7 @@ from pathlib import Path
 from benchmarks.checkpoint import fetch_checkpoint
 from benchmarks.engines.environment import WRAPPER_VARIABLES, PeerEnvironment
 from stapes import LLM
-from stapes.bench.clips import Clip
-from stapes.bench.manifest import load_manifest
+from stapes.audio.manifest import Clip, load_manifest
 from stapes.config.engine import DEFAULT_MODEL
 
 PACKAGES = ("openai-whisper==20250625", "av==18.1.1", "safetensors")

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from stapes import LLM, InvalidRequestError
-from stapes.bench.clips import Clip
+from stapes.audio.manifest import Clip
 from stapes.bench.scoring import error_rate
 from tests.shared_speech import manifest, needs_speech
 from tests.spoken import DOOR, KEYS, RIVER, long_speech, samples_of, wav_bytes, words

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from stapes import StapesError
-from stapes.bench.clips import Clip, Sample
-from stapes.bench.datasets import Selection, select_samples
-from stapes.bench.manifest import load_manifest
+from stapes.audio.manifest import Clip, load_manifest
+from stapes.bench.datasets import DatasetOptions, select_samples
+from stapes.bench.samples import Sample
 from tests.audio.media import encode, tone
 from tests.bench.hub_copy import save_hub_copy
 from tests.spoken import DOOR, KEYS, RIVER, TRAIN
@@ -22,7 +22,7 @@ LINES = "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
 
 
 def texts(**chosen):
-    return [sample.clip.text for sample in select_samples(Selection(**{"kind": None} | chosen))]
+    return [sample.clip.text for sample in select_samples(DatasetOptions(**{"kind": None} | chosen))]
 
 
 @pytest.mark.parametrize("streaming", [True, False])
@@ -34,7 +34,7 @@ def test_a_hub_data_set(tmp_path, streaming):
         "split": "test",
         "streaming": streaming,
     }
-    assert texts(**hub, shuffle=False, count=3, shortest=3) == [RIVER.text, KEYS.text, TRAIN.text]
+    assert texts(**hub, shuffle=False, count=3, min_seconds=3) == [RIVER.text, KEYS.text, TRAIN.text]
     assert sorted(texts(**hub, oversample=False)) == sorted(text for _, text in CLIPS)
     assert texts(**hub, count=9) == texts(**hub, count=9) != texts(**hub, count=9, seed=1)
     for wrong in ({"split": "train"}, {"subset": "other"}):
@@ -61,17 +61,17 @@ def test_a_folder_with_references_beside_its_recordings(tmp_path):
 
 def test_a_clip_is_sent_as_wav_at_its_own_rate_or_as_it_is():
     clip = Clip(Path("a.flac"), content=encode("flac", "flac", [tone(1.5, 8000)] * 2, rate=8000))
-    sample = Sample.of(clip, as_wav=True)
+    sample = Sample.from_clip(clip, as_wav=True)
     with wave.open(io.BytesIO(sample.data)) as file:
         assert (sample.name, file.getparams()[:4]) == ("audio.wav", (2, 2, 8000, 12000))
-    same = Sample.of(clip, as_wav=False)
+    same = Sample.from_clip(clip, as_wav=False)
     assert (same.name, same.data, same.seconds) == ("a.flac", clip.content, pytest.approx(1.5))
 
 
 def test_the_track_in_the_clips_language_is_sent():
     dubbed = encode("matroska", "flac", tone(1), tone(2), tags=("ger", "eng"), default_track=0)
     for language, seconds in (("de", 1), ("en", 2)):
-        sample = Sample.of(Clip(Path("a.mkv"), language=language, content=dubbed), as_wav=True)
+        sample = Sample.from_clip(Clip(Path("a.mkv"), language=language, content=dubbed), as_wav=True)
         with wave.open(io.BytesIO(sample.data)) as file:
             assert file.getnframes() == seconds * 16000
 

@@ -1,6 +1,6 @@
 import pytest
 
-from stapes.bench.clips import Clip
+from stapes.audio.manifest import Clip
 from stapes.bench.scoring import error_rate, error_rates
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from aiohttp import web
 
-from stapes.bench.load import Pace, Ramp
+from stapes.bench.load import LoadOptions, Ramp
 from stapes.bench.serve import run_benchmark
 from stapes.cli.main import main
 from tests.bench.mock import USAGE, USUAL, frame
@@ -225,14 +225,14 @@ def test_a_mistake_shows_before_any_request(bench, mock, capsys, flags, complain
 
 @pytest.mark.parametrize("burstiness", [0.25, 1, 4])
 def test_gaps_follow_a_gamma_distribution(burstiness):
-    arrivals = Pace(rate=5, burstiness=burstiness).arrivals(20000)
+    arrivals = LoadOptions(rate=5, burstiness=burstiness).arrivals(20000)
     assert arrivals[-1] == pytest.approx(4000)
     assert np.diff(arrivals).std() * 5 == pytest.approx(burstiness**-0.5, rel=0.05)
 
 
 @pytest.mark.parametrize(("strategy", "rates"), [("linear", [1, 5, 9]), ("exponential", [1, 3, 9])])
 def test_a_ramp(strategy, rates):
-    arrivals = Pace(ramp=Ramp(strategy, 1, 9), burstiness=math.inf).arrivals(3)
+    arrivals = LoadOptions(ramp=Ramp(strategy, 1, 9), burstiness=math.inf).arrivals(3)
     assert [1 / (b - a) for a, b in pairwise([0, *arrivals])] == pytest.approx(rates)
 
 

@@ -3,7 +3,7 @@ import wave
 
 import pytest
 
-from stapes.bench.clips import Clip
+from stapes.audio.manifest import Clip
 
 
 @pytest.fixture

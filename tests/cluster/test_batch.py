@@ -11,7 +11,7 @@ from pyarrow import parquet
 
 from stapes import StapesError, StartupError, ray_app
 from stapes.cli.main import main
-from stapes.cluster.checkpoint import open_ledger
+from stapes.cluster.checkpoint import open_checkpoint
 from stapes.cluster.rows import read_rows, row_of
 from stapes.cluster.tasks import in_groups, list_tasks
 from stapes.config.engine import EngineSettings
@@ -77,24 +77,26 @@ def test_a_manifests_own_fields_win_and_a_repeated_file_counts_once(tasks, caplo
 def test_a_ledger_outlasts_a_torn_line_and_a_finished_job(tasks, tmp_path, tiny, name):
     output, (first, second) = tmp_path / name, tasks
     said = replace(tiny.transcribe(DOOR.path), text="=1+1\n\u2028 é")
-    with open_ledger(output) as ledger:
-        ledger.add([row_of(second, said)] * 2)
-        with pytest.raises(StapesError, match="another job"), open_ledger(output):
+    with open_checkpoint(output) as checkpoint:
+        checkpoint.add([row_of(second, said)] * 2)
+        with pytest.raises(StapesError, match="another job"), open_checkpoint(output):
             pass
     with (tmp_path / f"{name}.progress").open("ab") as file:
         file.write(json.dumps(row_of(first, said)).encode())
-    with open_ledger(output) as ledger:
-        assert ledger.missing(tasks) == [first]
-        ledger.add([row_of(first, "unreadable \udcff")])
-        ledger.publish(tasks)
+    with open_checkpoint(output) as checkpoint:
+        assert checkpoint.missing(tasks) == [first]
+        checkpoint.add([row_of(first, "unreadable \udcff")])
+        checkpoint.publish(tasks)
     assert [row["error"] for row in read_rows(output)] == [rf"{first.place}: unreadable \udcff", None]
-    with pytest.raises(StapesError, match="other options"), open_ledger(output) as ledger:
-        ledger.missing([replace(second, settings="other", job_settings="other", format_1_settings="other")])
+    with pytest.raises(StapesError, match="other options"), open_checkpoint(output) as checkpoint:
+        checkpoint.missing(
+            [replace(second, settings="other", job_settings="other", format_1_settings="other")]
+        )
     assert not (tmp_path / f"{name}.progress").exists()
-    with open_ledger(output) as ledger:
-        assert ledger.missing(tasks) == [first]
-        ledger.add([row_of(first, said)])
-        ledger.publish([first])
+    with open_checkpoint(output) as checkpoint:
+        assert checkpoint.missing(tasks) == [first]
+        checkpoint.add([row_of(first, said)])
+        checkpoint.publish([first])
     for row, task in zip(read_rows(output), tasks, strict=True):
         assert row | row_of(task, said) == row
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.jsonl", name]

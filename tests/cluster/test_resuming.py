@@ -14,7 +14,7 @@ import pytest
 from pyarrow import parquet
 
 from stapes.cli.main import main
-from stapes.cluster.batch import Transcribe
+from stapes.cluster.batch import TranscriptionWorker
 from stapes.cluster.fingerprints import has_other_length
 from stapes.cluster.rows import read_rows
 from tests.audio.media import encode
@@ -52,8 +52,8 @@ def job(said, tmp_path, monkeypatch):
         registry = SimpleNamespace(default=SimpleNamespace(transcriber=transcriber))
         yield SimpleNamespace(decoders=SimpleNamespace(decode=decode), registry=registry)
 
-    def work(tasks, ledger, *_):
-        ledger.add(json.loads(worker({"tasks": json.dumps([vars(task) for task in tasks])})["rows"]))
+    def work(tasks, checkpoint, *_):
+        checkpoint.add(json.loads(worker({"tasks": json.dumps([vars(task) for task in tasks])})["rows"]))
         job.meanwhile()
 
     def run(lines=None, flags="", output="out.jsonl", status=0):
@@ -74,7 +74,7 @@ def job(said, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in "abcd":
         Path(f"{name}.wav").write_text(name)
-    worker = Transcribe(None, {})
+    worker = TranscriptionWorker(None, {})
     yield job
     worker._wait_for(worker._stack.aclose())
     worker._loop.call_soon_threadsafe(worker._loop.stop)

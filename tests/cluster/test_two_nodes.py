@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from stapes.bench.manifest import load_manifest
+from stapes.audio.manifest import load_manifest
 from stapes.bench.scoring import error_rate
 from tests.server.running import free_port, post, serving, wait_for
 from tests.server.test_live import dial, pcm  # noqa: F401

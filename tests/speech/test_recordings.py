@@ -5,7 +5,7 @@ import pytest
 
 from stapes import LLM
 from stapes.audio.decode import decode
-from stapes.bench.clips import Clip
+from stapes.audio.manifest import Clip
 from stapes.bench.scoring import error_rate
 from tests.audio import media
 from tests.shared_speech import manifest, needs_speech

@@ -9,7 +9,7 @@ from typing import Any
 
 import aiohttp
 
-from stapes.bench.clips import Sample
+from stapes.bench.samples import Sample
 
 BACKENDS = {
     "openai-audio": "/v1/audio/transcriptions",
@@ -81,7 +81,7 @@ async def post(http: aiohttp.ClientSession, target: Target, outcome: Outcome, re
         url, data=body, headers={"x-request-id": request_id}, allow_redirects=False
     ) as reply:
         if reply.status != 200:
-            raise FailedError(f"HTTP {reply.status} {(await reply.text(errors='replace'))[:300]}")
+            raise RequestFailedError(f"HTTP {reply.status} {(await reply.text(errors='replace'))[:300]}")
         # Some servers send a stream under another type.
         first = await reply.content.readany()
         if reply.content_type == "text/event-stream" or first.startswith((b"data:", b"event:")):
@@ -90,7 +90,7 @@ async def post(http: aiohttp.ClientSession, target: Target, outcome: Outcome, re
             _read_whole((first + await reply.content.read()).decode(), reply.content_type, outcome)
 
 
-class FailedError(Exception):
+class RequestFailedError(Exception):
     pass
 
 
@@ -135,7 +135,7 @@ async def _read_stream(lines: AsyncIterator[str], outcome: Outcome) -> None:
         if name != "data":
             continue
         if event == "error":
-            raise FailedError(f"HTTP 200 with an error: {data[:300]}")
+            raise RequestFailedError(f"HTTP 200 with an error: {data[:300]}")
         now = time.perf_counter() - outcome.start
         if data == "[DONE]":
             ended = True
@@ -145,7 +145,7 @@ async def _read_stream(lines: AsyncIterator[str], outcome: Outcome) -> None:
             outcome.events.append(now)
             outcome.text += choices[0]["delta"].get("content") or ""
             if choices[0].get("finish_reason") in ("error", "abort"):
-                raise FailedError(f"the stream ended with finish_reason {choices[0]['finish_reason']}")
+                raise RequestFailedError(f"the stream ended with finish_reason {choices[0]['finish_reason']}")
         elif frame.get("type") == "transcript.text.delta":
             outcome.events.append(now)
             outcome.text += frame["delta"]
@@ -153,7 +153,9 @@ async def _read_stream(lines: AsyncIterator[str], outcome: Outcome) -> None:
             ended, outcome.text = True, outcome.text or frame["text"]
             outcome.events = outcome.events or [now]
     if not (ended and outcome.events):
-        raise FailedError("the stream had no text frame" if ended else "the stream broke off before its end")
+        raise RequestFailedError(
+            "the stream had no text frame" if ended else "the stream broke off before its end"
+        )
 
 
 async def _lines(unfinished: bytes, reply: aiohttp.ClientResponse) -> AsyncIterator[str]:
@@ -171,7 +173,7 @@ async def _lines(unfinished: bytes, reply: aiohttp.ClientResponse) -> AsyncItera
 def _without_error(frame: dict[str, Any], outcome: Outcome) -> dict[str, Any]:
     """Notes its usage too."""
     if frame.get("error") or "error" in (frame.get("type"), frame.get("object")):
-        raise FailedError(f"HTTP 200 with an error: {json.dumps(frame.get('error') or frame)[:300]}")
+        raise RequestFailedError(f"HTTP 200 with an error: {json.dumps(frame.get('error') or frame)[:300]}")
     usage = frame.get("usage") or {}
     if (given := usage.get("prompt_tokens", usage.get("input_tokens"))) is not None:
         outcome.input_tokens = int(given)

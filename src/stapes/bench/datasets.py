@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from stapes.audio.listing import list_sources
-from stapes.bench.clips import TEXT_KEYS, Clip, Sample
-from stapes.bench.manifest import load_manifest
+from stapes.audio.manifest import TEXT_KEYS, Clip, load_manifest
+from stapes.bench.samples import Sample
 from stapes.errors import StapesError, missing_extra
 from stapes.utils.languages import language_code
 
@@ -22,7 +22,7 @@ KINDS = ("hf", "custom_audio", "folder")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Selection:
+class DatasetOptions:
     kind: str | None
     path: str
     subset: str | None = None
@@ -32,8 +32,8 @@ class Selection:
     oversample: bool = True
     seed: int = 0
     count: int = 1000  # 0 for all
-    shortest: float = 0
-    longest: float = math.inf
+    min_seconds: float = 0
+    max_seconds: float = math.inf
     language: str | None = None
     as_wav: bool = True
 
@@ -46,39 +46,39 @@ class Selection:
         return "folder" if os.path.isdir(self.path) else "custom_audio"
 
 
-def select_samples(chosen: Selection) -> list[Sample]:
+def select_samples(options: DatasetOptions) -> list[Sample]:
     samples: list[Sample] = []
     left_out = 0
-    for clip in _clips(chosen):
-        if chosen.language and chosen.language != "auto":
-            clip = replace(clip, language=language_code(chosen.language))
-        sample = Sample.of(clip, as_wav=chosen.as_wav)
-        if not chosen.shortest <= sample.seconds <= chosen.longest:
+    for clip in _clips(options):
+        if options.language and options.language != "auto":
+            clip = replace(clip, language=language_code(options.language))
+        sample = Sample.from_clip(clip, as_wav=options.as_wav)
+        if not options.min_seconds <= sample.seconds <= options.max_seconds:
             left_out += 1
             continue
         for warning in sample.warnings:
             log.warning("%s: %s", clip.audio, warning)
         samples.append(sample)
-        if len(samples) == chosen.count:
+        if len(samples) == options.count:
             break
     if left_out:
         log.info("%d clips were left out for their length", left_out)
     if not samples:
-        raise StapesError(f"{chosen.path} has no clips" + " of the wanted length" * bool(left_out))
-    if (missing := chosen.count - len(samples)) > 0 and chosen.oversample:
+        raise StapesError(f"{options.path} has no clips" + " of the wanted length" * bool(left_out))
+    if (missing := options.count - len(samples)) > 0 and options.oversample:
         log.info("%d requests repeat the %d clips, which a server's cache may notice", missing, len(samples))
-        samples += random.Random(chosen.seed).choices(samples, k=missing)
+        samples += random.Random(options.seed).choices(samples, k=missing)
     return samples
 
 
-def _clips(chosen: Selection) -> Iterable[Clip]:
-    if chosen.source == "hf":
-        return _hub_clips(chosen)
-    if chosen.subset or chosen.split:
+def _clips(options: DatasetOptions) -> Iterable[Clip]:
+    if options.source == "hf":
+        return _hub_clips(options)
+    if options.subset or options.split:
         raise StapesError("--hf-subset and --hf-split need --dataset-name hf")
-    clips = load_manifest(chosen.path) if chosen.source == "custom_audio" else _folder_clips(chosen.path)
-    if chosen.shuffle:
-        random.Random(chosen.seed).shuffle(clips)
+    clips = load_manifest(options.path) if options.source == "custom_audio" else _folder_clips(options.path)
+    if options.shuffle:
+        random.Random(options.seed).shuffle(clips)
     return clips
 
 
@@ -100,27 +100,27 @@ def _folder_clips(folder: str) -> list[Clip]:
     return clips
 
 
-def _hub_clips(chosen: Selection) -> Iterator[Clip]:
+def _hub_clips(options: DatasetOptions) -> Iterator[Clip]:
     try:
         import datasets
     except ImportError:
         raise missing_extra("--dataset-name hf", "bench") from None
     try:
         rows = datasets.load_dataset(
-            chosen.path,
-            name=chosen.subset,
-            split=chosen.split or "train",
-            streaming=chosen.streaming,
-            cache_dir=_cache_for(Path(chosen.path), Path(datasets.config.HF_DATASETS_CACHE)),
+            options.path,
+            name=options.subset,
+            split=options.split or "train",
+            streaming=options.streaming,
+            cache_dir=_cache_for(Path(options.path), Path(datasets.config.HF_DATASETS_CACHE)),
         )
-        if chosen.shuffle:  # By the library, so that a seed picks the same rows as in vLLM.
-            rows = rows.shuffle(seed=chosen.seed)
+        if options.shuffle:  # By the library, so that a seed picks the same rows as in vLLM.
+            rows = rows.shuffle(seed=options.seed)
         if "audio" not in (rows.column_names or ["audio"]):
             raise ValueError(f"it has no audio column, only {', '.join(rows.column_names)}")
         # Its own decoder needs FFmpeg's libraries on the machine.
         yield from map(_hub_clip, rows.cast_column("audio", datasets.Audio(decode=False)))
     except Exception as error:  # The library raises many kinds.
-        raise StapesError(f"the data set {chosen.path} cannot be loaded: {error}") from None
+        raise StapesError(f"the data set {options.path} cannot be loaded: {error}") from None
 
 
 def _cache_for(local_copy: Path, usual: Path) -> str | None:

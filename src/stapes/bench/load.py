@@ -11,9 +11,9 @@ from typing import NamedTuple
 import aiohttp
 import numpy as np
 
-from stapes.bench.client import FailedError, Outcome, Target, post
-from stapes.bench.clips import Sample
+from stapes.bench.client import Outcome, RequestFailedError, Target, post
 from stapes.bench.realtime import converse
+from stapes.bench.samples import Sample
 
 
 class Ramp(NamedTuple):
@@ -23,7 +23,7 @@ class Ramp(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pace:
+class LoadOptions:
     rate: float = math.inf
     burstiness: float = 1.0  # the shape of the gaps' gamma distribution: 1 is Poisson, and inf is even
     ramp: Ramp | None = None
@@ -79,7 +79,7 @@ async def send(http: aiohttp.ClientSession, target: Target, sample: Sample, requ
     outcome = Outcome(sample, time.perf_counter())
     try:
         await (converse if target.backend == "openai-realtime" else post)(http, target, outcome, request_id)
-    except FailedError as error:
+    except RequestFailedError as error:
         outcome.error = str(error)
     except aiohttp.WSServerHandshakeError as error:
         outcome.error = f"HTTP {error.status} in place of a WebSocket"
@@ -96,7 +96,7 @@ async def send_all(
     http: aiohttp.ClientSession,
     target: Target,
     samples: Sequence[Sample],
-    pace: Pace,
+    pace: LoadOptions,
     id_prefix: str = "bench-",
     on_outcome: Callable[[Outcome], None] = lambda outcome: None,
 ) -> Run:

@@ -11,7 +11,7 @@ from typing import Any
 import aiohttp
 import numpy as np
 
-from stapes.bench.client import FailedError, Outcome, Target
+from stapes.bench.client import Outcome, RequestFailedError, Target
 
 _FRAME_SECONDS = 0.1
 _TEXT = "conversation.item.input_audio_transcription"
@@ -63,7 +63,7 @@ async def _listen(socket: aiohttp.ClientWebSocketResponse, outcome: Outcome) -> 
         now = time.perf_counter() - outcome.start
         if event["type"].endswith("completed"):
             if outcome.events and outcome.text != event["transcript"]:
-                raise FailedError("the deltas do not join to the final text")
+                raise RequestFailedError("the deltas do not join to the final text")
             outcome.text, outcome.final_delay = event["transcript"], now - outcome.sample.seconds
             outcome.events = outcome.events or [now]
             return
@@ -76,7 +76,7 @@ async def _until(socket: aiohttp.ClientWebSocketResponse, *kinds: str) -> dict[s
     async for message in socket:
         event: dict[str, Any] = json.loads(message.data)
         if event["type"] in ("error", f"{_TEXT}.failed"):
-            raise FailedError(f"the session failed: {json.dumps(event['error'])[:300]}")
+            raise RequestFailedError(f"the session failed: {json.dumps(event['error'])[:300]}")
         if event["type"] in kinds:
             return event
-    raise FailedError("the session broke off before its end")
+    raise RequestFailedError("the session broke off before its end")

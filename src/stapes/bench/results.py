@@ -11,8 +11,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from stapes.bench.figures import DETAILS
 from stapes.bench.load import Run
+from stapes.bench.metrics import DETAILS
 from stapes.errors import StapesError, missing_extra
 from stapes.utils.files import check_writable, replacing
 
@@ -24,7 +24,7 @@ _LONGEST_LABEL = 40  # in a file's name
 
 
 @dataclass(frozen=True, kw_only=True)
-class Saving:
+class OutputOptions:
     result: bool = False
     append: bool = False
     detailed: bool = False

@@ -7,7 +7,7 @@ from unicodedata import category, normalize
 import jiwer
 from whisper_normalizer.english import EnglishTextNormalizer
 
-from stapes.bench.clips import Clip
+from stapes.audio.manifest import Clip
 from stapes.utils.languages import WRITTEN_WITHOUT_SPACES
 
 _UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # Thai, Lao, kana and Han

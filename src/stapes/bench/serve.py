@@ -14,12 +14,11 @@ from rich.console import Console
 from rich.progress import Progress
 
 from stapes.bench.client import Target
-from stapes.bench.clips import Sample
-from stapes.bench.counting import TokenCounter
-from stapes.bench.datasets import Selection, select_samples
-from stapes.bench.figures import Wanted, figures_of, format_table
-from stapes.bench.load import Interrupted, Pace, Run, send, send_all
-from stapes.bench.results import Saving
+from stapes.bench.datasets import DatasetOptions, select_samples
+from stapes.bench.load import Interrupted, LoadOptions, Run, send, send_all
+from stapes.bench.metrics import MetricOptions, TokenCounter, compute_metrics, format_table
+from stapes.bench.results import OutputOptions
+from stapes.bench.samples import Sample
 from stapes.errors import StapesError
 from stapes.models.names import hub_name
 
@@ -32,12 +31,12 @@ _LISTED_ERRORS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class BenchmarkConfig:
     target: Target
-    selection: Selection
-    pace: Pace
-    wanted: Wanted
-    saving: Saving
+    dataset: DatasetOptions
+    load: LoadOptions
+    metrics: MetricOptions
+    output: OutputOptions
     model: str | None = None
     served_name: str | None = None
     tokenizer: str | None = None
@@ -51,10 +50,10 @@ class Plan:
     metadata: dict[str, str] = field(default_factory=dict)
 
 
-async def run_benchmark(plan: Plan) -> Run:
-    plan.saving.prepare(plan.selection.path)
-    samples = select_samples(plan.selection)
-    if not plan.target.gives_transcripts and any(sample.clip.text is not None for sample in samples):
+async def run_benchmark(config: BenchmarkConfig) -> Run:
+    config.output.prepare(config.dataset.path)
+    samples = select_samples(config.dataset)
+    if not config.target.gives_transcripts and any(sample.clip.text is not None for sample in samples):
         log.info("There is no error rate, as the replies are translations or subtitles")
         samples = [replace(sample, clip=replace(sample.clip, text=None)) for sample in samples]
     scored = sum(sample.clip.text is not None for sample in samples)
@@ -62,29 +61,31 @@ async def run_benchmark(plan: Plan) -> Run:
     log.info("%d requests with %.1f s of audio; %d have a reference text", len(samples), seconds, scored)
 
     # A live session lasts as long as its audio.
-    trial = samples[0].opening(_TRIAL_SECONDS) if plan.target.backend == "openai-realtime" else samples[0]
-    async with plan.target.session() as http:
-        model, target = await _when_ready(http, plan, trial)
-        tokenizer = (plan.tokenizer or model) if plan.counts_tokens else None
-        counter = TokenCounter(tokenizer, from_hub=plan.selection.source == "hf")
-        warm_up = Pace(concurrency=plan.pace.concurrency)
-        for error in (await send_all(http, target, [trial] * plan.warm_ups, warm_up, "warm-up-")).errors[:1]:
+    trial = samples[0].opening(_TRIAL_SECONDS) if config.target.backend == "openai-realtime" else samples[0]
+    async with config.target.session() as http:
+        model, target = await _when_ready(http, config, trial)
+        tokenizer = (config.tokenizer or model) if config.counts_tokens else None
+        counter = TokenCounter(tokenizer, from_hub=config.dataset.source == "hf")
+        warm_up = LoadOptions(concurrency=config.load.concurrency)
+        for error in (await send_all(http, target, [trial] * config.warm_ups, warm_up, "warm-up-")).errors[
+            :1
+        ]:
             log.warning("A warm-up request failed: %s", error)
 
         def report(run: Run) -> None:
-            result = _describe(plan, model, tokenizer, len(run.outcomes)) | figures_of(
-                run, counter, plan.wanted
+            result = _describe(config, model, tokenizer, len(run.outcomes)) | compute_metrics(
+                run, counter, config.metrics
             )
             try:
-                plan.saving.save(result, plan.metadata, run)
+                config.output.save(result, config.metadata, run)
             finally:
-                print(format_table(result, plan.wanted), flush=True)
+                print(format_table(result, config.metrics), flush=True)
             for error in list(dict.fromkeys(run.errors))[:_LISTED_ERRORS]:
                 log.warning("%d failed: %s", run.errors.count(error), error)
 
-        profiling = plan.profile and await _tell_profiler(http, target, "start")
+        profiling = config.profile and await _tell_profiler(http, target, "start")
         try:
-            report(run := await _measure(http, target, samples, plan))
+            report(run := await _measure(http, target, samples, config))
         except Interrupted as interruption:
             log.warning("Interrupted after %d requests were sent", len(interruption.run.outcomes))
             if interruption.run.outcomes:
@@ -96,19 +97,23 @@ async def run_benchmark(plan: Plan) -> Run:
     return run
 
 
-async def _when_ready(http: aiohttp.ClientSession, plan: Plan, sample: Sample) -> tuple[str, Target]:
+async def _when_ready(
+    http: aiohttp.ClientSession, config: BenchmarkConfig, sample: Sample
+) -> tuple[str, Target]:
     """The model's path, and the target with its served name."""
-    deadline = time.monotonic() + plan.ready_seconds
-    if plan.ready_seconds:
-        log.info("Waiting up to %g s for %s to answer", plan.ready_seconds, plan.target.base_url)
+    deadline = time.monotonic() + config.ready_seconds
+    if config.ready_seconds:
+        log.info("Waiting up to %g s for %s to answer", config.ready_seconds, config.target.base_url)
     complaint = "it did not answer"
     while True:
         try:
-            async with asyncio.timeout(deadline - time.monotonic() if plan.ready_seconds else None):
-                name, model = await _model_names(http, plan)
-                target = replace(plan.target, fields={"model": plan.served_name or name} | plan.target.fields)
+            async with asyncio.timeout(deadline - time.monotonic() if config.ready_seconds else None):
+                name, model = await _model_names(http, config)
+                target = replace(
+                    config.target, fields={"model": config.served_name or name} | config.target.fields
+                )
                 if not (
-                    plan.ready_seconds and (complaint := (await send(http, target, sample, "ready")).error)
+                    config.ready_seconds and (complaint := (await send(http, target, sample, "ready")).error)
                 ):
                     return model, target
             # Waiting does not mend a wrong key, model or field.
@@ -119,22 +124,22 @@ async def _when_ready(http: aiohttp.ClientSession, plan: Plan, sample: Sample) -
         except (aiohttp.ClientError, ValueError, LookupError, TypeError) as error:
             complaint = f"its models cannot be listed, so give --model ({error})"
         if time.monotonic() + _RETRY_SECONDS >= deadline:
-            raise StapesError(f"{plan.target.base_url} is not ready: {complaint}")
+            raise StapesError(f"{config.target.base_url} is not ready: {complaint}")
         await asyncio.sleep(_RETRY_SECONDS)
 
 
-async def _model_names(http: aiohttp.ClientSession, plan: Plan) -> tuple[str, str]:
+async def _model_names(http: aiohttp.ClientSession, config: BenchmarkConfig) -> tuple[str, str]:
     """What the server calls the model, and its path."""
-    if not plan.model:
-        card = (await _model_cards(http, plan.target))[0]
+    if not config.model:
+        card = (await _model_cards(http, config.target))[0]
         return card["id"], card.get("root") or card["id"]
-    full = hub_name(plan.model)
+    full = hub_name(config.model)
     # Other servers know a short name such as `tiny` only if they were told to serve the model under it.
-    if full != plan.model and not plan.served_name:
+    if full != config.model and not config.served_name:
         with suppress(aiohttp.ClientResponseError, ValueError, LookupError, TypeError):
-            if any(card["id"] == plan.model for card in await _model_cards(http, plan.target)):
-                return plan.model, plan.model
-    return full, plan.model
+            if any(card["id"] == config.model for card in await _model_cards(http, config.target)):
+                return config.model, config.model
+    return full, config.model
 
 
 async def _model_cards(http: aiohttp.ClientSession, target: Target) -> Any:
@@ -145,12 +150,16 @@ async def _model_cards(http: aiohttp.ClientSession, target: Target) -> Any:
         return (await reply.json())["data"]
 
 
-async def _measure(http: aiohttp.ClientSession, target: Target, samples: list[Sample], plan: Plan) -> Run:
+async def _measure(
+    http: aiohttp.ClientSession, target: Target, samples: list[Sample], config: BenchmarkConfig
+) -> Run:
     console = Console(stderr=True)
-    hidden = not (plan.shows_progress and console.is_terminal)
+    hidden = not (config.shows_progress and console.is_terminal)
     with Progress(console=console, transient=True, refresh_per_second=2, disable=hidden) as bar:
         task = bar.add_task("Requests", total=len(samples))
-        return await send_all(http, target, samples, plan.pace, plan.id_prefix, lambda _: bar.advance(task))
+        return await send_all(
+            http, target, samples, config.load, config.id_prefix, lambda _: bar.advance(task)
+        )
 
 
 async def _tell_profiler(http: aiohttp.ClientSession, target: Target, verb: str) -> bool:
@@ -170,20 +179,20 @@ async def _tell_profiler(http: aiohttp.ClientSession, target: Target, verb: str)
     return not complaint
 
 
-def _describe(plan: Plan, model: str, tokenizer: str | None, count: int) -> dict[str, Any]:
-    pace = plan.pace
-    ramp = zip(("ramp_up_strategy", "ramp_up_start_rps", "ramp_up_end_rps"), pace.ramp or (), strict=False)
+def _describe(config: BenchmarkConfig, model: str, tokenizer: str | None, count: int) -> dict[str, Any]:
+    load = config.load
+    ramp = zip(("ramp_up_strategy", "ramp_up_start_rps", "ramp_up_end_rps"), load.ramp or (), strict=False)
     return {
         "date": f"{datetime.now():%Y%m%d-%H%M%S}",
-        "endpoint_type": plan.target.backend,
-        "backend": plan.target.backend,
-        "label": plan.label,
+        "endpoint_type": config.target.backend,
+        "backend": config.target.backend,
+        "label": config.label,
         "model_id": model,
         "tokenizer_id": tokenizer,
         "num_prompts": count,
         # JSON has no infinity.
-        "request_rate": "inf" if pace.rate == math.inf else pace.rate,
-        "burstiness": "inf" if pace.burstiness == math.inf else pace.burstiness,
-        "max_concurrency": pace.concurrency,
+        "request_rate": "inf" if load.rate == math.inf else load.rate,
+        "burstiness": "inf" if load.burstiness == math.inf else load.burstiness,
+        "max_concurrency": load.concurrency,
         **dict(ramp),
     }

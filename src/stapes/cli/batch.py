@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from stapes.cluster.checkpoint import open_ledger
+    from stapes.cluster.checkpoint import open_checkpoint
     from stapes.cluster.connection import require_ray
     from stapes.cluster.rows import SUFFIXES
     from stapes.cluster.tasks import list_tasks
@@ -43,9 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
     make_options(**options)
     settings = make_settings(**engine_choices(arguments))
     tasks = list_tasks(arguments.source, settings, options, arguments.word_times)
-    with open_ledger(output) as ledger:
-        tasks = [ledger.accept_format_1(task) for task in tasks]
-        missing = ledger.missing(tasks)
+    with open_checkpoint(output) as checkpoint:
+        tasks = [checkpoint.accept_format_1(task) for task in tasks]
+        missing = checkpoint.missing(tasks)
         faulty = [task for task in tasks if task.fault]
         for task in faulty:
             log.error("%s: %s", task.place, task.fault)
@@ -53,13 +53,15 @@ def run(arguments: argparse.Namespace) -> int:
             log.info("%d of %d recordings are done already", done, len(tasks))
         try:
             if missing:
-                _transcribe(missing, ledger, settings, arguments)
+                _transcribe(missing, checkpoint, settings, arguments)
         except KeyboardInterrupt:
-            log.warning("Stopped with %d recordings done; the same command resumes", ledger.count_done(tasks))
+            log.warning(
+                "Stopped with %d recordings done; the same command resumes", checkpoint.count_done(tasks)
+            )
             raise
-        outdated = ledger.outdated(tasks) if missing else []
-        failed = len(tasks) - ledger.count_done(tasks)
-        ledger.publish(tasks)
+        outdated = checkpoint.outdated(tasks) if missing else []
+        failed = len(tasks) - checkpoint.count_done(tasks)
+        checkpoint.publish(tasks)
     for task in outdated:
         log.error("%s has changed during the run; the same command does it again", task.name)
     log.info("Wrote %s: %d recordings, of which %d failed", output, len(tasks), failed)
@@ -67,20 +69,23 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _transcribe(
-    tasks: list["Task"], ledger: "BatchCheckpoint", settings: EngineSettings, arguments: argparse.Namespace
+    tasks: list["Task"],
+    checkpoint: "BatchCheckpoint",
+    settings: EngineSettings,
+    arguments: argparse.Namespace,
 ) -> None:
     from stapes.cli.progress import Progress
     from stapes.cluster.batch import transcribe_all
     from stapes.cluster.connection import cluster_address, connected
-    from stapes.cluster.workers import check_settings, claim_for
+    from stapes.cluster.workers import check_settings, plan_workers
 
     check_settings(settings)
     # Ray's core reports Ray Data's own way of starting a worker as an error.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     with connected(address := cluster_address(arguments.ray_address)), Progress(len(tasks)) as progress:
-        claim = claim_for(settings, arguments.cpus_per_worker, 1, may_grow=address is not None)
-        for rows in transcribe_all(tasks, claim, speech_choices(arguments), arguments.max_workers):
-            ledger.add(rows)
+        spec = plan_workers(settings, arguments.cpus_per_worker, 1, may_grow=address is not None)
+        for rows in transcribe_all(tasks, spec, speech_choices(arguments), arguments.max_workers):
+            checkpoint.add(rows)
             with progress.between_files(len(rows)):
                 for row in rows:
                     progress.hear(row["duration"] or 0, row["duration"] or 0)

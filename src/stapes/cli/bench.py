@@ -16,9 +16,9 @@ from stapes.errors import StapesError
 
 if TYPE_CHECKING:
     from stapes.bench.client import Target
-    from stapes.bench.figures import Wanted
-    from stapes.bench.load import Pace
-    from stapes.bench.results import Saving
+    from stapes.bench.load import LoadOptions
+    from stapes.bench.metrics import MetricOptions
+    from stapes.bench.results import OutputOptions
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +28,12 @@ add_arguments = add_bench_flags
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from stapes.bench.datasets import Selection
-    from stapes.bench.serve import Plan, run_benchmark
+    from stapes.bench.datasets import DatasetOptions
+    from stapes.bench.serve import BenchmarkConfig, run_benchmark
 
     for name in arguments.needless:
         log.info("%s has no effect: it is not needed here", name)
-    selection = Selection(
+    selection = DatasetOptions(
         kind=arguments.dataset_name,
         path=arguments.dataset_path,
         subset=arguments.hf_subset,
@@ -43,20 +43,20 @@ def run(arguments: argparse.Namespace) -> int:
         oversample=not arguments.no_oversample,
         seed=arguments.seed,
         count=arguments.num_prompts,
-        shortest=arguments.asr_min_audio_len_sec,
-        longest=arguments.asr_max_audio_len_sec,
+        min_seconds=arguments.asr_min_audio_len_sec,
+        max_seconds=arguments.asr_max_audio_len_sec,
         language=arguments.language,
         as_wav=arguments.audio_format == "wav",
     )
     target = _target(arguments, 256 if selection.source == "custom_audio" else 1024)
-    plan = Plan(
+    plan = BenchmarkConfig(
         target=target,
-        selection=selection,
-        pace=_pace(arguments),
-        wanted=_wanted(
+        dataset=selection,
+        load=_pace(arguments),
+        metrics=_wanted(
             arguments, "word_delay,final_delay" if target.backend == "openai-realtime" else "ttft,tpot,itl"
         ),
-        saving=_saving(arguments),
+        output=_saving(arguments),
         model=arguments.model,
         served_name=arguments.served_model_name,
         tokenizer=arguments.tokenizer,
@@ -115,8 +115,8 @@ def _target(arguments: argparse.Namespace, usual_length: int) -> "Target":
     )
 
 
-def _pace(arguments: argparse.Namespace) -> "Pace":
-    from stapes.bench.load import Pace, Ramp
+def _pace(arguments: argparse.Namespace) -> "LoadOptions":
+    from stapes.bench.load import LoadOptions, Ramp
 
     ramp = arguments.ramp_up_strategy, arguments.ramp_up_start_rps, arguments.ramp_up_end_rps
     if any(ramp) and (not all(ramp) or math.inf in ramp or arguments.request_rate != math.inf):
@@ -124,7 +124,7 @@ def _pace(arguments: argparse.Namespace) -> "Pace":
             "a ramp needs --ramp-up-strategy, finite --ramp-up-start-rps and --ramp-up-end-rps, "
             "and no --request-rate"
         )
-    return Pace(
+    return LoadOptions(
         rate=arguments.request_rate,
         burstiness=arguments.burstiness,
         ramp=Ramp(*ramp) if any(ramp) else None,
@@ -133,8 +133,8 @@ def _pace(arguments: argparse.Namespace) -> "Pace":
     )
 
 
-def _wanted(arguments: argparse.Namespace, usual: str) -> "Wanted":
-    from stapes.bench.figures import GOODPUT_TIMES, TIMES, Wanted
+def _wanted(arguments: argparse.Namespace, usual: str) -> "MetricOptions":
+    from stapes.bench.metrics import GOODPUT_TIMES, TIMES, MetricOptions
 
     times = [name.strip() for name in (arguments.percentile_metrics or usual).split(",")]
     if set(times) - set(TIMES):
@@ -148,17 +148,19 @@ def _wanted(arguments: argparse.Namespace, usual: str) -> "Wanted":
             raise StapesError(
                 f"--goodput takes {', '.join(GOODPUT_TIMES)} with milliseconds, not {name}:{ms}"
             )
-    return Wanted(times, arguments.metric_percentiles, {name: float(ms) for name, ms in arguments.goodput})
+    return MetricOptions(
+        times, arguments.metric_percentiles, {name: float(ms) for name, ms in arguments.goodput}
+    )
 
 
-def _saving(arguments: argparse.Namespace) -> "Saving":
-    from stapes.bench.results import Saving
+def _saving(arguments: argparse.Namespace) -> "OutputOptions":
+    from stapes.bench.results import OutputOptions
 
     if len(thresholds := arguments.timeline_itl_thresholds) != 2 or not thresholds[0] < thresholds[1]:
         raise StapesError("--timeline-itl-thresholds takes two rising numbers, such as 25,50")
     plots = arguments.plot_timeline or arguments.plot_dataset_stats
     has_place = arguments.result_dir or arguments.result_filename
-    return Saving(
+    return OutputOptions(
         result=bool(
             arguments.save_result
             or arguments.append_result

@@ -58,7 +58,7 @@ def _cpu_fact(name: str) -> str:
 def _pytorch() -> str:
     import torch
 
-    from stapes.ops.cpu.features import has_matrix_units
+    from stapes.ops.devices import has_matrix_units
 
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     return (

@@ -12,7 +12,7 @@ from stapes.audio.containers.source import open_file
 from stapes.cluster.fingerprints import fingerprint_of
 from stapes.cluster.rows import Row, row_of
 from stapes.cluster.tasks import Task, in_groups
-from stapes.cluster.workers import Claim, running_service
+from stapes.cluster.workers import WorkerSpec, running_service
 from stapes.config.server import ServerOptions
 from stapes.errors import StapesError
 from stapes.speech.options import make_options
@@ -25,15 +25,15 @@ T = TypeVar("T")
 _GROUPS_AT_ONCE = 4
 
 
-class Transcribe:
+class TranscriptionWorker:
     """One worker. It answers a group of tasks with their rows, or with why it cannot do any."""
 
-    def __init__(self, claim: Claim, options: dict[str, Any]) -> None:
+    def __init__(self, spec: WorkerSpec, options: dict[str, Any]) -> None:
         self._loop, self._stack, self._failure = asyncio.new_event_loop(), AsyncExitStack(), ""
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         try:
             self._service = self._wait_for(
-                self._stack.enter_async_context(running_service(claim, ServerOptions()))
+                self._stack.enter_async_context(running_service(spec, ServerOptions()))
             )
             self._service.registry.default.transcriber.check(make_options(**options))
         except StapesError as error:  # Raised here, it would reach the user inside pages of Ray's own.
@@ -69,7 +69,7 @@ class Transcribe:
 
 
 def transcribe_all(
-    tasks: list[Task], claim: Claim, options: dict[str, Any], workers: int | None
+    tasks: list[Task], spec: WorkerSpec, options: dict[str, Any], workers: int | None
 ) -> Iterator[list[Row]]:
     """Rows as they are finished. Ray runs the groups of a worker that dies again."""
     import ray.data
@@ -77,14 +77,14 @@ def transcribe_all(
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
-    workers = min(workers or max(claim.fitting, 1), len(tasks))
-    most = max(min(2 * claim.busy_at, len(tasks) // workers) // _GROUPS_AT_ONCE, 1)
+    workers = min(workers or max(spec.fitting, 1), len(tasks))
+    most = max(min(2 * spec.busy_at, len(tasks) // workers) // _GROUPS_AT_ONCE, 1)
     groups = [{"tasks": json.dumps([vars(task) for task in group])} for group in in_groups(tasks, most)]
     answers = ray.data.from_items(groups, override_num_blocks=len(groups)).map(
-        Transcribe,
-        fn_constructor_args=(claim, options),
-        num_cpus=claim.cpus,
-        num_gpus=claim.gpus,
+        TranscriptionWorker,
+        fn_constructor_args=(spec, options),
+        num_cpus=spec.cpus,
+        num_gpus=spec.gpus,
         compute=ray.data.ActorPoolStrategy(
             min_size=1,
             initial_size=workers,

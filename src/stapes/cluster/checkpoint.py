@@ -241,7 +241,7 @@ class BatchCheckpoint:
 
 
 @contextmanager
-def open_ledger(output: Path) -> Iterator[BatchCheckpoint]:
+def open_checkpoint(output: Path) -> Iterator[BatchCheckpoint]:
     path = output.with_name(f"{output.name}.progress")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -251,9 +251,9 @@ def open_ledger(output: Path) -> Iterator[BatchCheckpoint]:
                 fcntl.flock(progress, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise StapesError(f"another job is writing {output}") from None
-            with closing(BatchCheckpoint(output, progress, scratch)) as ledger:
-                ledger.take_in_output()
-                yield ledger
+            with closing(BatchCheckpoint(output, progress, scratch)) as checkpoint:
+                checkpoint.take_in_output()
+                yield checkpoint
     except OSError as error:
         raise StapesError(f"{error.filename or path} cannot be used: {error.strerror or error}") from None
 

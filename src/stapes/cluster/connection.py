@@ -7,8 +7,8 @@ import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
-from unittest.mock import patch
 
+from stapes.cluster.ray_compat import log_folder, without_api_server
 from stapes.errors import StartupError, missing_extra
 from stapes.utils.resources import usable_cores
 
@@ -42,11 +42,10 @@ def connected(address: str | None) -> Iterator[None]:
             if address is None:
                 stack.callback(_end_own_ray)
                 with _undisturbed():
-                    sizes = {"num_cpus": usable_cores(), "object_store_memory": _OBJECT_STORE_BYTES}
-                    log.info(
-                        "Ray's logs are in %s/logs",
-                        ray.init("local", **sizes, **quiet).address_info["session_dir"],
+                    context = ray.init(
+                        "local", num_cpus=usable_cores(), object_store_memory=_OBJECT_STORE_BYTES, **quiet
                     )
+                    log.info("Ray's logs are in %s", log_folder(context))
             else:
                 stack.callback(ray.shutdown)
                 ray.init(address, **quiet)
@@ -91,7 +90,5 @@ def kept_private() -> Iterator[None]:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if os.environ.setdefault("RAY_AUTH_MODE", "token") == "token":
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    # Even with the dashboard and the statistics off, that process asks the clouds' metadata addresses where
-    # it is running. Ray has no switch for it.
-    with patch("ray._private.node.Node.start_api_server"):
+    with without_api_server():
         yield

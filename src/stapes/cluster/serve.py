@@ -1,7 +1,6 @@
 """The HTTP application as a Ray Serve deployment."""
 
 import logging
-import re
 import time
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
@@ -10,7 +9,8 @@ from typing import Any
 from starlette.types import Receive, Scope, Send
 
 from stapes.cluster.connection import cluster_address, connected
-from stapes.cluster.workers import Claim, check_settings, claim_for, running_service
+from stapes.cluster.ray_compat import stapes_error_in
+from stapes.cluster.workers import WorkerSpec, check_settings, plan_workers, running_service
 from stapes.config.engine import EngineSettings
 from stapes.config.limits import flag_of
 from stapes.config.server import ServerOptions
@@ -44,9 +44,9 @@ class _Application:
 
 
 class Stapes:
-    async def __init__(self, claim: Claim, options: ServerOptions) -> None:  # type: ignore[misc]
+    async def __init__(self, spec: WorkerSpec, options: ServerOptions) -> None:  # type: ignore[misc]
         self._options, self._stack = options, AsyncExitStack()
-        self._service = await self._stack.enter_async_context(running_service(claim, options))
+        self._service = await self._stack.enter_async_context(running_service(spec, options))
 
     def __serve_build_asgi_app__(self) -> _Application:
         return _Application(create_app(self._service, self._options))
@@ -64,26 +64,26 @@ def application(
 ) -> Any:
     from ray import serve
 
-    claim = claim_for(
+    spec = plan_workers(
         settings, scaling.cpus_per_worker, max(scaling.min_workers, not may_grow), may_grow=may_grow
     )
     limits = options.limits
     deployment = serve.deployment(
         serve.ingress()(Stapes),
-        ray_actor_options={"num_cpus": claim.cpus, "num_gpus": claim.gpus},
+        ray_actor_options={"num_cpus": spec.cpus, "num_gpus": spec.gpus},
         # Twice our limit, so that it is we who refuse, and health checks get through.
         max_ongoing_requests=int(min(2 * max(limits.max_num_queued_reqs, 1), _NEARLY_ENDLESS)),
         graceful_shutdown_timeout_s=min(limits.shutdown_timeout, _NEARLY_ENDLESS),
         logging_config={"enable_access_log": False},
         autoscaling_config={
             "min_replicas": scaling.min_workers,
-            "max_replicas": scaling.max_workers or max(claim.fitting, scaling.min_workers, 1),
-            "target_ongoing_requests": claim.busy_at,
+            "max_replicas": scaling.max_workers or max(spec.fitting, scaling.min_workers, 1),
+            "target_ongoing_requests": spec.busy_at,
             "look_back_period_s": 15,
             "upscale_delay_s": 5,
         },
     )
-    return deployment.bind(claim, replace(options, names=options.names or (settings.model,)))
+    return deployment.bind(spec, replace(options, names=options.names or (settings.model,)))
 
 
 def run_on_ray(
@@ -126,13 +126,10 @@ def _deploy(app: Any, options: ServerOptions) -> None:
         serve.run(app, name=_NAME)
     except (RuntimeError, serve.exceptions.RayServeException) as error:
         failed = serve.status().applications.get(_NAME)
-        told = "\n".join(
-            [str(error), *(each.message for each in (failed.deployments.values() if failed else ()))]
-        )
-        ours = re.findall(r"^stapes\.errors\.\w+: (.*)", told, re.MULTILINE)
-        raise StartupError(
-            ours[-1] if ours else f"Ray Serve cannot start: {told.strip().splitlines()[-1]}"
-        ) from None
+        deployments = failed.deployments.values() if failed else ()
+        report = "\n".join([str(error), *(deployment.message for deployment in deployments)])
+        message = stapes_error_in(report) or f"Ray Serve cannot start: {report.strip().splitlines()[-1]}"
+        raise StartupError(message) from None
 
 
 def _serve_until_interrupted(options: ServerOptions) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from stapes.audio.listing import is_named_like_media, list_sources
-from stapes.bench.manifest import Line, read_manifest, read_paths, usual_key
+from stapes.audio.manifest import Line, read_manifest, read_paths, usual_key
 from stapes.config.engine import EngineSettings
 from stapes.errors import InvalidRequestError, StapesError
 from stapes.models.names import full_name

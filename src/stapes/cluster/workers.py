@@ -23,7 +23,7 @@ _MOST_CPUS, _MOST_CPUS_PER_GPU = 16, 8
 
 
 @dataclass(frozen=True)
-class Claim:
+class WorkerSpec:
     settings: EngineSettings
     cpus: int
     gpus: int
@@ -48,7 +48,7 @@ def check_settings(settings: EngineSettings) -> None:
     open_model(settings)
 
 
-def claim_for(settings: EngineSettings, cpus: int | None, fewest: int, *, may_grow: bool) -> Claim:
+def plan_workers(settings: EngineSettings, cpus: int | None, fewest: int, *, may_grow: bool) -> WorkerSpec:
     """By default a worker takes a machine, or a GPU's share of one."""
     import ray
 
@@ -79,15 +79,15 @@ def claim_for(settings: EngineSettings, cpus: int | None, fewest: int, *, may_gr
         device="cuda" if gpus else "cpu",
         cores=(),
     )
-    return Claim(own, cpus, gpus, fitting)
+    return WorkerSpec(own, cpus, gpus, fitting)
 
 
 @asynccontextmanager
-async def running_service(claim: Claim, options: ServerOptions) -> AsyncIterator[ServerState]:
+async def running_service(spec: WorkerSpec, options: ServerOptions) -> AsyncIterator[ServerState]:
     """The server's own processes, so that no recording can take a worker down."""
     log_to_stderr(logging.INFO)
-    share = max(min(claim.cpus, usable_cores()) // claim.settings.processes, 1)
-    settings = replace(claim.settings, threads=claim.settings.threads or share)
+    share = max(min(spec.cpus, usable_cores()) // spec.settings.processes, 1)
+    settings = replace(spec.settings, threads=spec.settings.threads or share)
     settings, family = open_model(settings)
     engine = AsyncEngine(settings, options.limits.step_timeout)
     async with open_state(engine, family, settings, options) as state:

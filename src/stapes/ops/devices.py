@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -10,12 +11,16 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from stapes.errors import StartupError
-from stapes.ops.cpu.features import multiplies_natively
 
 log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 _ACCELERATORS = ("cuda", "xpu")
+_FLAGS = {
+    torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"),
+    torch.float16: ("amx_fp16", "avx512_fp16", "fp16_arith"),
+}
+_MATRIX_FLAGS = {torch.int8: "amx_int8", torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}
 
 
 def claim_device(name: str, index: int, count: int) -> torch.device:
@@ -64,6 +69,22 @@ def _too_old(cards: range) -> str | None:
                 "CUDA_VISIBLE_DEVICES"
             )
     return None
+
+
+@cache
+def cpu_flags() -> frozenset[str]:
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    return frozenset(name for name, present in capabilities.items() if present is True)
+
+
+def has_matrix_units(dtype: torch.dtype) -> bool:
+    """Without them, PyTorch's oneDNN has nothing for a few rows or for int8 that the native kernels lack."""
+    return _MATRIX_FLAGS.get(dtype) in cpu_flags() and torch.backends.mkldnn.is_available()
+
+
+def multiplies_natively(dtype: torch.dtype) -> bool:
+    """Whether PyTorch's products in `dtype` run on instructions made for it."""
+    return dtype == torch.float32 or not cpu_flags().isdisjoint(_FLAGS[dtype])
 
 
 def has_arithmetic(dtype: torch.dtype, device: torch.device) -> bool:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, cast
 import torch
 
 from stapes.ops.backend import Backend, Precision
-from stapes.ops.cpu.features import has_matrix_units
-from stapes.ops.devices import CPU
+from stapes.ops.devices import CPU, has_matrix_units
 from stapes.ops.group import ALONE, Group
 from stapes.ops.reference import FloatLayer, ReferenceBackend, float_layer
+from stapes.ops.torch_compat import extension_path
 from stapes.ops.traced import TracedKernels
 from stapes.utils.files import FileState
 from stapes.utils.native import chosen_kernels, forced_isa
@@ -29,7 +29,7 @@ def share_threads() -> None:
     """Have the native kernels run on PyTorch's threads."""
     from stapes._native import share_threads_with
 
-    if not share_threads_with(torch._C.__file__):
+    if not share_threads_with(extension_path()):
         log.warning("This PyTorch has no OpenMP runtime to share, so the native kernels run on one thread")
 
 

@@ -1,13 +1,13 @@
-"""The native kernels, each shown in PyTorch's profiles by name, with its shapes and its operations."""
+"""Wrappers that show each native kernel in PyTorch's profiles, with its name, shapes and operation count."""
 
 from collections.abc import Callable
 from functools import partial
-from operator import methodcaller
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
+
+from stapes.ops.torch_compat import is_profiling, run_named
 
 PREFIX = "stapes::"
 
@@ -26,7 +26,7 @@ OPERATIONS: dict[str, Callable[..., float]] = {
 
 
 class TracedKernels:
-    """It costs a Python call for each kernel, so it is used only where a profiler has been configured."""
+    """Stands in for `Kernels`. It costs a Python call each, so it is used only if a profiler is set up."""
 
     def __init__(self, kernels: Any) -> None:
         self._kernels = kernels
@@ -39,20 +39,9 @@ class TracedKernels:
 
 def _traced(name: str, kernel: Callable[..., None], count: Callable[..., float]) -> Callable[..., None]:
     def traced(*arguments: Any) -> None:
-        if not torch.autograd.profiler._is_profiler_enabled:
+        if not is_profiling():
             return kernel(*arguments)
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         run_named(name, partial(kernel, *arguments), tensors, {"flops": int(count(*arguments))})
 
     return traced
-
-
-def run_named(name: str, work: Callable[[], None], tensors: list[Tensor], values: dict[str, int]) -> None:
-    # The public `record_function` takes neither tensors nor named values. A `with` would put its own exit
-    # among the traced Python calls, across the scope's end, which Perfetto reports as an error.
-    scope = torch._C._profiler._RecordFunctionFast(name, tensors, values)
-    methodcaller("__enter__")(scope)
-    try:
-        work()
-    finally:
-        methodcaller("__exit__", None, None, None)(scope)

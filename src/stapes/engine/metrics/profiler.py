@@ -20,7 +20,7 @@ from stapes.config.profiler import ProfilerSettings
 from stapes.engine.messages import Failure, ProfileRequest, Rows
 from stapes.engine.metrics.shared_state import WRITING_PROFILE, SharedState
 from stapes.engine.startup.placement import Place
-from stapes.ops.traced import run_named
+from stapes.ops.torch_compat import run_named
 from stapes.utils.heap import return_freed_memory
 from stapes.utils.resources import memory_limit
 

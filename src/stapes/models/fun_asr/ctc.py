@@ -1,10 +1,11 @@
-"""When each token was spoken, by forcing the text through the checkpoint's CTC head."""
+"""Token times for Fun-ASR-Nano, by forced alignment of the text with the checkpoint's CTC head."""
 
 import base64
 import codecs
 from collections.abc import Callable
 from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
 
 from stapes.errors import StartupError
-from stapes.models.fun_asr.family import FRAMES_PER_ROW, HOP_SAMPLES
+from stapes.models.fun_asr.config import FRAMES_PER_ROW, HOP_SAMPLES
 from stapes.models.layers import LayerReader
 from stapes.models.tokenizer import BYTE_OF
 
@@ -32,6 +33,7 @@ class CtcVocabulary:
         self._splitter = ByteLevel(add_prefix_space=False)
 
     def pieces(self, text: str) -> list[bytes]:
+        """Split text into the head's tokens by byte-pair encoding, as tiktoken would."""
         found = []
         for word, _ in self._splitter.pre_tokenize_str(text):
             parts = [bytes([BYTE_OF[character]]) for character in word]
@@ -44,35 +46,46 @@ class CtcVocabulary:
         return found
 
 
-class CtcTimer:
-    def __init__(
-        self, read: LayerReader, classes: int, vocabulary: CtcVocabulary, token_bytes: Callable[[int], bytes]
-    ) -> None:
+class CtcTokenizers(NamedTuple):
+    vocabulary: CtcVocabulary  # the head's
+    token_bytes: Callable[[int], bytes]  # the text of one of the decoder's tokens
+
+
+class CtcAligner:
+    """The decoder and the CTC head have different vocabularies, so they are matched by byte offset."""
+
+    def __init__(self, read: LayerReader, classes: int, tokenizers: CtcTokenizers) -> None:
         self._weights = read.embedding("ctc_lo", classes)
         self._bias = read.on_device(read.get("ctc_lo.bias", classes))
         self._blank = classes - 1
-        self._vocabulary = vocabulary
-        self._token_bytes = token_bytes
+        self._vocabulary, self._token_bytes = tokenizers
 
     def times(self, hidden: Tensor, samples: int, tokens: list[int]) -> list[int]:
-        """As `Progress.times`. Empty if the clip is too short for the text."""
+        """The sample at which each token begins, then where the last ends.
+
+        The list is empty if the clip is too short for the text.
+        """
         decoder = codecs.getincrementaldecoder("utf-8")("ignore")
         texts = [decoder.decode(self._token_bytes(token)) for token in tokens]
         pieces = self._vocabulary.pieces("".join(texts))
         labels = [self._vocabulary.ranks[piece] for piece in pieces]
+        # Every path takes one class from each row, so the rows need no softmax, and only the text's own
+        # classes need scores.
         classes = torch.tensor([self._blank, *labels]).to(hidden.device)
-        # Every path takes one class from each row, so the rows need no softmax, and other classes no score.
         spans = force_align((hidden @ self._weights(classes).T + self._bias[classes]).cpu().numpy(), labels)
         if not spans:
             return []
         rows = [*(first for first, _ in spans), spans[-1][1]]
         offsets = list(accumulate((len(text.encode()) for text in texts), initial=0))
-        owners = np.searchsorted(list(accumulate(map(len, pieces))), offsets, "right")
-        return [min(rows[owner] * _ROW_SAMPLES, samples) for owner in owners]
+        piece_indices = np.searchsorted(list(accumulate(map(len, pieces))), offsets, "right")
+        return [min(rows[index] * _ROW_SAMPLES, samples) for index in piece_indices]
 
 
 def force_align(scores: NDArray[np.float32], labels: list[int]) -> list[tuple[int, int]]:
-    """The rows (first, stop) of each label on the best path. The columns are the blank, then each label."""
+    """Find each label's (start, stop) rows on the best CTC path, by the Viterbi algorithm.
+
+    The columns of `scores` are the blank, then each label. The result is empty if no path fits the rows.
+    """
     # Even states are blanks, which may be skipped between two labels that differ.
     columns = np.zeros(2 * len(labels) + 1, np.int64)
     columns[1::2] = np.arange(1, len(labels) + 1)
@@ -93,5 +106,5 @@ def force_align(scores: NDArray[np.float32], labels: list[int]) -> list[tuple[in
         path.append(state)
         state -= int(step[state])
     odd = np.arange(1, len(columns), 2)
-    firsts, stops = (np.searchsorted(path[::-1], states).tolist() for states in (odd, odd + 1))
-    return list(zip(firsts, stops, strict=True))
+    starts, stops = (np.searchsorted(path[::-1], states).tolist() for states in (odd, odd + 1))
+    return list(zip(starts, stops, strict=True))

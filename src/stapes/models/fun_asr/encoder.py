@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stapes.models.checkpoint import Checkpoint
-from stapes.models.fun_asr.ctc import CtcTimer, CtcVocabulary
-from stapes.models.fun_asr.family import BINS, STACKED_FRAMES, AdaptorConfig, EncoderConfig, FunAsrFamily
+from stapes.models.fun_asr.config import BINS, STACKED_FRAMES, AdaptorConfig, EncoderConfig, FunAsrConfig
+from stapes.models.fun_asr.ctc import CtcAligner, CtcTokenizers
 from stapes.models.fun_asr.features import FilterBank
 from stapes.models.layers import LayerReader, sinusoids
 from stapes.models.model import Encoded
@@ -21,17 +21,17 @@ from stapes.ops.devices import upload
 
 class _FeedForward:
     def __init__(self, read: LayerReader, name: str, inner: int) -> None:
-        self._expand = read.linear(
+        self._fc1 = read.linear(
             f"{name}.feed_forward.w_1", outputs=inner, norm=f"{name}.norm2", many_rows=True, split="outputs"
         )
-        self._contract = read.linear(f"{name}.feed_forward.w_2", inputs=inner, many_rows=True, split="inputs")
+        self._fc2 = read.linear(f"{name}.feed_forward.w_2", inputs=inner, many_rows=True, split="inputs")
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._contract(self._expand(x).relu_(), x)
+        return self._fc2(self._fc1(x).relu_(), x)
 
 
-class _MemoryLayer:
-    """Attention, plus a convolution over its values."""
+class _SanmLayer:
+    """FunASR's SAN-M layer: self-attention, plus a memory block that convolves the values over time."""
 
     def __init__(
         self, read: LayerReader, name: str, config: EncoderConfig, inputs: int | None = None
@@ -48,7 +48,7 @@ class _MemoryLayer:
             split="outputs",
             stacked=3,
         )
-        self._attended = read.linear(f"{attention}.linear_out", many_rows=True, split="inputs")
+        self._out_proj = read.linear(f"{attention}.linear_out", many_rows=True, split="inputs")
         taps = read.get(f"{attention}.fsmn_block.weight", read.width, 1, config.kernel_size)
         self._taps = read.on_device(taps[read.ops.group.share(read.width), 0].T)
         self._taps[config.kernel_size // 2] += 1  # The values themselves are added too.
@@ -56,12 +56,12 @@ class _MemoryLayer:
 
     def __call__(self, x: Tensor, rows: list[int], offsets: Tensor) -> Tensor:
         q, k, v = self._qkv(x).chunk(3, 1)
-        memory = torch.cat([self._ops.depthwise(own, self._taps) for own in v.split(rows)])
+        memory = torch.cat([self._ops.depthwise(part, self._taps) for part in v.split(rows)])
         memory = self._ops.group.side_by_side(memory, self._width)
         if x.shape == memory.shape:  # The first layer changes the width, and so has no residual.
             memory += x
         return self._feed_forward(
-            self._attended(self._ops.attention(q, k, v, offsets, None, self._head_size), memory)
+            self._out_proj(self._ops.attention(q, k, v, offsets, None, self._head_size), memory)
         )
 
 
@@ -71,21 +71,24 @@ class _AdaptorLayer:
         self._ops, self._head_size = read.ops, read.width // heads
         projections = (f"{name}.self_attn.linear_{part}" for part in "qkv")
         self._qkv = read.linear(*projections, norm=f"{name}.norm1", many_rows=True, split="outputs")
-        self._attended = read.linear(f"{name}.self_attn.linear_out", many_rows=True, split="inputs")
+        self._out_proj = read.linear(f"{name}.self_attn.linear_out", many_rows=True, split="inputs")
         self._feed_forward = _FeedForward(read, name, read.width // 4)
 
     def __call__(self, x: Tensor, offsets: Tensor) -> Tensor:
         q, k, v = self._qkv(x).chunk(3, 1)
         return self._feed_forward(
-            self._attended(self._ops.attention(q, k, v, offsets, None, self._head_size), x)
+            self._out_proj(self._ops.attention(q, k, v, offsets, None, self._head_size), x)
         )
 
 
 class _Adaptor:
-    """From the encoder's rows, before their last norm. The CTC head has one of its own."""
+    """Projects the encoder's rows for the decoder or for the CTC head, each of which has an adaptor.
+
+    The encoder's last norm is fused into the first projection.
+    """
 
     def __init__(self, encoder: LayerReader, name: str, config: AdaptorConfig, outputs: int) -> None:
-        self._widen = replace(encoder, prefix="").linear(
+        self._linear1 = replace(encoder, prefix="").linear(
             f"{name}.linear1",
             outputs=config.ffn_dim,
             norm=f"{encoder.prefix}tp_norm",
@@ -93,58 +96,62 @@ class _Adaptor:
             split="outputs",
         )
         read = replace(encoder, prefix=f"{name}.", width=outputs, epsilon=1e-12)
-        self._narrow = read.linear("linear2", inputs=config.ffn_dim, many_rows=True, split="inputs")
+        self._linear2 = read.linear("linear2", inputs=config.ffn_dim, many_rows=True, split="inputs")
         self._blocks = [
             _AdaptorLayer(read, f"blocks.{i}", config.attention_heads) for i in range(config.n_layer)
         ]
 
     def __call__(self, x: Tensor, offsets: Tensor) -> Tensor:
-        x = self._narrow(self._widen(x).relu_())
+        x = self._linear2(self._linear1(x).relu_())
         for block in self._blocks:
             x = block(x, offsets)
         return x
 
 
 class FunAsrEncoder:
-    def __init__(self, family: FunAsrFamily, checkpoint: Checkpoint, ops: Backend) -> None:
-        config = family.encoder
-        self._gain, self._kept = config.output_size**0.5, family.adaptor.kept
+    """The SenseVoice encoder and the adaptor. Given `ctc_tokenizers`, it loads the CTC head too."""
+
+    def __init__(
+        self, config: FunAsrConfig, checkpoint: Checkpoint, ops: Backend, ctc_tokenizers: CtcTokenizers | None
+    ) -> None:
+        encoder = config.encoder
+        self._input_scale, self._output_rows = encoder.output_size**0.5, config.adaptor.output_rows
         self._features = FilterBank(ops)
-        read = LayerReader(checkpoint, ops, config.output_size, "audio_encoder.")
-        self._lower = [_MemoryLayer(read, "encoders0.0", config, STACKED_FRAMES * BINS)]
-        self._lower += [_MemoryLayer(read, f"encoders.{i}", config) for i in range(config.num_blocks - 1)]
+        read = LayerReader(checkpoint, ops, encoder.output_size, "audio_encoder.")
+        self._lower = [_SanmLayer(read, "encoders0.0", encoder, STACKED_FRAMES * BINS)]
+        self._lower += [_SanmLayer(read, f"encoders.{i}", encoder) for i in range(encoder.num_blocks - 1)]
         norm = read.norm("after_norm")
-        self._between = read.on_device(norm.weight), read.on_device(norm.bias), norm.epsilon
-        self._upper = [_MemoryLayer(read, f"tp_encoders.{i}", config) for i in range(config.tp_blocks)]
-        self._adaptor = _Adaptor(read, "audio_adaptor", family.adaptor, family.hidden_size)
+        self._after_norm = read.on_device(norm.weight), read.on_device(norm.bias), norm.epsilon
+        self._upper = [_SanmLayer(read, f"tp_encoders.{i}", encoder) for i in range(encoder.tp_blocks)]
+        self._adaptor = _Adaptor(read, "audio_adaptor", config.adaptor, config.hidden_size)
         self._ctc = None
-        # Some copies of the checkpoint declare this head and lack it.
-        if family.ctc is not None and checkpoint.has("ctc.ctc_lo.weight"):
-            vocabulary = CtcVocabulary(family.files.require("multilingual.tiktoken"))
-            timer = CtcTimer(
-                replace(read, prefix="ctc."), family.ctc_classes, vocabulary, family.prompts().token_bytes
+        if config.ctc is not None and ctc_tokenizers is not None:
+            aligner = CtcAligner(
+                replace(read, prefix="ctc."), config.ctc_classes, ctc_tokenizers, token_bytes
             )
-            self._ctc = _Adaptor(read, "ctc_decoder", family.ctc, config.output_size), timer
+            self._ctc = _Adaptor(read, "ctc_decoder", config.ctc, encoder.output_size), aligner
 
     def __call__(self, clips: list[Audio]) -> Encoded:
         features = [self._features(clip.samples) for clip in clips]
-        rows = [len(own) for own in features]
+        rows = [len(part) for part in features]
         offsets = torch.tensor([0, *accumulate(rows)])
-        positions = torch.cat([sinusoids(1 + torch.arange(len(own)), own.shape[1]) for own in features])
-        x = torch.cat(features) * self._gain + upload(positions, features[0].device)
+        positions = torch.cat([sinusoids(1 + torch.arange(len(part)), part.shape[1]) for part in features])
+        x = torch.cat(features) * self._input_scale + upload(positions, features[0].device)
         for layer in self._lower:
             x = layer(x, rows, offsets)
-        x = F.layer_norm(x, x.shape[1:], *self._between)
+        x = F.layer_norm(x, x.shape[1:], *self._after_norm)
         for layer in self._upper:
             x = layer(x, rows, offsets)
-        kept = torch.cat([own[: self._kept(len(own))] for own in self._adaptor(x, offsets).split(rows)])
+        kept = torch.cat(
+            [part[: self._output_rows(len(part))] for part in self._adaptor(x, offsets).split(rows)]
+        )
         timers = [
-            partial(self._times, own, len(clip.samples))
-            for own, clip in zip(x.split(rows), clips, strict=True)
+            partial(self._times, part, len(clip.samples))
+            for part, clip in zip(x.split(rows), clips, strict=True)
         ]
         return Encoded(kept, timers=timers if self._ctc else ())
 
     def _times(self, x: Tensor, samples: int, tokens: list[int]) -> list[int]:
         assert self._ctc is not None
-        adaptor, timer = self._ctc
-        return timer.times(adaptor(x, torch.tensor([0, len(x)])), samples, tokens)
+        adaptor, aligner = self._ctc
+        return aligner.times(adaptor(x, torch.tensor([0, len(x)])), samples, tokens)

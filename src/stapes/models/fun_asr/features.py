@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stapes.models.fun_asr.family import BINS, FRAME_SAMPLES, FRAMES_PER_ROW, HOP_SAMPLES, STACKED_FRAMES
+from stapes.models.fun_asr.config import BINS, FRAME_SAMPLES, FRAMES_PER_ROW, HOP_SAMPLES, STACKED_FRAMES
 from stapes.ops.backend import Backend, LinearWeights
 from stapes.ops.devices import upload
 

@@ -8,7 +8,7 @@ from stapes.models.checkpoint import Checkpoint
 from stapes.models.layers import LayerReader, WhisperLayer, WhisperStem
 from stapes.models.model import Encoded
 from stapes.models.prompt import Audio
-from stapes.models.qwen2_audio.family import EncoderConfig, encoder_rows
+from stapes.models.qwen2_audio.config import EncoderConfig, encoder_rows
 from stapes.ops.backend import Backend
 
 

@@ -1,7 +1,6 @@
-"""Qwen2-Audio's config and prompts."""
+"""Qwen2-Audio's entry in the registry, and the transcription prompts of its two variants."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from stapes.models.chat import ChatML
@@ -12,6 +11,7 @@ from stapes.models.decoder.speech import ChatTranscription
 from stapes.models.files import ModelFiles
 from stapes.models.interfaces import PromptContext, Task, Wrapper
 from stapes.models.prompt import Audio, Part, Tokens
+from stapes.models.qwen2_audio.config import ROW_SAMPLES, EncoderConfig, encoder_rows
 from stapes.models.qwen2_audio.wrapper import LanguageTag, LeadIn
 from stapes.utils.languages import language_name
 
@@ -21,22 +21,6 @@ if TYPE_CHECKING:
     from stapes.ops.backend import Backend
 
 _SYSTEM = "You are a helpful assistant."
-ROW_SAMPLES = 320
-
-
-@dataclass(frozen=True)
-class EncoderConfig:
-    d_model: int = 1280
-    encoder_layers: int = 32
-    encoder_attention_heads: int = 20
-    encoder_ffn_dim: int = 5120
-    num_mel_bins: int = 128
-    max_source_positions: int = 1500
-
-
-def encoder_rows(samples: int) -> int:
-    """Before they are pooled in pairs. A clip too short for one pair is taken with the silence after it."""
-    return max(-(-samples // ROW_SAMPLES), 2)
 
 
 class Qwen2AudioFamily(TextFamily):
@@ -63,7 +47,7 @@ class Qwen2AudioFamily(TextFamily):
         return [*super().prompt_key(), self._follows_instructions()]
 
     def _follows_instructions(self) -> bool:
-        """Instruct and the base model have the same architecture, so the name is the surest sign."""
+        """Whether this is the Instruct model. Both variants have one architecture, so the name decides."""
         title = self.files.title
         if "instruct" in title:
             return True
@@ -94,13 +78,13 @@ class InstructPrompts(ChatTranscription):
     translates = True
     wrapper: Wrapper | None = LeadIn()
 
-    def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: PromptContext) -> list[Part]:
+    def build(self, audio: Audio, task: Task, languages: Sequence[str], context: PromptContext) -> list[Part]:
         speech = f"{language_name(languages[0])} speech" if languages else "speech"
         sentences = []
-        if hints.terms:
-            sentences.append(f"These terms may occur: {', '.join(hints.terms)}.")
-        if hints.preceding:
-            sentences.append(f"The text before it is: {self._preceding_text(hints)}\n")
+        if context.terms:
+            sentences.append(f"These terms may occur: {', '.join(context.terms)}.")
+        if context.preceding:
+            sentences.append(f"The text before it is: {self._preceding_text(context)}\n")
         if task == "translate":
             sentences.append(f"Translate the {speech} into English. Reply with the translation only.")
         else:
@@ -117,16 +101,16 @@ class BasePrompts(ChatTranscription):
     translates = True
     wrapper: Wrapper | None = LanguageTag()
 
-    def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: PromptContext) -> list[Part]:
+    def build(self, audio: Audio, task: Task, languages: Sequence[str], context: PromptContext) -> list[Part]:
         # Those prompts have no place for context, so it goes before them and leaves them as they are.
-        lines = [", ".join(hints.terms), self._preceding_text(hints)]
-        context = "".join(f"{line}\n" for line in lines if line)
+        lines = [", ".join(context.terms), self._preceding_text(context)]
+        preamble = "".join(f"{line}\n" for line in lines if line)
         action = "translate the speech into English" if task == "translate" else "recognize the speech"
         instruction = f"<|audio_eos|>Detect the language and {action}:"
         if languages:  # Otherwise the model writes the tag itself.
             instruction += f" <|{languages[0]}|>"
         return [
-            self._tokens(context, self._special("<|audio_bos|>")),
+            self._tokens(preamble, self._special("<|audio_bos|>")),
             audio,
             Tokens(tuple(self._tokenizer.encode(instruction, add_special_tokens=False))),
         ]

@@ -8,10 +8,9 @@ from torch import Tensor
 from stapes._native import Kernels
 from stapes.ops.backend import HeadNorm, Linear, LinearWeights, Precision
 from stapes.ops.cache import PagedCache, PagedKeys
-from stapes.ops.cpu.features import has_matrix_units
 from stapes.ops.cpu.linear import NativeFloatLinear, NativeInt8Linear, OneDnnRace, round_to_int8
 from stapes.ops.cpu.weight_cache import WeightCache
-from stapes.ops.devices import CPU
+from stapes.ops.devices import CPU, has_matrix_units
 from stapes.ops.group import ALONE, Group
 from stapes.ops.memory import Arena
 from stapes.ops.reference import FloatLayer, FloatLinear, ReferenceBackend, float_layer

@@ -13,6 +13,7 @@ from stapes.ops.devices import CPU
 from stapes.ops.memory import Arena
 from stapes.ops.quantize import balance, padded_columns
 from stapes.ops.reference import normalised
+from stapes.ops.torch_compat import int8_matmul
 
 # oneDNN is fastest on about this many rows, and several times slower on thousands.
 _ONEDNN_ROWS = 512
@@ -118,7 +119,7 @@ class NativeInt8Linear:
         blocks = max(1, round(len(x) / _ONEDNN_ROWS))
         for block in range(blocks):
             rows = slice(len(x) * block // blocks, len(x) * (block + 1) // blocks)
-            sums = torch._int_mm(values[rows], self._plain.T)
+            sums = int8_matmul(values[rows], self._plain.T)
             epilogue = (self._bias, self._gelu, None if residual is None else residual[rows])
             self._kernels.dequantize(sums, scales[rows], self._scales, epilogue, out[rows])
         return out

@@ -1,5 +1,6 @@
 """A run's figures, under vLLM's keys and definitions, and their table."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,9 +10,16 @@ from typing import Any
 import numpy as np
 
 from stapes.bench.client import Outcome
-from stapes.bench.counting import TokenCounter
 from stapes.bench.load import Run
 from stapes.bench.scoring import error_rates
+from stapes.errors import StapesError
+from stapes.models.files import ModelFiles
+from stapes.models.text_tokenizer import TextTokenizer
+
+log = logging.getLogger(__name__)
+
+# vLLM counts this as the prompt of a hub data set's clip.
+_WHISPER_PROMPT = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
 
 # key: its name in a row, and its section's title
 TIMES = {
@@ -58,7 +66,7 @@ _WIDTH = 50
 
 
 @dataclass(frozen=True)
-class Wanted:
+class MetricOptions:
     times: Sequence[str] = ("ttft", "tpot", "itl")
     percentiles: Sequence[float] = (99,)
     goodput_ms: Mapping[str, float] = field(default_factory=dict)
@@ -69,7 +77,36 @@ class Wanted:
         yield from ((f"p{percentile:g}", f"P{percentile:g}") for percentile in self.percentiles)
 
 
-def figures_of(run: Run, counter: TokenCounter, wanted: Wanted) -> dict[str, Any]:
+class TokenCounter:
+    """Input is the prompt's text alone. Output is what the server reports, or else the text's tokens."""
+
+    def __init__(self, tokenizer_name: str | None, *, from_hub: bool = False) -> None:
+        self._tokenizer = None
+        try:
+            self._tokenizer = TextTokenizer(ModelFiles(tokenizer_name)) if tokenizer_name else None
+        except StapesError as error:
+            log.info(
+                "There is no tokenizer, so input tokens are the server's count, audio included: %s", error
+            )
+        is_whisper = (
+            self._tokenizer is not None and self._tokenizer.id_of("<|startoftranscript|>") is not None
+        )
+        self._usual_prompt = _WHISPER_PROMPT * (from_hub and is_whisper)
+
+    def given(self, outcome: Outcome) -> int:
+        if self._tokenizer is None:
+            return outcome.input_tokens or 0
+        return len(self._tokenizer.encode(outcome.sample.clip.prompt or self._usual_prompt))
+
+    def generated(self, outcome: Outcome) -> int:
+        if outcome.error:
+            return 0
+        if outcome.output_tokens:
+            return outcome.output_tokens
+        return len(self._tokenizer.encode(outcome.text, False) if self._tokenizer else outcome.events)
+
+
+def compute_metrics(run: Run, counter: TokenCounter, wanted: MetricOptions) -> dict[str, Any]:
     """All but the error rates cover only the requests that succeeded."""
     outcomes, answered = run.outcomes, run.answered
     given, generated = [*map(counter.given, outcomes)], [*map(counter.generated, outcomes)]
@@ -143,7 +180,7 @@ def _peaks(answered: list[Outcome]) -> dict[str, float]:
     }
 
 
-def format_table(result: Mapping[str, Any], wanted: Wanted) -> str:
+def format_table(result: Mapping[str, Any], wanted: MetricOptions) -> str:
     def row(label: str, value: float) -> str:
         return f"{label + ':':<40} {value:<10{'' if isinstance(value, int) else '.2f'}}"
 

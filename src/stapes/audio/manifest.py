@@ -8,14 +8,38 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stapes.bench.clips import TEXT_KEYS, Clip
-from stapes.errors import InvalidRequestError
+from stapes.errors import InvalidRequestError, StapesError
 from stapes.utils.languages import language_code
 
+# What data sets call their reference text, the likeliest first.
+TEXT_KEYS = ("text", "transcript", "transcription", "sentence", "normalized_text", "raw_text")
 _AUDIO_KEYS = ("audio", "audio_filepath", "audio_path", "file_name")
 _GAP = re.compile(r"[\s,\ufeff]*")
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _NOT_UTF8 = "it is not UTF-8; save the file in that encoding"
+
+
+@dataclass(frozen=True)
+class Clip:
+    audio: Path
+    text: str | None = None
+    duration: float | None = None  # seconds, as its data set states them
+    language: str = "en"
+    kind: str | None = None
+    prompt: str = ""
+    content: bytes | None = field(default=None, repr=False)  # if `audio` is only its name
+    id: str | None = None
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """What a request says of it."""
+        return {"language": self.language, "prompt": self.prompt or None}
+
+    def read(self) -> bytes:
+        try:
+            return self.audio.read_bytes() if self.content is None else self.content
+        except OSError as error:
+            raise StapesError(f"{self.audio} cannot be read: {error.strerror}") from None
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,7 @@
 import io
 import wave
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -13,33 +12,8 @@ from stapes.audio.containers.source import open_content
 from stapes.audio.containers.timeline import without_gaps
 from stapes.audio.containers.track import read_track
 from stapes.audio.convert import to_float
+from stapes.audio.manifest import Clip
 from stapes.errors import StapesError
-
-# What data sets call their reference text, the likeliest first.
-TEXT_KEYS = ("text", "transcript", "transcription", "sentence", "normalized_text", "raw_text")
-
-
-@dataclass(frozen=True)
-class Clip:
-    audio: Path
-    text: str | None = None
-    duration: float | None = None  # seconds, as its data set states them
-    language: str = "en"
-    kind: str | None = None
-    prompt: str = ""
-    content: bytes | None = field(default=None, repr=False)  # if `audio` is only its name
-    id: str | None = None
-
-    @property
-    def fields(self) -> dict[str, Any]:
-        """What a request says of it."""
-        return {"language": self.language, "prompt": self.prompt or None}
-
-    def read(self) -> bytes:
-        try:
-            return self.audio.read_bytes() if self.content is None else self.content
-        except OSError as error:
-            raise StapesError(f"{self.audio} cannot be read: {error.strerror}") from None
 
 
 @dataclass(frozen=True)
@@ -51,7 +25,7 @@ class Sample:
     warnings: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, clip: Clip, *, as_wav: bool) -> Self:
+    def from_clip(cls, clip: Clip, *, as_wav: bool) -> Self:
         """vLLM's client sends 16-bit WAV at the recording's own rate. The length is measured either way."""
         original, converted, seconds = clip.read(), io.BytesIO(), 0.0
         warnings: list[str] = []
