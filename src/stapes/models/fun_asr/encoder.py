@@ -126,9 +126,7 @@ class FunAsrEncoder:
         self._adaptor = _Adaptor(read, "audio_adaptor", config.adaptor, config.hidden_size)
         self._ctc = None
         if config.ctc is not None and ctc_tokenizers is not None:
-            aligner = CtcAligner(
-                replace(read, prefix="ctc."), config.ctc_classes, ctc_tokenizers, token_bytes
-            )
+            aligner = CtcAligner(replace(read, prefix="ctc."), config.ctc_classes, ctc_tokenizers)
             self._ctc = _Adaptor(read, "ctc_decoder", config.ctc, encoder.output_size), aligner
 
     def __call__(self, clips: list[Audio]) -> Encoded:
