@@ -14,7 +14,7 @@ from stapes.audio.manifest import Clip, load_manifest
 from stapes.bench.scoring import error_rate
 from stapes.config.engine import DEFAULT_MODEL
 
-_CLIENTS = 8
+_CLIENTS = 8  # Only to finish sooner; nothing is timed here.
 
 
 def transcribe(engine: Engine, clips: list[Clip], saved: Path) -> None:

@@ -63,7 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(format_markdown(comparison))
     print(f"Saved in {folder}")
     ours = [engine for engine in comparison.engines if not engine.is_peer]
-    return int(any(engine.error or any(phase.failed_requests for phase in engine.phases) for engine in ours))
+    failed = any(engine.error or any(phase.failed_requests for phase in engine.phases) for engine in ours)
+    return 1 if failed else 0
 
 
 def _save(comparison: Comparison, folder: Path) -> None:

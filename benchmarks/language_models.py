@@ -16,7 +16,7 @@ from stapes.audio.manifest import load_manifest
 
 # On Fun-ASR-Nano, vLLM goes on from the embeddings that funasr leaves, and is charged funasr's time for them.
 ENGINES = {"qwen3-asr": ("stapes", "transformers", "vllm"), "fun-asr": ("stapes", "funasr", "vllm")}
-TOKENS = 28
+TOKENS = 28  # for each clip, since random weights never stop by themselves
 
 
 def main() -> None:

@@ -20,11 +20,13 @@ from benchmarks.server import Server, run_server
 from benchmarks.traffic import Case, conversation, json_body, silent_flac, upload
 from stapes.config.limits import RequestLimits
 
+# Of each process of the server. A limit that acts too late then shows as a failed allocation.
 _CAP_BYTES = 2 << 30
 # Under this cap, the default would refuse the largest JSON body before its own limit does.
 _ROOM_FOR_JSON = ("--max-buffer-bytes", "1G")
-_MOST_SECONDS = 2
-_PIECE = 1 << 20
+# A refusal that takes longer has done work that its limit should have prevented.
+_MAX_REFUSAL_SECONDS = 2
+_CHUNK_BYTES = 1 << 20
 _DEFAULTS = RequestLimits()
 
 
@@ -72,11 +74,11 @@ class Probe:
 
 
 def _slices(data: bytes) -> Iterator[bytes]:
-    return (data[start : start + _PIECE] for start in range(0, len(data), _PIECE))
+    return (data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES))
 
 
 def _just_past(limit: float, opening: bytes) -> Iterator[bytes]:
-    return chain([opening], repeat(b"a" * _PIECE, int(limit) // _PIECE), [b"a" * 1000])
+    return chain([opening], repeat(b"a" * _CHUNK_BYTES, int(limit) // _CHUNK_BYTES), [b"a" * 1000])
 
 
 def _endless_tensor() -> str:
@@ -87,6 +89,7 @@ def _endless_tensor() -> str:
 
 
 async def measure(server: Server) -> bool:
+    """Print each refusal, and say whether all were quick, named their flag and left the server working."""
     probe, form, clip = Probe(server), upload("", b"<file>"), conversation(silent_flac(1))["messages"]
     chat = {"messages": [{"role": "user", "content": "a"}]}
     trials = {
@@ -115,18 +118,17 @@ async def measure(server: Server) -> bool:
         "--max-buffer-bytes": probe.crowded(4, b" " * (80 << 20), json_body("", b" " * (30 << 20))),
         "--stall-timeout": probe.stalled(),
     }
-    held = True
+    passed = True
     print("| Limit | Status | Seconds |\n|---|---|---:|")
     for flag, trial in trials.items():
         reply, seconds = await trial
         message = json.loads(reply.partition("\r\n\r\n")[2])["error"]["message"]
-        held &= flag in message and seconds < _MOST_SECONDS
-        print(
-            f"| {flag} | {reply.split()[1]} | {seconds:.2f} |" + f" {message}" * (flag not in message),
-            flush=True,
-        )
+        if flag not in message or seconds >= _MAX_REFUSAL_SECONDS:
+            passed = False
+        row = f"| {flag} | {reply.split()[1]} | {seconds:.2f} |"
+        print(row if flag in message else f"{row} {message}", flush=True)
     reply, _ = await probe.send(json_body("", chat | {"max_tokens": 1}))
-    return held and reply.startswith("HTTP/1.1 200")
+    return passed and reply.startswith("HTTP/1.1 200")
 
 
 def main() -> int:
@@ -146,9 +148,9 @@ def main() -> int:
         tempfile.TemporaryDirectory() as folder,
         run_server(Launch(capped, "capped"), Path(folder, "log")) as server,
     ):
-        held = asyncio.run(measure(server))
+        passed = asyncio.run(measure(server))
     print(f"Cap per process: {_CAP_BYTES / 1e9:.1f} GB. Peak of all: {server.memory.rss / 1e9:.2f} GB")
-    return int(not held)
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

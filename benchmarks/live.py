@@ -17,7 +17,7 @@ from stapes.bench.load import LoadOptions, Run, send_all
 from stapes.bench.samples import Sample
 from stapes.bench.scoring import error_rate
 
-# Sessions begin this far apart, or those with the same recording would read in step.
+# Sessions begin this far apart, or those with the same recording would decode in step.
 _STAGGER_SECONDS = 0.37
 
 

@@ -7,10 +7,10 @@ from typing import Self
 import psutil
 
 # The sampler shares its cores with the engine that it measures, so it does the cheap thing often
-# (reading a counter) and the dear things rarely (listing processes, walking page tables for PSS).
+# (reading a counter) and the costly things rarely (listing processes, walking page tables for PSS).
 SAMPLE_SECONDS = 0.1
 SAMPLES_PER_LISTING = 10
-PSS_GROWTH = 1.03
+PSS_GROWTH = 1.03  # PSS is read again once RSS has grown by this factor
 
 
 class PeakMemory:

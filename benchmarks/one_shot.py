@@ -31,7 +31,7 @@ def main() -> None:
     peer.prepare()
     ours = [str(EXECUTABLE), "transcribe", options.clip, "--model", options.model, "--language", "en"]
     runs: dict[str, list[tuple[float, str]]] = {}
-    for _ in range(_RUNS):  # In turns, so that a slow minute slows all of them.
+    for _ in range(_RUNS):  # Alternating, so that a slow minute slows all of them.
         with tempfile.TemporaryDirectory() as cache:
             for name, command, variables in [
                 ("`stapes transcribe`, the first time", ours, {"STAPES_CACHE": cache}),

@@ -27,6 +27,9 @@ def format_markdown(comparison: Comparison) -> str:
 
 def _header(comparison: Comparison) -> list[str]:
     machine = comparison.machine
+    load = f"- RTFx and WER: {comparison.clients} clients."
+    if comparison.latency_clips:
+        load += f" Latency: median of the first {comparison.latency_clips} clips, one client"
     return [
         f"# {comparison.model}, {comparison.started}",
         "",
@@ -34,9 +37,7 @@ def _header(comparison: Comparison) -> list[str]:
         f"- Instruction sets: {', '.join(machine.instruction_sets) or 'unknown'}",
         f"- Audio: {comparison.clips} clips of {comparison.manifest}, {comparison.audio_seconds:.1f} s",
         "- Decoding: greedy (beam 1), English given, no timestamps, over HTTP on loopback",
-        f"- RTFx and WER: {comparison.clients} clients."
-        + f" Latency: median of the first {comparison.latency_clips} clips, one client"
-        * bool(comparison.latency_clips),
+        load,
         "- Memory: peak sum over the process tree. Start-up: launch to ready, second start",
     ]
 

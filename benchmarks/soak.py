@@ -20,10 +20,13 @@ from benchmarks.engines.stapes import EXECUTABLE
 from benchmarks.server import Server, run_server
 from benchmarks.traffic import LIMIT_FLAGS, Case, Traffic
 
+# The run is cut into this many parts, whose peaks of memory are compared.
 _PHASES = 5
 _TIMEOUT_SECONDS = 600
 # Caches and allocators settle early on. After that, memory has levelled off if it stays within this.
-_MOST_GROWTH = 1.1
+_MAX_GROWTH = 1.1
+# A slower health check means that something has blocked the event loop.
+_MAX_HEALTH_SECONDS = 1
 
 
 @dataclass
@@ -63,9 +66,9 @@ async def _client(
     http: aiohttp.ClientSession, plan: list[tuple[str, Case, float]], wanted: dict[Case, str], tally: Tally
 ) -> None:
     while plan:
-        kind, case, patience = plan.pop()
+        kind, case, timeout = plan.pop()
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 found = await answer_to(http, case)
         except (TimeoutError, aiohttp.ClientError) as error:
             left = kind == "cancelled" and isinstance(error, TimeoutError)
@@ -137,7 +140,7 @@ async def soak(server: Server, traffic: Traffic, requests: int, clients: int, ki
 
 
 def report(tally: Tally, seconds: float) -> bool:
-    """Prints the figures, and says whether the server held."""
+    """Print the figures, and say whether the server passed."""
     peaks = tally.peaks()
     print(f"{tally.done} requests in {seconds:.0f} s: {dict(tally.sent)}; {tally.kills} kills")
     print(f"Wrong or failed: {len(tally.wrong)}", *tally.wrong[:10], sep="\n  ")
@@ -145,8 +148,8 @@ def report(tally: Tally, seconds: float) -> bool:
     print(f"Health: median {median * 1000:.0f} ms, slowest {slowest * 1000:.0f} ms")
     for name, column in (("the web process", 0), ("all processes", 1)):
         print(f"Peak MB of {name}, by phase:", *(round(peak[column] / 1e6) for peak in peaks))
-    level = all(column[-1] <= _MOST_GROWTH * max(column[:2]) for column in zip(*peaks, strict=True))
-    return not tally.wrong and level and slowest < 1
+    level = all(column[-1] <= _MAX_GROWTH * max(column[:2]) for column in zip(*peaks, strict=True))
+    return not tally.wrong and level and slowest < _MAX_HEALTH_SECONDS
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -166,7 +169,7 @@ def main(argv: list[str] | None = None) -> int:
         tally = asyncio.run(
             soak(server, Traffic(arguments.chat), arguments.requests, arguments.clients, arguments.kills)
         )
-    return int(not report(tally, time.perf_counter() - start))
+    return 0 if report(tally, time.perf_counter() - start) else 1
 
 
 if __name__ == "__main__":

@@ -28,19 +28,19 @@ class Conversation:
 
 def assemble(manifest: Path, count: int, seed: int) -> list[Conversation]:
     """Two, three and four speakers in turn. A turn is an utterance, cut off if it is longer than drawn."""
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     utterances = defaultdict(list)
     for row in map(json.loads, manifest.read_text(encoding="utf-8").splitlines()):
         utterances[row["speaker"]].append(manifest.parent / row["audio"])
-    talkative = [paths for paths in utterances.values() if len(paths) >= _TURNS_PER_SPEAKER]
+    eligible = [paths for paths in utterances.values() if len(paths) >= _TURNS_PER_SPEAKER]
     conversations = []
     for index in range(count):
-        cast = [chance.sample(paths, _TURNS_PER_SPEAKER) for paths in chance.sample(talkative, 2 + index % 3)]
-        turns = [(speaker, path) for speaker, paths in enumerate(cast) for path in paths]
-        chance.shuffle(turns)
+        voices = [rng.sample(paths, _TURNS_PER_SPEAKER) for paths in rng.sample(eligible, 2 + index % 3)]
+        turns = [(speaker, path) for speaker, paths in enumerate(voices) for path in paths]
+        rng.shuffle(turns)
         pieces = []
         for _, path in turns:
-            length, pause = (round(chance.uniform(*s) * SAMPLE_RATE) for s in (_TURN_SECONDS, _PAUSE_SECONDS))
+            length, pause = (round(rng.uniform(*s) * SAMPLE_RATE) for s in (_TURN_SECONDS, _PAUSE_SECONDS))
             pieces.append(np.pad(decode_audio(io.BytesIO(path.read_bytes()))[:length], (0, pause)))
         ends = np.cumsum([len(piece) for piece in pieces]) / SAMPLE_RATE
         conversations.append(Conversation(np.concatenate(pieces), ends.tolist(), [s for s, _ in turns]))
@@ -84,7 +84,8 @@ def main() -> None:
                 )
                 right += right_words(conversation, transcript)
                 words += len(transcript.words)
-                counted += len({segment.speaker for segment in transcript.segments}) == count
+                if len({segment.speaker for segment in transcript.segments}) == count:
+                    counted += 1
             print(f"Count {'given' if known else 'estimated'}: {100 * right / words:.1f}% of {words} words")
             print(f"  {counted} of {len(conversations)} conversations have the right number of speakers")
 

@@ -85,8 +85,9 @@ class Traffic:
             upload("cut short", short[:50000], **brief),
             upload("silence", silent_flac(5), **brief),
         ] * 3 + [upload("two windows", long, stream="true", **brief)]
-        for stream in (False, True) * 5 * self.chats:
-            good.append(json_body("chat", conversation(short, max_tokens=12, seed=1, stream=stream)))
+        if self.chats:
+            for stream in (False, True) * 5:
+                good.append(json_body("chat", conversation(short, max_tokens=12, seed=1, stream=stream)))
         return {
             "good": good,
             "malformed": [

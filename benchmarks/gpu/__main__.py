@@ -24,7 +24,7 @@ def passes(checks: Iterable[tuple[str, float, float]]) -> bool:
     print("| Check | Error | Limit | |\n|---|---:|---:|---|")
     passed = True
     for name, error, limit in checks:
-        passed &= error <= limit
+        passed = passed and error <= limit
         print(f"| {name} | {error:.1e} | {limit:.1e} | {'ok' if error <= limit else 'FAILED'} |", flush=True)
     return passed
 

@@ -14,7 +14,7 @@ from benchmarks.gpu.models import (
     tokens_for,
 )
 
-_MOST_TOKENS = 104  # more than a full window gets
+_MAX_TOKENS = 104  # more than a full window gets
 
 
 class Baseline:
@@ -38,7 +38,7 @@ class Baseline:
         )
         # One for all batches, or the step's graph would be recorded anew whenever its addresses moved.
         text = config.get_text_config(decoder=True)
-        own_length = _MOST_TOKENS + (
+        own_length = _MAX_TOKENS + (
             len(WHISPER_OPENING) if self._is_whisper else len(BEFORE_AUDIO + AFTER_AUDIO) + 750
         )
         self._cache = transformers.StaticCache(text, own_length)
@@ -63,18 +63,18 @@ class Baseline:
             assert self._generate(batch).cpu().shape[1] == tokens_for(batch)
 
     def _generate(self, clips: list[Clip]) -> torch.Tensor:
-        heard = self._features(
+        features = self._features(
             clips, sampling_rate=16000, return_tensors="pt", return_attention_mask=True, device=self._device
         )
-        inputs = {"input_features": heard.input_features.to(self._dtype)}
+        inputs = {"input_features": features.input_features.to(self._dtype)}
         if self._is_whisper:
             prompts = inputs["decoder_input_ids"] = torch.tensor([WHISPER_OPENING] * len(clips))
         else:
-            rows = (((heard.attention_mask.sum(1) - 1) // 2 + 1) // 2).tolist()
+            rows = (((features.attention_mask.sum(1) - 1) // 2 + 1) // 2).tolist()
             tokens = [torch.tensor([*BEFORE_AUDIO, *[AUDIO_TOKEN] * count, *AFTER_AUDIO]) for count in rows]
             prompts = torch.nn.utils.rnn.pad_sequence(tokens, batch_first=True, padding_side="left")
             inputs |= {"input_ids": prompts, "attention_mask": (prompts > 0).long()}
-            inputs["feature_attention_mask"] = heard.attention_mask
+            inputs["feature_attention_mask"] = features.attention_mask
         self._cache.reset()
         # Whisper's own `generate` adds long-form logic, which would only slow it down here.
         output = transformers.GenerationMixin.generate(

@@ -74,7 +74,8 @@ def _paged(
 
 
 def _linear(width: int, centred: bool, given: Inputs) -> Tensor:
-    norm = LayerNorm(1 + given.host(width) / 8, given.host(width) * centred, 1e-5, centred)
+    scale, shift = 1 + given.host(width) / 8, given.host(width)
+    norm = LayerNorm(scale, shift if centred else torch.zeros_like(shift), 1e-5, centred)
     weights = LinearWeights(
         given.host(45, width) / 16, given.host(45) if centred else None, norm, gelu=centred, inner=centred
     )

@@ -68,18 +68,22 @@ def save_config(model: str, folder: Path, *, small: bool) -> None:
     (folder / "generation_config.json").write_text(json.dumps({"alignment_heads": heads}))
 
 
-class _LivelyWeights(dict[str, torch.Tensor]):
-    """With the engine's dummy weights attention is nearly even, and a fault in it would not show."""
+class _RandomWeights(dict[str, torch.Tensor]):
+    """Random weights at a trained model's scale.
+
+    With the engine's dummy weights attention is nearly even, and a fault in it would not show.
+    """
 
     def get(self, name: str, *shape: int) -> torch.Tensor:
         values = torch.randn(shape, generator=torch.Generator().manual_seed(len(self)))
         if len(shape) == 1:
-            return self.setdefault(name, values / 10 + name.endswith(".weight"))
+            mean = 1 if name.endswith(".weight") else 0  # A norm's scale, or a bias.
+            return self.setdefault(name, values / 10 + mean)
         return self.setdefault(name, values * values[0].numel() ** -0.5)
 
 
 def save_weights(folder: Path) -> None:
-    open_family(ModelFiles(str(folder))).build(weights := _LivelyWeights(), ReferenceBackend(Precision()))
+    open_family(ModelFiles(str(folder))).build(weights := _RandomWeights(), ReferenceBackend(Precision()))
     save_file(dict(weights), folder / "model.safetensors")
 
 

@@ -149,10 +149,13 @@ def main() -> None:
             clips.append(decode_audio(file))
     with torch.no_grad():
         run([clips[0][1000:17000], clips[0][2000:20000]])  # A warm-up that no cache can use later.
-        job["encoder_seconds"] *= engine != "funasr"
+        if engine == "funasr":
+            job["encoder_seconds"] = 0  # Leave out those of the warm-up.
         start = time.perf_counter()
         run(clips)
-    job["seconds"][engine] = time.perf_counter() - start + job["encoder_seconds"] * (engine == "vllm")
+    job["seconds"][engine] = time.perf_counter() - start
+    if engine == "vllm":  # It began from funasr's embeddings, if there were any.
+        job["seconds"][engine] += job["encoder_seconds"]
     path.write_text(json.dumps(job))
 
 

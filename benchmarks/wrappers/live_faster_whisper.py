@@ -1,5 +1,5 @@
 """Live text from faster-whisper, in the usual way: decode a buffer again and again, and commit what two
-readings agree on. It speaks as much of OpenAI's realtime protocol as `stapes bench serve` uses."""
+hypotheses agree on. It speaks as much of OpenAI's realtime protocol as `stapes bench serve` uses."""
 
 import asyncio
 import base64
@@ -18,11 +18,11 @@ from benchmarks.wrappers.faster_whisper_model import load_model
 from benchmarks.wrappers.front_end import create_parser
 
 _TEXT = "conversation.item.input_audio_transcription"
-_CHUNK_SECONDS = 0.5
+_CHUNK_SECONDS = 0.5  # of new audio between two decodes
 # A shorter buffer costs the encoder no less, but it spares the decoder.
-_LONGEST_SECONDS, _KEPT_SECONDS = 8, 3
-_PROMPT_CHARACTERS = 150
-_OVERLAP_SECONDS = 0.1
+_MAX_BUFFER_SECONDS, _KEPT_SECONDS = 8, 3
+_PROMPT_CHARACTERS = 150  # of committed text that has left the buffer
+_OVERLAP_SECONDS = 0.1  # by which a word's times may move from one hypothesis to the next
 
 Word = dict[str, Any]
 
@@ -31,7 +31,7 @@ class Loop:
     def __init__(self, model: Any) -> None:
         self._model = model
         self.pcm = bytearray()
-        self.heard = 0.0
+        self.decoded_seconds = 0.0
         self.committed: list[Word] = []
         self._start = 0.0
         self._tail: list[Word] = []
@@ -40,8 +40,8 @@ class Loop:
     def seconds(self) -> float:
         return len(self.pcm) / 2 / SAMPLE_RATE
 
-    def read(self, *, last: bool) -> list[Word]:
-        self.heard = self.seconds
+    def decode(self, *, last: bool) -> list[Word]:
+        self.decoded_seconds = self.seconds
         pcm = bytes(self.pcm[2 * round(self._start * SAMPLE_RATE) :])
         earlier = "".join(word["word"] for word in self.committed if word["end"] <= self._start)
         segments, _ = self._model.transcribe(
@@ -65,7 +65,7 @@ class Loop:
         count = len(words) if last else next(agreed)
         self.committed += words[:count]
         self._tail = words[count:]
-        if self.committed and self.heard - self._start > _LONGEST_SECONDS:
+        if self.committed and self.decoded_seconds - self._start > _MAX_BUFFER_SECONDS:
             latest = self.committed[-1]["end"] - _KEPT_SECONDS
             self._start = max([self._start, *(w["end"] for w in self.committed if w["end"] <= latest)])
         return words[:count]
@@ -85,11 +85,11 @@ async def converse(socket: WebSocket, loop: Loop) -> None:
     await socket.send_json({"type": "session.updated"})
     taking, last = asyncio.create_task(take_audio()), False
     while not last:
-        while not taking.done() and loop.seconds - loop.heard < _CHUNK_SECONDS:
+        while not taking.done() and loop.seconds - loop.decoded_seconds < _CHUNK_SECONDS:
             await asyncio.sleep(0.01)
         if last := taking.done():
             taking.result()
-        if words := await asyncio.to_thread(loop.read, last=last):
+        if words := await asyncio.to_thread(loop.decode, last=last):
             delta = "".join(word["word"] for word in words)
             await socket.send_json({"type": f"{_TEXT}.delta", "delta": delta, "words": words})
     text = "".join(word["word"] for word in loop.committed)
