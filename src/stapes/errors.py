@@ -1,4 +1,12 @@
-"""Errors whose message is fit to show a user as it is."""
+"""Errors whose message is fit to show a user as it is, and the helpers that word those messages."""
+
+import reprlib
+from collections.abc import Iterable
+
+_MAX_SHOWN_CHARS = 60  # Enough to recognise a value, and short enough for one line of a log.
+_SHORT_REPR = reprlib.Repr()
+_SHORT_REPR.maxstring = _MAX_SHOWN_CHARS
+_SHORT_REPR.maxlevel = 2
 
 
 class StapesError(Exception):
@@ -26,10 +34,28 @@ class UnavailableError(EngineError):
 
 
 def no_room(what: str, error: OSError) -> UnavailableError:
+    """The error for a temporary file that could not be written."""
     return UnavailableError(f"{what} cannot be stored ({error.strerror}); set TMPDIR to a folder with room")
 
 
 def missing_extra(what: str, extra: str) -> StapesError:
+    """The error for a feature whose optional packages are not installed."""
     return StapesError(
         f"{what} needs more packages; install Stapes with its extra, as in pip install '.[{extra}]'"
     )
+
+
+def shown(value: object) -> str:
+    """Quote a caller's value for a message, at the same cost however large the value is."""
+    try:
+        return _SHORT_REPR.repr(value)[:_MAX_SHOWN_CHARS]
+    except ValueError:  # Python refuses to print an integer of thousands of digits.
+        return "a value that is too large to show"
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return "; did you mean ...?" with the closest known name, or nothing if none is close."""
+    import difflib  # Every process imports this module, and few ever need a suggestion.
+
+    close = difflib.get_close_matches(name[:_MAX_SHOWN_CHARS], list(known), 1)
+    return f"; did you mean {close[0]}?" if close else ""

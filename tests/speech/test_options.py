@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stapes import InvalidRequestError
+from stapes import InvalidRequestError, SamplingParams
 from stapes.audio.decode import from_array
 from stapes.speech.live.options import make_live_options
 from stapes.speech.options import make_options
@@ -91,3 +91,19 @@ def test_language_takes_only_one():
 
 def test_a_live_session_has_no_tracks():
     assert "cannot honour audio_track" in refusal(make_live_options, audio_track=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("temperature", np.nan),
+        ("temperature", "hot"),
+        ("top_p", 0),
+        ("top_k", 1.5),
+        ("seed", 2**63),
+        ("repetition_penalty", 0),
+    ],
+)
+@pytest.mark.parametrize("function", [make_options, SamplingParams])
+def test_a_senseless_sampling_value_is_refused_by_name(function, name, value):
+    assert name in refusal(function, **{name: value})

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterable
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.audio.vad import detect_speech
 from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError
-from stapes.utils.checks import is_number
 
 
 def decode(
@@ -35,7 +35,7 @@ def decode(
 
 def from_array(samples: ArrayLike, rate: int = SAMPLE_RATE, *, separate: bool = False) -> Recording:
     """Convert float or integer PCM. Of two axes, the shorter one is the channels."""
-    if not is_number(rate) or rate % 1 != 0:
+    if isinstance(rate, bool) or not isinstance(rate, Real) or rate % 1 != 0:
         raise InvalidRequestError(f"the sample rate must be a whole number, not {rate!r}", param="file")
     pcm = _as_pcm(samples)
     starts = range(0, pcm.shape[1], BLOCK_SAMPLES)

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from stapes.errors import StartupError
-from stapes.utils.checks import suggestion
+from stapes.errors import StartupError, suggestion
 
 _FLAG = re.compile(r"(--[\w-]+|-[a-zA-Z]+)((?:\.[\w-]+)*)(?:=(.*))?", re.DOTALL)
 # Messages end up in logs and bug reports, so none repeats a word that may be a key or hold one.

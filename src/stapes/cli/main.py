@@ -11,8 +11,7 @@ from typing import NoReturn
 from stapes import __version__
 from stapes.cli import batch, bench, collect_env, serve, transcribe
 from stapes.cli.config_file import Words
-from stapes.errors import StapesError
-from stapes.utils.checks import suggestion
+from stapes.errors import StapesError, suggestion
 from stapes.utils.logs import log_to_stderr
 
 _COMMANDS = {

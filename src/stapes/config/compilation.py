@@ -5,8 +5,8 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from stapes.errors import StartupError
-from stapes.utils.checks import is_number, suggestion
+from stapes.errors import StartupError, suggestion
+from stapes.utils.checks import is_number
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from stapes.config import vllm_compat
 from stapes.config.compilation import CompilationSettings, read_compilation_config
 from stapes.config.env import check_core_lists, settings_from_variables
 from stapes.config.profiler import ProfilerSettings, read_profiler_config
-from stapes.errors import StartupError
-from stapes.utils.checks import is_number, suggestion
+from stapes.errors import StartupError, suggestion
+from stapes.utils.checks import is_number
 
 DEFAULT_MODEL = "openai/whisper-small"
 MOST_CLIPS = 999

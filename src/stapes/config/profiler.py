@@ -7,8 +7,7 @@ import tempfile
 from dataclasses import dataclass, fields
 from typing import Any
 
-from stapes.errors import StartupError
-from stapes.utils.checks import suggestion
+from stapes.errors import StartupError, suggestion
 
 log = logging.getLogger(__name__)
 

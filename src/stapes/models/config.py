@@ -3,8 +3,6 @@
 from dataclasses import MISSING, fields
 from typing import Any, TypeVar
 
-from stapes.utils.checks import is_number
-
 Config = TypeVar("Config")
 
 
@@ -17,7 +15,7 @@ def read_config(kind: type[Config], content: Any, **defaults: Any) -> Config:
         value = found[field.name] = content.get(field.name, defaults.get(field.name, field.default))
         if value is MISSING:
             raise ValueError(f"it has no {field.name}")
-        if field.type is int and not (is_number(value, int) and value > 0):
+        if field.type is int and not (type(value) is int and value > 0):
             raise ValueError(f"{field.name} is {value!r}")
     return kind(**found)
 

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from http import HTTPStatus
 from pathlib import Path
 
-from stapes.errors import StartupError
+from stapes.errors import StartupError, suggestion
 from stapes.models.names import SHORT_NAMES
-from stapes.utils.checks import suggestion
 
 log = logging.getLogger(__name__)
 

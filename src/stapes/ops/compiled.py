@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stapes.errors import StartupError
+from stapes.errors import StartupError, suggestion
 from stapes.ops.reference import float_layer
 from stapes.ops.torch_compat import compiling_dynamic_shapes, inductor_options, without_compiling
-from stapes.utils.checks import suggestion
 
 # A variant is compiled for each mix of norm, bias, GELU and residual. Sizes are symbolic, so all layers of
 # one kind share a variant.

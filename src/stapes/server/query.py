@@ -6,8 +6,7 @@ from urllib.parse import parse_qsl
 
 from starlette.requests import HTTPConnection
 
-from stapes.errors import InvalidRequestError
-from stapes.utils.checks import shown
+from stapes.errors import InvalidRequestError, shown
 
 
 def field_text(name: str, data: bytes | bytearray) -> str:

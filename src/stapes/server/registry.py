@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from stapes.engine.client.async_engine import AsyncEngine
+from stapes.errors import shown
 from stapes.generation.generator import Generator
 from stapes.models.names import full_name, hub_name
 from stapes.server.errors import UnknownModelError
 from stapes.speech.transcriber import Transcriber
-from stapes.utils.checks import shown
 
 # Clients written for OpenAI and for FunASR send these names whatever the server runs. OpenAI dates its
 # snapshots.

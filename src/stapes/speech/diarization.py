@@ -13,12 +13,12 @@ from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.engine.client.async_engine import AsyncEngine
 from stapes.engine.messages import SpeakerRequest
 from stapes.models.prompt import Audio
+from stapes.speech.options import MAX_SPEAKERS
 from stapes.speech.transcript import Segment, Transcript, Word
 from stapes.speech.words import ends_sentence
 
 Vectors = NDArray[np.float32]
 
-MOST_SPEAKERS = 16
 _MOST_VECTORS = 2000
 # The search begins with more groups than there can be speakers, of about this many vectors or more.
 _FIRST_GROUPS, _VECTORS_PER_GROUP = 24, 4
@@ -50,7 +50,7 @@ def find_speakers(voices: Vectors, count: int | None) -> Vectors:
             second = int(alike[first].argmax())
         else:
             first, second = divmod(int(alike.argmax()), len(alike))
-            if not count and len(centres) <= MOST_SPEAKERS and alike[first, second] < _SAME_SPEAKER:
+            if not count and len(centres) <= MAX_SPEAKERS and alike[first, second] < _SAME_SPEAKER:
                 return centres
         centres[first] = _unit(sizes[first] * centres[first] + sizes[second] * centres[second])
         centres = np.delete(centres, second, 0)

@@ -1,21 +1,24 @@
-"""What a caller may ask of one transcription."""
+"""The options of one transcription: the fields that a caller gives, and the plain value made of them."""
 
 import re
 import secrets
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PlainValidator
 
 from stapes.audio.chunking import SpeechFilter
 from stapes.audio.containers.selection import TrackChoice
+from stapes.config.sampling import SamplingFields
+from stapes.config.validation import Range, Schema, valid_text
 from stapes.engine.sampling import Sampling
-from stapes.errors import InvalidRequestError
+from stapes.errors import InvalidRequestError, shown, suggestion
 from stapes.models.interfaces import Task
-from stapes.speech.diarization import MOST_SPEAKERS
-from stapes.utils import checks
 from stapes.utils.languages import language_code, language_name
 
-MOST_BEAMS = 16
-_MOST_TRACKS = 1000  # FFmpeg opens no file with more streams.
+MAX_BEAMS = 16  # Each beam is a sequence of its own in the engine, so this bounds one window's cost.
+MAX_SPEAKERS = 16  # that diarization tells apart in one recording
+_MAX_TRACKS = 1000  # FFmpeg opens no file with more streams.
 _HOUR_MS = 3_600_000
 
 # Terms end at a line end, a tab, a semicolon or a comma, but 1,000 is one term. A spreadsheet puts a cell
@@ -28,6 +31,8 @@ _WRONGLY_DECODED = re.compile("[\0\ufffd\ud800-\udfff]|^(?:\xef\xbb\xbf|\xff\xfe
 
 @dataclass(frozen=True, kw_only=True)
 class TranscriptionOptions:
+    """Checked options, as the speech code reads them. `make_options` builds them."""
+
     task: Task = "transcribe"
     languages: tuple[str, ...] = ()  # one is the language spoken; several are candidates; none stands for all
     prompt: str = ""
@@ -50,37 +55,36 @@ class TranscriptionOptions:
         return TrackChoice(self.audio_track, self.languages)
 
 
-def read_terms(name: str, value: Any) -> tuple[str, ...]:
-    """Terms without repeats, from a list of them or from one text with separators between them.
+def _split_terms(value: object) -> tuple[str, ...]:
+    """Read terms without repeats, from a list of them or from one text with separators between them.
 
     A text may be a file as Notepad or a spreadsheet saved it. An item of a list keeps its commas.
     """
     terms: list[str] = []
     if isinstance(value, list | tuple):
         for item in value:
-            terms += _clean_text(name, item).splitlines()
+            terms += _correctly_decoded(item).splitlines()
     else:
-        for cell in _CELL.finditer(_clean_text(name, value)):
+        for cell in _CELL.finditer(_correctly_decoded(value)):
             terms.append(cell["plain"] or cell["quoted"].replace('""', '"'))
     return tuple(dict.fromkeys(filter(None, (" ".join(term.split()) for term in terms))))
 
 
-def _clean_text(name: str, value: Any) -> str:
-    """The text without byte-order marks. It is refused if it was decoded wrongly on its way here."""
+def _correctly_decoded(value: object) -> str:
+    """Return the text without byte-order marks. Refuse it if it was decoded wrongly on its way here."""
     if isinstance(value, str) and _WRONGLY_DECODED.search(value):
-        message = f"{name} is not valid Unicode text; if it comes from a file, save that as UTF-8"
-        raise InvalidRequestError(message, param=name)
-    return _without_marks(name, value)
+        raise ValueError("is not valid Unicode text; if it comes from a file, save that as UTF-8")
+    return _without_byte_order_marks(value)
 
 
-def _without_marks(name: str, value: Any) -> str:
-    return checks.text(name, value).replace("\ufeff", "")
+def _without_byte_order_marks(value: object) -> str:
+    return valid_text(value).replace("\ufeff", "")
 
 
-def _read_languages(name: str, value: Any) -> tuple[str, ...]:
-    """Unlike a hotword, a language holds no comma, so the items of a list are split too."""
+def _split_languages(value: object) -> tuple[str, ...]:
+    """Read language codes. Unlike a hotword, a language holds no comma, so a list's items are split too."""
     items = value if isinstance(value, list | tuple) else [value]
-    return tuple(code for item in items for term in read_terms(name, item) for code in _codes_in(term))
+    return tuple(code for item in items for term in _split_terms(item) for code in _codes_in(term))
 
 
 def _codes_in(text: str) -> list[str]:
@@ -93,72 +97,128 @@ def _codes_in(text: str) -> list[str]:
     return [whole]
 
 
-_READERS: dict[str, checks.Reader] = {
-    "task": checks.one_of("transcribe", "translate"),
-    "language": _clean_text,
-    "languages": _read_languages,
-    "prompt": _without_marks,
-    "hotwords": read_terms,
-    "condition_on_previous_text": checks.boolean,
-    "itn": checks.boolean,
-    "audio_track": checks.number(int, 1, _MOST_TRACKS),
-    "channels": checks.one_of("mix", "separate"),
-    "spk": checks.boolean,
-    "num_speakers": checks.number(int, 1, MOST_SPEAKERS),
-    "vad_filter": checks.boolean,
-    "vad_threshold": checks.number(float, 0, 1),
-    "vad_padding_ms": checks.number(int, 0, _HOUR_MS),
-    "vad_silence_ms": checks.number(int, 0, _HOUR_MS),
-    "max_completion_tokens": checks.number(int, 1),
-    "beam_size": checks.number(int, 1, MOST_BEAMS),
-    "length_penalty": checks.number(float, -10, 10),
-    "fallback": checks.boolean,
-}
-OPTION_NAMES = (*_READERS, *Sampling.__dataclass_fields__)
+Terms = Annotated[tuple[str, ...], PlainValidator(_split_terms, json_schema_input_type=str | list[str])]
+Languages = Annotated[
+    tuple[str, ...], PlainValidator(_split_languages, json_schema_input_type=str | list[str])
+]
+Language = Annotated[str, PlainValidator(_correctly_decoded, json_schema_input_type=str)]
+PromptText = Annotated[str, PlainValidator(_without_byte_order_marks, json_schema_input_type=str)]
+Milliseconds = Annotated[int, Range(0, _HOUR_MS)]
+
+
+class _SpeechFields(Schema):
+    task: Task = Field("transcribe", description="translate gives English")
+    language: Language = Field(
+        "", description="the language spoken, such as en, pt-BR or German (default: detect it)"
+    )
+    languages: Languages = Field((), description="detect the language among these")
+    prompt: PromptText = Field("", description="text that precedes the audio, to guide spelling and style")
+    hotwords: Terms = Field((), description="names and terms to expect")
+    condition_on_previous_text: bool = Field(
+        False, description="give each window the text before it, which is slower"
+    )
+    itn: bool = Field(True, description="write numbers as figures; Fun-ASR can turn it off")
+    audio_track: Annotated[int, Range(1, _MAX_TRACKS)] | None = Field(
+        None, description="counted from 1 (default: by language, else the main one)"
+    )
+    channels: Literal["mix", "separate"] = Field(
+        "mix", description="separate transcribes each side of a call"
+    )
+    spk: bool = Field(False, description="say who speaks")
+    num_speakers: Annotated[int, Range(1, MAX_SPEAKERS)] | None = Field(
+        None, description="how many speak, if known; it turns on speaker labels"
+    )
+    vad_filter: bool = Field(True, description="skip what is not speech")
+    vad_threshold: Annotated[float, Range(0, 1)] = Field(
+        SpeechFilter().threshold, description="the probability that counts as speech; lower keeps more"
+    )
+    vad_padding_ms: Milliseconds = Field(SpeechFilter().padding_ms, description="audio kept around speech")
+    vad_silence_ms: Milliseconds = Field(SpeechFilter().silence_ms, description="the shortest pause to skip")
+    max_completion_tokens: Annotated[int, Range(1)] | None = Field(
+        None, description="the most tokens for each window"
+    )
+    beam_size: Annotated[int, Range(1, MAX_BEAMS)] = Field(1, description="search with this many beams")
+    length_penalty: Annotated[float, Range(-10, 10)] = Field(
+        1.0, description="beams are ranked by their log probability over their length to this power"
+    )
+    fallback: bool = Field(True, description="decode doubtful or missing text again")
+
+
+class TranscriptionFields(SamplingFields, _SpeechFields):
+    """The decoding options of a transcription, under the names that HTTP, Python and the flags share."""
+
+    @classmethod
+    def handle_unknown(cls, name: str, value: object) -> None:
+        names = cls.model_fields
+        remedy = suggestion(name, names) or f"; the options are {', '.join(names)}"
+        raise InvalidRequestError(f"unknown option {shown(name)}{remedy}", name)
+
+    def to_options(self) -> TranscriptionOptions:
+        """Check the rules between fields, and resolve the languages and the seed."""
+        self._check_combinations()
+        return TranscriptionOptions(
+            task=self.task,
+            languages=self._language_codes(),
+            prompt=self.prompt,
+            hotwords=self.hotwords,
+            condition_on_previous_text=self.condition_on_previous_text,
+            itn=self.itn,
+            audio_track=self.audio_track,
+            channels=self.channels,
+            spk=self._labels_speakers,
+            num_speakers=self.num_speakers,
+            speech_filter=self._speech_filter(),
+            max_completion_tokens=self.max_completion_tokens,
+            sampling=self._sampling(),
+            beam_size=self.beam_size,
+            length_penalty=self.length_penalty,
+            fallback=self.fallback,
+        )
+
+    @property
+    def _labels_speakers(self) -> bool:
+        return self.spk or self.num_speakers is not None
+
+    def _check_combinations(self) -> None:
+        if self.beam_size > 1 and self.temperature > 0:
+            raise InvalidRequestError("beam search needs temperature 0", "temperature")
+        if self.beam_size == 1 and self.length_penalty != 1:
+            raise InvalidRequestError("length_penalty needs two beams or more", "length_penalty")
+        if self.num_speakers is not None and "spk" in self.model_fields_set and not self.spk:
+            raise InvalidRequestError("num_speakers has no effect without spk", "num_speakers")
+        if self._labels_speakers and self.channels == "separate":
+            raise InvalidRequestError("separate channels are the speakers; leave out one or the other", "spk")
+
+    def _language_codes(self) -> tuple[str, ...]:
+        if self.language.strip().lower() in ("", "auto"):
+            return tuple(dict.fromkeys(self.languages))
+        if self.languages:
+            raise InvalidRequestError("give language or languages, not both", "languages")
+        if len(codes := _codes_in(self.language)) > 1:
+            raise InvalidRequestError("language takes one language; give candidates as languages", "language")
+        return tuple(codes)
+
+    def _speech_filter(self) -> SpeechFilter | None:
+        if self.vad_filter:
+            return SpeechFilter(
+                threshold=self.vad_threshold, padding_ms=self.vad_padding_ms, silence_ms=self.vad_silence_ms
+            )
+        for name in ("vad_threshold", "vad_padding_ms", "vad_silence_ms"):
+            if name in self.model_fields_set:
+                raise InvalidRequestError(f"{name} has no effect without vad_filter", name)
+        return None
+
+    def _sampling(self) -> Sampling:
+        values = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        if self.seed is None:
+            # At temperature 0 only the fallback draws, and the same request should give the same text.
+            values["seed"] = secrets.randbits(63) if self.temperature > 0 else 0
+        return Sampling(**values)
+
+
+OPTION_NAMES = tuple(TranscriptionFields.model_fields)
 
 
 def make_options(**fields: Any) -> TranscriptionOptions:
-    """Options from flat fields, named as in the HTTP API. None stands for the default."""
-    for name in fields:
-        if name not in OPTION_NAMES:
-            raise InvalidRequestError(
-                f"unknown option {name!r}; the options are {', '.join(OPTION_NAMES)}", name
-            )
-    given = {name: value for name, value in fields.items() if value is not None}
-    own = {name: _READERS[name](name, given.pop(name)) for name in _READERS if name in given}
-
-    sampling = Sampling(**given)
-    # At temperature 0 only the fallback draws, and the same request should give the same text.
-    if sampling.temperature > 0 and "seed" not in given:
-        sampling.seed = secrets.randbits(63)
-    if own.get("beam_size", 1) > 1 and sampling.temperature > 0:
-        raise InvalidRequestError("beam search needs temperature 0", param="temperature")
-    if own.get("beam_size", 1) == 1 and own.get("length_penalty", 1) != 1:
-        raise InvalidRequestError("length_penalty needs two beams or more", param="length_penalty")
-    if "num_speakers" in own and not own.setdefault("spk", True):
-        raise InvalidRequestError("num_speakers has no effect without spk", param="num_speakers")
-    if own.get("spk") and own.get("channels") == "separate":
-        raise InvalidRequestError(
-            "separate channels are the speakers; leave out one or the other", param="spk"
-        )
-    languages = _languages(own.pop("language", ""), own.pop("languages", ()))
-    speech_filter = _speech_filter({name: own.pop(name) for name in list(own) if name.startswith("vad_")})
-    return TranscriptionOptions(sampling=sampling, languages=languages, speech_filter=speech_filter, **own)
-
-
-def _languages(spoken: str, candidates: tuple[str, ...]) -> tuple[str, ...]:
-    if spoken.strip().lower() in ("", "auto"):
-        return tuple(dict.fromkeys(candidates))
-    if candidates:
-        raise InvalidRequestError("give language or languages, not both", param="languages")
-    if len(codes := _codes_in(spoken)) > 1:
-        raise InvalidRequestError("language takes one language; give candidates as languages", "language")
-    return tuple(codes)
-
-
-def _speech_filter(fields: dict[str, Any]) -> SpeechFilter | None:
-    if fields.pop("vad_filter", True):
-        return SpeechFilter(**{name.removeprefix("vad_"): value for name, value in fields.items()})
-    for name in fields:
-        raise InvalidRequestError(f"{name} has no effect without vad_filter", param=name)
-    return None
+    """Check flat fields, named as in the HTTP API, and build the options. None stands for the default."""
+    return TranscriptionFields.parse(fields).to_options()

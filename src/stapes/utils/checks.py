@@ -1,25 +1,15 @@
 """Readers for a caller's values. Each is given a field's name and value, and refuses by that name."""
 
-import difflib
 import math
 import re
-import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
 
 from stapes.errors import InvalidRequestError
+from stapes.errors import shown as shown
 
 Reader = Callable[[str, Any], Any]
-
-
-_BRIEF = reprlib.Repr()
-_BRIEF.maxstring, _BRIEF.maxlevel = 60, 2
-
-
-def shown(value: object) -> str:
-    """A caller's value for a message, at the same cost however large it is."""
-    return _BRIEF.repr(value)[:60]
 
 
 def refusal(name: str, wanted: str, value: object) -> InvalidRequestError:
@@ -67,8 +57,3 @@ def text(name: str, value: Any) -> str:
 
 boolean = one_of(True, False)
 token_ids = list_of(number(int, 0, 2**31))
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, list(known), 1)
-    return f"; did you mean {close[0]}?" if close else ""

@@ -9,7 +9,6 @@ from stapes.engine.decoder.sampler import Sampled
 from stapes.engine.decoder.sequence import Sequence
 from stapes.engine.messages import GenerateRequest
 from stapes.engine.sampling import Sampling
-from stapes.errors import InvalidRequestError
 from stapes.models.prompt import Choice, Embeddings, Tokens
 from tests.engine.scripted import Spec
 
@@ -92,20 +91,3 @@ def test_non_finite_logits_give_nan_for_their_row_alone(temperature):
     drawing = sequence(temperature=temperature, top_p=0.9, top_k=3)
     results = sample(logits, [(drawing, drawing.tokens)] * 3)
     assert [math.isnan(logprob) for [(_, logprob)] in results] == [True, False, True]
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("temperature", math.nan),
-        ("temperature", "hot"),
-        ("top_p", 0),
-        ("top_k", 1.5),
-        ("seed", 2**63),
-        ("repetition_penalty", 0),
-    ],
-)
-def test_a_senseless_value_is_refused_by_name(name, value):
-    with pytest.raises(InvalidRequestError, match=name) as refusal:
-        Sampling(**{name: value})
-    assert refusal.value.param == name

@@ -16,8 +16,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stapes.config.server import ServerOptions
+from stapes.errors import shown
 from stapes.server.errors import refuse
-from stapes.utils.checks import shown
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from stapes.audio.pcm import Encoding
+from stapes.config.validation import validate
 from stapes.errors import InvalidRequestError
 from stapes.server.protocol.transcriptions import SERVER_VAD_NAMES
-from stapes.speech.options import read_terms
+from stapes.speech.options import Terms
 from stapes.utils import checks
 
 LOGPROBS = "item.input_audio_transcription.logprobs"
@@ -143,7 +144,7 @@ class RealtimeSettings:
                 "chunk_ms", _DELAYS_MS[checks.one_of(*_DELAYS_MS)("delay", fields.pop("delay"))]
             )
         if "keywords" in fields:
-            terms = [read_terms(name, fields.pop(name, "")) for name in ("hotwords", "keywords")]
+            terms = [validate(Terms, name, fields.pop(name, "")) for name in ("hotwords", "keywords")]
             fields["hotwords"] = [*terms[0], *terms[1]]
         detected = {
             ours: self.detection[theirs] for theirs, ours in SERVER_VAD_NAMES.items() if self.detection

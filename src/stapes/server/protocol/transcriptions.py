@@ -12,13 +12,13 @@ import msgspec
 from fastapi.responses import JSONResponse, Response
 from starlette.datastructures import FormData, UploadFile
 
+from stapes.config.validation import validate
 from stapes.errors import InvalidRequestError
 from stapes.generation.messages import from_base64
 from stapes.models.interfaces import Task
 from stapes.server.request_context import request_id
-from stapes.speech.diarization import MOST_SPEAKERS
 from stapes.speech.formats import FORMATS, logprob_entries, render, summary, turns, warnings_for
-from stapes.speech.options import TranscriptionOptions, make_options, read_terms
+from stapes.speech.options import MAX_SPEAKERS, Terms, TranscriptionOptions, make_options
 from stapes.speech.transcript import Delta, Transcript
 from stapes.utils.languages import language_code
 
@@ -186,7 +186,7 @@ def _items(name: str, text: str) -> Sequence[str]:
         return msgspec.json.decode(text, type=list[str])
     if name in _SINGLE_TERMS or name.removesuffix("[]") in _KNOWN_SPEAKERS:
         return [text]
-    return read_terms(name, text)
+    return validate(Terms, name, text)
 
 
 def _parse(name: str, texts: list[str], parser: Callable[[str], Any] | None = None) -> Any:
@@ -239,8 +239,8 @@ def _take_known_speakers(fields: dict[str, Any], is_diarized: bool) -> dict[str,
     if names and not is_diarized:
         message = "known_speaker_names needs response_format=diarized_json, without channels=separate"
         raise InvalidRequestError(message, "known_speaker_names[]")
-    if not all(names) or len(set(names)) < len(names) or len(names) > MOST_SPEAKERS:
-        message = f"known_speaker_names takes up to {MOST_SPEAKERS} names, each different and none empty"
+    if not all(names) or len(set(names)) < len(names) or len(names) > MAX_SPEAKERS:
+        message = f"known_speaker_names takes up to {MAX_SPEAKERS} names, each different and none empty"
         raise InvalidRequestError(message, "known_speaker_names[]")
     recordings = {}
     for name, reference in zip(names, references, strict=True):

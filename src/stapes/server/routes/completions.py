@@ -13,7 +13,7 @@ from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError
 from stapes.generation.messages import ChatOptions
 from stapes.generation.outputs import CompletionOutput
-from stapes.generation.params import MOST_LOGPROBS, SamplingParams
+from stapes.generation.params import MAX_LOGPROBS, SamplingParams
 from stapes.generation.prompts import TOKEN_BYTES, Prompt, check_ids, check_size
 from stapes.server.protocol.body import Body
 from stapes.server.protocol.completions import ChatShape, CompletionShape, Shape
@@ -87,7 +87,7 @@ def _take_conversation(model: ServedModel, body: Body) -> Callable[[], Awaitable
 async def _chat(model: ServedModel, limits: RequestLimits, body: Body, connection: Connection) -> None:
     listed, likeliest = (
         body.take("logprobs", checks.boolean),
-        body.take("top_logprobs", checks.number(int, 0, MOST_LOGPROBS), 0),
+        body.take("top_logprobs", checks.number(int, 0, MAX_LOGPROBS), 0),
     )
     if likeliest and not listed:
         raise InvalidRequestError("top_logprobs needs logprobs=true", param="top_logprobs")

@@ -47,7 +47,7 @@ class LiveSession:
 
     @classmethod
     async def open(cls, transcriber: Transcriber, options: LiveOptions) -> Self:
-        return cls(transcriber, options, await transcriber.context_for(options.speech))
+        return cls(transcriber, options, await transcriber.context_for(options.decoding))
 
     @property
     def seconds(self) -> float:
@@ -98,7 +98,7 @@ class LiveSession:
 
     async def configure(self, options: LiveOptions) -> None:
         """From the next utterance on."""
-        self._record.context = await self._transcriber.context_for(options.speech)
+        self._record.context = await self._transcriber.context_for(options.decoding)
         if not self.options.speech.spk:
             self._voices_from = self.seconds
         self.options, self._endpoints.keep, self._language = options, options.endpoints, None
@@ -145,7 +145,7 @@ class LiveSession:
         self._audio.forget(self._needed_from)
 
     def _begin(self, limit: int) -> Utterance | None:
-        endpoints, speech = self._endpoints, self.options.speech
+        endpoints, speech = self._endpoints, self.options.decoding
         start = endpoints.find_start(limit) if self._skips else endpoints.floor
         if start is not None and start < limit:
             self._skip_to(start)
@@ -188,7 +188,7 @@ class LiveSession:
 
     async def take_transcript(self) -> Transcript:
         """The utterances that have ended since the last call, with speakers if they were asked for."""
-        parts, skipped, speech = self._ended, self._skipped, self.options.speech
+        parts, skipped, speech = self._ended, self._skipped, self.options.decoding
         self._ended, self._skipped = [], []
         skipped = sorted(
             [*skipped, *(gap for part in parts for gap in part.skipped)], key=lambda gap: gap.start
