@@ -22,7 +22,7 @@ from stapes.engine.decoder import model_runner
 from stapes.engine.decoder.stepper import DecoderStepper
 from stapes.engine.messages import GenerateRequest
 from stapes.engine.startup.loader import load_engine
-from stapes.engine.startup.warmup import run_trial
+from stapes.engine.stepper import run_trial
 from stapes.models.files import ModelFiles
 from stapes.models.interfaces import PromptContext
 from stapes.models.prompt import Audio

@@ -21,7 +21,7 @@ def mixed_requests(spec):
     embedded = [] if spec.cross_attention else [Embeddings(rows.tobytes(), spec.hidden_size)]
     penalties = Sampling(repetition_penalty=1.5, frequency_penalty=0.3)
     requests = [
-        replace(first, suppressed=(1, 2, 3), suppressed_first=(4,), alternatives=2, draft=(5, 6)),
+        replace(first, suppressed=(1, 2, 3), suppressed_first=(4,), top_logprobs=2, draft=(5, 6)),
         replace(
             second, prompt=[*heard[1], *embedded, Tokens((7,)), TokenProbe(9), Choice((10, 11))], max_tokens=9
         ),
@@ -36,7 +36,9 @@ def mixed_requests(spec):
 
 
 def assert_alike(found, wanted, tolerance=1e-3):
-    assert [(r.tokens, r.finish, r.times) for r in found] == [(r.tokens, r.finish, r.times) for r in wanted]
+    assert [(r.tokens, r.finish_reason, r.spans) for r in found] == [
+        (r.tokens, r.finish_reason, r.spans) for r in wanted
+    ]
     for own, other in zip(found, wanted, strict=True):
         np.testing.assert_allclose(own.logprobs, other.logprobs, atol=tolerance)
-        np.testing.assert_allclose(own.alternatives, other.alternatives, atol=tolerance)
+        np.testing.assert_allclose(own.top_logprobs, other.top_logprobs, atol=tolerance)

@@ -52,7 +52,7 @@ def run_all(engine: DecoderStepper, requests: list[GenerateRequest]) -> list[Eng
 
 def small_answers(model: str, device: str, dtype: str) -> list[EngineOutput]:
     clips = make_clips([0.4, 1.1, 0.7])
-    requests = [replace(request_for(model, clip, 4 + 3 * i), alternatives=3) for i, clip in enumerate(clips)]
+    requests = [replace(request_for(model, clip, 4 + 3 * i), top_logprobs=3) for i, clip in enumerate(clips)]
     sizes = {"max_num_seqs": 4, "max_model_len": 128, "kv_cache_memory_bytes": 1 << 24}
     return run_all(start(model, small=True, device=device, dtype=dtype, **sizes), requests)
 
@@ -63,7 +63,7 @@ def logprob_error(found: list[EngineOutput], wanted: list[EngineOutput]) -> floa
     for own, exact in zip(found, wanted, strict=True):
         same = [a == b for a, b in zip(own.tokens, exact.tokens, strict=True)]
         count = [*same, False].index(False) + 1
-        ours, theirs = (np.array(report.alternatives)[:count, :, 1] for report in (own, exact))
+        ours, theirs = (np.array(report.top_logprobs)[:count, :, 1] for report in (own, exact))
         errors.append(np.abs(ours - theirs).max())
     return float(np.max(errors))
 

@@ -51,7 +51,7 @@ def words_changed(prompts: SpeechPrompts, found: list[EngineOutput], wanted: lis
 def times_moved(found: list[EngineOutput], wanted: list[EngineOutput]) -> float:
     """The share of tokens that begin elsewhere, in the clips whose text is the same."""
     pairs = zip(found, wanted, strict=True)
-    shifts = [np.subtract(own.times, exact.times) for own, exact in pairs if own.tokens == exact.tokens]
+    shifts = [np.subtract(own.spans, exact.spans) for own, exact in pairs if own.tokens == exact.tokens]
     return float(np.mean(np.abs(np.concatenate(shifts)) > _SAME_TIME_SAMPLES)) if shifts else 1.0
 
 

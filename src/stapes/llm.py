@@ -118,7 +118,9 @@ class LLM:
         try:
             for source in audio:
                 running.append(asyncio.run_coroutine_threadsafe(_transcribe(intake, source), self._loop))
-                while running and (running[0].done() or len(running) > self._transcriber.engine.info.seats):
+                while running and (
+                    running[0].done() or len(running) > self._transcriber.engine.info.max_concurrency
+                ):
                     yield running[0].result()
                     running.popleft()
             while running:
@@ -248,7 +250,8 @@ class LLM:
         self._check_usable()
         if not self._can_profile:
             raise InvalidRequestError("profiling needs an LLM that was made with profiler_config")
-        self._wait_for(self._transcriber.engine.run_errand(request))
+        engine = self._transcriber.engine
+        self._wait_for(engine.start_profile(request) if request.start else engine.stop_profile())
 
     def _generate_all(
         self,
@@ -268,7 +271,7 @@ class LLM:
         if len(each) != len(builds) or not all(isinstance(own, SamplingParams) for own in each):
             raise InvalidRequestError("give one SamplingParams, or one for each prompt", "sampling_params")
         # Enough to keep the batch full, without holding every prompt's audio at once.
-        turn = asyncio.Semaphore(2 * self._transcriber.engine.info.seats)
+        turn = asyncio.Semaphore(2 * self._transcriber.engine.info.max_concurrency)
 
         async def run(build: Callable[[], Awaitable[Prompt]], own: SamplingParams) -> RequestOutput:
             async with turn:

@@ -51,11 +51,11 @@ class ScriptedModel:
                 self.pool |= dict.fromkeys(slots_of(sequence.cross_pages, 0, sequence.cross_rows), sequence)
             for source, target, start in sequence.copies:
                 sources, targets = (
-                    slots_of(sequence.lane_pages(i), start, work.start) for i in (source, target)
+                    slots_of(sequence.beam_pages(i), start, work.start) for i in (source, target)
                 )
                 self.pool |= {to: self.pool[origin] for origin, to in zip(sources, targets, strict=True)}
-            for lane, tokens in enumerate(sequence.lanes):
-                slots = slots_of(sequence.lane_pages(lane), work.start, work.stop + len(work.draft))
+            for beam, tokens in enumerate(sequence.beams):
+                slots = slots_of(sequence.beam_pages(beam), work.start, work.stop + len(work.draft))
                 self.pool |= zip(slots, [*tokens[work.start : work.stop], *work.draft], strict=True)
         outcomes = []
         for work in step:
@@ -63,8 +63,8 @@ class ScriptedModel:
             assert all(
                 self.pool[s] is sequence for s in slots_of(sequence.cross_pages, 0, sequence.cross_rows)
             )
-            lanes = range(len(sequence.lanes) * work.needs_token)
-            outcomes.append(Outcome([self.offer(self._read(sequence, lane, work.stop)) for lane in lanes]))
+            beams = range(len(sequence.beams) * work.needs_token)
+            outcomes.append(Outcome([self.offer(self._read(sequence, beam, work.stop)) for beam in beams]))
             drafted = range(work.stop + 1, work.stop + 1 + len(work.draft))
             outcomes[-1].after_draft = [self.offer(self._read(sequence, 0, stop)) for stop in drafted]
         return outcomes
@@ -76,16 +76,17 @@ class ScriptedModel:
         """Stands in for times with what the pool holds for the sequence."""
         return self._read(sequence, 0, len(sequence.tokens) - 1)
 
-    def _read(self, sequence, lane, stop):
-        return [self.pool[slot] for slot in slots_of(sequence.lane_pages(lane), 0, stop)]
+    def _read(self, sequence, beam, stop):
+        return [self.pool[slot] for slot in slots_of(sequence.beam_pages(beam), 0, stop)]
 
 
 def make_engine(model, pages=100, sequences=8, tokens=512, rows=10**6):
     return DecoderStepper(Spec(), model, Limits(pages, sequences, tokens, rows), MAX_LENGTH)
 
 
-def request(id, prompt=3, output=5, rows=10, group=0):
-    return GenerateRequest([Audio(bytes(4 * rows)), Tokens((id,) * prompt)], output, group=group, id=id)
+def request(id, prompt=3, output=5, rows=10, group=0, **fields):
+    parts = [Audio(bytes(4 * rows)), Tokens((id,) * prompt)]
+    return GenerateRequest(parts, output, group=group, id=id, **fields)
 
 
 def collect(reports, results):

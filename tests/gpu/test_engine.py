@@ -11,15 +11,15 @@ from benchmarks.gpu.ours import LOGPROB_TOLERANCES, logprob_error, run_all, smal
 from stapes import StartupError
 from stapes.config.engine import make_settings
 from stapes.engine.decoder.overlap import OverlappedStepper
-from stapes.engine.decoder.stepper import Breakdown
 from stapes.engine.messages import GenerateRequest
 from stapes.engine.startup.loader import load_engine
+from stapes.engine.stepper import FatalEngineError
 from stapes.models.prompt import Audio, Tokens
 from stapes.ops.cpu.backend import CpuBackend
 from tests.mixed_requests import FAMILIES, assert_alike, mixed_requests
 from tests.spoken import RIVER
 
-# The interpreter also computes the lanes that a kernel masks off.
+# The interpreter also computes the beams that a kernel masks off.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 
 
@@ -78,7 +78,7 @@ def test_no_step_waits_for_the_device_and_decoding_launches_only_graphs(gpu, lig
     engine.step(), engine.step()
     launches = gpu.launches
     while engine.busy:
-        assert all(report.finish == "length" for report in engine.step())
+        assert all(report.finish_reason == "length" for report in engine.step())
     assert (gpu.waits, gpu.launches) == (waits, launches)
 
 
@@ -165,16 +165,16 @@ def test_a_lack_of_memory_fails_a_request_and_a_fault_ends_the_engine(gpu, start
     with pytest.raises(RuntimeError, match="out of memory"):
         run_all(engine, requests[:1])
     gpu.total = total
-    assert run_all(engine, requests[:1])[0].finish == "length"
+    assert run_all(engine, requests[:1])[0].finish_reason == "length"
     gpu.broken = True
-    with pytest.raises(Breakdown):
+    with pytest.raises(FatalEngineError):
         run_all(engine, requests)
 
 
 @pytest.mark.slow
 def test_the_measured_pool_and_the_graphs_go_together(gpu, start):
     engine, ready = start("llama3", "cuda", max_num_batched_tokens=16, max_num_seqs=2)
-    assert run_all(engine, mixed_requests(engine.spec)[:2])[0].finish == "length"
+    assert run_all(engine, mixed_requests(engine.spec)[:2])[0].finish_reason == "length"
     assert ready.graphs and 0.8 < gpu.max_memory_reserved() / gpu.total <= 0.92
 
 

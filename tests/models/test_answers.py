@@ -37,12 +37,14 @@ class Speaker:
         tokens = [*tokens, self._prompts.stop_tokens[0]][: request.max_tokens]
         assert tuple(tokens[: len(request.forced)]) == request.forced
         choices = [part.candidates[0] for part in request.prompt if isinstance(part, Choice)]
-        yield EngineOutput(0, choices=choices, choice_logprobs=[0.0] * len(choices), watched=self._no_speech)
+        yield EngineOutput(
+            0, choices=choices, choice_logprobs=[0.0] * len(choices), probe_prob=self._no_speech
+        )
         for count in range(len(request.forced) + 1, len(tokens) + 1):
             await asyncio.sleep(0)
             finish = "stop" if tokens[-1] in self._prompts.stop_tokens else "length"
             yield EngineOutput(
-                0, [tokens[count - 1]], [-0.1], finish=finish if count == len(tokens) else None
+                0, [tokens[count - 1]], [-0.1], finish_reason=finish if count == len(tokens) else None
             )
 
 

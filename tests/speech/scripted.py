@@ -111,7 +111,7 @@ class ScriptedEngine:
                 0,
                 choices=choices,
                 choice_logprobs=[self._language_logprob] * len(choices),
-                watched=self._no_speech,
+                probe_prob=self._no_speech,
             )
             if len(tokens) <= len(request.forced):  # A model can always stop.
                 tokens, times = (
@@ -124,15 +124,15 @@ class ScriptedEngine:
                 await asyncio.sleep(0)
                 tails = repeating_tails(tokens[:count]) if count % 8 == 0 else []
                 finish = "stop" if count == len(tokens) else "length" if count == most else None
-                if any(length >= max(request.longest_repeat, 4 * period) for period, length in tails):
+                if any(length >= max(request.max_repeat_tokens, 4 * period) for period, length in tails):
                     finish = "repetition"
                 logprob = -9 if tokens[count - 1] == self._token_of[ord("?")] else -0.1
                 yield EngineOutput(
                     0,
                     [tokens[count - 1]],
                     [logprob],
-                    finish=finish,
-                    times=times[: count + 1] if finish and self.timed else [],
+                    finish_reason=finish,
+                    spans=tuple(pairwise(times[: count + 1])) if finish and self.timed else (),
                 )
                 if finish:
                     return

@@ -7,7 +7,7 @@ from benchmarks.speakers import assemble, right_words
 from stapes import InvalidRequestError, render
 from stapes.engine.messages import Failure, SpeakerRequest
 from stapes.engine.metrics.shared_state import SharedState
-from stapes.engine.steppers.speaker import Errands
+from stapes.engine.steppers.speaker import SpeakerStepper
 from stapes.models.prompt import Audio
 from stapes.models.speaker.encoder import SpeakerEncoder
 from stapes.models.speaker.weights import weights_path
@@ -55,13 +55,13 @@ def test_the_encoder_equals_the_plain_network_on_each_clip_alone_at_any_level():
 
 
 def test_a_voice_request_fails_alone_and_can_be_cancelled():
-    errands = Errands(most_values=0)
+    stepper = SpeakerStepper(SharedState(), others_busy=lambda: False)
     for id, clips in enumerate([[], [Audio(bytes(4))], [Audio(bytes(8))] * 3]):
-        errands.add(SpeakerRequest(clips, id))
-    errands.cancel(1)
-    assert isinstance(errands.step(SharedState())[0], Failure)
-    [rows] = errands.step(SharedState())
-    assert (rows.id, len(rows.data), errands.busy) == (2, 3 * 256 * 4, False)
+        stepper.add(SpeakerRequest(clips, id))
+    stepper.abort(1)
+    assert isinstance(stepper.step()[0], Failure)
+    [rows] = stepper.step()
+    assert (rows.id, len(rows.data), stepper.busy) == (2, 3 * 256 * 4, False)
 
 
 def test_without_the_voice_model_the_remedy_is_named_before_any_work(tiny, monkeypatch):

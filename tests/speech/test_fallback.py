@@ -40,7 +40,7 @@ def test_then_at_higher_temperatures_with_a_fixed_seed_and_no_beams(run, fault):
         (0.2, 1, 0),
         (0.4, 1, 0),
     ]
-    assert len({request.draw_key for request in requests}) == 4
+    assert len({request.seed_key for request in requests}) == 4
 
 
 @pytest.mark.parametrize("fault", ["loops", "is unsure"])

@@ -1,6 +1,11 @@
-"""What passes between the engine and its client."""
+"""The messages between an engine and its client.
+
+They are plain frozen dataclasses, so that the engine runs where no serialisation library is installed.
+`AsyncEngine` fills in each request's `id`, `sent_at` and `isolated`.
+"""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
@@ -8,12 +13,17 @@ from stapes.engine.sampling import Sampling
 from stapes.models.prompt import Audio, Part
 from stapes.utils import checks
 
-Finish = Literal["stop", "length", "repetition"]
+FinishReason = Literal["stop", "length", "repetition"]
+
+# A CPU's batch gains little beyond this many sequences for each thread.
+_USEFUL_SEQUENCES_PER_THREAD = 4
 
 
-@dataclass
+@dataclass(frozen=True)
 class GenerateRequest:
-    prompt: list[Part]
+    """Asks a next-token decoder to continue a prompt."""
+
+    prompt: Sequence[Part]
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
     stop_tokens: tuple[int, ...] = ()
@@ -24,56 +34,89 @@ class GenerateRequest:
     logit_bias: tuple[tuple[int, float], ...] = ()
     min_tokens: int = 0  # before a stop token may come
     penalise_prompt: bool = False  # whether the repetition penalty also counts the prompt's tokens
-    alternatives: int = 0  # how many of the likeliest tokens to report at each position
+    top_logprobs: int = 0  # how many of the likeliest tokens to report at each position
     # Output that was already delivered. It counts as generated, and generation goes on after it.
     forced: tuple[int, ...] = ()
     # A guess at what follows. It is checked in one pass, and the output is the same without it.
     draft: tuple[int, ...] = ()
     beams: int = 1
     length_penalty: float = 1.0  # beams are ranked by their log probability over their length to this power
-    # Generation ends once it has said one thing at least four times, over this many tokens.
-    longest_repeat: int | None = None
-    timed: bool = False  # whether the last report should have `times`
-    # With the seed and the position, these alone decide a random draw.
-    draw_key: tuple[int, ...] = ()
-    # Groups take turns at admission, so that one long recording cannot hold up other callers.
+    # Generation ends as a "repetition" once its output has looped over this many tokens.
+    max_repeat_tokens: int | None = None
+    timed: bool = False  # whether the last output should have `spans`
+    # Only this, the seed and the position decide a random draw.
+    seed_key: tuple[int, ...] = ()
+    # Requests of one group with the same key are attempts at one clip, and share the encoder's output.
+    retry_key: int | None = None
+    # Groups are admitted round-robin, so that one long recording cannot hold up other callers.
     group: int = 0
-    # Each report wakes the client's process, which takes a core from the engine for a moment.
+    # Each output wakes the client's process, which takes a core from the engine for a moment.
     tokens_per_report: int = 1
-    sent: float = 0.0  # on the monotonic clock, which a machine's processes share
-    apart: bool = False  # whether it shares no pass of the model, so that a crash can be traced to it
+    sent_at: float = 0.0  # on the monotonic clock, which a machine's processes share
+    isolated: bool = False  # whether it runs in batches of its own, so that a crash can be traced to it
     id: int = 0
 
     @property
     def adjusts_logits(self) -> bool:
         return bool(self.sampling.penalises or self.logit_bias or self.banned_phrases)
 
-    def after(self, received: list[int]) -> Self:
-        """The same, for an engine that is to go on where another stopped."""
+    @property
+    def clips(self) -> tuple[Audio, ...]:
+        return tuple(part for part in self.prompt if isinstance(part, Audio))
+
+    def after(self, received: Sequence[int]) -> Self:
+        """The request that goes on after the `received` tokens, for a replay."""
         return replace(self, forced=(*self.forced, *received), draft=self.draft[len(received) :])
 
 
-@dataclass
-class SpeakerRequest:
-    """Asks whose voice each clip is. It runs between two steps, so it should be a second's work at most."""
+@dataclass(frozen=True)
+class AudioRequest:
+    """Asks a model that takes no prompt, such as a transducer, for the tokens of one clip.
 
-    clips: list[Audio]
+    It is answered by one `EngineOutput`.
+    """
+
+    audio: Audio
+    prefix: tuple[int, ...] = ()  # the tokens that the transcript begins with; `tokens` leaves them out
+    prefix_end: int = 0  # the sample at which the prefix ends
+    max_tokens: int | None = None  # with the prefix
+    group: int = 0  # this and the rest are as in `GenerateRequest`
+    sent_at: float = 0.0
+    isolated: bool = False
+    id: int = 0
+
+    @property
+    def clips(self) -> tuple[Audio, ...]:
+        return (self.audio,)
+
+    def after(self, received: Sequence[int]) -> Self:
+        """A replay sends it again as it is, since no tokens come before its end."""
+        return self
+
+
+@dataclass(frozen=True)
+class SpeakerRequest:
+    """Asks for a speaker embedding of each clip."""
+
+    clips: Sequence[Audio]
     id: int = 0
 
 
-@dataclass
+@dataclass(frozen=True)
 class TensorRequest:
-    """Asks for the rows of a saved tensor, since only the engine's process has PyTorch."""
+    """Asks for the rows of a tensor that `torch.save` wrote, since only the engine's process has PyTorch."""
 
     saved: bytes
-    most_bytes: float  # as float32
+    max_values: float
     id: int = 0
 
 
-@dataclass
+@dataclass(frozen=True)
 class ProfileRequest:
-    start: bool  # or else stop, and write the trace
-    prefix: str = ""
+    """Starts the profiler, or stops it and writes the trace."""
+
+    start: bool
+    prefix: str = ""  # of the trace's file name
     # None for what --profiler-config says.
     delay_iterations: int | None = None
     max_iterations: int | None = None
@@ -93,51 +136,51 @@ def profile_start(prefix: object, delay_iterations: object, max_iterations: obje
     return ProfileRequest(True, str(prefix or ""), **steps)
 
 
-@dataclass
+@dataclass(frozen=True)
+class Abort:
+    id: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """The first tensor-parallel rank tells the others to take a step."""
+
+
+@dataclass(frozen=True)
+class EngineOutput:
+    """What a request has produced since its last output. A stop token is included."""
+
+    id: int
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[float, ...] = ()
+    top_logprobs: tuple[tuple[tuple[int, float], ...], ...] = ()  # for each token, if asked for
+    choices: tuple[int, ...] = ()  # what the model filled the prompt's `Choice` parts with
+    choice_logprobs: tuple[float, ...] = ()  # among the candidates
+    finish_reason: FinishReason | None = None  # None unless this is the last output
+    probe_prob: float | None = None  # the probability that the prompt's `TokenProbe` asked for
+    # In the last output: the samples at which each token starts and ends, from the first forced or prefix
+    # token on. Empty if the model cannot tell.
+    spans: tuple[tuple[int, int], ...] = ()
+
+
+@dataclass(frozen=True)
 class Rows:
-    """The answer to an errand: a unit vector for each voice, or a tensor's rows, or none."""
+    """A matrix as an answer: speaker embeddings, a tensor's rows, or an empty one from the profiler."""
 
     id: int
     data: bytes  # float32
     width: int
 
 
-@dataclass
-class Abort:
-    id: int
-
-
-@dataclass
-class Step:
-    """The first rank tells the others to take one."""
-
-
-@dataclass
-class EngineOutput:
-    """What a request has produced since its last report. A stop token is included."""
-
-    id: int
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    alternatives: list[list[tuple[int, float]]] = field(default_factory=list)  # for each token, if asked for
-    choices: list[int] = field(default_factory=list)
-    choice_logprobs: list[float] = field(default_factory=list)  # among the candidates
-    finish: Finish | None = None
-    watched: float | None = None  # the probability that the prompt's `Watch` asked for
-    # The sample at which each generated token begins, forced ones included, and then where the last ends.
-    # Empty if the model cannot tell.
-    times: list[int] = field(default_factory=list)
-
-
-@dataclass
+@dataclass(frozen=True)
 class Failure:
     id: int
     reason: str
-    invalid: bool = False  # the request's own fault
+    invalid: bool = False  # whether it is the request's own fault
     param: str | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
 class EngineInfo:
     """The engine has loaded its model and run an inference. `/version` shows these fields."""
 
@@ -157,23 +200,26 @@ class EngineInfo:
     data_parallel_size: int = 1
 
     @property
-    def seats(self) -> int:
-        """The sequences that can run at once."""
+    def max_concurrency(self) -> int:
+        """How many sequences can run at once, over all replicas."""
         return self.max_num_seqs * self.data_parallel_size
 
     @property
-    def busy_at(self) -> int:
-        """The sequences beyond which a larger batch gains little."""
+    def target_concurrency(self) -> int:
+        """The number of sequences beyond which a larger batch gains little."""
         if self.device != "cpu":
-            return self.seats
-        return min(self.seats, 4 * max(self.threads * self.tensor_parallel_size, 2) * self.data_parallel_size)
+            return self.max_concurrency
+        threads = max(self.threads * self.tensor_parallel_size, 2) * self.data_parallel_size
+        return min(self.max_concurrency, _USEFUL_SEQUENCES_PER_THREAD * threads)
 
 
-@dataclass
+@dataclass(frozen=True)
 class CannotStart:
     reason: str
 
 
-Errand = SpeakerRequest | TensorRequest | ProfileRequest
+ModelRequest = GenerateRequest | AudioRequest  # for the served model
+EngineRequest = ModelRequest | SpeakerRequest | TensorRequest  # for a stepper
+Request = EngineRequest | ProfileRequest
 Report = EngineOutput | Rows | Failure
-Message = GenerateRequest | Errand | Abort | Step | Report | EngineInfo | CannotStart
+Message = Request | Abort | Step | Report | EngineInfo | CannotStart

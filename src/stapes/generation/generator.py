@@ -44,13 +44,16 @@ class Generator:
         read_audio: ReadAudio,
     ) -> None:
         self._engine = engine
-        self.vocab_size = family.spec.vocab_size
         self.prompts = PromptBuilder(engine, family, settings, limits, read_audio)
         self._limits = limits
         self._takes_defaults = settings.generation_config == "auto"
         self._groups = itertools.count(-1, -1)  # Those of recordings count upwards.
         self._seeds = random.Random(settings.seed)  # for requests that have none of their own
         self._ids = itertools.count()
+
+    @property
+    def vocab_size(self) -> int:
+        return self.prompts.spec.vocab_size
 
     def default_params(self, **chosen: Any) -> SamplingParams:
         """With the checkpoint's published settings for whatever is not chosen."""
@@ -97,7 +100,7 @@ class Generator:
             logit_bias=tuple((params.logit_bias or {}).items()),
             min_tokens=min(params.min_tokens, most),
             penalise_prompt=True,
-            alternatives=params.logprobs or 0,
+            top_logprobs=params.logprobs or 0,
             group=next(self._groups),
         )
         return [
@@ -105,7 +108,7 @@ class Generator:
                 shared,
                 prompt=prompt.parts,
                 sampling=params.sampling(self._seeds.getrandbits(63)),
-                draw_key=(sample,),
+                seed_key=(sample,),
             )
             for prompt in prompts
             for sample in range(params.n)
@@ -179,7 +182,7 @@ class Generator:
         async with aclosing(self._engine.generate(request)) as reports:
             async for progress in reports:
                 part = CompletionOutput(index=index, logprobs=None if params.logprobs is None else [])
-                offers = progress.alternatives or [[]] * len(progress.tokens)
+                offers = progress.top_logprobs or ((),) * len(progress.tokens)
                 for token, logprob, likeliest in zip(progress.tokens, progress.logprobs, offers, strict=True):
                     count += 1
                     part.token_ids.append(token)
@@ -191,13 +194,15 @@ class Generator:
                     if text.stopped_at is not None:
                         yield replace(part, finish_reason="stop", stop_reason=text.stopped_at)
                         return
-                if progress.finish:
+                if progress.finish_reason:
                     part.text += text.flush()
-                    part.finish_reason = "stop" if progress.finish == "stop" else "length"
+                    part.finish_reason = "stop" if progress.finish_reason == "stop" else "length"
                     part.stop_reason = token if token in (params.stop_token_ids or ()) else None
                 yield part
 
-    def _logprobs(self, token: int, logprob: float, likeliest: list[tuple[int, float]]) -> dict[int, Logprob]:
+    def _logprobs(
+        self, token: int, logprob: float, likeliest: tuple[tuple[int, float], ...]
+    ) -> dict[int, Logprob]:
         ranks = {other: rank for rank, (other, _) in enumerate(likeliest, start=1)}
         text_of = self.prompts.model.tokenizer.token_text
         return {

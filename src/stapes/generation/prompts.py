@@ -15,11 +15,10 @@ from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.config.engine import EngineSettings
 from stapes.config.limits import RequestLimits, Share
 from stapes.engine.client.async_engine import AsyncEngine
-from stapes.engine.messages import TensorRequest
 from stapes.errors import InvalidRequestError
 from stapes.generation.addresses import Address, Addresses
 from stapes.generation.messages import ChatOptions, Conversation, Media, tensor_media
-from stapes.models.interfaces import Family, TextPrompts
+from stapes.models.interfaces import DecoderFamily, DecoderSpec, Family, TextPrompts, is_decoder
 from stapes.models.prompt import Audio, Embeddings, Part, Tokens
 from stapes.utils import checks
 from stapes.utils.threads import off_loop
@@ -68,16 +67,25 @@ class PromptBuilder:
     ) -> None:
         self._engine = engine
         self._family = family
-        self._spec = family.spec
         self._settings = settings
         self._limits = limits
         self._addresses = Addresses(settings, limits)
         self._read_audio = read_audio
         self.audio_seconds = 0.0  # in all prompts
 
+    @property
+    def _decoder(self) -> DecoderFamily:
+        if not is_decoder(self._family):
+            raise InvalidRequestError("this model takes no prompt, so it can only transcribe", param="model")
+        return self._family
+
+    @cached_property
+    def spec(self) -> DecoderSpec:
+        return self._decoder.spec
+
     @cached_property
     def model(self) -> TextPrompts:
-        return self._family.text_prompts()
+        return self._decoder.text_prompts()
 
     async def from_messages(
         self, messages: Any, options: ChatOptions, caller: Caller, *, add_special_tokens: bool = False
@@ -113,9 +121,9 @@ class PromptBuilder:
         else:
             text = checks.text("prompt", fields.get("prompt"))
             # Whisper's tokenizer would add a whole prompt of its own.
-            add_special_tokens &= not self._spec.cross_attention
+            add_special_tokens &= not self.spec.cross_attention
             runs = self._encode(text.split(marker) if marker else [text], add_special_tokens)
-        if self._spec.cross_attention:
+        if self.spec.cross_attention:
             if len(media) != 1:
                 raise InvalidRequestError(
                     "this model needs exactly one clip with a prompt; over HTTP, ask for a transcription",
@@ -143,7 +151,7 @@ class PromptBuilder:
         ]
 
     def _split_ids(self, ids: list[int], marker: str | None, has_clips: bool) -> list[list[int]]:
-        check_ids(ids, self._spec.vocab_size, "prompt")
+        check_ids(ids, self.spec.vocab_size, "prompt")
         marker_id = self.model.tokenizer.id_of(marker) if marker else None
         if has_clips and marker and marker_id is None:
             raise InvalidRequestError(
@@ -182,7 +190,7 @@ class PromptBuilder:
         limit = settings.limit_mm_per_prompt
         clips = len(kinds) - kinds.count("prompt_embeds")
         for refused, message in (
-            (clips and not self._spec.window_samples, "this model takes no audio"),
+            (clips and not self.spec.window_samples, "this model takes no audio"),
             (
                 clips > limit,
                 f"the prompt has {clips} clips, and --limit-mm-per-prompt allows {limit}",
@@ -195,7 +203,7 @@ class PromptBuilder:
                 "audio_embeds" in kinds and not settings.enable_mm_embeds,
                 "audio_embeds needs --enable-mm-embeds",
             ),
-            (self._spec.cross_attention and kinds != ["audio"], "this model takes audio, not embeddings"),
+            (self.spec.cross_attention and kinds != ["audio"], "this model takes audio, not embeddings"),
         ):
             if refused:
                 raise InvalidRequestError(message, param=param)
@@ -209,10 +217,10 @@ class PromptBuilder:
             return
         with await self._recording(medium.content) as recording:
             heard = AudioChunk.whole(recording)  # A long gap between timestamps takes no room in the prompt.
-            window, length = self._spec.window_samples, heard.num_samples
+            window, length = self.spec.window_samples, heard.num_samples
             starts = range(0, length, window)
-            if not self._spec.cross_attention:
-                rows = sum(self._spec.audio_rows(min(window, length - start), False) for start in starts)
+            if not self.spec.cross_attention:
+                rows = sum(self.spec.audio_rows(min(window, length - start), False) for start in starts)
                 self._count(prompt, rows, is_audio=True)
                 self.check_fits(prompt, param)  # Before hours of samples are read into memory.
             elif length > window:
@@ -249,18 +257,18 @@ class PromptBuilder:
             self._limits.check(
                 "max_tensor_bytes", len(content), "the tensor is larger than the limit of {} bytes"
             )
-            loaded = await self._engine.run_errand(TensorRequest(content, self._limits.max_tensor_bytes))
-            embeddings = Embeddings(loaded.data, loaded.width)
+            max_values = self._engine.info.max_model_len * self.spec.hidden_size
+            rows = await self._engine.load_tensor(content, min(max_values, self._limits.max_tensor_bytes / 4))
         else:
             from stapes.engine.steppers.tensors import (
                 embedding_rows,  # A caller who has a tensor has PyTorch.
             )
 
             rows = embedding_rows(content)
-            embeddings = Embeddings(rows.tobytes(), rows.shape[1])
-        if embeddings.width != self._spec.hidden_size:
+        embeddings = Embeddings(rows.tobytes(), rows.shape[1])
+        if embeddings.width != self.spec.hidden_size:
             raise InvalidRequestError(
-                f"the embeddings have rows of {embeddings.width} values, not {self._spec.hidden_size}"
+                f"the embeddings have rows of {embeddings.width} values, not {self.spec.hidden_size}"
             )
         if not np.isfinite(embeddings.rows).all():
             raise InvalidRequestError("the embeddings hold NaN or infinity")

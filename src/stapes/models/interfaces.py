@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeGuard
 
 from stapes.models.prompt import Audio, Choice, Embeddings, Part, Tokens
 
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from stapes.ops.backend import Backend
 
 Task = Literal["transcribe", "translate"]
+
+# The kind of model that continues a prompt token by token: Whisper and the language models.
+DECODER = "decoder"
 
 
 class DecoderSpec(Protocol):
@@ -60,14 +63,14 @@ def positions_taken(prompt: Sequence[Part], spec: DecoderSpec) -> int:
 class PromptContext:
     """What a model is told besides the audio."""
 
-    terms: tuple[str, ...] = ()  # hotwords
-    term_tokens: list[int] = field(default_factory=list)  # the same, as a sentence
+    hotwords: tuple[str, ...] = ()
+    hotword_tokens: list[int] = field(default_factory=list)  # the same, as a sentence
     preceding: list[int] = field(default_factory=list)  # the prompt, and earlier text
     itn: bool = True  # whether numbers and the like are written as figures
 
     @property
     def has_text(self) -> bool:
-        return bool(self.term_tokens or self.preceding)
+        return bool(self.hotword_tokens or self.preceding)
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ class SpeechPrompts(Protocol):
     wrapper: Wrapper | None
     # Whether the model may say that there is no speech and still write text, which then counts.
     writes_after_no_speech: bool
-    most_tokens: int  # of output, per window
+    max_output_tokens: int  # of output, per window
     detects_language: bool
     normalises_on_request: bool  # whether `PromptContext.itn` has any effect
 
@@ -110,7 +113,7 @@ class SpeechPrompts(Protocol):
     def encode_answer(self, text: str) -> list[int]:
         """Tokens for a transcript, as the model would write it."""
 
-    def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: PromptContext) -> list[Part]:
+    def build(self, audio: Audio, task: Task, languages: Sequence[str], context: PromptContext) -> list[Part]:
         """If it detects languages and is not given just one, the prompt holds a `Choice` among them or all.
 
         A `Watch` in it gives the probability that the audio has no speech.
@@ -138,7 +141,21 @@ class TextPrompts:
 
 
 class Family(Protocol):
+    """One architecture's entry in the registry. Each kind of model has a protocol that extends this one."""
+
     files: "ModelFiles"
+
+    @property
+    def kind(self) -> str:
+        """It picks the recognizer, the stepper and the start-up steps."""
+
+
+def is_decoder(family: Family) -> TypeGuard["DecoderFamily"]:
+    return family.kind == DECODER
+
+
+class DecoderFamily(Family, Protocol):
+    """A family of the kind `DECODER`."""
 
     @property
     def spec(self) -> DecoderSpec: ...

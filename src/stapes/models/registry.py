@@ -23,6 +23,11 @@ _FAMILIES: dict[str, Callable[[ModelFiles], Family]] = {
 }
 
 
+def register_family(model_type: str, make_family: Callable[[ModelFiles], Family]) -> None:
+    """Open the checkpoints whose config.json has this `model_type` with `make_family`."""
+    _FAMILIES[model_type] = make_family
+
+
 def open_model(settings: EngineSettings) -> tuple[EngineSettings, Family]:
     """The settings come back pinned to one commit. Give those to every process that opens the model later."""
     files = ModelFiles(

@@ -44,7 +44,7 @@ class _EngineCollector(Collector):
         replicas = [
             _Replica([model.name, str(index)], client.stats(), client.deaths)
             for model in self._models
-            for index, client in enumerate(model.engine.clients)
+            for index, client in enumerate(model.engine.replicas)
         ]
         for kind, descriptions in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
             for name, description in descriptions.items():

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from stapes.audio.chunking import AudioChunk, Span, SpeechFilter
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.engine.client.async_engine import AsyncEngine
-from stapes.engine.messages import SpeakerRequest
 from stapes.models.prompt import Audio
 from stapes.speech.options import MAX_SPEAKERS
 from stapes.speech.transcript import Segment, Transcript, Word
@@ -143,10 +142,7 @@ def voice_clips(recording: Recording, words: list[Word]) -> list[Span]:
 async def embed_voices(engine: AsyncEngine, recording: Recording, clips: list[Span]) -> Vectors:
     remaining, parts = iter(clips), []
     while batch := list(islice(remaining, _CLIPS_PER_REQUEST)):
-        rows = await engine.run_errand(
-            SpeakerRequest([Audio(recording.read(*clip).tobytes()) for clip in batch])
-        )
-        parts.append(np.frombuffer(rows.data, np.float32).reshape(len(batch), -1))
+        parts.append(await engine.embed_speakers([Audio(recording.read(*clip).tobytes()) for clip in batch]))
     return np.concatenate(parts)
 
 

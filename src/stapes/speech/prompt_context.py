@@ -30,7 +30,7 @@ class Context:
 
     def hints(self, earlier: list[int]) -> PromptContext:
         fixed = self._fixed
-        room = self._room - len(fixed.term_tokens) - len(fixed.preceding)
+        room = self._room - len(fixed.hotword_tokens) - len(fixed.preceding)
         return replace(fixed, preceding=fixed.preceding + self._last(earlier, room * self._conditions))
 
     def take_warnings(self) -> list[str]:

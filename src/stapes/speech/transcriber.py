@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from stapes.audio.recording import Recording
 from stapes.engine.client.async_engine import AsyncEngine
 from stapes.errors import InvalidRequestError
-from stapes.models.interfaces import Family, PromptContext, SpeechPrompts, positions_taken
+from stapes.models.interfaces import Family, PromptContext, SpeechPrompts, is_decoder, positions_taken
 from stapes.models.prompt import Audio
 from stapes.models.speaker.weights import weights_path
 from stapes.speech.diarization import with_speakers
@@ -27,6 +27,7 @@ OnProgress = Callable[[float, float], None]
 class Transcriber:
     def __init__(self, engine: AsyncEngine, family: Family) -> None:
         self.engine = engine
+        assert is_decoder(family)
         self._spec = family.spec
         self._load_format = family.files.load_format
         self.window_samples = family.spec.window_samples
@@ -37,7 +38,7 @@ class Transcriber:
 
     @property
     def _windows_in_memory(self) -> int:
-        return 2 * self.engine.info.seats
+        return 2 * self.engine.info.max_concurrency
 
     @cached_property
     def _turns(self) -> asyncio.Semaphore:
@@ -52,7 +53,7 @@ class Transcriber:
     @property
     def most_windows(self) -> int:
         """Enough to fill a batch, while the memory held stays the same for any length of recording."""
-        return self.engine.info.busy_at
+        return self.engine.info.target_concurrency
 
     def _text_length(self, options: TranscriptionOptions) -> int:
         """The positions that a full window leaves for context and output."""

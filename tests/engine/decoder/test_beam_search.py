@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -72,7 +73,7 @@ def test_beams_share_the_audio():
     engine.add(search(1, 5))
     engine.step()
     engine.step()
-    assert len(model.steps[-1][0].sequence.lanes) == 5
+    assert len(model.steps[-1][0].sequence.beams) == 5
     assert engine.scheduler.free_pages == 100 - 2 - 5
 
 
@@ -84,8 +85,8 @@ def test_the_winner_is_what_gets_timed(id):
     while engine.busy:
         reports += engine.step()
     [report] = reports
-    assert report.tokens == plain_search([id] * 3, 4, 150, 1)
-    assert report.times == [id] * 3 + report.tokens[:-1]
+    assert list(report.tokens) == plain_search([id] * 3, 4, 150, 1)
+    assert report.spans == tuple(pairwise((id, id, id, *report.tokens[:-1])))
 
 
 def test_more_beams_than_the_pool_can_hold_are_refused_and_others_go_on():
@@ -105,7 +106,7 @@ def test_generation_ends_when_it_has_repeated_itself_for_long(beams):
             return [(1 + len(tokens) % 5, -0.1)] * 2 + [(token, -9.0) for token in (7, 8, 9)]
 
     engine = make_engine(Looping())
-    engine.add(search(1, beams, longest_repeat=40, tokens_per_report=999))
+    engine.add(search(1, beams, max_repeat_tokens=40, tokens_per_report=999))
     while not (reports := engine.step()):
         pass
-    assert (reports[0].finish, len(reports[0].tokens)) == ("repetition", 40)
+    assert (reports[0].finish_reason, len(reports[0].tokens)) == ("repetition", 40)

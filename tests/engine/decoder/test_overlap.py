@@ -78,7 +78,7 @@ def choosing(plain):
             st.integers(0, 40),
             st.integers(1, 130),
             st.integers(1, 200),
-            st.sampled_from(["", "cancel", "draft", "choice", "apart"]),
+            st.sampled_from(["", "cancel", "draft", "choice", "isolated"]),
         ),
         max_size=8,
     ),
@@ -92,14 +92,14 @@ def test_any_traffic_gives_the_same_tokens_and_frees_every_page(arrivals, pages,
     for id, (pause, prompt, output, kind) in enumerate(arrivals):
         wanted[id] = expected_tokens(plain := request(id, prompt, output))
         if kind == "draft":
-            plain.draft = (*wanted[id][:3], 7)
+            plain = replace(plain, draft=(*wanted[id][:3], 7))
         if kind == "choice":
             plain, wanted[id] = choosing(plain)
-        engine.add(replace(plain, timed=kind != "cancel", apart=kind == "apart"))
+        engine.add(replace(plain, timed=kind != "cancel", isolated=kind == "isolated"))
         for _ in range(pause):
             collect(engine.step(), results)
         if kind == "cancel":
-            engine.cancel(id)
+            engine.abort(id)
             wanted[id] = wanted[id][: len(results.setdefault(id, []))]
     assert drain(engine, results) == wanted
     assert engine.scheduler.free_pages == pages
@@ -132,7 +132,7 @@ def test_times_follow_a_step_later_and_fail_alone():
         engine.add(replace(request(id, output=1), timed=True))
     assert (engine.step(), engine.busy, engine.scheduler.free_pages) == ([], True, 100)
     progress, failure = engine.step()
-    assert (progress.times, "division" in failure.reason, engine.busy) == ([1, 1, 1], True, False)
+    assert (progress.spans, "division" in failure.reason, engine.busy) == (((1, 1), (1, 1)), True, False)
 
 
 def test_a_stream_of_newcomers_that_choose_a_language_does_not_stop_the_queueing():
@@ -175,5 +175,5 @@ def test_a_fault_in_a_step_that_others_have_left_does_not_fail_the_one_who_staye
     for id in range(3):
         engine.add(request(id, output=20))
     collect(engine.step(), results)
-    engine.cancel(1), engine.cancel(2)
+    engine.abort(1), engine.abort(2)
     assert drain(engine, results)[0] == expected_tokens(request(0, output=20))

@@ -56,7 +56,7 @@ def test_sharing_eviction_and_preemption_change_no_token(arrivals, pages):
         engine.add(GenerateRequest([Tokens(tuple(tokens))], 15, tokens_per_report=99, id=id))
         wanted[id] = expected(tokens, 15)
         for _ in range(wait):
-            results |= {report.id: report.tokens for report in engine.step()}
+            results |= {report.id: list(report.tokens) for report in engine.step()}
     assert drain(engine, results) == wanted
     assert engine.scheduler.free_pages == pages
 

@@ -15,8 +15,8 @@ from tests.engine.scripted import Spec
 LOGITS = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15]).log()
 
 
-def sample(logits, lanes):
-    return Sampled(logits, lanes).offers()
+def sample(logits, beams):
+    return Sampled(logits, beams).offers()
 
 
 def sequence(prompt=None, request=None, **sampling):
@@ -69,7 +69,7 @@ def test_a_draw_depends_on_seed_key_and_position_and_not_on_the_batch():
     variants = [
         sequence(temperature=1, seed=1),
         sequence(temperature=1, seed=2),
-        sequence(request={"draw_key": (1,)}, temperature=1, seed=1),
+        sequence(request={"seed_key": (1,)}, temperature=1, seed=1),
         sequence(request={"forced": (0,)}, temperature=1, seed=1),
     ]
     together = tokens(*variants, logits=flat)

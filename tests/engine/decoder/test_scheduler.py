@@ -31,7 +31,7 @@ def test_any_traffic_gives_the_solitary_output_and_returns_every_page(events, pa
         for _ in range(steps):
             collect(engine.step(), results)
         if cancelled in wanted:
-            engine.cancel(cancelled)
+            engine.abort(cancelled)
             wanted[cancelled] = wanted[cancelled][: len(results.setdefault(cancelled, []))]
     assert drain(engine, results) == wanted
     assert engine.scheduler.free_pages == pages
@@ -49,7 +49,7 @@ def test_faults_at_any_position_leave_the_others_whole_and_suspects_run_alone(ar
     class Faulty(ScriptedModel):
         def run(self, step):
             ids = [work.sequence.request.id for work in step]
-            assert list(engine.journal.ids) == ids
+            assert list(engine.shared_state.running) == ids
             outcomes = super().run(step)
             if any(work.stop > faults.get(work.sequence.request.id, math.inf) for work in step):
                 raise MemoryError
@@ -57,7 +57,8 @@ def test_faults_at_any_position_leave_the_others_whole_and_suspects_run_alone(ar
 
     engine = make_engine(model := Faulty(), pages, tokens=64)
     requests = [
-        replace(request(id, *arrival), apart=apart) for id, (arrival, apart, _) in enumerate(arrivals)
+        replace(request(id, *arrival), isolated=isolated)
+        for id, (arrival, isolated, _) in enumerate(arrivals)
     ]
     faults = {id: position for id, (*_, position) in enumerate(arrivals) if position is not None}
     for each in requests:
@@ -71,7 +72,7 @@ def test_faults_at_any_position_leave_the_others_whole_and_suspects_run_alone(ar
             assert results[each.id] == wanted
     assert engine.scheduler.free_pages == pages
     assert all(
-        len(step) == 1 or not any(work.sequence.request.apart for work in step) for step in model.steps
+        len(step) == 1 or not any(work.sequence.request.isolated for work in step) for step in model.steps
     )
 
 
@@ -121,8 +122,7 @@ def test_a_failing_request_fails_alone(fault):
             raise MemoryError("out of luck")
 
     engine = make_engine(Faulty())
-    requests = [request(id) for id in range(6)]
-    requests[3].timed = True
+    requests = [request(id, timed=id == 3) for id in range(6)]
     for each in requests:
         engine.add(each)
     results = drain(engine)

@@ -28,7 +28,7 @@ def patch_engine(folder):
     from stapes.engine.decoder.model_runner import ModelRunner
     from stapes.engine.decoder.stepper import DecoderStepper
 
-    run, step, cancel = ModelRunner.run, DecoderStepper.step, DecoderStepper.cancel
+    run, step, cancel = ModelRunner.run, DecoderStepper.step, DecoderStepper.abort
 
     def faulty_run(self, works):
         for work in works:
@@ -61,7 +61,7 @@ def patch_engine(folder):
         gate = folder / "gate"
         if gate.exists() and any(request_id for request_id in self._sequences):
             if len(self._sequences) < int(gate.read_text()):
-                self.journal.note(())
+                self.shared_state.set_running(())
                 report(self)
                 time.sleep(0.01)
                 return []
@@ -74,7 +74,7 @@ def patch_engine(folder):
         cancel(self, *arguments)
         report(self)
 
-    ModelRunner.run, DecoderStepper.step, DecoderStepper.cancel = faulty_run, gated_step, reported_cancel
+    ModelRunner.run, DecoderStepper.step, DecoderStepper.abort = faulty_run, gated_step, reported_cancel
     if (folder / "no-start").exists():
         os._exit(3)
 

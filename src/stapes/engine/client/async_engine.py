@@ -1,107 +1,281 @@
-"""One or more engines behind one face."""
+"""The engine's asynchronous interface. It routes requests to replicas, and replays them after a death."""
 
 import asyncio
+import itertools
 import math
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
-from dataclasses import replace
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from copy import copy
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+import numpy as np
+from numpy.typing import NDArray
+
 from stapes.config.engine import EngineSettings
-from stapes.engine.client.crash_tracker import CrashTracker
-from stapes.engine.client.process import ProcessHost, ThreadHost
+from stapes.engine import worker
+from stapes.engine.client.crash_tracker import MAX_DEATHS, CrashRecord, CrashTracker
 from stapes.engine.client.supervisor import Supervisor
-from stapes.engine.messages import EngineInfo, EngineOutput, Errand, GenerateRequest, ProfileRequest, Rows
+from stapes.engine.messages import (
+    Abort,
+    EngineInfo,
+    EngineOutput,
+    Failure,
+    ModelRequest,
+    ProfileRequest,
+    Report,
+    Request,
+    Rows,
+    SpeakerRequest,
+    TensorRequest,
+)
 from stapes.engine.metrics.stats import Stats
-from stapes.errors import EngineError, UnavailableError
+from stapes.engine.process import Host, ProcessHost, ThreadHost
+from stapes.errors import EngineError, InvalidRequestError, StapesError
 from stapes.models.prompt import Audio
 
-# What a request costs besides its audio, as bytes of audio: about a second's.
+# What a request costs besides its audio, in bytes of audio: about a second's.
 _BASE_LOAD = 64000
 
 
+@dataclass(eq=False)
+class _Pending:
+    """An unfinished request, with all that is needed to send it again."""
+
+    request: Request
+    crash_record: CrashRecord | None
+    load: int
+    replica: Supervisor | None = None  # the one that has it, or that it waits for
+    is_sent: bool = False
+    received: list[int] = field(default_factory=list)  # tokens
+    reports: asyncio.Queue[EngineOutput | Rows | StapesError] = field(default_factory=asyncio.Queue)
+
+    def message(self) -> Request:
+        if not isinstance(self.request, ModelRequest):
+            return self.request
+        return replace(self.request.after(self.received), isolated=self.crash_record is not None)
+
+
 class AsyncEngine:
-    """Each request goes to the engine with the least audio queued. They start loading when this is made."""
+    """One or more replicas of the engine. They start loading when this is made; `start` waits for them.
+
+    Each request goes to the replica with the least audio queued. If that dies, the request is sent again
+    with the tokens received so far forced, so that its caller notices only a pause.
+    """
 
     info: EngineInfo
 
-    def __init__(self, settings: EngineSettings, step_timeout: float | None) -> None:
-        """Without a `step_timeout` the one engine runs on a thread, where it cannot be killed."""
-        host = ThreadHost if step_timeout is None else ProcessHost
-        blame = (
-            CrashTracker()
-        )  # Shared, so that a request which was singled out cannot go on to crash the others.
-        self.clients = [
-            Supervisor(
-                partial(host, replace(settings, replica=index)),
-                math.inf if step_timeout is None else step_timeout,
-                blame,
-            )
+    def __init__(
+        self,
+        settings: EngineSettings,
+        step_timeout: float | None,
+        launch: Callable[[EngineSettings], Host] | None = None,
+    ) -> None:
+        """Without a `step_timeout` the engine runs on a thread, where it cannot be killed.
+
+        With one, each replica is a process, and 0 chooses the timeout from its speed. `launch` starts
+        engines in any other way.
+        """
+        if step_timeout is None:
+            launch, step_timeout = launch or partial(ThreadHost, worker.serve), math.inf
+        launch = launch or partial(ProcessHost, worker.MODULE)
+        self._ids = itertools.count(1)
+        self._pending: dict[int, _Pending] = {}
+        # Requests that were aborted in the middle of a pass. That pass may still hang or crash.
+        self._abandoned: dict[int, _Pending] = {}
+        # One for all replicas, so that a request which was singled out cannot go on to crash the others.
+        self._crash_tracker = CrashTracker()
+        self.replicas = [
+            Supervisor(partial(launch, replace(settings, replica=index)), step_timeout, self)
             for index in range(settings.data_parallel_size)
         ]
-        self._loads = dict.fromkeys(self.clients, 0)
+        self._loads = dict.fromkeys(self.replicas, 0)
 
     async def start(self) -> None:
-        starts = [asyncio.create_task(client.start()) for client in self.clients]
+        starts = [asyncio.create_task(replica.start()) for replica in self.replicas]
         try:
             await asyncio.gather(*starts)
         finally:
             for start in starts:
                 start.cancel()
             await asyncio.gather(*starts, return_exceptions=True)
-        self.info = min((client.info for client in self.clients), key=lambda info: info.max_model_len)
+        self.info = min((replica.info for replica in self.replicas), key=lambda info: info.max_model_len)
 
     async def close(self, error: EngineError | None = None) -> None:
-        """Fail what is unfinished and hang up."""
-        await asyncio.gather(*(client.close(error) for client in self.clients))
+        """Hang up, and fail what is unfinished."""
+        error = error or EngineError("the engine was shut down")
+        await asyncio.gather(*(replica.close(error) for replica in self.replicas))
+        for request_id in list(self._pending):
+            self._fail(request_id, copy(error))
 
     def wait(self) -> None:
         """Block until the engines have ended."""
-        for client in self.clients:
-            client.host.connection.close()
-        for client in self.clients:
-            client.host.wait()
+        for replica in self.replicas:
+            replica.host.connection.close()
+        for replica in self.replicas:
+            replica.host.wait()
 
     @property
     def healthy(self) -> bool:
-        return any(client.healthy for client in self.clients)
+        return any(replica.healthy for replica in self.replicas)
 
     def check_running(self) -> None:
-        self._best().check_running()
+        """Raise unless a request could be served, if only after a restart that is under way."""
+        if error := self._best_replica().error:
+            raise copy(error)
 
     def stats(self) -> Stats:
-        return Stats.total([client.stats() for client in self.clients])
+        return Stats.total([replica.stats() for replica in self.replicas])
 
-    async def generate(self, request: GenerateRequest) -> AsyncGenerator[EngineOutput]:
-        """Closing the generator early cancels the request."""
-        load = _BASE_LOAD + sum(len(part.pcm) for part in request.prompt if isinstance(part, Audio))
-        received: list[int] = []
-        while True:
-            with self._loaded(load) as client:
-                try:
-                    async with aclosing(client.generate(request.after(received))) as reports:
-                        async for progress in reports:
-                            received += progress.tokens
-                            yield progress
-                    return
-                except UnavailableError:  # Its engine cannot be restarted, but another may go on with it.
-                    if not self._best().is_running:
-                        raise
+    async def generate(self, request: ModelRequest) -> AsyncGenerator[EngineOutput]:
+        """The served model's outputs, as they come. Closing the generator early aborts the request."""
+        load = _BASE_LOAD + sum(len(clip.pcm) for clip in request.clips)
+        async with aclosing(self._submit(replace(request, sent_at=time.monotonic()), load)) as outputs:
+            async for output in outputs:
+                assert isinstance(output, EngineOutput)
+                yield output
 
-    async def run_errand(self, errand: Errand) -> Rows:
-        if isinstance(errand, ProfileRequest):
-            return (await asyncio.gather(*(client.run_errand(errand) for client in self.clients)))[0]
-        with self._loaded(_BASE_LOAD) as client:
-            return await client.run_errand(errand)
+    async def embed_speakers(self, clips: Sequence[Audio]) -> NDArray[np.float32]:
+        """A unit vector for each clip, which says whose voice it is."""
+        return _as_matrix(await self._ask(SpeakerRequest(tuple(clips))))
 
-    def _best(self) -> Supervisor:
-        return min(self.clients, key=lambda each: (not each.healthy, not each.is_running, self._loads[each]))
+    async def load_tensor(self, saved: bytes, max_values: float) -> NDArray[np.float32]:
+        """The rows of a tensor that `torch.save` wrote. One with more than `max_values` is refused."""
+        return _as_matrix(await self._ask(TensorRequest(saved, max_values)))
 
-    @contextmanager
-    def _loaded(self, load: int) -> Iterator[Supervisor]:
-        client = self._best()
-        self._loads[client] += load
+    async def start_profile(self, request: ProfileRequest) -> None:
+        """Start the profiler on every replica."""
+        await asyncio.gather(*(self._ask(request, replica) for replica in self.replicas))
+
+    async def stop_profile(self) -> None:
+        """Stop the profiler on every replica, and wait until the traces are written."""
+        await asyncio.gather(*(self._ask(ProfileRequest(start=False), replica) for replica in self.replicas))
+
+    async def _ask(self, request: Request, replica: Supervisor | None = None) -> Rows:
+        [report] = [report async for report in self._submit(request, _BASE_LOAD, replica)]
+        assert isinstance(report, Rows)
+        return report
+
+    async def _submit(
+        self, request: Request, load: int, replica: Supervisor | None = None
+    ) -> AsyncGenerator[EngineOutput | Rows]:
+        self.check_running()
+        record = self._crash_tracker.lookup(request)
+        if record and record.refused:
+            raise InvalidRequestError("this request is refused, as it crashed the engine a short while ago")
+        request_id = next(self._ids)
+        pending = self._pending[request_id] = _Pending(replace(request, id=request_id), record, load)
         try:
-            yield client
+            self._assign(pending, replica)
+            self._dispatch(pending)
+            while True:
+                report = await pending.reports.get()
+                if isinstance(report, StapesError):
+                    raise report
+                yield report
+                if _is_last(report):
+                    return
         finally:
-            self._loads[client] -= load
+            self._abort(request_id)
+
+    # Routing
+
+    def _best_replica(self) -> Supervisor:
+        return min(self.replicas, key=lambda r: (not r.healthy, r.error is not None, self._loads[r]))
+
+    def _assign(self, pending: _Pending, replica: Supervisor | None) -> None:
+        if pending.replica:
+            self._loads[pending.replica] -= pending.load
+        pending.replica = replica
+        if replica:
+            self._loads[replica] += pending.load
+
+    def _dispatch(self, pending: _Pending) -> None:
+        """Send a request, leave it to wait for a restart, or fail it if no replica is left to wait for."""
+        replica = pending.replica
+        may_move = not isinstance(pending.request, ProfileRequest)  # Each replica gets its own.
+        if replica is None or (replica.error and may_move):
+            replica = self._best_replica()
+            self._assign(pending, replica if replica.healthy else None)
+        if replica.healthy:
+            replica.send(pending.message())
+            pending.is_sent = True
+        elif replica.error:
+            self._fail(pending.request.id, copy(replica.error))
+
+    def _remove(self, request_id: int) -> _Pending | None:
+        if pending := self._pending.pop(request_id, None):
+            self._assign(pending, None)
+        return pending
+
+    def _fail(self, request_id: int, error: StapesError) -> None:
+        if pending := self._remove(request_id):
+            pending.reports.put_nowait(error)
+
+    def _abort(self, request_id: int) -> None:
+        if (pending := self._pending.get(request_id)) is None:
+            return
+        if pending.replica and pending.is_sent:
+            pending.replica.send(Abort(request_id))
+            running = {each for replica in self.replicas for each in replica.host.shared_state.running}
+            abandoned = self._abandoned | {request_id: pending}
+            self._abandoned = {each: abandoned[each] for each in running & abandoned.keys()}
+        self._remove(request_id)
+
+    # The supervisors' `Listener`
+
+    def has_work_for(self, replica: Supervisor) -> bool:
+        return self._loads[replica] > 0
+
+    def on_report(self, report: Report) -> None:
+        if isinstance(report, Failure):
+            self._fail(report.id, _as_error(report))
+        elif pending := self._pending.get(report.id):
+            pending.reports.put_nowait(report)
+            if isinstance(report, EngineOutput):
+                pending.received += report.tokens
+            if _is_last(report):
+                self._remove(report.id)
+                if pending.crash_record:
+                    self._crash_tracker.forget(pending.crash_record)
+
+    def on_death(self, replica: Supervisor, running: tuple[int, ...], cause: str) -> None:
+        """Count the death against the running requests, and mark all of the replica's for a replay."""
+        for request_id in running:
+            if pending := self._pending.get(request_id) or self._abandoned.pop(request_id, None):
+                pending.crash_record = self._crash_tracker.record_death(
+                    pending.request, pending.crash_record, len(pending.received), alone=len(running) == 1
+                )
+                if pending.crash_record.refused:
+                    replica.count_error()
+                    reason = f"this request is refused, as the engine died on it {MAX_DEATHS} times: {cause}"
+                    self._fail(request_id, InvalidRequestError(reason))
+        for pending in self._pending.values():
+            if pending.replica is replica:
+                pending.is_sent = False
+                # A suspect waits for this replica's restart, as it might bring down a healthy one too.
+                if pending.crash_record is None and not isinstance(pending.request, ProfileRequest):
+                    self._assign(pending, None)
+
+    async def on_status_change(self) -> None:
+        """Replay the requests that no engine has, oldest first."""
+        for request_id in list(self._pending):
+            if (pending := self._pending.get(request_id)) and not pending.is_sent:
+                self._dispatch(pending)
+                if pending.is_sent:
+                    await asyncio.sleep(0)  # There may be hundreds of megabytes to send.
+
+
+def _is_last(report: EngineOutput | Rows) -> bool:
+    return isinstance(report, Rows) or report.finish_reason is not None
+
+
+def _as_error(failure: Failure) -> StapesError:
+    if failure.invalid:
+        return InvalidRequestError(failure.reason, failure.param)
+    return EngineError(failure.reason)
+
+
+def _as_matrix(rows: Rows) -> NDArray[np.float32]:
+    return np.frombuffer(rows.data, np.float32).reshape(-1, rows.width)

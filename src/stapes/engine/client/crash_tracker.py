@@ -1,60 +1,72 @@
-"""Telling the request that crashes the engine from those that were merely there."""
+"""Telling a request that crashes the engine from those that merely ran beside it."""
 
 import time
 from dataclasses import astuple, dataclass, fields, replace
 
-from stapes.engine.messages import Errand, GenerateRequest, SpeakerRequest
+from stapes.engine.messages import GenerateRequest, Request, SpeakerRequest
 
-# One death may be a neighbour's doing, and a second an operator's.
-MOST_DEATHS = 3
-# Clients give up, or fail, and send a request again. But the cause may have been a passing lack of memory.
-_REMEMBERED_SECONDS = 600
-_DIFFER_ON_A_RETRY = ("id", "group", "draw_key", "sent", "prompt", "sampling")
+# A request is refused at its third death. The first may be a neighbour's doing, and the second an operator's.
+MAX_DEATHS = 3
+# A record is kept for this long, since clients send a failed request again. It is not kept for ever, since
+# the cause may have been a passing lack of memory.
+_RECORD_SECONDS = 600
+# The fields that differ when a client sends the same work again.
+_NOT_IN_FINGERPRINT = ("id", "group", "seed_key", "retry_key", "sent_at")
 
 
-@dataclass
-class Suspicion:
-    """Of a request that was running at a death. It runs apart from others from then on."""
+@dataclass(frozen=True)
+class CrashRecord:
+    """The history of a request that was running when an engine died. It runs isolated from then on."""
 
     fingerprint: int
-    deaths: int = 0
-    reached: int = 0  # tokens
-    refused: bool = False
-    expires: float = 0
+    deaths: int  # in a row, without a further token in between
+    tokens_received: int
+    refused: bool
+    expires_at: float
 
 
 class CrashTracker:
+    """It knows requests by their content, so that deaths add up when a client sends one again."""
+
     def __init__(self) -> None:
-        self._known: dict[int, Suspicion] = {}
+        self._records: dict[int, CrashRecord] = {}
 
-    def recall(self, request: GenerateRequest | Errand) -> Suspicion | None:
+    def lookup(self, request: Request) -> CrashRecord | None:
         now = time.monotonic()
-        self._known = {key: known for key, known in self._known.items() if known.expires > now}
-        known = self._known.get(_fingerprint(request)) if self._known else None
-        return known and replace(known)
+        self._records = {key: record for key, record in self._records.items() if record.expires_at > now}
+        # A fingerprint hashes the audio, so none is taken unless an engine has died lately.
+        return self._records.get(_fingerprint(request)) if self._records else None
 
-    def note_death(
-        self, request: GenerateRequest | Errand, before: Suspicion | None, reached: int, *, alone: bool
-    ) -> Suspicion:
-        """A request that has got further since the last death was not its cause."""
-        found = before or Suspicion(_fingerprint(request))
-        found.deaths = 1 if reached > found.reached else found.deaths + 1
-        found.reached = max(reached, found.reached)
-        found.refused = alone and found.deaths >= MOST_DEATHS
-        found.expires = time.monotonic() + _REMEMBERED_SECONDS
-        self._known[found.fingerprint] = found
-        return found
+    def record_death(
+        self, request: Request, previous: CrashRecord | None, tokens_received: int, *, alone: bool
+    ) -> CrashRecord:
+        """Count a death against a request that was running, `alone` or in a batch."""
+        fingerprint = previous.fingerprint if previous else _fingerprint(request)
+        deaths = 1
+        # A request that has got further since the last death did not cause that one.
+        if previous and tokens_received <= previous.tokens_received:
+            deaths, tokens_received = previous.deaths + 1, previous.tokens_received
+        record = self._records[fingerprint] = CrashRecord(
+            fingerprint,
+            deaths,
+            tokens_received,
+            refused=alone and deaths >= MAX_DEATHS,
+            expires_at=time.monotonic() + _RECORD_SECONDS,
+        )
+        return record
 
-    def acquit(self, suspicion: Suspicion) -> None:
-        known = self._known.get(suspicion.fingerprint)
-        if known and not known.refused:
-            del self._known[suspicion.fingerprint]
+    def forget(self, record: CrashRecord) -> None:
+        """Its request has finished after all. A refusal of the same content stands nonetheless."""
+        current = self._records.get(record.fingerprint)
+        if current and not current.refused:
+            del self._records[record.fingerprint]
 
 
-def _fingerprint(request: GenerateRequest | Errand) -> int:
+def _fingerprint(request: Request) -> int:
     if isinstance(request, SpeakerRequest):
         return hash(tuple(request.clips))
-    rest = tuple(getattr(request, f.name) for f in fields(request) if f.name not in _DIFFER_ON_A_RETRY)
+    content = {f.name: getattr(request, f.name) for f in fields(request) if f.name not in _NOT_IN_FINGERPRINT}
     if isinstance(request, GenerateRequest):
-        return hash((*request.prompt, astuple(replace(request.sampling, seed=0)), rest))
-    return hash(rest)
+        content["prompt"] = tuple(request.prompt)
+        content["sampling"] = astuple(replace(request.sampling, seed=0))
+    return hash(tuple(content.values()))

@@ -1,64 +1,18 @@
-"""The socket between an engine and its client. Each frame is a length, then a list of messages in msgpack."""
+"""The client's end of the socket to one engine, and the watchdog that kills the engine if it hangs."""
 
 import asyncio
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
-from typing import IO, Any, get_args
 
-from msgspec import msgpack
-
-from stapes.engine.client.process import Host
 from stapes.engine.messages import CannotStart, EngineInfo, Message
 from stapes.engine.metrics.shared_state import WRITING_PROFILE
-from stapes.engine.sampling import Sampling
+from stapes.engine.process import Host
+from stapes.engine.serialization import HEADER_BYTES, decode_body, encode_frame
 from stapes.errors import StartupError
-from stapes.models.prompt import Part
 
-HEADER_BYTES = 4
-
-# msgspec cannot tell dataclasses apart in a union, so each travels as an extension value with its number.
-# They are dataclasses, not its own structs, so that the engine can run where it is not installed.
-_KINDS = [*get_args(Message), *get_args(Part), Sampling]
-_TUPLE, _TUPLES = len(_KINDS), len(_KINDS) + 1
-
-
-def frame(messages: Sequence[Message]) -> bytes:
-    body = msgpack.encode(_tagged(list(messages)))
-    return len(body).to_bytes(HEADER_BYTES) + body
-
-
-def parse(body: bytes) -> list[Message]:
-    messages: list[Message] = msgpack.decode(body, ext_hook=_untagged)
-    return messages
-
-
-def read_frame(stream: IO[bytes]) -> list[Message]:
-    """Empty once the other side has gone."""
-    body = stream.read(size := int.from_bytes(stream.read(HEADER_BYTES)))
-    return parse(body) if body and len(body) == size else []
-
-
-def _tagged(value: Any) -> Any:
-    if is_dataclass(value):
-        contents = [_tagged(getattr(value, field.name)) for field in fields(value)]
-        return msgpack.Ext(_KINDS.index(type(value)), msgpack.encode(contents))
-    if isinstance(value, tuple):
-        return msgpack.Ext(
-            _TUPLES if value and isinstance(value[0], tuple) else _TUPLE, msgpack.encode(value)
-        )
-    return [_tagged(item) for item in value] if isinstance(value, list) else value
-
-
-def _untagged(code: int, data: memoryview) -> Any:
-    contents = msgpack.decode(data, ext_hook=_untagged)
-    if code == _TUPLES:
-        return tuple(map(tuple, contents))
-    return tuple(contents) if code == _TUPLE else _KINDS[code](*contents)
-
-
-_LOOKS_PER_TIMEOUT = 20
+# The watchdog counts its polls and not the clock, so that a machine that was paused is not taken for hung.
+_POLLS_PER_TIMEOUT = 20
 
 
 class Transport:
@@ -68,6 +22,7 @@ class Transport:
         self._hung_for: float | None = None
 
     async def open(self) -> EngineInfo:
+        """Wait until the engine has loaded. Raises StartupError if it cannot."""
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self.host.connection)
         greeting = await self.receive()
         if not greeting:
@@ -79,31 +34,31 @@ class Transport:
 
     def send(self, message: Message) -> None:
         if self._writer is not None and not self._writer.is_closing():
-            self._writer.write(frame([message]))
+            self._writer.write(encode_frame([message]))
 
     async def receive(self) -> list[Message]:
-        """Empty once the engine has gone."""
+        """The next frame's messages. There are none once the engine has gone."""
         try:
             size = int.from_bytes(await self._reader.readexactly(HEADER_BYTES))
-            return parse(await self._reader.readexactly(size))
+            return decode_body(await self._reader.readexactly(size))
         except (EOFError, ConnectionError):
             return []
 
-    async def end_if_hung(self, has_work: Callable[[], bool], seconds: float) -> None:
-        """It counts its looks and not the clock, so that a machine that was paused is not taken for hung."""
-        entries, looks = self.host.journal.entries, 0
-        while looks < _LOOKS_PER_TIMEOUT:
-            await asyncio.sleep(seconds / _LOOKS_PER_TIMEOUT)
-            before, entries = entries, self.host.journal.entries
-            # A step goes on even if all of its requests have been cancelled.
-            running = self.host.journal.ids
-            is_due = (has_work() or running) and WRITING_PROFILE not in running
-            looks = looks + 1 if entries == before and is_due else 0
+    async def kill_if_hung(self, has_work: Callable[[], bool], seconds: float) -> None:
+        """Kill the engine once it has had work, and no heartbeat, for `seconds`."""
+        state = self.host.shared_state
+        heartbeat, stalled_polls = state.heartbeat, 0
+        while stalled_polls < _POLLS_PER_TIMEOUT:
+            await asyncio.sleep(seconds / _POLLS_PER_TIMEOUT)
+            previous, heartbeat, running = heartbeat, state.heartbeat, state.running
+            # A step goes on even if all of its requests have been aborted.
+            should_beat = (has_work() or running) and WRITING_PROFILE not in running
+            stalled_polls = stalled_polls + 1 if should_beat and heartbeat == previous else 0
         self._hung_for = seconds
         self.host.kill()
 
     def close(self) -> None:
-        with suppress(OSError):  # The transport closes the socket only on the loop's next turn.
+        with suppress(OSError):  # asyncio closes the socket only on the loop's next iteration.
             self.host.connection.shutdown(socket.SHUT_RDWR)
         if self._writer is not None:
             self._writer.transport.abort()
@@ -111,6 +66,7 @@ class Transport:
             self.host.connection.close()
 
     async def cause_of_death(self) -> str:
+        """Hang up, wait for the engine to end, and say how it did."""
         self.close()
         try:
             ending = await asyncio.to_thread(self.host.wait)

@@ -1,9 +1,9 @@
-"""Beam search. Its hypotheses are the lanes of one sequence, so they share one copy of the audio."""
+"""Beam search. Its hypotheses are the beams of one sequence, so they share one copy of the audio."""
 
 from typing import NamedTuple
 
-from stapes.engine.decoder.sequence import Candidate, LaneCopy, Sequence
-from stapes.engine.messages import Finish, GenerateRequest
+from stapes.engine.decoder.sequence import BeamCopy, Candidate, Sequence
+from stapes.engine.messages import FinishReason, GenerateRequest
 from stapes.models.interfaces import DecoderSpec
 
 
@@ -11,7 +11,7 @@ class _Hypothesis(NamedTuple):
     score: float
     tokens: list[int]  # those generated after any that were forced
     logprobs: list[float]
-    lane: int  # where all but its last token were computed
+    beam: int  # where all but its last token were computed
 
 
 class BeamSearch(Sequence):
@@ -20,9 +20,9 @@ class BeamSearch(Sequence):
     def __init__(self, request: GenerateRequest, spec: DecoderSpec) -> None:
         super().__init__(request, spec)
         self.width = request.beams
-        self._live = [_Hypothesis(0.0, [], [], 0)]  # by lane
-        self._ended: list[tuple[_Hypothesis, Finish]] = []
-        self._winner: tuple[_Hypothesis, Finish] | None = None
+        self._live = [_Hypothesis(0.0, [], [], 0)]  # by beam
+        self._ended: list[tuple[_Hypothesis, FinishReason]] = []
+        self._winner: tuple[_Hypothesis, FinishReason] | None = None
 
     @property
     def _given(self) -> int:
@@ -30,7 +30,7 @@ class BeamSearch(Sequence):
 
     @property
     def candidates_wanted(self) -> int:
-        # Enough to fill the beam from one lane, even if every stop token is among them.
+        # Enough to fill the beam from one beam, even if every stop token is among them.
         return 0 if self.open_choices or self._winner else self.width + len(self.request.stop_tokens)
 
     def _extend(self, candidates: list[list[Candidate]], max_length: int) -> None:
@@ -38,14 +38,14 @@ class BeamSearch(Sequence):
             self._report(*self._winner)
             return
         options = [
-            (parent.score + logprob, lane, token, logprob)
-            for lane, (parent, offered) in enumerate(zip(self._live, candidates, strict=True))
+            (parent.score + logprob, beam, token, logprob)
+            for beam, (parent, offered) in enumerate(zip(self._live, candidates, strict=True))
             for token, logprob in offered[1:]
         ]
         children: list[_Hypothesis] = []
-        for rank, (score, lane, token, logprob) in enumerate(sorted(options, key=lambda o: -o[0])):
-            parent = self._live[lane]
-            child = _Hypothesis(score, [*parent.tokens, token], [*parent.logprobs, logprob], lane)
+        for rank, (score, beam, token, logprob) in enumerate(sorted(options, key=lambda o: -o[0])):
+            parent = self._live[beam]
+            child = _Hypothesis(score, [*parent.tokens, token], [*parent.logprobs, logprob], beam)
             if token not in self.request.stop_tokens:
                 children.append(child)
             elif rank < self.width:
@@ -56,39 +56,39 @@ class BeamSearch(Sequence):
         if children and (cut := self._ending([*given, *children[0].tokens], max_length)):
             self._ended.append((children[0], cut))
         elif children and len(self._ended) < self.width:
-            self._assign_lanes(children)
-            self.lanes = [[*given, *child.tokens] for child in self._live]
+            self._assign_beams(children)
+            self.beams = [[*given, *child.tokens] for child in self._live]
             return
         self._conclude()
 
-    def _assign_lanes(self, children: list[_Hypothesis]) -> None:
-        """A lane's best child stays in it. The others take over lanes that have no child."""
+    def _assign_beams(self, children: list[_Hypothesis]) -> None:
+        """A beam's best child stays in it. The others take over beams that have no child."""
         placed: dict[int, _Hypothesis] = {}
         for child in children:
-            if child.lane < len(children):
-                placed.setdefault(child.lane, child)
-        moving = [child for child in children if placed.get(child.lane) is not child]
+            if child.beam < len(children):
+                placed.setdefault(child.beam, child)
+        moving = [child for child in children if placed.get(child.beam) is not child]
         self.copies = []
-        for lane, child in zip(sorted(set(range(len(children))) - set(placed)), moving, strict=True):
-            held = self.lanes[lane] if lane < len(self.lanes) else []
-            pairs = zip(held, self.lanes[child.lane], strict=False)
+        for beam, child in zip(sorted(set(range(len(children))) - set(placed)), moving, strict=True):
+            held = self.beams[beam] if beam < len(self.beams) else []
+            pairs = zip(held, self.beams[child.beam], strict=False)
             shared = next((i for i, (old, new) in enumerate(pairs) if old != new), len(held))
-            self.copies.append(LaneCopy(child.lane, lane, shared))
-            placed[lane] = child
-        self._live = [placed[lane] for lane in range(len(children))]
+            self.copies.append(BeamCopy(child.beam, beam, shared))
+            placed[beam] = child
+        self._live = [placed[beam] for beam in range(len(children))]
 
     def _conclude(self) -> None:
         penalty = self.request.length_penalty
         self._winner = max(self._ended, key=lambda ended: ended[0].score / len(ended[0].tokens) ** penalty)
         winner = self._winner[0]
-        self.lanes, self.copies = [[*self.tokens[: self._given], *winner.tokens[:-1]]], []
+        self.beams, self.copies = [[*self.tokens[: self._given], *winner.tokens[:-1]]], []
         if self.request.timed:
-            # Its lane may have been given away since it stopped, so it is computed once more.
+            # Its beam may have been given away since it stopped, so it is computed once more.
             self.computed = self._given - 1
         else:
             self._report(*self._winner)
 
-    def _report(self, winner: _Hypothesis, finish: Finish) -> None:
+    def _report(self, winner: _Hypothesis, finish: FinishReason) -> None:
         self.tokens.append(winner.tokens[-1])
         self.unreported.tokens, self.unreported.logprobs = winner.tokens, winner.logprobs
-        self.unreported.finish = finish
+        self.unreported.finish_reason = finish

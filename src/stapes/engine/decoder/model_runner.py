@@ -25,7 +25,7 @@ _UNTILED_ROWS = 4
 
 
 class _Run(NamedTuple):
-    """One lane's share of a work."""
+    """One beam's share of a work."""
 
     sequence: Sequence
     start: int
@@ -40,23 +40,23 @@ class _Launched:
     def __init__(self, step: list[ScheduledSequence], watching: list[list[int]], logits: Tensor) -> None:
         self.step = step
         self._rows: dict[Sequence, slice] = {}  # among the sampled
-        lanes: list[Lane] = []
+        beams: list[Lane] = []
         rows, row, watched = [], 0, {}
         for work, positions in zip(step, watching, strict=True):
-            sequence, first = work.sequence, len(lanes)
-            for tokens in sequence.lanes:
+            sequence, first = work.sequence, len(beams)
+            for tokens in sequence.beams:
                 if positions and sequence.watch:
                     watched[sequence] = logits[row].softmax(0)[sequence.watch[1]]
                     row += 1
                 if len(tokens) < work.stop:  # The step before is still choosing its last.
                     tokens = [*tokens, None]
                 for drafted in range(work.needs_token + len(work.draft)):
-                    lanes.append((sequence, _with(tokens, work.draft[:drafted])))
+                    beams.append((sequence, _with(tokens, work.draft[:drafted])))
                     rows.append(row)
                     row += 1
-            self._rows[sequence] = slice(first, len(lanes))
+            self._rows[sequence] = slice(first, len(beams))
         self._watchers, self._watched = list(watched), Download(list(watched.values()), logits.device)
-        self._sampled = Sampled(logits if row == len(rows) else logits[indices(rows, logits.device)], lanes)
+        self._sampled = Sampled(logits if row == len(rows) else logits[indices(rows, logits.device)], beams)
 
     def tokens_for(self, following: list[ScheduledSequence]) -> Tensor:
         tokens = self._sampled.tokens
@@ -70,8 +70,8 @@ class _Launched:
         )
         outcomes = []
         for work in wanted:
-            own, lanes = offers[self._rows[work.sequence]], len(work.sequence.lanes)
-            outcomes.append(Outcome(own[:lanes], watched.get(work.sequence), own[lanes:]))
+            own, beams = offers[self._rows[work.sequence]], len(work.sequence.beams)
+            outcomes.append(Outcome(own[:beams], watched.get(work.sequence), own[beams:]))
         return outcomes
 
 
@@ -113,7 +113,7 @@ class ModelRunner:
         # The last token was never fed to the model; the position before each token is what predicted it.
         spoken = [
             Spoken(
-                slots_of(sequence.lane_pages(0), 0, len(sequence.tokens) - 1),
+                slots_of(sequence.beam_pages(0), 0, len(sequence.tokens) - 1),
                 sequence.generated,
                 sequence.cross_pages,
                 len(sequence.clips[0].samples),
@@ -129,7 +129,7 @@ class ModelRunner:
     def logits(
         self, step: list[ScheduledSequence], scored: Iterable[Iterable[int]], fed: Tensor | None = None
     ) -> Tensor:
-        """Logits at the positions scored[i], for each lane of each step[i].
+        """Logits at the positions scored[i], for each beam of each step[i].
 
         `fed` are the tokens of the first works, which have one position each.
         """
@@ -138,9 +138,9 @@ class ModelRunner:
         positions: list[int] = []
         scored_rows: list[int] = []
         for work, wanted in zip(step, scored, strict=True):
-            self._copy_lanes(work)
-            for lane, tokens in enumerate(work.sequence.lanes):
-                stop, pages = work.stop + len(work.draft), work.sequence.lane_pages(lane)
+            self._copy_beams(work)
+            for beam, tokens in enumerate(work.sequence.beams):
+                stop, pages = work.stop + len(work.draft), work.sequence.beam_pages(beam)
                 runs.append(_Run(work.sequence, work.start, stop, _with(tokens, work.draft), pages))
                 scored_rows += [len(positions) + position - work.start for position in wanted]
                 positions += range(work.start, stop)
@@ -170,10 +170,10 @@ class ModelRunner:
         listed = [page for own in pages for page in own]
         return PagedKeys(self._indices(listed), self._indices(by_row), self._indices(lengths), biased, tiles)
 
-    def _copy_lanes(self, work: ScheduledSequence) -> None:
-        """No lane is both a source and a target, so doing this again changes nothing."""
+    def _copy_beams(self, work: ScheduledSequence) -> None:
+        """No beam is both a source and a target, so doing this again changes nothing."""
         for source, target, start in work.sequence.copies:
-            sources, targets = work.sequence.lane_pages(source), work.sequence.lane_pages(target)
+            sources, targets = work.sequence.beam_pages(source), work.sequence.beam_pages(target)
             for index in range(start // PAGE_TOKENS, pages_for(work.start)):
                 self._cache.copy_page(sources[index], targets[index])
 

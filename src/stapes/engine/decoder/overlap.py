@@ -1,12 +1,16 @@
 """Keeping a GPU busy while its results are delivered and its next step is prepared."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import pairwise
 from typing import Protocol
 
 from stapes.engine.decoder.scheduler import Limits, ScheduledSequence
 from stapes.engine.decoder.sequence import Sequence
-from stapes.engine.decoder.stepper import DecoderStepper, Outcome, StepRunner, unforeseen
+from stapes.engine.decoder.stepper import DecoderStepper, Outcome, StepRunner
 from stapes.engine.messages import EngineOutput, Report
+from stapes.engine.metrics.shared_state import SharedState
+from stapes.engine.stepper import ErrorHandler, failure_from
 from stapes.models.interfaces import DecoderSpec
 
 # The encoder's launches take as long for one clip as for several. So while a batch is this many times the
@@ -38,8 +42,16 @@ class OverlappedStepper(DecoderStepper):
     That is harmless, as the device runs steps in order and their next owner writes before it reads.
     """
 
-    def __init__(self, spec: DecoderSpec, runner: LaunchingRunner, limits: Limits, max_length: int) -> None:
-        super().__init__(spec, runner, limits, max_length)
+    def __init__(
+        self,
+        spec: DecoderSpec,
+        runner: LaunchingRunner,
+        limits: Limits,
+        max_length: int,
+        shared_state: SharedState | None = None,
+        on_error: ErrorHandler = lambda error: None,
+    ) -> None:
+        super().__init__(spec, runner, limits, max_length, shared_state, on_error)
         self._launch, self._launch_times = runner.launch, runner.launch_times
         self._ahead: Launched | None = None
         self._scheduled: list[ScheduledSequence] = []
@@ -82,7 +94,9 @@ class OverlappedStepper(DecoderStepper):
         ahead = None
         if following := self._following(step):
             # A fault on the device may now come from either step.
-            self.journal.note(list({work.sequence.request.id: None for work in (*step, *following)}))
+            self.shared_state.set_running(
+                list({work.sequence.request.id: None for work in (*step, *following)})
+            )
             ahead = self._launch(following, launched)
         self._reports += self._timed_reports()  # While the device has the most to do.
         outcomes = launched.outcomes(step)
@@ -91,7 +105,7 @@ class OverlappedStepper(DecoderStepper):
 
     def _following(self, step: list[ScheduledSequence]) -> list[ScheduledSequence]:
         is_whole = len(step) == len(self._scheduled)
-        if not is_whole or any(sequence.request.apart for sequence in self._sequences.values()):
+        if not is_whole or any(sequence.request.isolated for sequence in self._sequences.values()):
             return []
         return self.scheduler.schedule_ahead(step, admit=self._must_admit())
 
@@ -123,12 +137,12 @@ class OverlappedStepper(DecoderStepper):
         except Exception as error:
             self.on_error(error)
             if len(ended) == 1:
-                self._fail(ended[0], unforeseen(ended[0].request.id, error))
+                self._fail(ended[0], failure_from(ended[0].request.id, error))
                 return
         else:
             for sequence, timer in zip(ended, timers, strict=True):
-                self._being_timed.append((sequence.unreported, timer))
-                self.cancel(sequence.request.id, str(sequence.unreported.finish))
+                self._being_timed.append((sequence.unreported.freeze(), timer))
+                self.abort(sequence.request.id, str(sequence.unreported.finish_reason))
             return
         for sequence in ended:
             self._start_timing([sequence])
@@ -139,8 +153,7 @@ class OverlappedStepper(DecoderStepper):
 
     def _timed(self, progress: EngineOutput, timer: Timer) -> Report:
         try:
-            progress.times = timer()
+            return replace(progress, spans=tuple(pairwise(timer())))
         except Exception as error:
             self.on_error(error)
-            return unforeseen(progress.id, error)
-        return progress
+            return failure_from(progress.id, error)

@@ -28,10 +28,10 @@ class Sampled:
     result depends on another row. The work is done on the logits' device, and only `offers` waits for it.
     """
 
-    def __init__(self, logits: Tensor, lanes: list[Lane]) -> None:
-        device, sequences = logits.device, [sequence for sequence, _ in lanes]
-        generated = [len(before) - sequence.prompt_length for sequence, before in lanes]
-        for row, (sequence, before) in enumerate(lanes):
+    def __init__(self, logits: Tensor, beams: list[Lane]) -> None:
+        device, sequences = logits.device, [sequence for sequence, _ in beams]
+        generated = [len(before) - sequence.prompt_length for sequence, before in beams]
+        for row, (sequence, before) in enumerate(beams):
             if sequence.request.adjusts_logits and not sequence.open_choices:
                 _adjust(logits[row], sequence, before)
         bans = [_banned(*each, logits) for each in zip(sequences, generated, strict=True)]
@@ -51,7 +51,7 @@ class Sampled:
             self.tokens.index_copy_(0, drawn, _draw(logits[drawn], settings, uniforms))
 
         results = [self.tokens[:, None], logprobs.gather(1, self.tokens[:, None])]
-        self._rows = [list(range(len(lanes)))]  # of each pair of results
+        self._rows = [list(range(len(beams)))]  # of each pair of results
         for wanted, rows in _rows_by(sequence.candidates_wanted for sequence in sequences).items():
             if wanted:
                 own = indices(rows, device)
@@ -121,7 +121,7 @@ def _ban(banned: tuple[int, ...], allowed: tuple[int, ...], vocabulary: int, dev
 
 def _uniform(sequence: Sequence, generated: int) -> float:
     """A number in [0, 1) that stays the same in any batch and after any recomputation."""
-    key = (sequence.request.sampling.seed, *sequence.request.draw_key, generated)
+    key = (sequence.request.sampling.seed, *sequence.request.seed_key, generated)
     return (int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 11) / 2**53
 
 

@@ -22,7 +22,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class ScheduledSequence:
-    """Positions `start` to `stop` of each lane of one sequence."""
+    """Positions `start` to `stop` of each beam of one sequence."""
 
     sequence: Sequence
     start: int
@@ -35,7 +35,7 @@ class ScheduledSequence:
 
     @property
     def rows(self) -> int:
-        return (self.stop - self.start) * len(self.sequence.lanes) + len(self.draft)
+        return (self.stop - self.start) * len(self.sequence.beams) + len(self.draft)
 
 
 class Scheduler:
@@ -202,7 +202,7 @@ def _own_pages(sequence: Sequence) -> int:
 
 
 def _next_work(sequence: Sequence, budget: int, drafts: int) -> ScheduledSequence:
-    positions = max(budget // len(sequence.lanes), 1)
+    positions = max(budget // len(sequence.beams), 1)
     stop = min(sequence.known, sequence.computed + positions)
     spare = 0 if sequence.open_choices else sequence.computed + positions - stop
     return ScheduledSequence(sequence, sequence.computed, stop, sequence.draft[: min(spare, drafts)])

@@ -1,11 +1,12 @@
 """A request's state inside the engine."""
 
 import hashlib
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from stapes.engine.decoder.repetition import repeating_tails
-from stapes.engine.messages import EngineOutput, Finish, GenerateRequest
+from stapes.engine.messages import EngineOutput, FinishReason, GenerateRequest
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import DecoderSpec
 from stapes.models.prompt import Audio, Choice, Embeddings, TokenProbe, Tokens
@@ -16,7 +17,7 @@ Candidate = tuple[int, float]  # a token and its log probability
 _TOKENS_PER_REPEAT_CHECK = 8
 
 
-class LaneCopy(NamedTuple):
+class BeamCopy(NamedTuple):
     """Before the next step, `target` needs the keys and values of `source` from position `start` on."""
 
     source: int
@@ -24,15 +25,43 @@ class LaneCopy(NamedTuple):
     start: int
 
 
+@dataclass
+class OutputBuffer:
+    """Collects the fields of a sequence's next `EngineOutput`."""
+
+    id: int
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[tuple[Candidate, ...]] = field(default_factory=list)
+    choices: list[int] = field(default_factory=list)
+    choice_logprobs: list[float] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    probe_prob: float | None = None
+    spans: tuple[tuple[int, int], ...] = ()
+
+    def freeze(self) -> EngineOutput:
+        return EngineOutput(
+            self.id,
+            tuple(self.tokens),
+            tuple(self.logprobs),
+            tuple(self.top_logprobs),
+            tuple(self.choices),
+            tuple(self.choice_logprobs),
+            self.finish_reason,
+            self.probe_prob,
+            self.spans,
+        )
+
+
 class Sequence:
-    """A lane is one continuation, with its own tokens and pages. Only a beam search has more than one."""
+    """A beam is one continuation, with its own tokens and pages. Only a beam search has more than one."""
 
     def __init__(self, request: GenerateRequest, spec: DecoderSpec) -> None:
         self.request = request
         # One entry per position. None where there is no token id: audio, embeddings, an open choice.
-        self.lanes: list[list[int | None]] = [[]]
-        self.width = 1  # the lanes that it has pages for
-        self.copies: list[LaneCopy] = []
+        self.beams: list[list[int | None]] = [[]]
+        self.width = 1  # the beams that it has pages for
+        self.copies: list[BeamCopy] = []
         self.watch: tuple[int, int] | None = None  # the position that predicts the token, and the token
         self.inserts: dict[range, Audio | Embeddings] = {}
         self.open_choices: dict[int, Choice] = {}
@@ -65,7 +94,7 @@ class Sequence:
         self.published = 0  # pages that others may share
         self.pages: list[int] = []
         self.cross_pages: list[int] = []
-        self.unreported = EngineOutput(request.id)
+        self.unreported = OutputBuffer(request.id)
 
     def _insert(self, part: Audio | Embeddings, rows: int) -> None:
         self.inserts[range(len(self.tokens), len(self.tokens) + rows)] = part
@@ -73,7 +102,7 @@ class Sequence:
 
     @property
     def tokens(self) -> list[int | None]:
-        return self.lanes[0]
+        return self.beams[0]
 
     @cached_property
     def page_keys(self) -> list[bytes]:
@@ -95,13 +124,13 @@ class Sequence:
             keys.append(digest.digest())
         return keys
 
-    def lane_pages(self, lane: int) -> list[int]:
-        return self.pages[lane :: self.width]
+    def beam_pages(self, beam: int) -> list[int]:
+        return self.pages[beam :: self.width]
 
     @property
     def candidates_wanted(self) -> int:
         """How many of the likeliest tokens it needs, besides any that is drawn."""
-        return 0 if self.open_choices else self.request.alternatives
+        return 0 if self.open_choices else self.request.top_logprobs
 
     @property
     def known(self) -> int:
@@ -113,7 +142,7 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     def accept(self, candidates: list[list[Candidate]], max_length: int) -> None:
-        """Take the model's offer, per lane, for position `known`."""
+        """Take the model's offer, per beam, for position `known`."""
         if not self.open_choices:
             self._extend(candidates, max_length)
             return
@@ -130,23 +159,27 @@ class Sequence:
         self.tokens.append(token)
         self.unreported.tokens.append(token)
         self.unreported.logprobs.append(logprob)
-        if self.request.alternatives:
-            self.unreported.alternatives.append(candidates[0][1:])
-        self.unreported.finish = self._ending(self.tokens, max_length)
+        if self.request.top_logprobs:
+            self.unreported.top_logprobs.append(tuple(candidates[0][1:]))
+        self.unreported.finish_reason = self._ending(self.tokens, max_length)
 
-    def _ending(self, tokens: list[int | None], max_length: int) -> Finish | None:
+    def _ending(self, tokens: list[int | None], max_length: int) -> FinishReason | None:
         request, generated = self.request, len(tokens) - self.prompt_length
         if tokens[-1] in request.stop_tokens:
             return "stop"
-        if request.longest_repeat and generated % _TOKENS_PER_REPEAT_CHECK == 0:
+        if request.max_repeat_tokens and generated % _TOKENS_PER_REPEAT_CHECK == 0:
             for period, length in repeating_tails(tokens[self.prompt_length :]):
-                if length >= max(request.longest_repeat, 4 * period):
+                if length >= max(request.max_repeat_tokens, 4 * period):
                     return "repetition"
         return "length" if generated >= request.max_tokens or len(tokens) >= max_length else None
 
     def take_report(self) -> EngineOutput | None:
         progress = self.unreported
-        if progress.finish or progress.choices or len(progress.tokens) >= self.request.tokens_per_report:
-            self.unreported = EngineOutput(self.request.id)
-            return progress
+        if (
+            progress.finish_reason
+            or progress.choices
+            or len(progress.tokens) >= self.request.tokens_per_report
+        ):
+            self.unreported = OutputBuffer(self.request.id)
+            return progress.freeze()
         return None

@@ -1,37 +1,32 @@
 """The step of a next-token decoder: schedule, run the model, deliver the tokens."""
 
-import logging
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
 
 from stapes.engine.decoder.beam_search import BeamSearch
+from stapes.engine.decoder.request_stats import Timing
 from stapes.engine.decoder.scheduler import Limits, ScheduledSequence, Scheduler
 from stapes.engine.decoder.sequence import Candidate, Sequence
 from stapes.engine.messages import Failure, GenerateRequest, Report
 from stapes.engine.metrics.shared_state import SharedState
-from stapes.engine.metrics.stats import Timing
+from stapes.engine.stepper import ErrorHandler, failure_from
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import DecoderSpec
 from stapes.models.prompt import Audio, Choice, Embeddings, Part, TokenProbe, Tokens
 from stapes.ops.pages import pages_for
-
-log = logging.getLogger(__name__)
-
-
-class Breakdown(BaseException):
-    """The engine's process must end, so that the supervisor starts another. No handler may hold it up."""
 
 
 @dataclass
 class Outcome:
     """What a step found for one work."""
 
-    candidates: list[list[Candidate]] = field(default_factory=list)  # per lane, if it needs a token
+    candidates: list[list[Candidate]] = field(default_factory=list)  # per beam, if it needs a token
     watched: float | None = None
     after_draft: list[list[Candidate]] = field(default_factory=list)  # after each token of its draft
 
@@ -46,15 +41,24 @@ class StepRunner(Protocol):
 class DecoderStepper:
     """The pool must hold one sequence of `max_length` with a full window of audio."""
 
-    def __init__(self, spec: DecoderSpec, runner: StepRunner, limits: Limits, max_length: int) -> None:
+    request_type = GenerateRequest
+
+    def __init__(
+        self,
+        spec: DecoderSpec,
+        runner: StepRunner,
+        limits: Limits,
+        max_length: int,
+        shared_state: SharedState | None = None,
+        on_error: ErrorHandler = lambda error: None,
+    ) -> None:
         self.spec = spec
         self._runner = runner
         self._limits = limits
         self._max_length = max_length
         self.scheduler = Scheduler(limits)
-        self.journal = SharedState()
-        # Called before an error is put down to one request. What it raises ends the step.
-        self.on_error: Callable[[Exception], None] = lambda error: None
+        self.shared_state = shared_state or SharedState()
+        self.on_error = on_error
         self._sequences: dict[int, Sequence] = {}
         self._timings: dict[int, Timing] = {}
         self._reports: list[Report] = []
@@ -64,21 +68,21 @@ class DecoderStepper:
         return bool(self._sequences or self._reports)
 
     def add(self, request: GenerateRequest) -> None:
-        self.journal.note([request.id])
+        self.shared_state.set_running([request.id])
         try:
             sequence = admit(request, self.spec, self._max_length, self._limits.pages)
         except InvalidRequestError as error:
             self._reports.append(Failure(request.id, str(error), invalid=True, param=error.param))
         except Exception as error:
             self.on_error(error)
-            self._reports.append(unforeseen(request.id, error))
-            self.journal.stats["error"] += 1
+            self._reports.append(failure_from(request.id, error))
+            self.shared_state.stats["error"] += 1
         else:
             self._sequences[request.id] = sequence
-            self._timings[request.id] = Timing(sequence, self.journal.stats)
+            self._timings[request.id] = Timing(sequence, self.shared_state.stats)
             self.scheduler.add(sequence)
 
-    def cancel(self, request_id: int, reason: str = "abort") -> None:
+    def abort(self, request_id: int, reason: str = "abort") -> None:
         if sequence := self._sequences.pop(request_id, None):
             self.scheduler.remove(sequence)
             self._timings.pop(request_id).ends(reason)
@@ -90,9 +94,9 @@ class DecoderStepper:
         for work in step:
             self._timings[work.sequence.request.id].runs(now, looked_up=self._limits.shares_prefixes)
         if step:
-            self.journal.stats.observe("iteration_tokens_total", sum(work.rows for work in step))
-        shared = [work for work in step if not work.sequence.request.apart]
-        for part in filter(None, [shared, *([work] for work in step if work.sequence.request.apart)]):
+            self.shared_state.stats.observe("iteration_tokens_total", sum(work.rows for work in step))
+        shared = [work for work in step if not work.sequence.request.isolated]
+        for part in filter(None, [shared, *([work] for work in step if work.sequence.request.isolated)]):
             self._execute(part)
         reports, self._reports = self._reports, []
         return reports
@@ -104,11 +108,11 @@ class DecoderStepper:
         return self._runner.run(step)
 
     def _finish_timed(self, sequence: Sequence) -> None:
-        sequence.unreported.times = self._runner.times(sequence)
+        sequence.unreported.spans = tuple(pairwise(self._runner.times(sequence)))
         self._report(sequence)
 
     def _note_load(self) -> None:
-        stats, scheduler = self.journal.stats, self.scheduler
+        stats, scheduler = self.shared_state.stats, self.scheduler
         stats["num_requests_running"] = scheduler.running
         stats["num_requests_waiting"] = len(self._sequences) - scheduler.running
         stats["kv_cache_usage_perc"] = 1 - scheduler.free_pages / self._limits.pages
@@ -116,13 +120,13 @@ class DecoderStepper:
 
     def _execute(self, step: list[ScheduledSequence]) -> None:
         """Run a step. If it raises, halve it until the culprit stands alone."""
-        self.journal.note([work.sequence.request.id for work in step])
+        self.shared_state.set_running([work.sequence.request.id for work in step])
         try:
             outcomes = self._run(step)
         except Exception as error:
             self.on_error(error)
             if len(step) == 1:
-                self._fail(step[0].sequence, unforeseen(step[0].sequence.request.id, error))
+                self._fail(step[0].sequence, failure_from(step[0].sequence.request.id, error))
                 return
         else:
             self._deliver_all(step, outcomes)
@@ -135,7 +139,7 @@ class DecoderStepper:
         for work, outcome in zip(step, outcomes, strict=True):
             work.sequence.computed = work.stop
             if outcome.watched is not None:
-                work.sequence.unreported.watched = outcome.watched
+                work.sequence.unreported.probe_prob = outcome.watched
             if outcome.candidates:
                 self._deliver(work, outcome)
 
@@ -150,35 +154,30 @@ class DecoderStepper:
                 sequence.draft = ()
             sequence.accept(outcome.candidates, self._max_length)
             for guess, offered in zip(work.draft, outcome.after_draft, strict=True):
-                if sequence.unreported.finish or sequence.tokens[-1] != guess:
+                if sequence.unreported.finish_reason or sequence.tokens[-1] != guess:
                     break
                 sequence.computed += 1
                 sequence.accept([offered], self._max_length)
             self._timings[sequence.request.id].has_stepped(time.monotonic())
-            if sequence.unreported.finish and sequence.request.timed:
+            if sequence.unreported.finish_reason and sequence.request.timed:
                 self._finish_timed(sequence)
                 return
         except Exception as error:
             self.on_error(error)
-            self._fail(sequence, unforeseen(sequence.request.id, error))
+            self._fail(sequence, failure_from(sequence.request.id, error))
             return
         self._report(sequence)
 
     def _report(self, sequence: Sequence) -> None:
         if progress := sequence.take_report():
             self._reports.append(progress)
-            if progress.finish:
-                self.cancel(progress.id, progress.finish)
+            if progress.finish_reason:
+                self.abort(progress.id, progress.finish_reason)
 
     def _fail(self, sequence: Sequence, failure: Failure) -> None:
         self._reports.append(failure)
         self.scheduler.distrust(sequence)
-        self.cancel(failure.id, "error")
-
-
-def unforeseen(request_id: int, error: Exception) -> Failure:
-    log.error("A request failed in the engine", exc_info=error)
-    return Failure(request_id, f"the engine failed on this request: {str(error) or type(error).__name__}")
+        self.abort(failure.id, "error")
 
 
 def admit(request: GenerateRequest, spec: DecoderSpec, max_length: int, pool_pages: int) -> Sequence:

@@ -19,7 +19,7 @@ from stapes.config.engine import EngineSettings
 from stapes.config.profiler import ProfilerSettings
 from stapes.engine.messages import Failure, ProfileRequest, Rows
 from stapes.engine.metrics.shared_state import WRITING_PROFILE, SharedState
-from stapes.engine.startup.placement import Place
+from stapes.ops.group import Group
 from stapes.ops.torch_compat import run_named
 from stapes.utils.heap import return_freed_memory
 from stapes.utils.resources import memory_limit
@@ -31,19 +31,22 @@ _SHARE_OF_MEMORY = 1 / 8
 
 
 class Profiler:
-    def __init__(self, settings: EngineSettings, place: Place, journal: SharedState) -> None:
+    def __init__(
+        self, settings: EngineSettings, device: torch.device, group: Group, shared_state: SharedState
+    ) -> None:
         self._settings = settings.profiler_config or ProfilerSettings()
-        self._place = place
+        self._device = device
+        self._group = group
         self._processes = settings.processes
         self._name = f"dp{settings.replica}_" * (settings.data_parallel_size > 1) + f"rank{settings.rank}"
-        self._journal = journal
+        self._shared_state = shared_state
         self._asked: ProfileRequest | None = None
         self._recording: torch.profiler.profile | None = None
         self._steps = self._most_memory = 0
 
-    def answer(self, request: ProfileRequest) -> Rows | Failure:
+    def handle(self, request: ProfileRequest) -> Rows | Failure:
         """Once all ranks have done it."""
-        answers = self._place.group.everyones(self._own_answer(request))
+        answers = self._group.everyones(self._own_answer(request))
         return next((each for each in answers if isinstance(each, Failure)), answers[0])
 
     def _own_answer(self, request: ProfileRequest) -> Rows | Failure:
@@ -95,7 +98,7 @@ class Profiler:
             return
         self._steps, in_use = 0, _memory_in_use()
         self._most_memory = in_use + round(_SHARE_OF_MEMORY * (memory_limit() / self._processes - in_use))
-        kinds = dict.fromkeys(["CPU", self._place.device.type.upper()])
+        kinds = dict.fromkeys(["CPU", self._device.type.upper()])
         recording = torch.profiler.profile(
             activities=[getattr(torch.profiler.ProfilerActivity, kind) for kind in kinds],
             record_shapes=settings.torch_profiler_record_shapes,
@@ -112,7 +115,7 @@ class Profiler:
         if asked is None or recording is None:
             log.warning("The profiler was stopped before its delay had passed, so there is no trace")
             return
-        self._journal.note([WRITING_PROFILE])
+        self._shared_state.set_running([WRITING_PROFILE])
         recording.stop()
         folder = Path(self._settings.torch_profiler_dir)
         folder.mkdir(parents=True, exist_ok=True)

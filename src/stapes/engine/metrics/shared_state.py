@@ -1,4 +1,7 @@
-"""What the engine is working on, in memory that outlasts it, so that a crash or a hang can be traced."""
+"""The engine's statistics and running requests, in memory that it shares with its supervisor.
+
+The memory outlasts the engine's process, so a crash or a hang can be traced to the requests that caused it.
+"""
 
 import mmap
 import os
@@ -8,17 +11,19 @@ from collections.abc import Sequence
 
 from stapes.engine.metrics.stats import STATS_BYTES, Stats
 
-_HEAD = struct.Struct("qq")  # how many entries have been made, and how many ids the last one has
-_MOST_IDS = 4096
-_STATS_START = _HEAD.size + 8 * _MOST_IDS
+_HEADER = struct.Struct("qq")  # the heartbeat, and how many ids follow
+_MAX_IDS = 4096  # A larger batch has only its first requests noted.
+_STATS_START = _HEADER.size + 8 * _MAX_IDS
 _BYTES = _STATS_START + STATS_BYTES
-# In place of a request's id. That may take any time.
+
+# Stands among the running ids while a profile is written. That may take any time, and is not a hang.
 WRITING_PROFILE = -1
 
 
-def new_journal_file() -> int:
+def new_shared_state_file() -> int:
+    """The descriptor of a nameless file that can hold a `SharedState`."""
     if hasattr(os, "memfd_create"):  # It needs no room on a disk that uploads may have filled.
-        descriptor = os.memfd_create("stapes-journal")
+        descriptor = os.memfd_create("stapes-state")
     else:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
@@ -28,17 +33,21 @@ def new_journal_file() -> int:
 
 class SharedState:
     def __init__(self, descriptor: int = -1) -> None:
+        """Without a file's descriptor, it is shared only within this process."""
         self._memory = mmap.mmap(descriptor, _BYTES)
         self.stats = Stats(memoryview(self._memory)[_STATS_START:])
 
-    def note(self, ids: Sequence[int]) -> None:
-        ids = ids[:_MOST_IDS]
-        struct.pack_into(f"qq{len(ids)}q", self._memory, 0, self.entries + 1, len(ids), *ids)
+    def set_running(self, ids: Sequence[int]) -> None:
+        """Note the requests that the engine is about to work on, and advance the heartbeat."""
+        ids = ids[:_MAX_IDS]
+        struct.pack_into(f"qq{len(ids)}q", self._memory, 0, self.heartbeat + 1, len(ids), *ids)
 
     @property
-    def entries(self) -> int:
-        return int(_HEAD.unpack_from(self._memory)[0])
+    def heartbeat(self) -> int:
+        """A count that stands still while the engine is idle or hung."""
+        return int(_HEADER.unpack_from(self._memory)[0])
 
     @property
-    def ids(self) -> tuple[int, ...]:
-        return struct.unpack_from(f"{_HEAD.unpack_from(self._memory)[1]}q", self._memory, _HEAD.size)
+    def running(self) -> tuple[int, ...]:
+        count = _HEADER.unpack_from(self._memory)[1]
+        return struct.unpack_from(f"{count}q", self._memory, _HEADER.size)

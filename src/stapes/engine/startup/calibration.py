@@ -8,7 +8,7 @@ import torch
 from stapes.engine.probe import probe_clips
 from stapes.engine.startup.self_check import Forcer
 from stapes.models.checkpoint import Checkpoint
-from stapes.models.interfaces import Family
+from stapes.models.interfaces import DecoderFamily
 from stapes.models.model import Model
 from stapes.ops.backend import Backend
 from stapes.ops.calibrating import CalibratingBackend
@@ -23,7 +23,7 @@ _TEXT = (
 
 
 @torch.inference_mode()
-def build_model(family: Family, checkpoint: Checkpoint, ops: Backend) -> Model:
+def build_model(family: DecoderFamily, checkpoint: Checkpoint, ops: Backend) -> Model:
     """Whisper's outliers are mild enough to be balanced from its weights alone."""
     if not ops.precision.int8 or family.spec.cross_attention:
         return family.build(checkpoint, ops)

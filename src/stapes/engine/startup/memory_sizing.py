@@ -10,7 +10,8 @@ from stapes.engine.decoder.model_runner import ModelRunner
 from stapes.engine.decoder.scheduler import Limits
 from stapes.engine.decoder.stepper import DecoderStepper
 from stapes.engine.startup.placement import Place
-from stapes.engine.startup.warmup import heaviest_requests, run_trial
+from stapes.engine.startup.warmup import heaviest_requests
+from stapes.engine.stepper import fail_startup, run_trial
 from stapes.errors import StartupError
 from stapes.models.interfaces import DecoderSpec
 from stapes.models.model import Model
@@ -127,7 +128,11 @@ def _measure_room(
     runtime.reset_peak_memory_stats()
     before = runtime.memory_reserved()
     engine = DecoderStepper(
-        spec, ModelRunner(model, cache), replace(limits, pages=pages, shares_prefixes=False), length
+        spec,
+        ModelRunner(model, cache),
+        replace(limits, pages=pages, shares_prefixes=False),
+        length,
+        on_error=fail_startup,
     )
     run_trial(engine, heaviest_requests(spec, length, limits))
     step = runtime.max_memory_reserved() - before

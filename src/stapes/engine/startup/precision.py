@@ -13,7 +13,7 @@ from stapes.engine.startup.calibration import build_model
 from stapes.engine.startup.placement import Place
 from stapes.errors import StartupError
 from stapes.models.checkpoint import DummyCheckpoint, StoredCheckpoint
-from stapes.models.interfaces import Family
+from stapes.models.interfaces import DecoderFamily
 from stapes.models.model import Model
 from stapes.ops.backend import Backend, Precision
 from stapes.ops.cpu.weight_store import discard_cached_weights
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _INT8 = Precision(torch.float16, int8=True)
 
 
-def suited_to(family: Family, device: torch.device, settings: EngineSettings) -> EngineSettings:
+def suited_to(family: DecoderFamily, device: torch.device, settings: EngineSettings) -> EngineSettings:
     if not family.folds and settings.fold == "on":
         raise StartupError(f"{settings.model} does not pad its audio, so there is nothing to fold")
     dtype = settings.dtype
@@ -43,7 +43,7 @@ def suited_to(family: Family, device: torch.device, settings: EngineSettings) ->
 
 
 def choose_model(
-    settings: EngineSettings, family: Family, place: Place, make_backend: Callable[..., Backend]
+    settings: EngineSettings, family: DecoderFamily, place: Place, make_backend: Callable[..., Backend]
 ) -> tuple[Model, Backend, bool]:
     """The model, its back end, and whether to fold."""
     checkpoint = DummyCheckpoint(place.device) if settings.load_format == "dummy" else family.checkpoint()
@@ -98,7 +98,7 @@ def _check_memory(settings: EngineSettings, checkpoint: StoredCheckpoint, dtype:
 
 
 def _divergences(
-    family: Family, checkpoint: StoredCheckpoint, place: Place, quantised: Callable[[], Model]
+    family: DecoderFamily, checkpoint: StoredCheckpoint, place: Place, quantised: Callable[[], Model]
 ) -> self_check.Divergences:
     key = self_check.verdict_key(checkpoint.fingerprint())
     if found := self_check.shipped(key, family):

@@ -18,7 +18,7 @@ from stapes.engine.messages import GenerateRequest
 from stapes.engine.probe import ProbeClip, probe_clips
 from stapes.errors import StapesError
 from stapes.models.checkpoint import Checkpoint
-from stapes.models.interfaces import Family, PromptContext
+from stapes.models.interfaces import DecoderFamily, PromptContext
 from stapes.models.model import Model
 from stapes.models.prompt import Audio, Tokens
 from stapes.ops.backend import Precision
@@ -32,7 +32,7 @@ from stapes.utils.files import cache_folder, replacing
 
 
 class Forcer:
-    def __init__(self, family: Family, device: torch.device = CPU) -> None:
+    def __init__(self, family: DecoderFamily, device: torch.device = CPU) -> None:
         self._device = device
         self._family = family
         self._speech = family.prompts()
@@ -82,7 +82,7 @@ class Divergences:
 
 @torch.inference_mode()
 def measure(
-    family: Family,
+    family: DecoderFamily,
     checkpoint: Checkpoint,
     quantised: Model | None,
     device: torch.device = CPU,
@@ -122,11 +122,11 @@ def verdict_key(fingerprint: str) -> str:
     return f"v{NUMERICS_VERSION}-{fingerprint}"
 
 
-def config_digest(family: Family) -> str:
+def config_digest(family: DecoderFamily) -> str:
     return _digest([asdict(config) for config in family.configs])
 
 
-def shipped(key: str, family: Family) -> Divergences | None:
+def shipped(key: str, family: DecoderFamily) -> Divergences | None:
     """These count on every machine, as all kernels share one int8 scheme, but only with their own config."""
     entry = json.loads(SHIPPED.read_bytes()).get(key)
     return _divergences(entry) if entry and entry["config"] == config_digest(family) else None
@@ -135,7 +135,7 @@ def shipped(key: str, family: Family) -> Divergences | None:
 class VerdictCache:
     """One checkpoint's verdicts on this machine, each for a `setup`: the kernels or device, and the ranks."""
 
-    def __init__(self, key: str, family: Family) -> None:
+    def __init__(self, key: str, family: DecoderFamily) -> None:
         self._key = key
         self._folder = cache_folder() / "verdicts"
         self._inputs = [config_digest(family), family.prompt_key(), [clip.text for clip in probe_clips()]]

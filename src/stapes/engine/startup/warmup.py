@@ -1,36 +1,19 @@
 """The requests that an engine runs before it takes any."""
 
 from dataclasses import replace
-from typing import NoReturn
 
 import numpy as np
 
 from stapes.engine.decoder.scheduler import Limits
-from stapes.engine.decoder.stepper import DecoderStepper
-from stapes.engine.messages import Failure, GenerateRequest
+from stapes.engine.messages import GenerateRequest
 from stapes.engine.probe import probe_clips
 from stapes.engine.sampling import Sampling
-from stapes.errors import StartupError
 from stapes.models.interfaces import DecoderSpec
 from stapes.models.prompt import Audio, Part, Tokens
 
 # Enough steps for the last of the requests to be admitted while the first still run.
 _CROWDED_STEPS = 8
 _DRAFT_TOKENS = 16
-
-
-def run_trial(engine: DecoderStepper, requests: list[GenerateRequest]) -> None:
-    def give_up(reason: object) -> NoReturn:
-        raise StartupError(f"the first inference failed: {reason}")
-
-    engine.on_error, usual = give_up, engine.on_error
-    for id, request in enumerate(requests):
-        engine.add(replace(request, id=id))
-    while engine.busy:
-        for report in engine.step():
-            if isinstance(report, Failure):
-                give_up(report.reason)
-    engine.on_error = usual
 
 
 def short_request(spec: DecoderSpec, max_length: int) -> GenerateRequest:

@@ -1,46 +1,63 @@
-"""Work that needs PyTorch but none of the pool. One errand runs between two steps."""
+"""Speaker embeddings, computed between the served model's steps."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from stapes.engine.decoder.stepper import unforeseen
-from stapes.engine.messages import Failure, Rows, SpeakerRequest, TensorRequest
+from stapes.engine.messages import Report, Rows, SpeakerRequest
 from stapes.engine.metrics.shared_state import SharedState
-from stapes.engine.steppers.tensors import load_rows
-from stapes.errors import InvalidRequestError
+from stapes.engine.stepper import failure_from
 from stapes.models.speaker.encoder import SpeakerEncoder
 
+# The clips of one step while other requests wait for it. Fewer keep their tokens flowing more evenly, and
+# more make better use of the encoder's matrix products.
+CLIPS_PER_SHARED_STEP = 8
 
-class Errands:
-    def __init__(self, most_values: int) -> None:
-        self._most_values = most_values
-        self._waiting: dict[int, SpeakerRequest | TensorRequest] = {}
+
+@dataclass
+class _Job:
+    request: SpeakerRequest
+    embeddings: list[bytes] = field(default_factory=list)  # of the clips so far
+
+
+class SpeakerStepper:
+    """It serves its requests in order: a whole one in a step, or a few clips while `others_busy()`."""
+
+    request_type = SpeakerRequest
+
+    def __init__(self, shared_state: SharedState, others_busy: Callable[[], bool]) -> None:
+        self._shared_state = shared_state
+        self._others_busy = others_busy
+        self._jobs: dict[int, _Job] = {}
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting)
+        return bool(self._jobs)
 
-    def add(self, errand: SpeakerRequest | TensorRequest) -> None:
-        self._waiting[errand.id] = errand
+    def add(self, request: SpeakerRequest) -> None:
+        self._jobs[request.id] = _Job(request)
 
-    def cancel(self, request_id: int) -> None:
-        self._waiting.pop(request_id, None)
+    def abort(self, request_id: int) -> None:
+        self._jobs.pop(request_id, None)
 
-    def step(self, journal: SharedState) -> list[Rows | Failure]:
-        if not self._waiting:
-            return []
-        errand = self._waiting.pop(next(iter(self._waiting)))
-        journal.note([errand.id])
+    def step(self) -> list[Report]:
+        request_id, job = next(iter(self._jobs.items()))
+        self._shared_state.set_running([request_id])
+        clips = job.request.clips[len(job.embeddings) :]
+        if self._others_busy():
+            clips = clips[:CLIPS_PER_SHARED_STEP]
         try:
-            if isinstance(errand, SpeakerRequest):
-                rows = self._voices([clip.samples for clip in errand.clips])
-            else:
-                rows = load_rows(errand.saved, min(self._most_values, errand.most_bytes / 4))
-        except InvalidRequestError as error:
-            return [Failure(errand.id, str(error), invalid=True)]
+            rows = self._encoder([clip.samples for clip in clips])
         except Exception as error:
-            return [unforeseen(errand.id, error)]
-        return [Rows(errand.id, rows.tobytes(), rows.shape[1])]
+            self.abort(request_id)
+            return [failure_from(request_id, error)]
+        job.embeddings += [row.tobytes() for row in rows]
+        if len(job.embeddings) < len(job.request.clips):
+            return []
+        self.abort(request_id)
+        return [Rows(request_id, b"".join(job.embeddings), rows.shape[1])]
 
     @cached_property
-    def _voices(self) -> SpeakerEncoder:
+    def _encoder(self) -> SpeakerEncoder:
+        """Loaded on first use, since its weights are optional."""
         return SpeakerEncoder()

@@ -7,7 +7,7 @@ from stapes.errors import InvalidRequestError
 from stapes.models.chat import ChatFormat, TemplateFormat
 from stapes.models.decoder.config import DecoderConfig
 from stapes.models.files import ModelFiles
-from stapes.models.interfaces import SpeechPrompts, TextPrompts
+from stapes.models.interfaces import DECODER, SpeechPrompts, TextPrompts
 from stapes.models.text_tokenizer import TextTokenizer
 from stapes.models.tokenizer import tokenizer_checksums
 
@@ -22,6 +22,7 @@ _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_pena
 class TextFamily:
     """It is its own `ModelSpec`. An audio family adds a window, `audio_rows` and an encoder."""
 
+    kind = DECODER
     window_samples = 0
     cross_attention = False
     folds = False

@@ -18,7 +18,7 @@ class ChatTranscription:
     default_language: str | None = None
     wrapper: Wrapper | None = None
     writes_after_no_speech = False
-    most_tokens = 512
+    max_output_tokens = 512
     detects_language = False
     normalises_on_request = False
     translates: ClassVar[bool] = False
@@ -63,8 +63,8 @@ class ChatTranscription:
             raise StartupError(f"the tokenizer of {self._model} has no {text} token")
         return token
 
-    def _preceding_text(self, hints: PromptContext) -> str:
-        return self._tokenizer.decode(hints.preceding).strip()
+    def _preceding_text(self, context: PromptContext) -> str:
+        return self._tokenizer.decode(context.preceding).strip()
 
     def _tokens(self, *pieces: str | int) -> Tokens:
         """Text is never read as special tokens, since some of it is the user's."""

@@ -108,11 +108,11 @@ class FunAsrPrompts(ChatTranscription):
         return warnings
 
     def build(self, audio: Audio, task: Task, languages: Sequence[str], context: PromptContext) -> list[Part]:
-        instruction = _CONTEXT if context.preceding or context.terms else ""
+        instruction = _CONTEXT if context.preceding or context.hotwords else ""
         if context.preceding:
             instruction += _HISTORY.format(self._preceding_text(context))
-        if context.terms:
-            instruction += _HOTWORDS.format(", ".join(context.terms))
+        if context.hotwords:
+            instruction += _HOTWORDS.format(", ".join(context.hotwords))
         instruction += _TRANSCRIBE
         if languages:
             code = languages[0]

@@ -81,8 +81,8 @@ class InstructPrompts(ChatTranscription):
     def build(self, audio: Audio, task: Task, languages: Sequence[str], context: PromptContext) -> list[Part]:
         speech = f"{language_name(languages[0])} speech" if languages else "speech"
         sentences = []
-        if context.terms:
-            sentences.append(f"These terms may occur: {', '.join(context.terms)}.")
+        if context.hotwords:
+            sentences.append(f"These terms may occur: {', '.join(context.hotwords)}.")
         if context.preceding:
             sentences.append(f"The text before it is: {self._preceding_text(context)}\n")
         if task == "translate":
@@ -103,7 +103,7 @@ class BasePrompts(ChatTranscription):
 
     def build(self, audio: Audio, task: Task, languages: Sequence[str], context: PromptContext) -> list[Part]:
         # Those prompts have no place for context, so it goes before them and leaves them as they are.
-        lines = [", ".join(context.terms), self._preceding_text(context)]
+        lines = [", ".join(context.hotwords), self._preceding_text(context)]
         preamble = "".join(f"{line}\n" for line in lines if line)
         action = "translate the speech into English" if task == "translate" else "recognize the speech"
         instruction = f"<|audio_eos|>Detect the language and {action}:"

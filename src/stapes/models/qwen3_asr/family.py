@@ -80,7 +80,7 @@ class Qwen3AsrPrompts(ChatTranscription):
             raise StartupError(f"the tokenizer of {family.files.name} cannot tell its languages apart")
 
     def build(self, audio: Audio, task: Task, languages: Sequence[str], context: PromptContext) -> list[Part]:
-        system = " ".join(filter(None, [", ".join(context.terms), self._preceding_text(context)]))
+        system = " ".join(filter(None, [", ".join(context.hotwords), self._preceding_text(context)]))
         opening, closing = self._special("<|audio_start|>"), self._special("<|audio_end|>")
         parts = [*self._conversation(system, ["", opening], audio, [closing]), self._tokens("language")]
         parts.append(TokenProbe(self._no_language[0]))

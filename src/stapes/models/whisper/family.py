@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from stapes.models.files import ModelFiles
-from stapes.models.interfaces import TextPrompts
+from stapes.models.interfaces import DECODER, TextPrompts
 from stapes.models.text_tokenizer import TextTokenizer
 from stapes.models.tokenizer import tokenizer_checksums
 from stapes.models.whisper.config import WhisperConfig
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 class WhisperFamily:
+    kind = DECODER
     folds = True
     overflows_float16 = False
 

@@ -27,7 +27,7 @@ class WhisperPrompts:
 
     def __init__(self, files: ModelFiles, config: WhisperConfig) -> None:
         self._model = files.name
-        self.most_tokens = config.max_positions
+        self.max_output_tokens = config.max_positions
         self._pruned = config.decoder_layers < config.encoder_layers
         self._tokenizer = ByteTokenizer(files)
         generation = files.read_json("generation_config.json", optional=True)
@@ -109,11 +109,11 @@ class WhisperPrompts:
 
     encode_answer = encode
 
-    def build(self, audio: Audio, task: Task, languages: Sequence[str], hints: PromptContext) -> list[Part]:
-        context = hints.term_tokens + hints.preceding
+    def build(self, audio: Audio, task: Task, languages: Sequence[str], context: PromptContext) -> list[Part]:
+        previous = [*context.hotword_tokens, *context.preceding]
         opening: list[Part] = [
             audio,
-            Tokens((self._previous, *context, self._start) if context else (self._start,)),
+            Tokens((self._previous, *previous, self._start) if previous else (self._start,)),
         ]
         silence = [] if self._no_speech is None else [TokenProbe(self._no_speech)]
         if self._only_language:

@@ -30,7 +30,7 @@ async def _send_to_profiler(model: ServedModel, message: ProfileRequest) -> Resp
     if not model.can_profile:
         raise HTTPException(404, "profiling needs a server that was started with --profiler-config")
     try:
-        await model.engine.run_errand(message)
+        await (model.engine.start_profile(message) if message.start else model.engine.stop_profile())
     except InvalidRequestError as error:
         raise HTTPException(409, str(error)) from None
     return Response()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from stapes.audio.chunking import STEP_SAMPLES, AudioChunk, Span
 from stapes.audio.recording import SAMPLE_RATE
-from stapes.engine.messages import Finish
+from stapes.engine.messages import FinishReason
 from stapes.speech.words import TokenWord, split_words
 
 
@@ -31,7 +31,7 @@ class Hypothesis:
     times: list[int] = field(default_factory=list)  # positions in the excerpt, as in `Progress.times`
     no_speech: float = 0.0
     language_probability: float = 1.0
-    finish: Finish | None = None
+    finish: FinishReason | None = None
     # What the model wrote before `tokens` that is no part of the transcript, and what would close it.
     opening_tokens: tuple[int, ...] = ()
     closing: re.Pattern[str] | None = None

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
@@ -107,8 +107,8 @@ class Job:
                 self._extend(passage, delivered.tokens, delivered.logprobs)
             unwrapper = Unwrapper(prompts, passage, delivered) if prompts.wrapper else None
             most = min(
-                attempt.token_limit or options.max_completion_tokens or prompts.most_tokens,
-                prompts.most_tokens,
+                attempt.token_limit or options.max_completion_tokens or prompts.max_output_tokens,
+                prompts.max_output_tokens,
             )
             request = GenerateRequest(
                 prompt,
@@ -121,9 +121,9 @@ class Job:
                 draft=attempt.draft,
                 beams=1 if attempt.temperature else options.beam_size,
                 length_penalty=options.length_penalty,
-                longest_repeat=quality.longest_repeat(excerpt),
+                max_repeat_tokens=quality.longest_repeat(excerpt),
                 timed=True,
-                draw_key=attempt.draw_key,
+                seed_key=attempt.draw_key,
                 group=self.group,
                 tokens_per_report=1 if on_tokens else most,
             )
@@ -131,16 +131,18 @@ class Job:
                 async for progress in reports:
                     if progress.choices:
                         passage.language, passage.language_probability = self._chosen_language(progress)
-                    if progress.watched is not None:
-                        passage.no_speech = progress.watched
+                    if progress.probe_prob is not None:
+                        passage.no_speech = progress.probe_prob
                     self._extend(passage, progress.tokens, progress.logprobs)
-                    passage.finish, passage.times = progress.finish, progress.times
+                    passage.finish = progress.finish_reason
+                    if spans := progress.spans:
+                        passage.times = [*(start for start, _ in spans), spans[-1][1]]
                     is_unwrapped = unwrapper is None or unwrapper.update()
-                    if on_tokens and is_unwrapped and not progress.finish:
+                    if on_tokens and is_unwrapped and not progress.finish_reason:
                         on_tokens(passage)
         return passage
 
-    def _extend(self, passage: Hypothesis, tokens: list[int], logprobs: list[float]) -> None:
+    def _extend(self, passage: Hypothesis, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
         passage.tokens += tokens
         for token in tokens:
             passage.token_bytes.append(self.prompts.token_bytes(token))
