@@ -40,10 +40,10 @@ async def start_long_request(pool, path):
         file.write(wav(PCM, rate=44100)[:40] + b"\xff" * 4)
         file.truncate(2**32)  # Sparse: half a day of silence that takes no room.
     worker = pool._workers[0]
-    offer, accepted = worker.offer, asyncio.Event()
+    submit, accepted = worker.submit, asyncio.Event()
 
     async def watched_offer(*files):
-        if await offer(*files):
+        if await submit(*files):
             accepted.set()
             return True
         return False
@@ -52,7 +52,7 @@ async def start_long_request(pool, path):
         with path.open("rb") as file:
             return await pool.decode(file)
 
-    worker.offer = watched_offer
+    worker.submit = watched_offer
     task = asyncio.create_task(request())
     await accepted.wait()
     return task, worker._process

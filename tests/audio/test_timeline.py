@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from stapes.audio.chunking import AudioChunk, SpeechFilter
 from stapes.audio.containers.timeline import Clock, Frame, Timeline, without_gaps
-from stapes.audio.convert import Chunk
+from stapes.audio.convert import PcmBlock
 from stapes.audio.decode import decode
 from stapes.audio.pcm import read_pipe
 from stapes.audio.recording import FRAME_SAMPLES, Omission, Recording
@@ -156,7 +156,7 @@ def test_timestamps_that_jitter_change_no_sample(kind):
 def placed(timestamps, level=lambda index: 0.5, end=np.inf):
     """The timeline and samples of frames that last 20 ms."""
     frames = [
-        Frame(Chunk(np.full((1, 320), level(index), np.float32), 16000), 0.02, timestamp)
+        Frame(PcmBlock(np.full((1, 320), level(index), np.float32), 16000), 0.02, timestamp)
         for index, timestamp in enumerate(timestamps)
     ]
     timeline = Timeline()

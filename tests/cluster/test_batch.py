@@ -12,8 +12,8 @@ from pyarrow import parquet
 from stapes import StapesError, StartupError, ray_app
 from stapes.cli.main import main
 from stapes.cluster.checkpoint import open_checkpoint
-from stapes.cluster.rows import read_rows, row_of
-from stapes.cluster.tasks import in_groups, list_tasks
+from stapes.cluster.rows import make_row, read_rows
+from stapes.cluster.tasks import group_tasks, list_tasks
 from stapes.config.engine import EngineSettings
 from tests.server.running import free_port, wait_for
 from tests.server.test_processes import all_ended
@@ -69,8 +69,8 @@ def tasks(tmp_path):
 
 def test_a_manifests_own_fields_win_and_a_repeated_file_counts_once(tasks, caplog):
     assert [task.options for task in tasks] == [{"languages": "en,fr"}, {"language": "de", "prompt": "Hallo"}]
-    assert [row_of(task, "")["id"] for task in tasks] == [None, "7"]
-    assert [len(group) for group in in_groups(tasks * 4, 3)] == [3, 3, 2]
+    assert [make_row(task, "")["id"] for task in tasks] == [None, "7"]
+    assert [len(group) for group in group_tasks(tasks * 4, 3)] == [3, 3, 2]
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
@@ -78,16 +78,16 @@ def test_a_ledger_outlasts_a_torn_line_and_a_finished_job(tasks, tmp_path, tiny,
     output, (first, second) = tmp_path / name, tasks
     said = replace(tiny.transcribe(DOOR.path), text="=1+1\n\u2028 é")
     with open_checkpoint(output) as checkpoint:
-        checkpoint.add([row_of(second, said)] * 2)
+        checkpoint.add([make_row(second, said)] * 2)
         with pytest.raises(StapesError, match="another job"), open_checkpoint(output):
             pass
     with (tmp_path / f"{name}.progress").open("ab") as file:
-        file.write(json.dumps(row_of(first, said)).encode())
+        file.write(json.dumps(make_row(first, said)).encode())
     with open_checkpoint(output) as checkpoint:
         assert checkpoint.missing(tasks) == [first]
-        checkpoint.add([row_of(first, "unreadable \udcff")])
+        checkpoint.add([make_row(first, "unreadable \udcff")])
         checkpoint.publish(tasks)
-    assert [row["error"] for row in read_rows(output)] == [rf"{first.place}: unreadable \udcff", None]
+    assert [row["error"] for row in read_rows(output)] == [rf"{first.location}: unreadable \udcff", None]
     with pytest.raises(StapesError, match="other options"), open_checkpoint(output) as checkpoint:
         checkpoint.missing(
             [replace(second, settings="other", job_settings="other", format_1_settings="other")]
@@ -95,10 +95,10 @@ def test_a_ledger_outlasts_a_torn_line_and_a_finished_job(tasks, tmp_path, tiny,
     assert not (tmp_path / f"{name}.progress").exists()
     with open_checkpoint(output) as checkpoint:
         assert checkpoint.missing(tasks) == [first]
-        checkpoint.add([row_of(first, said)])
+        checkpoint.add([make_row(first, said)])
         checkpoint.publish([first])
     for row, task in zip(read_rows(output), tasks, strict=True):
-        assert row | row_of(task, said) == row
+        assert row | make_row(task, said) == row
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.jsonl", name]
 
 

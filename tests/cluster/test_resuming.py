@@ -68,7 +68,7 @@ def job(said, tmp_path, monkeypatch):
         return list(read_rows(Path(output)))
 
     job = SimpleNamespace(run=run, meanwhile=lambda: None)
-    monkeypatch.setattr("stapes.cluster.batch.running_service", service)
+    monkeypatch.setattr("stapes.cluster.batch.open_worker", service)
     monkeypatch.setattr("stapes.cli.batch._transcribe", work)
     monkeypatch.setattr("stapes.cli.main.log_to_stderr", lambda _: None)
     monkeypatch.chdir(tmp_path)

@@ -2,9 +2,9 @@
 
 import sys
 
-from stapes.cluster.connection import kept_private
+from stapes.cluster.connection import private_ray
 
-with kept_private():
+with private_ray():
     from ray.cluster_utils import Cluster
 
     node = {"num_cpus": 1, "object_store_memory": 100 << 20}

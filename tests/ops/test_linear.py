@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from stapes.ops import quantize
 from stapes.ops.backend import LayerNorm, LinearWeights
 from stapes.ops.cpu import linear
-from stapes.ops.cpu.linear import NativeFloatLinear, NativeInt8Linear, OneDnnRace, round_to_int8
+from stapes.ops.cpu.linear import NativeFloatLinear, NativeInt8Linear, OneDnnSelector, round_to_int8
 from stapes.ops.memory import Arena
 from stapes.ops.reference import FloatLinear, Int8Linear
 
@@ -29,7 +29,7 @@ def relative_error(found, wanted):
 
 
 class Rigged:
-    def won_by_onednn(self, *_):
+    def prefers_onednn(self, *_):
         return True
 
 
@@ -145,7 +145,7 @@ def test_onednn_is_used_only_if_exact_and_clearly_faster(monkeypatch, seconds, e
         return x if exact else x + 1
 
     monkeypatch.setattr(linear, "_seconds", lambda layer, x: seconds if layer is onednn else 1.0)
-    assert OneDnnRace().won_by_onednn(onednn, torch.clone, 8, 8) == wins
+    assert OneDnnSelector().prefers_onednn(onednn, torch.clone, 8, 8) == wins
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), SHAPES)

@@ -13,24 +13,28 @@ from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError, no_room
 from stapes.utils.resources import check_disk
 
+# Limits on the source's format, in Hz and channels. They bound the work that a small file can cause.
 MIN_RATE, MAX_RATE = 1000, 768_000
 MAX_CHANNELS = 64
 # Some programs write floats at the scale of their integers.
 MAX_AMPLITUDE = 2.0**32
 
-# Codec frames last some 20 ms. Gathering them spreads the cost of each call, and gives the test for opposed
-# channels enough to go on.
+# Codec frames last some 20 ms. Joining them into blocks of this length spreads the cost of each call, and
+# gives the test for inverted channels enough samples.
 BLOCK_SAMPLES = 32768
+# A channel that correlates with the mix so far below this is taken to have inverted polarity.
 _OPPOSED_CORRELATION = -0.5
 
 
-class Chunk(NamedTuple):
+class PcmBlock(NamedTuple):
+    """Decoded samples in the source's own type, channel count and rate."""
+
     samples: NDArray[Any]  # (channels, time), float or integer PCM
     rate: int
 
 
 class Gap(NamedTuple):
-    """Time without audio, which is not stored. It has silent chunks on both sides."""
+    """Time without audio, which is not stored. Silent blocks come before and after it."""
 
     frames: int  # of the speech detector
 
@@ -39,64 +43,73 @@ class Gap(NamedTuple):
         return self.frames * FRAME_SAMPLES / SAMPLE_RATE
 
 
-def silence(samples: int, like: Chunk) -> Iterator[Chunk]:
-    """Silent chunks in the format of `like`, so that resampling runs on through them."""
-    dtype = like.samples.dtype
+def silence(samples: int, template: PcmBlock) -> Iterator[PcmBlock]:
+    """Yield silent blocks in the format of `template`, so that resampling runs on through them."""
+    dtype = template.samples.dtype
     zero = np.array(128 if dtype == np.uint8 else 0, dtype)
     for start in range(0, samples, BLOCK_SAMPLES):
-        yield Chunk(
-            np.broadcast_to(zero, (len(like.samples), min(samples - start, BLOCK_SAMPLES))), like.rate
+        yield PcmBlock(
+            np.broadcast_to(zero, (len(template.samples), min(samples - start, BLOCK_SAMPLES))), template.rate
         )
 
 
 def write_samples(
-    pieces: Iterable[Chunk | Gap], output: IO[bytes], limits: RequestLimits | None, *, separate: bool = False
+    pieces: Iterable[PcmBlock | Gap],
+    output: IO[bytes],
+    limits: RequestLimits | None,
+    *,
+    separate: bool = False,
 ) -> tuple[int, list[Omission]]:
-    """Convert audio whose format may change from one chunk to the next, holding only a block at a time.
+    """Convert audio whose format may change from one block to the next, holding only one at a time.
 
     Returns the number of channels written, and the gaps that were left out. There is one channel, or with
-    `separate` those of the first chunk, interleaved.
+    `separate` those of the first block, interleaved.
     """
-    written = omitted = kept = 0
+    written = omitted = out_channels = 0
     omissions: list[Omission] = []
-    for form, run in groupby(pieces, _form_of):
-        if isinstance(form, Gap):
-            omissions.append(Omission(written // FRAME_SAMPLES, form.frames))
-            omitted += form.frames * FRAME_SAMPLES
+    for pcm_format, run in groupby(pieces, _format_of):
+        if isinstance(pcm_format, Gap):
+            omissions.append(Omission(written // FRAME_SAMPLES, pcm_format.frames))
+            omitted += pcm_format.frames * FRAME_SAMPLES
             continue
-        rate, channels, _ = form
+        rate, channels, _ = pcm_format
         check_format(rate, channels)
-        kept = kept or (channels if separate else 1)
-        if separate and channels > kept:
-            message = f"the audio goes from {kept} to {channels} channels, so they cannot be kept separate"
+        if not out_channels:
+            out_channels = channels if separate else 1
+        if separate and channels > out_channels:
+            change = f"from {out_channels} to {channels} channels"
+            message = f"the audio goes {change}, so they cannot be kept separate"
             raise InvalidRequestError(message, param="channels")
-        blocks = map(to_float, _gather(cast(Iterable[Chunk], run)))
+        blocks = map(to_float, _rebatch(cast(Iterable[PcmBlock], run)))
         for block in _resample(blocks if separate else _mix(blocks, channels), rate):
             written += block.shape[1]
-            if limits is not None and (written + omitted) * kept / SAMPLE_RATE > limits.max_audio_seconds:
-                raise too_long(limits, kept)
-            _write(np.pad(block, ((0, kept - len(block)), (0, 0))).T.ravel(), output)
+            if (
+                limits is not None
+                and (written + omitted) * out_channels / SAMPLE_RATE > limits.max_audio_seconds
+            ):
+                raise too_long_error(limits, out_channels)
+            _write(np.pad(block, ((0, out_channels - len(block)), (0, 0))).T.ravel(), output)
     if not written:
         raise InvalidRequestError("the audio is empty: it has no samples", param="file")
-    return kept, omissions
+    return out_channels, omissions
 
 
-def _form_of(piece: Chunk | Gap) -> Gap | tuple[int, int, np.dtype[Any]]:
+def _format_of(piece: PcmBlock | Gap) -> Gap | tuple[int, int, np.dtype[Any]]:
     return piece if isinstance(piece, Gap) else (piece.rate, len(piece.samples), piece.samples.dtype)
 
 
-def too_long(limits: RequestLimits, channels: int) -> InvalidRequestError:
+def too_long_error(limits: RequestLimits, channels: int) -> InvalidRequestError:
     what = "the audio is longer than the limit of {} seconds"
     if channels > 1:
         what += " over its channels"
     return limits.refusal("max_audio_seconds", what, "file")
 
 
-def mono_blocks(chunks: Iterable[Chunk]) -> Iterator[Samples]:
-    """The same conversion for a live stream, in which no chunk may wait for the next."""
-    for (rate, channels), run in groupby(chunks, lambda chunk: (chunk.rate, len(chunk.samples))):
+def mono_blocks(pcm_blocks: Iterable[PcmBlock]) -> Iterator[Samples]:
+    """Convert a live stream to 16 kHz mono. Unlike `write_samples`, it holds no block back for the next."""
+    for (rate, channels), run in groupby(pcm_blocks, lambda pcm: (pcm.rate, len(pcm.samples))):
         check_format(rate, channels)
-        blocks = (to_float(chunk.samples) for chunk in run if chunk.samples.size)
+        blocks = (to_float(pcm.samples) for pcm in run if pcm.samples.size)
         yield from (block[0] for block in _resample(_mix(blocks, channels), rate))
 
 
@@ -109,9 +122,10 @@ def check_format(rate: int, channels: int) -> None:
         raise InvalidRequestError(message, param="file")
 
 
-def _gather(chunks: Iterable[Chunk]) -> Iterator[NDArray[Any]]:
+def _rebatch(pcm_blocks: Iterable[PcmBlock]) -> Iterator[NDArray[Any]]:
+    """Join short blocks until they have at least BLOCK_SAMPLES."""
     pending, length = [], 0
-    for samples, _ in chunks:
+    for samples, _ in pcm_blocks:
         pending.append(samples)
         length += samples.shape[1]
         if length >= BLOCK_SAMPLES:
@@ -122,6 +136,7 @@ def _gather(chunks: Iterable[Chunk]) -> Iterator[NDArray[Any]]:
 
 
 def to_float(block: NDArray[Any]) -> Samples:
+    """Scale integer PCM to float32 between -1 and 1. Float samples are checked and left at their scale."""
     if block.dtype.kind != "f":
         scaled = block.astype(np.float32, order="C") / np.float32(2.0 ** (8 * block.itemsize - 1))
         return scaled - np.float32(1) if block.dtype.kind == "u" else scaled
@@ -136,7 +151,7 @@ def to_float(block: NDArray[Any]) -> Samples:
 
 def _mix(blocks: Iterable[Samples], channels: int) -> Iterator[Samples]:
     """Average the channels, inverting any that would cancel those before it."""
-    # A sign holds until the signal speaks against it, since every change of sign is a click.
+    # A channel keeps its sign until a block correlates against it, since every change of sign is a click.
     signs = [1] * channels
     for block in blocks:
         total = block[0]
@@ -165,11 +180,11 @@ def _resample(blocks: Iterable[Samples], rate: int) -> Iterator[NDArray[Any]]:
         frames = [av.AudioFrame.from_ndarray(row[None], format="flt", layout="mono") for row in block]
         for frame in frames:
             frame.sample_rate = rate
-        yield from _side_by_side([r.resample(frame) for r, frame in zip(resamplers, frames, strict=True)])
-    yield from _side_by_side([resampler.resample(None) for resampler in resamplers])
+        yield from _stack_channels([r.resample(frame) for r, frame in zip(resamplers, frames, strict=True)])
+    yield from _stack_channels([resampler.resample(None) for resampler in resamplers])
 
 
-def _side_by_side(channels: list[list[av.AudioFrame]]) -> Iterator[NDArray[Any]]:
+def _stack_channels(channels: list[list[av.AudioFrame]]) -> Iterator[NDArray[Any]]:
     for frames in zip(*channels, strict=True):
         yield np.concatenate([frame.to_ndarray() for frame in frames])
 

@@ -1,4 +1,4 @@
-"""Files and arrays into recordings."""
+"""Decoding files and arrays into recordings, in the calling process."""
 
 import tempfile
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from stapes.audio.containers.selection import MAIN_TRACK, TrackChoice
 from stapes.audio.containers.source import Source, open_content
 from stapes.audio.containers.track import read_track
-from stapes.audio.convert import BLOCK_SAMPLES, Chunk, Gap, write_samples
+from stapes.audio.convert import BLOCK_SAMPLES, Gap, PcmBlock, write_samples
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.audio.vad import detect_speech
 from stapes.config.limits import RequestLimits
@@ -28,7 +28,7 @@ def decode(
     """Decode an audio or video file. A string is always a local path, never an address."""
     warnings: list[str] = []
     with open_content(source) as content:
-        recording = _record(read_track(content, warnings, track, limits, separate), limits, separate)
+        recording = _to_recording(read_track(content, warnings, track, limits, separate), limits, separate)
     recording.warnings = warnings
     return recording
 
@@ -39,8 +39,8 @@ def from_array(samples: ArrayLike, rate: int = SAMPLE_RATE, *, separate: bool = 
         raise InvalidRequestError(f"the sample rate must be a whole number, not {rate!r}", param="file")
     pcm = _as_pcm(samples)
     starts = range(0, pcm.shape[1], BLOCK_SAMPLES)
-    chunks = (Chunk(pcm[:, start : start + BLOCK_SAMPLES], int(rate)) for start in starts)
-    return _record(chunks, None, separate)
+    blocks = (PcmBlock(pcm[:, start : start + BLOCK_SAMPLES], int(rate)) for start in starts)
+    return _to_recording(blocks, None, separate)
 
 
 def _as_pcm(samples: ArrayLike) -> NDArray[Any]:
@@ -65,7 +65,9 @@ def _as_pcm(samples: ArrayLike) -> NDArray[Any]:
     return array.T if array.shape[0] > array.shape[1] else array
 
 
-def _record(pieces: Iterable[Chunk | Gap], limits: RequestLimits | None, separate: bool) -> Recording:
+def _to_recording(
+    pieces: Iterable[PcmBlock | Gap], limits: RequestLimits | None, separate: bool
+) -> Recording:
     file = tempfile.TemporaryFile()  # noqa: SIM115 (the recording owns it)
     try:
         channels, omissions = write_samples(pieces, file, limits, separate=separate)

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from stapes.audio.containers.selection import MAIN_TRACK, TrackChoice
-from stapes.audio.messages import Accepted, Decoded, Failed, Message, Order, Ready, Refused
+from stapes.audio.messages import Accepted, Decoded, DecodeRequest, Failed, Message, Ready, Refused
 from stapes.audio.recording import SAMPLE_RATE, Recording, stored_samples
 from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError, StartupError, UnavailableError, no_room
@@ -24,10 +24,25 @@ _ONE_THREAD = dict.fromkeys(
     ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"], "1"
 )
 _MESSAGES: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
+_RECEIVE_BYTES = 256 << 10
+
+# A worker may be found dead or stopped when it is given a file. So many are tried before the request fails.
+_MAX_SUBMIT_ATTEMPTS = 3
+# A worker may still be starting when it is given a file, so a short stall timeout does not apply to that.
+_MIN_START_TIMEOUT_SECONDS = 60
+# A file that takes longer than this frees its slot in the pool, so that short files need not wait for it.
+# Its progress is checked at the same interval.
+_SLOW_AFTER_SECONDS = 1.0
+_MAX_SLOW_FILES = 4  # Each takes a process beyond the pool's size.
+# Starting a process costs about this much, so a cancelled file gets as long to finish before it is killed.
+_CANCEL_GRACE_SECONDS = 0.3
+# Speech detection shows no progress, so the stall timeout allows for it at this multiple of real time. It
+# usually runs at some 700.
+_MIN_VAD_SPEED = 50
 
 
-class Decoder:
-    """One place in the pool, and the process that now fills it."""
+class DecoderWorker:
+    """A handle on one decoding process. It outlives the process, which `spawn` replaces."""
 
     def __init__(self, max_seconds: float) -> None:
         self._max_seconds = max_seconds
@@ -36,22 +51,22 @@ class Decoder:
         self._received = b""
 
     def spawn(self) -> None:
-        self._socket, theirs = socket.socketpair()
+        self._socket, worker_socket = socket.socketpair()
         self._socket.setblocking(False)
         self._received = b""
-        with theirs:
-            descriptor = theirs.fileno()
+        with worker_socket:
+            descriptor = worker_socket.fileno()
             self._process = start_child(
                 "stapes.audio.worker", [descriptor, self._max_seconds], [descriptor], _ONE_THREAD
             )
 
-    async def offer(self, source: IO[bytes], output: IO[bytes], order: Order) -> bool:
-        """Hand over a file, and say whether the process was alive to take it."""
+    async def submit(self, source: IO[bytes], output: IO[bytes], request: DecodeRequest) -> bool:
+        """Hand over a file. Returns whether the process was alive to accept it."""
         if self._socket is None:
             return False
         try:
             socket.send_fds(self._socket, [b"\0"], [source.fileno(), output.fileno()])
-            await asyncio.get_running_loop().sock_sendall(self._socket, msgspec.json.encode(order) + b"\n")
+            await asyncio.get_running_loop().sock_sendall(self._socket, msgspec.json.encode(request) + b"\n")
         except ConnectionError:
             return False
         message = await self.receive()
@@ -64,7 +79,7 @@ class Decoder:
         assert self._socket is not None
         while b"\n" not in self._received:
             try:
-                data = await asyncio.get_running_loop().sock_recv(self._socket, 1 << 18)
+                data = await asyncio.get_running_loop().sock_recv(self._socket, _RECEIVE_BYTES)
             except ConnectionError:
                 return None
             if not data:
@@ -91,28 +106,18 @@ def _reap(process: subprocess.Popen[bytes] | None) -> None:
         process.wait()
 
 
-_ATTEMPTS = 3
-# A file that takes longer gives up its turn, so that short ones need not wait for it. So many may do that.
-_QUICK_SECONDS, _MOST_SLOW = 1.0, 4
-# Starting a process costs about this much, so a file that nobody wants any more is given as long to finish.
-_GRACE_SECONDS = 0.3
-_SHORTEST_START_TIMEOUT = 60
-# Speech detection shows no progress. It runs at some 700 times real time.
-_SLOWEST_DETECTION = 50
-
-
 class DecoderPool:
-    """Decodes `size` files at once, and a few slow ones beside them; the rest wait their turn."""
+    """Decodes `size` files at once, and a few slow ones beside them. The rest wait in order."""
 
     def __init__(self, size: int = 2, *, limits: RequestLimits | None = None) -> None:
         if size < 1:
             raise ValueError(f"size must be positive, not {size}")
         self._size = size
         self._limits = limits or RequestLimits()
-        self._workers = [Decoder(self._limits.max_audio_seconds) for _ in range(size)]
+        self._workers = [DecoderWorker(self._limits.max_audio_seconds) for _ in range(size)]
         self._idle = list(self._workers)
-        self._turns = asyncio.Semaphore(size)
-        self._slow: set[Decoder] = set()
+        self._slots = asyncio.Semaphore(size)
+        self._slow: set[DecoderWorker] = set()
         self._jobs: set[asyncio.Task[Recording]] = set()
         self._running = False
 
@@ -143,19 +148,19 @@ class DecoderPool:
         self, file: BinaryIO, *, separate: bool = False, track: TrackChoice = MAIN_TRACK
     ) -> Recording:
         """Decode the whole of `file`, which stays open. Cancelling this stops the work."""
-        await self._turns.acquire()
-        self._jobs.add(job := asyncio.create_task(self._decode(file, Order(separate, track))))
+        await self._slots.acquire()
+        self._jobs.add(job := asyncio.create_task(self._decode(file, DecodeRequest(separate, track))))
         job.add_done_callback(self._jobs.discard)
         try:
             return await asyncio.shield(job)
         except asyncio.CancelledError:
             job.add_done_callback(_discard_result)
-            asyncio.get_running_loop().call_later(_GRACE_SECONDS, job.cancel)
+            asyncio.get_running_loop().call_later(_CANCEL_GRACE_SECONDS, job.cancel)
             raise
 
-    async def _decode(self, file: BinaryIO, order: Order) -> Recording:
+    async def _decode(self, file: BinaryIO, request: DecodeRequest) -> Recording:
         if not self._idle:
-            self._workers.append(spare := Decoder(self._limits.max_audio_seconds))
+            self._workers.append(spare := DecoderWorker(self._limits.max_audio_seconds))
             self._idle.append(spare)
         worker = self._idle.pop()
         try:
@@ -164,7 +169,7 @@ class DecoderPool:
                 if source is not file:
                     on_exit.callback(close_quickly, source)
                 on_failure.callback(close_quickly, output)
-                match await self._run(worker, source, output, order):
+                match await self._run(worker, source, output, request):
                     case Decoded(speech, warnings, omissions):
                         on_failure.pop_all()
                         rows = np.stack([np.frombuffer(row, np.uint8) for row in speech])
@@ -177,53 +182,54 @@ class DecoderPool:
                         self._check_running()
                         raise InvalidRequestError("the audio decoder crashed on this file", param="file")
         finally:
-            self._give_back(worker)
+            self._release(worker)
 
     async def _run(
-        self, worker: Decoder, source: IO[bytes], output: IO[bytes], order: Order
+        self, worker: DecoderWorker, source: IO[bytes], output: IO[bytes], request: DecodeRequest
     ) -> Message | None:
-        """The worker's verdict, or None if it died on the file."""
-        verdict = None
+        """Decode one file on `worker`. Returns its reply, or None if it died on the file."""
+        reply = None
         try:
-            for _ in range(_ATTEMPTS):
+            for _ in range(_MAX_SUBMIT_ATTEMPTS):
                 self._check_running()
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(max(self._limits.stall_timeout, _SHORTEST_START_TIMEOUT)):
-                        if await worker.offer(source, output, order):
+                    async with asyncio.timeout(max(self._limits.stall_timeout, _MIN_START_TIMEOUT_SECONDS)):
+                        if await worker.submit(source, output, request):
                             break
                 self._replace(worker)  # It died or stopped while idle, which is no fault of this file.
             else:
                 raise UnavailableError("the audio decoder cannot be restarted")
-            verdict = await self._verdict(worker, output)
-            return verdict
+            reply = await self._wait_for_reply(worker, output)
+            return reply
         finally:
-            if verdict is None:
+            if reply is None:
                 self._replace(worker)
 
-    async def _verdict(self, worker: Decoder, output: IO[bytes]) -> Message | None:
+    async def _wait_for_reply(self, worker: DecoderWorker, output: IO[bytes]) -> Message | None:
+        """Wait for the worker's reply, and raise if its output stops growing for too long."""
         receiving = asyncio.create_task(worker.receive())
         samples, stalled = 0, 0.0
         try:
-            while not (await asyncio.wait([receiving], timeout=_QUICK_SECONDS))[0]:
-                if worker not in self._slow and len(self._slow) < _MOST_SLOW:
+            while not (await asyncio.wait([receiving], timeout=_SLOW_AFTER_SECONDS))[0]:
+                if worker not in self._slow and len(self._slow) < _MAX_SLOW_FILES:
                     self._slow.add(worker)
-                    self._turns.release()
+                    self._slots.release()
                 before, samples = samples, stored_samples(output)
-                stalled = stalled + _QUICK_SECONDS if samples == before else 0
+                stalled = stalled + _SLOW_AFTER_SECONDS if samples == before else 0
+                vad_seconds = samples / SAMPLE_RATE / _MIN_VAD_SPEED
                 what = "the audio decoder was stuck on this file for {} seconds"
-                self._limits.check(
-                    "stall_timeout", stalled - samples / SAMPLE_RATE / _SLOWEST_DETECTION, what, "file"
-                )
+                self._limits.check("stall_timeout", stalled - vad_seconds, what, "file")
             return receiving.result()
         finally:
             if receiving.cancel():  # It must let go of the socket before that is closed.
                 await asyncio.wait([receiving])
 
-    def _give_back(self, worker: Decoder) -> None:
+    def _release(self, worker: DecoderWorker) -> None:
+        """Free the worker's slot, and end the worker if the pool has enough idle ones."""
         if worker in self._slow:
             self._slow.remove(worker)
         else:
-            self._turns.release()
+            self._slots.release()
         if len(self._idle) < self._size:
             self._idle.append(worker)
         else:
@@ -231,7 +237,7 @@ class DecoderPool:
             worker.disconnect()
             self._workers.remove(worker)
 
-    def _replace(self, worker: Decoder) -> None:
+    def _replace(self, worker: DecoderWorker) -> None:
         worker.kill()
         worker.disconnect()
         if self._running:
@@ -249,7 +255,7 @@ def _discard_result(job: asyncio.Task[Recording]) -> None:
 
 
 def _prepare_files(file: BinaryIO) -> tuple[IO[bytes], IO[bytes]]:
-    """The upload behind a descriptor, and a file for its samples. This may touch the disk."""
+    """Return the upload as a file with a descriptor, and a file for its samples. This may block."""
     try:
         return _with_descriptor(file), tempfile.TemporaryFile()
     except OSError as error:

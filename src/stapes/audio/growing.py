@@ -1,4 +1,7 @@
-"""A recording that is still being made. Positions count from its start, though old samples are let go."""
+"""A recording that a live session is still appending to.
+
+Positions count from its start, even after old samples have been dropped.
+"""
 
 import tempfile
 from collections import deque
@@ -13,27 +16,30 @@ from stapes.errors import no_room
 from stapes.utils.resources import check_disk
 from stapes.utils.threads import close_quickly
 
+_INITIAL_FRAMES = 1024  # Room for the speech probabilities of 33 s. It doubles whenever it is full.
+
 
 class GrowingRecording(Recording):
     def __init__(self) -> None:
-        super().__init__(np.empty(0, np.float32), np.zeros((1, 1024), np.uint8))
+        super().__init__(np.empty(0, np.float32), np.zeros((1, _INITIAL_FRAMES), np.uint8))
         self.rated_frames = 0
-        self._held = np.zeros(CONTEXT_SAMPLES, np.float32)
-        self._first = -CONTEXT_SAMPLES  # the position of the first sample held
-        self._arrived: list[Samples] = []  # since the last rating
+        self._buffer = np.zeros(CONTEXT_SAMPLES, np.float32)
+        self._buffer_start = -CONTEXT_SAMPLES  # the position of the first sample held
+        self._pending: list[Samples] = []  # samples that speech detection has not seen
         self._state = load_silero().new_state()
         self._peaks: deque[float] = deque(maxlen=LEVEL_FRAMES)
         self._archive: IO[bytes] | None = None
 
     def append(self, samples: Samples, *, archive: bool = False) -> None:
+        """Add samples. With `archive`, they are also written to a file, which `archived` reads."""
         if archive:
             self._write(samples)
-        self._arrived.append(samples)
+        self._pending.append(samples)
         self.num_samples += len(samples)
 
     def rate(self) -> None:
-        """Detect speech in all whole frames. A part of a frame is taken to be like the frame before it."""
-        self._held, self._arrived = np.concatenate([self._held, *self._arrived]), []
+        """Detect speech in all whole frames. A last partial frame gets the probability of the one before."""
+        self._buffer, self._pending = np.concatenate([self._buffer, *self._pending]), []
         first, last = self.rated_frames, self.num_samples // FRAME_SAMPLES
         if last == first:
             return
@@ -42,32 +48,37 @@ class GrowingRecording(Recording):
         samples = self.read(first * FRAME_SAMPLES - CONTEXT_SAMPLES, last * FRAME_SAMPLES)
         frames = sliding_window_view(samples, CONTEXT_SAMPLES + FRAME_SAMPLES)[::FRAME_SAMPLES]
         levels = []
-        for peak in np.abs(frames).max(1).tolist():  # Only the past can set the level.
+        for peak in np.abs(frames).max(1).tolist():  # In a live stream, only the past sets the level.
             self._peaks.append(peak)
             levels.append(max(self._peaks))
         self.speech[0, first:last] = speech_at_level(frames, np.array(levels, np.float32), self._state)
         self.speech[0, last], self.rated_frames = self.speech[0, last - 1], last
 
     def detect_afresh(self) -> None:
-        """After a break in the audio. The detector would take the silence after half a word for speech."""
+        """Reset the detector after a break in the audio.
+
+        Otherwise it would take the silence after half a word for speech.
+        """
         self._state = load_silero().new_state()
 
     def read(self, start: int, stop: int, channel: int = 0) -> Samples:
-        assert self._first <= start <= stop <= self._first + len(self._held)
-        return self._held[start - self._first : stop - self._first].copy()
+        assert self._buffer_start <= start <= stop <= self._buffer_start + len(self._buffer)
+        return self._buffer[start - self._buffer_start : stop - self._buffer_start].copy()
 
     def forget(self, before: int) -> None:
+        """Drop the samples before a position, except those that speech detection still needs."""
         before = min(before, self.rated_frames * FRAME_SAMPLES - CONTEXT_SAMPLES)
-        if before > self._first:
-            self._held, self._first = self._held[before - self._first :], before
+        if before > self._buffer_start:
+            self._buffer, self._buffer_start = self._buffer[before - self._buffer_start :], before
 
     def archived(self) -> Recording | None:
-        """What was appended with `archive`, in its place on the timeline. It stays ours to close."""
+        """The samples that were appended with `archive`, at their positions. `close` closes their file."""
         return Recording(self._archive, self.speech[:, : self.rated_frames + 1]) if self._archive else None
 
     def _write(self, samples: Samples) -> None:
         try:
-            self._archive = self._archive or tempfile.TemporaryFile()  # noqa: SIM115
+            if self._archive is None:
+                self._archive = tempfile.TemporaryFile()  # noqa: SIM115
             self._archive.seek(samples.itemsize * self.num_samples)
             self._archive.write(samples.tobytes())
             self._archive.flush()

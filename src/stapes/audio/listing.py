@@ -1,4 +1,4 @@
-"""The recordings that a command line names."""
+"""Listing the recordings that a command line names: files, folders and standard input."""
 
 import os
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from stapes.errors import StapesError
 
 STANDARD_INPUT = "-"
 
-# Only to pick files out of folders. A file that is named is judged by its content.
+# These only pick files out of folders. A file that is named directly is judged by its content.
 _SUFFIXES = """
     3g2 3ga 3gp aac ac3 aif aifc aiff alac amr ape asf au avi awb bwf caf dss dts eac3 flac flv gsm m2ts m4a
     m4b m4r m4v mka mkv mov mp2 mp3 mp4 mpeg mpg mpga mts mxf oga ogg ogv opus qt ra rf64 rm snd sph spx ts
@@ -20,7 +20,7 @@ _MEDIA = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
 @dataclass(frozen=True)
 class Source:
     path: str  # or STANDARD_INPUT
-    name: Path  # what its outputs are named after: its place in the folder that it was found in
+    name: Path  # relative to the folder that it was found in; outputs are named after it
 
 
 @dataclass
@@ -40,6 +40,7 @@ def is_named_like_media(name: str) -> bool:
 
 
 def list_sources(arguments: list[str]) -> Listing:
+    """Expand folders recursively, in sorted order and without hidden files."""
     if arguments.count(STANDARD_INPUT) > 1:
         raise StapesError("- stands for one recording piped to standard input")
     listing = Listing([], [], [])
@@ -54,12 +55,12 @@ def list_sources(arguments: list[str]) -> Listing:
 
 
 def _add_folder(root: str, listing: Listing) -> None:
-    def complain(error: OSError) -> None:
+    def note_error(error: OSError) -> None:
         listing.complaints.append(f"{error.filename}: the folder cannot be read: {error.strerror}")
 
-    found = len(listing.sources)
+    count_before = len(listing.sources)
     visited: set[str] = set()
-    for folder, subfolders, names in os.walk(root, onerror=complain, followlinks=True):
+    for folder, subfolders, names in os.walk(root, onerror=note_error, followlinks=True):
         if (real := os.path.realpath(folder)) in visited:  # Links can lead in a circle.
             subfolders.clear()
             continue
@@ -71,5 +72,5 @@ def _add_folder(root: str, listing: Listing) -> None:
                 listing.sources.append(Source(path, Path(path).relative_to(root)))
             else:
                 listing.passed_over.append(path)
-    if len(listing.sources) == found:
+    if len(listing.sources) == count_before:
         listing.complaints.append(f"{root}: the folder holds no audio or video files")

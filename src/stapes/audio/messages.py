@@ -1,7 +1,7 @@
-"""What the pool and a decoding worker tell each other, as one line of JSON each.
+"""The messages between the decoder pool and a worker, each one line of JSON.
 
-Before each `Order`, the pool sends one byte with two descriptors: the file to decode, and the file for its
-samples.
+Before each `DecodeRequest`, the pool sends one byte with two descriptors: the file to decode, and the file
+for its samples.
 """
 
 import msgspec
@@ -10,7 +10,7 @@ from stapes.audio.containers.selection import TrackChoice
 from stapes.audio.recording import Omission
 
 
-class Order(msgspec.Struct):
+class DecodeRequest(msgspec.Struct):
     """How to decode a file."""
 
     separate: bool
@@ -22,7 +22,7 @@ class Ready(msgspec.Struct, tag=True):
 
 
 class Accepted(msgspec.Struct, tag=True):
-    """The worker is about to read the file. Only a crash after this can be the file's doing."""
+    """The worker is about to read the file. Only a crash after this message can be the file's fault."""
 
 
 class Decoded(msgspec.Struct, tag=True):
@@ -32,14 +32,14 @@ class Decoded(msgspec.Struct, tag=True):
 
 
 class Refused(msgspec.Struct, tag=True):
-    """The file is at fault."""
+    """The file is at fault: the request is invalid."""
 
     reason: str
     param: str | None
 
 
 class Failed(msgspec.Struct, tag=True):
-    """The machine is at fault."""
+    """The machine is at fault: the service is unavailable."""
 
     reason: str
 

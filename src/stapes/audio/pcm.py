@@ -1,4 +1,4 @@
-"""Bare samples that come in pieces of any size, as 16 kHz float32."""
+"""Live audio input: raw PCM or a piped container, in pieces of any size, as 16 kHz float32."""
 
 from collections.abc import Iterator
 from typing import IO, Literal
@@ -10,30 +10,31 @@ from stapes.audio.containers.selection import MAIN_TRACK, TrackChoice
 from stapes.audio.containers.source import CONTAINER_OPTIONS
 from stapes.audio.containers.timeline import Timeline, without_gaps
 from stapes.audio.containers.track import TrackReader, describe_faults, select_track
-from stapes.audio.convert import Chunk, check_format, mono_blocks, to_float
+from stapes.audio.convert import PcmBlock, check_format, mono_blocks, to_float
 from stapes.audio.recording import SAMPLE_RATE, Samples
 from stapes.errors import InvalidRequestError
 
 Encoding = Literal["pcm16", "mulaw", "alaw"]
 
+# How WAV, Ogg, FLAC, tagged MP3, Matroska, CAF, AU and AMR streams begin.
 _SIGNATURES = (b"RIFF", b"RF64", b"OggS", b"fLaC", b"ID3", b"\x1aE\xdf\xa3", b"caff", b".snd", b"#!AM")
 _SIGNATURE_BYTES = 8
 _PIPE_BYTES = 1 << 16
 
 
 class PcmReader:
-    """For one channel."""
+    """Converts one channel of raw samples. A piece may end in the middle of a sample."""
 
     def __init__(self, encoding: Encoding = "pcm16", rate: int = SAMPLE_RATE) -> None:
         check_format(rate, 1)
         self.encoding, self.rate = encoding, rate
-        self._table = None if encoding == "pcm16" else _companding_table(encoding)
+        self._companding = None if encoding == "pcm16" else _companding_table(encoding)
         self._half_sample = b""
         self._resampler: av.AudioResampler | None = None
 
     def read(self, data: bytes) -> Samples:
-        if self._table is not None:
-            return self.resample(self._table[np.frombuffer(data, np.uint8)])
+        if self._companding is not None:
+            return self.resample(self._companding[np.frombuffer(data, np.uint8)])
         data = self._half_sample + data
         self._half_sample = data[len(data) // 2 * 2 :]
         return self.resample(to_float(np.frombuffer(data, "<i2", len(data) // 2)))
@@ -44,19 +45,20 @@ class PcmReader:
         frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
         frame.sample_rate = self.rate
         self._resampler = self._resampler or av.AudioResampler(rate=SAMPLE_RATE, threads=1)
-        return _joined(self._resampler.resample(frame))
+        return _concatenate(self._resampler.resample(frame))
 
     def drain(self) -> Samples:
-        """The few samples that resampling holds back."""
+        """Return the few samples that the resampler holds back, at the end of the stream."""
         resampler, self._resampler = self._resampler, None
-        return _joined(resampler.resample(None) if resampler else [])
+        return _concatenate(resampler.resample(None) if resampler else [])
 
 
-def _joined(frames: list[av.AudioFrame]) -> Samples:
+def _concatenate(frames: list[av.AudioFrame]) -> Samples:
     return np.concatenate([np.empty(0, np.float32), *(frame.to_ndarray()[0] for frame in frames)])
 
 
 def _companding_table(encoding: Encoding) -> Samples:
+    """The value of each G.711 byte, from FFmpeg's own decoder."""
     codec = av.AudioCodecContext.create(f"pcm_{encoding}", "r")
     assert isinstance(codec, av.AudioCodecContext)
     codec.sample_rate, codec.layout = 8000, "mono"
@@ -64,7 +66,10 @@ def _companding_table(encoding: Encoding) -> Samples:
 
 
 class _Pipe:
-    """Gives what has come, without waiting for more; and first what was read to tell its format."""
+    """A reader that returns what has arrived without waiting for more.
+
+    It first replays `head`, the bytes that were read to recognise the format.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         self._read = getattr(file, "read1", file.read)
@@ -92,10 +97,10 @@ def read_pipe(
     elif rate:
         raise InvalidRequestError("the stream states its own rate, so none can be given", "rate")
     else:
-        yield from mono_blocks(_decoded(pipe, choice, [] if warnings is None else warnings))
+        yield from mono_blocks(_decode_stream(pipe, choice, [] if warnings is None else warnings))
 
 
-def _decoded(pipe: _Pipe, choice: TrackChoice, warnings: list[str]) -> Iterator[Chunk]:
+def _decode_stream(pipe: _Pipe, choice: TrackChoice, warnings: list[str]) -> Iterator[PcmBlock]:
     # A recorder's header cannot know the length, and FFmpeg would wait for seconds to study the stream.
     options = CONTAINER_OPTIONS | {"probesize": "4096", "analyzeduration": "1", "ignore_length": "1"}
     try:
@@ -103,7 +108,7 @@ def _decoded(pipe: _Pipe, choice: TrackChoice, warnings: list[str]) -> Iterator[
             if not container.streams.audio:
                 raise InvalidRequestError("the stream has no audio", "file")
             reader = TrackReader(container, select_track(container, choice, warnings))
-            # No audio may wait to see whether a jump is real, and a long one would take long to play.
+            # Live audio cannot wait to see whether a jump is real, and a long gap would take long to play.
             timeline = Timeline(lookahead_seconds=0)
             yield from without_gaps(timeline.place(reader.frames(), reader.clock._replace(may_restart=True)))
             if reader.has_unplaced_damage:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stapes.utils.threads import close_quickly
 
 SAMPLE_RATE = 16000
-# Speech is detected in frames of this length.
+# Speech is detected in frames of this length, 32 ms, which Silero requires at 16 kHz.
 FRAME_SAMPLES = 512
 
 Samples = NDArray[np.float32]
@@ -25,6 +25,7 @@ def stored_samples(store: Samples | IO[bytes]) -> int:
 
 
 def read_samples(store: Samples | IO[bytes], start: int, stop: int) -> Samples:
+    """Copy samples out of an array or a file. The file's position is not used, so threads may share it."""
     if isinstance(store, np.ndarray):
         return store[start:stop].astype(np.float32)
     samples = np.empty(stop - start, np.float32)
@@ -45,11 +46,11 @@ class Omission(NamedTuple):
 
 
 class Recording:
-    """16 kHz float32 samples, in an array or in a file of raw samples that it then owns.
+    """16 kHz float32 samples, in an array or in a file of raw samples that the recording then owns.
 
-    There is one channel, unless the source's were kept apart; then they are interleaved. `speech` has a row
-    per channel, with each stored frame's probability of speech in 255ths. `warnings` says in plain words what
-    the source held that these samples do not.
+    There is one channel, unless the source's were kept separate; then they are interleaved. `speech` has a
+    row per channel, with each stored frame's probability of speech in 255ths. `warnings` says in plain words
+    what the source held that these samples do not.
 
     Positions count samples on the timeline, which is longer than the store by its `omissions`.
     """
@@ -65,12 +66,12 @@ class Recording:
         self.speech = speech
         self.channels = len(speech)
         self.warnings = warnings or []
-        # The omissions cut the store into stretches. Each has its first stored sample, and the number of
+        # The omissions cut the store into segments. Each has its first stored sample, and the number of
         # samples that were omitted before it.
-        self._firsts = [0, *(omission.before_frame * FRAME_SAMPLES for omission in omissions)]
-        self._shifts = [0, *accumulate(omission.frames * FRAME_SAMPLES for omission in omissions)]
-        self._starts = np.add(self._firsts, self._shifts)  # on the timeline
-        self.num_samples = stored_samples(store) // self.channels + self._shifts[-1]
+        self._stored_starts = [0, *(omission.before_frame * FRAME_SAMPLES for omission in omissions)]
+        self._omitted_before = [0, *accumulate(omission.frames * FRAME_SAMPLES for omission in omissions)]
+        self._timeline_starts = np.add(self._stored_starts, self._omitted_before)
+        self.num_samples = stored_samples(store) // self.channels + self._omitted_before[-1]
 
     @property
     def duration(self) -> float:
@@ -80,21 +81,26 @@ class Recording:
     @property
     def num_stored(self) -> int:
         """The samples of one channel, without the omissions."""
-        return self.num_samples - self._shifts[-1]
+        return self.num_samples - self._omitted_before[-1]
 
     def spans_of(self, start: int, stop: int) -> list[tuple[int, int]]:
         """Where the stored samples from `start` to `stop` lie on the timeline."""
-        first, last = bisect_right(self._firsts, start), bisect_left(self._firsts, stop)
-        cuts = pairwise([start, *self._firsts[first:last], stop])
-        return [(a + self._shifts[i], b + self._shifts[i]) for i, (a, b) in enumerate(cuts, first - 1)]
+        first, last = bisect_right(self._stored_starts, start), bisect_left(self._stored_starts, stop)
+        cuts = pairwise([start, *self._stored_starts[first:last], stop])
+        return [
+            (a + self._omitted_before[i], b + self._omitted_before[i])
+            for i, (a, b) in enumerate(cuts, first - 1)
+        ]
 
     def stored_at(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The stored sample at each position. One within an omission gives the first after it."""
-        if len(self._firsts) == 1:
+        """Map timeline positions to stored samples. One in an omission gives the first sample after it."""
+        if len(self._stored_starts) == 1:
             return positions
-        stretches = np.searchsorted(self._starts, positions, "right") - 1
-        ends = np.array([*self._firsts[1:], self.num_stored])
-        stored: NDArray[np.int64] = np.minimum(positions - np.take(self._shifts, stretches), ends[stretches])
+        segments = np.searchsorted(self._timeline_starts, positions, "right") - 1
+        ends = np.array([*self._stored_starts[1:], self.num_stored])
+        stored: NDArray[np.int64] = np.minimum(
+            positions - np.take(self._omitted_before, segments), ends[segments]
+        )
         return stored
 
     def read(self, start: int, stop: int, channel: int = 0) -> Samples:

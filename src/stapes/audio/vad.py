@@ -20,12 +20,23 @@ if TYPE_CHECKING:
 
 # Each frame comes with this many of the samples before it.
 CONTEXT_SAMPLES = 64
+# The shape of Silero's network.
 _FFT_SAMPLES, _FFT_HOP = 256, 128
 _STRIDES = (1, 2, 2, 1)
-_WIDTH = 128
+_HIDDEN_SIZE = 128
+
+# Frames that are scored at a time, about 16 s. Larger blocks take more memory and fewer calls.
+_BLOCK_FRAMES = 512
+# The detector misses quiet speech, so each frame is scaled until the peak within LEVEL_FRAMES (two seconds)
+# on either side lies between the _TARGET_PEAKS.
+LEVEL_FRAMES = 62
+_TARGET_PEAKS = (0.25, 1.0)
+_MIN_PEAK = 1e-4  # Three steps of 16-bit audio. A quieter peak is not raised in full.
 
 
 class _Linear:
+    """A linear layer on the single-threaded native kernel, or on NumPy without it."""
+
     def __init__(self, weight: Samples, bias: Samples, kernels: "Kernels | None") -> None:
         self.kernels = kernels
         self._bias = bias
@@ -43,7 +54,7 @@ class _Linear:
 
 
 class Silero:
-    """Without kernels it runs on plain NumPy. Several threads may use it at once."""
+    """The network. Several threads may use it at once, each with a state of its own."""
 
     def __init__(self, kernels: "Kernels | None") -> None:
         weights = load_file(_weights_path())
@@ -62,7 +73,7 @@ class Silero:
 
     @staticmethod
     def new_state() -> Samples:
-        return np.zeros((2, _WIDTH), np.float32)
+        return np.zeros((2, _HIDDEN_SIZE), np.float32)
 
     def __call__(self, frames: Samples, state: Samples) -> Samples:
         """The probability of speech in each of the consecutive frames. `state` is carried forward."""
@@ -75,18 +86,20 @@ class Silero:
             neighbours = sliding_window_view(np.pad(x, ((0, 0), (1, 1), (0, 0))), 3, axis=1)[:, ::stride]
             rows = neighbours.swapaxes(2, 3).reshape(-1, 3 * x.shape[2])
             x = np.maximum(convolution(rows), 0).reshape(*neighbours.shape[:2], -1)
-        hidden = self._recur(self._gates(x[:, 0]), state)
+        hidden = self._lstm(self._gates(x[:, 0]), state)
         return _sigmoid(self._output(np.maximum(hidden, 0))[:, 0])
 
-    def _recur(self, gates: Samples, state: Samples) -> Samples:
-        out = np.empty((len(gates), _WIDTH), np.float32)
+    def _lstm(self, gates: Samples, state: Samples) -> Samples:
+        out = np.empty((len(gates), _HIDDEN_SIZE), np.float32)
         if (kernels := self._recurrent.kernels) is not None:
             kernels.lstm(gates, self._recurrent.weight, state, out)
             return out
         for step, inputs in enumerate(gates):
-            admit, keep, news, show = (inputs + self._recurrent(state[:1])).reshape(4, -1)
-            state[1] = _sigmoid(keep) * state[1] + _sigmoid(admit) * np.tanh(news)
-            out[step] = state[0] = _sigmoid(show) * np.tanh(state[1])
+            input_gate, forget_gate, candidate, output_gate = (inputs + self._recurrent(state[:1])).reshape(
+                4, -1
+            )
+            state[1] = _sigmoid(forget_gate) * state[1] + _sigmoid(input_gate) * np.tanh(candidate)
+            out[step] = state[0] = _sigmoid(output_gate) * np.tanh(state[1])
         return out
 
 
@@ -109,15 +122,8 @@ def load_silero() -> Silero:
     return Silero(chosen_kernels())
 
 
-_BLOCK_FRAMES = 512
-# The detector misses quiet speech, so each frame is brought to a usual level, going by the peak within
-# two seconds of it. Three steps of 16-bit audio is the quietest peak that is raised in full.
-LEVEL_FRAMES = 62
-_QUIETEST_PEAK, _USUAL_PEAKS = 1e-4, (0.25, 1.0)
-
-
 def detect_speech(store: Samples | IO[bytes], channels: int = 1) -> NDArray[np.uint8]:
-    """`Recording.speech` for stored samples, of which only a block is held at a time."""
+    """Compute `Recording.speech` for stored samples, reading one block at a time."""
     silero = load_silero()
     length = stored_samples(store) // channels
     speech = np.empty((channels, -(-length // FRAME_SAMPLES)), np.uint8)
@@ -136,11 +142,14 @@ def detect_speech(store: Samples | IO[bytes], channels: int = 1) -> NDArray[np.u
 
 
 def speech_at_level(frames: Samples, peaks: Samples, state: Samples) -> Samples:
-    """In 255ths. `peaks` are those of the audio around each frame."""
-    peaks = np.maximum(peaks, _QUIETEST_PEAK)
-    return (load_silero()(frames * (peaks.clip(*_USUAL_PEAKS) / peaks)[:, None], state) * 255).round()
+    """Score frames after normalising their level. `peaks` are those of the audio around each frame.
+
+    The probabilities are in 255ths.
+    """
+    peaks = np.maximum(peaks, _MIN_PEAK)
+    return (load_silero()(frames * (peaks.clip(*_TARGET_PEAKS) / peaks)[:, None], state) * 255).round()
 
 
 def warm_up() -> None:
-    """Load the detector, and use as much memory as any recording will."""
+    """Load the detector and score one block, which takes as much memory as any recording will."""
     detect_speech(np.zeros(_BLOCK_FRAMES * FRAME_SAMPLES, np.float32))

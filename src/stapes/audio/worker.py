@@ -9,7 +9,7 @@ from contextlib import suppress
 import msgspec
 
 from stapes.audio.containers.source import Content
-from stapes.audio.messages import Accepted, Decoded, Failed, Message, Order, Ready, Refused
+from stapes.audio.messages import Accepted, Decoded, DecodeRequest, Failed, Message, Ready, Refused
 from stapes.audio.vad import detect_speech, warm_up
 from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError, StapesError
@@ -18,11 +18,14 @@ from stapes.utils.processes import end_with_parent
 from stapes.utils.resources import memory_limit
 
 # A header can ask a demuxer for any amount. The index of a day's video takes a tenth of this.
-_MOST_MEMORY = min(2 << 30, memory_limit())
-_KEPT_MEMORY = 32 << 20
+_MAX_MEMORY_BYTES = min(2 << 30, memory_limit())
+# Freed memory that stays mapped, so that each block of samples does not fault it in again.
+_KEPT_HEAP_BYTES = 32 << 20
 
 
 def serve(pool: socket.socket, limits: RequestLimits) -> None:
+    """Answer the pool's requests until it closes the socket."""
+
     def send(message: Message) -> None:
         pool.sendall(msgspec.json.encode(message) + b"\n")
 
@@ -33,25 +36,26 @@ def serve(pool: socket.socket, limits: RequestLimits) -> None:
         send(Failed(f"PyAV cannot be imported ({error}); run `pip install --force-reinstall av`"))
         return
     try:
-        keep_freed_memory(_KEPT_MEMORY)
+        keep_freed_memory(_KEPT_HEAP_BYTES)
         warm_up()
     except StapesError as error:
         send(Failed(str(error)))
         return
 
-    def decode(source: int, output: int, order: Order) -> Message:
+    def decode(source: int, output: int, request: DecodeRequest) -> Message:
         # The descriptor shares its position with the pool's file, which `pread` leaves alone.
         content = Content(lambda offset, count: os.pread(source, count, offset), os.fstat(source).st_size)
         warnings: list[str] = []
         samples = open(output, "wb")  # noqa: SIM115
         try:
-            pieces = read_track(content, warnings, order.track, limits, order.separate)
-            channels, omissions = write_samples(pieces, samples, limits, separate=order.separate)
+            pieces = read_track(content, warnings, request.track, limits, request.separate)
+            channels, omissions = write_samples(pieces, samples, limits, separate=request.separate)
             return Decoded([row.tobytes() for row in detect_speech(samples, channels)], warnings, omissions)
         except InvalidRequestError as error:
             return Refused(str(error), error.param)
         except MemoryError:
-            return Refused(f"decoding the file takes more than the limit of {_MOST_MEMORY} bytes", "file")
+            message = f"decoding the file takes more than the limit of {_MAX_MEMORY_BYTES} bytes"
+            return Refused(message, "file")
         except StapesError as error:
             return Failed(str(error))
         finally:
@@ -59,18 +63,18 @@ def serve(pool: socket.socket, limits: RequestLimits) -> None:
             samples.raw.close()  # Without a flush, which on a full disk would raise again.
 
     send(Ready())
-    orders = pool.makefile("rb")  # It cannot read ahead, as the pool waits for each answer.
+    requests = pool.makefile("rb")  # It cannot read ahead, as the pool waits for each answer.
     while True:
         _, descriptors, *_ = socket.recv_fds(pool, 1, 2)
-        if not (descriptors and (order := orders.readline())):
+        if not (descriptors and (request := requests.readline())):
             return
         source, output = descriptors
         send(Accepted())
-        send(decode(source, output, msgspec.json.decode(order, type=Order)))
+        send(decode(source, output, msgspec.json.decode(request, type=DecodeRequest)))
 
 
 if __name__ == "__main__":
     end_with_parent()
-    resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, resource.getrlimit(resource.RLIMIT_DATA)[1]))
     with suppress(ConnectionError), socket.socket(fileno=int(sys.argv[1])) as connection:
         serve(connection, RequestLimits(max_audio_seconds=float(sys.argv[2])))

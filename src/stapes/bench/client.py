@@ -19,11 +19,20 @@ BACKENDS = {
 _INSTRUCTION = "Transcribe the audio."
 # Less than uvicorn's 5, or a request could be sent on a connection that the server is just closing.
 _KEEP_ALIVE_SECONDS = 3
-_SHORTEST_KEY = 4  # that is hidden; a shorter one would garble the message
+_CONNECT_TIMEOUT_SECONDS = 60
+_MIN_HIDDEN_KEY_LENGTH = 4  # Hiding a shorter key would garble the message.
+MAX_ERROR_CHARACTERS = 300  # of a server's reply, as quoted in an error
+_STREAM_FIELDS = ("stream", "stream_include_usage", "stream_continuous_usage_stats")
+
+
+class RequestFailedError(Exception):
+    """The server reported an error, or its reply was incomplete."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
+    """The server under test, and what is sent to it with every request."""
+
     base_url: str
     backend: str = "openai-audio"
     endpoint: str = BACKENDS["openai-audio"]
@@ -38,21 +47,23 @@ class Target:
         return not translates and self.fields.get("response_format") not in ("srt", "vtt")
 
     def without_key(self, text: str) -> str:
-        """Some servers quote the key that they refuse."""
+        """Hide the API key in an error message. Some servers quote the key that they refuse."""
         key = self.headers.get("authorization", "").rpartition(" ")[2]
-        return text.replace(key, "(hidden)") if len(key) >= _SHORTEST_KEY else text
+        return text.replace(key, "(hidden)") if len(key) >= _MIN_HIDDEN_KEY_LENGTH else text
 
     def session(self) -> aiohttp.ClientSession:
-        """Without a time limit, since the last of many requests waits for all the others."""
+        """Open a client session. Requests have no time limit, since the last of many waits for all others."""
         return aiohttp.ClientSession(
             headers=self.headers,
             connector=aiohttp.TCPConnector(limit=0, ssl=self.verify, keepalive_timeout=_KEEP_ALIVE_SECONDS),
-            timeout=aiohttp.ClientTimeout(sock_connect=60),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_SECONDS),
         )
 
 
 @dataclass
 class Outcome:
+    """The times, text and token counts of one request. The client fills it in as the reply arrives."""
+
     sample: Sample
     start: float
     queued: float = 0.0  # seconds before the start, waiting for a free client
@@ -74,38 +85,44 @@ class Outcome:
         return self.events[-1] if self.events else 0.0
 
 
-async def post(http: aiohttp.ClientSession, target: Target, outcome: Outcome, request_id: str) -> None:
-    body = (_form if target.backend == "openai-audio" else _conversation)(target, outcome.sample)
+async def post_request(
+    http: aiohttp.ClientSession, target: Target, outcome: Outcome, request_id: str
+) -> None:
+    """Send one HTTP request, and record its reply in `outcome`."""
+    make_body = _transcription_form if target.backend == "openai-audio" else _chat_body
+    body = make_body(target, outcome.sample)
     url, outcome.start = target.base_url + target.endpoint, time.perf_counter()
     async with http.post(
         url, data=body, headers={"x-request-id": request_id}, allow_redirects=False
     ) as reply:
         if reply.status != 200:
-            raise RequestFailedError(f"HTTP {reply.status} {(await reply.text(errors='replace'))[:300]}")
+            raise RequestFailedError(await describe_http_error(reply))
         # Some servers send a stream under another type.
         first = await reply.content.readany()
         if reply.content_type == "text/event-stream" or first.startswith((b"data:", b"event:")):
             await _read_stream(_lines(first, reply), outcome)
         else:
-            _read_whole((first + await reply.content.read()).decode(), reply.content_type, outcome)
+            _read_reply((first + await reply.content.read()).decode(), reply.content_type, outcome)
 
 
-class RequestFailedError(Exception):
-    pass
+async def describe_http_error(reply: aiohttp.ClientResponse) -> str:
+    return f"HTTP {reply.status} {(await reply.text(errors='replace'))[:MAX_ERROR_CHARACTERS]}"
 
 
-def _form(target: Target, sample: Sample) -> aiohttp.FormData:
-    streaming = ["stream", "stream_include_usage", "stream_continuous_usage_stats"] * target.stream
-    fields = sample.clip.fields | dict.fromkeys(streaming, True) | target.fields
+def _transcription_form(target: Target, sample: Sample) -> aiohttp.FormData:
+    streaming = dict.fromkeys(_STREAM_FIELDS, True) if target.stream else {}
+    fields = sample.clip.fields | streaming | target.fields
     form = aiohttp.FormData(quote_fields=False)
     form.add_field("file", sample.data, filename=sample.name.encode("ascii", "replace").decode())
     for name, given in fields.items():
-        for value in given if isinstance(given, list) else [given] * (given is not None):
+        if given is None:
+            continue
+        for value in given if isinstance(given, list) else [given]:
             form.add_field(name, value if isinstance(value, str) else json.dumps(value))
     return form
 
 
-def _conversation(target: Target, sample: Sample) -> aiohttp.JsonPayload:
+def _chat_body(target: Target, sample: Sample) -> aiohttp.JsonPayload:
     audio = {"data": base64.b64encode(sample.data).decode(), "format": sample.name.rpartition(".")[2].lower()}
     content = [
         {"type": "text", "text": sample.clip.prompt or _INSTRUCTION},
@@ -116,31 +133,37 @@ def _conversation(target: Target, sample: Sample) -> aiohttp.JsonPayload:
     return aiohttp.JsonPayload({name: value for name, value in fields.items() if value is not None})
 
 
-def _read_whole(body: str, content_type: str, outcome: Outcome) -> None:
+def _read_reply(body: str, content_type: str, outcome: Outcome) -> None:
     outcome.events = [time.perf_counter() - outcome.start]
     if content_type == "text/plain":
         outcome.text = body
         return
-    reply = _without_error(json.loads(body), outcome)
+    reply = _check_frame(json.loads(body), outcome)
     text = reply["text"] if "text" in reply else reply["choices"][0]["message"]["content"]
     outcome.text += text
 
 
 async def _read_stream(lines: AsyncIterator[str], outcome: Outcome) -> None:
-    """vLLM's frames or OpenAI's. A 200 proves nothing, as a server can fail after its headers."""
+    """Read server-sent events in vLLM's format or OpenAI's.
+
+    Status 200 proves nothing, as a server can fail after it has sent its headers.
+    """
     ended, event = False, ""
     async for line in lines:
         name, _, data = (part.strip() for part in line.partition(":"))
-        event = data if name == "event" else event if line else ""
+        if name == "event":
+            event = data
+        elif not line:  # An empty line ends an event.
+            event = ""
         if name != "data":
             continue
         if event == "error":
-            raise RequestFailedError(f"HTTP 200 with an error: {data[:300]}")
+            raise RequestFailedError(f"HTTP 200 with an error: {data[:MAX_ERROR_CHARACTERS]}")
         now = time.perf_counter() - outcome.start
         if data == "[DONE]":
             ended = True
             continue
-        frame = _without_error(json.loads(data), outcome)
+        frame = _check_frame(json.loads(data), outcome)
         if choices := frame.get("choices"):
             outcome.events.append(now)
             outcome.text += choices[0]["delta"].get("content") or ""
@@ -159,7 +182,7 @@ async def _read_stream(lines: AsyncIterator[str], outcome: Outcome) -> None:
 
 
 async def _lines(unfinished: bytes, reply: aiohttp.ClientResponse) -> AsyncIterator[str]:
-    """Of any length, which aiohttp's own reader refuses."""
+    """Yield the reply's lines, starting with `unfinished`. aiohttp's own reader refuses long ones."""
     while True:
         *lines, unfinished = unfinished.split(b"\n")
         for line in lines:
@@ -170,10 +193,11 @@ async def _lines(unfinished: bytes, reply: aiohttp.ClientResponse) -> AsyncItera
         unfinished += chunk
 
 
-def _without_error(frame: dict[str, Any], outcome: Outcome) -> dict[str, Any]:
-    """Notes its usage too."""
+def _check_frame(frame: dict[str, Any], outcome: Outcome) -> dict[str, Any]:
+    """Raise if a frame reports an error, and otherwise record its usage."""
     if frame.get("error") or "error" in (frame.get("type"), frame.get("object")):
-        raise RequestFailedError(f"HTTP 200 with an error: {json.dumps(frame.get('error') or frame)[:300]}")
+        error = json.dumps(frame.get("error") or frame)
+        raise RequestFailedError(f"HTTP 200 with an error: {error[:MAX_ERROR_CHARACTERS]}")
     usage = frame.get("usage") or {}
     if (given := usage.get("prompt_tokens", usage.get("input_tokens"))) is not None:
         outcome.input_tokens = int(given)

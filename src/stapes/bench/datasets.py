@@ -23,6 +23,8 @@ KINDS = ("hf", "custom_audio", "folder")
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetOptions:
+    """Which clips to send, and in what order."""
+
     kind: str | None
     path: str
     subset: str | None = None
@@ -39,6 +41,7 @@ class DatasetOptions:
 
     @property
     def source(self) -> str:
+        """One of KINDS: the given `kind`, or else the one that the path suggests."""
         if self.kind:
             return self.kind
         if self.subset or self.split or not (os.path.exists(self.path) or self.path.endswith(".jsonl")):
@@ -48,23 +51,24 @@ class DatasetOptions:
 
 def select_samples(options: DatasetOptions) -> list[Sample]:
     samples: list[Sample] = []
-    left_out = 0
+    num_filtered = 0
     for clip in _clips(options):
         if options.language and options.language != "auto":
             clip = replace(clip, language=language_code(options.language))
         sample = Sample.from_clip(clip, as_wav=options.as_wav)
         if not options.min_seconds <= sample.seconds <= options.max_seconds:
-            left_out += 1
+            num_filtered += 1
             continue
         for warning in sample.warnings:
             log.warning("%s: %s", clip.audio, warning)
         samples.append(sample)
         if len(samples) == options.count:
             break
-    if left_out:
-        log.info("%d clips were left out for their length", left_out)
+    if num_filtered:
+        log.info("%d clips were left out for their length", num_filtered)
     if not samples:
-        raise StapesError(f"{options.path} has no clips" + " of the wanted length" * bool(left_out))
+        which = "clips of the wanted length" if num_filtered else "clips"
+        raise StapesError(f"{options.path} has no {which}")
     if (missing := options.count - len(samples)) > 0 and options.oversample:
         log.info("%d requests repeat the %d clips, which a server's cache may notice", missing, len(samples))
         samples += random.Random(options.seed).choices(samples, k=missing)
@@ -87,8 +91,8 @@ def _folder_clips(folder: str) -> list[Clip]:
     if not os.path.isdir(folder):
         raise StapesError(f"{folder} is not a folder")
     listing = list_sources([folder])
-    for complaint in listing.complaints:
-        raise StapesError(complaint)
+    if listing.complaints:
+        raise StapesError(listing.complaints[0])
     clips = []
     for source in listing.sources:
         reference = Path(source.path).with_suffix(".txt")
@@ -111,7 +115,7 @@ def _hub_clips(options: DatasetOptions) -> Iterator[Clip]:
             name=options.subset,
             split=options.split or "train",
             streaming=options.streaming,
-            cache_dir=_cache_for(Path(options.path), Path(datasets.config.HF_DATASETS_CACHE)),
+            cache_dir=_cache_folder(Path(options.path), Path(datasets.config.HF_DATASETS_CACHE)),
         )
         if options.shuffle:  # By the library, so that a seed picks the same rows as in vLLM.
             rows = rows.shuffle(seed=options.seed)
@@ -123,8 +127,11 @@ def _hub_clips(options: DatasetOptions) -> Iterator[Clip]:
         raise StapesError(f"the data set {options.path} cannot be loaded: {error}") from None
 
 
-def _cache_for(local_copy: Path, usual: Path) -> str | None:
-    """The library knows a local copy by its name alone, and would give another's rows, or old ones."""
+def _cache_folder(local_copy: Path, default: Path) -> str | None:
+    """A cache folder for this exact local copy of a data set, or None for one on the hub.
+
+    The library knows a local copy by its name alone, and would return another copy's rows, or old ones.
+    """
     if not local_copy.is_dir():
         return None
     files = sorted(
@@ -132,7 +139,7 @@ def _cache_for(local_copy: Path, usual: Path) -> str | None:
         for p in local_copy.resolve().rglob("*")
         if p.is_file()
     )
-    return str(usual / f"stapes-{hashlib.sha256(ascii(files).encode()).hexdigest()[:16]}")
+    return str(default / f"stapes-{hashlib.sha256(ascii(files).encode()).hexdigest()[:16]}")
 
 
 def _hub_clip(row: dict[str, Any]) -> Clip:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import aiohttp
 import numpy as np
 
-from stapes.bench.client import Outcome, RequestFailedError, Target, post
-from stapes.bench.realtime import converse
+from stapes.bench.client import Outcome, RequestFailedError, Target, post_request
+from stapes.bench.realtime import run_session
 from stapes.bench.samples import Sample
 
 
@@ -24,6 +24,8 @@ class Ramp(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
+    """When requests arrive, and how many may be open at once."""
+
     rate: float = math.inf
     burstiness: float = 1.0  # the shape of the gaps' gamma distribution: 1 is Poisson, and inf is even
     ramp: Ramp | None = None
@@ -31,7 +33,7 @@ class LoadOptions:
     seed: int = 0
 
     def arrivals(self, count: int) -> list[float]:
-        """Seconds from the start of the run."""
+        """When each of `count` requests arrives, in seconds from the start of the run."""
         if self.ramp is None and self.rate == math.inf:
             return [0.0] * count
         rates = np.full(count, self.rate)
@@ -69,16 +71,18 @@ class Run:
 
 
 class Interrupted(asyncio.CancelledError):
-    """With the requests that had been sent. Those that were open count as failed."""
+    """The run was cancelled. `run` has the requests sent so far; those still open count as failed."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
 
 
 async def send(http: aiohttp.ClientSession, target: Target, sample: Sample, request_id: str) -> Outcome:
+    """Send one request. A failure is recorded in the outcome, not raised."""
     outcome = Outcome(sample, time.perf_counter())
     try:
-        await (converse if target.backend == "openai-realtime" else post)(http, target, outcome, request_id)
+        request = run_session if target.backend == "openai-realtime" else post_request
+        await request(http, target, outcome, request_id)
     except RequestFailedError as error:
         outcome.error = str(error)
     except aiohttp.WSServerHandshakeError as error:
@@ -96,14 +100,15 @@ async def send_all(
     http: aiohttp.ClientSession,
     target: Target,
     samples: Sequence[Sample],
-    pace: LoadOptions,
+    options: LoadOptions,
     id_prefix: str = "bench-",
     on_outcome: Callable[[Outcome], None] = lambda outcome: None,
 ) -> Run:
-    clients = asyncio.Semaphore(pace.concurrency or max(len(samples), 1))
+    """Send every sample at its arrival time, or as soon after as a client is free."""
+    clients = asyncio.Semaphore(options.concurrency or max(len(samples), 1))
     outcomes: dict[int, Outcome] = {}
 
-    async def send_in_turn(index: int) -> None:
+    async def send_when_free(index: int) -> None:
         arrived = time.perf_counter()
         async with clients:
             now = time.perf_counter()
@@ -112,16 +117,16 @@ async def send_all(
         outcomes[index].queued = now - arrived
         on_outcome(outcomes[index])
 
-    def so_far() -> Run:
+    def current_run() -> Run:
         return Run([outcomes[index] for index in sorted(outcomes)], time.perf_counter() - start)
 
-    arrivals, start = pace.arrivals(len(samples)), time.perf_counter()
+    arrivals, start = options.arrivals(len(samples)), time.perf_counter()
     try:
         async with asyncio.TaskGroup() as group:
             for index, arrival in enumerate(arrivals):
                 if (wait := start + arrival - time.perf_counter()) > 0:
                     await asyncio.sleep(wait)
-                group.create_task(send_in_turn(index))
+                group.create_task(send_when_free(index))
     except asyncio.CancelledError:
-        raise Interrupted(so_far()) from None
-    return so_far()
+        raise Interrupted(current_run()) from None
+    return current_run()

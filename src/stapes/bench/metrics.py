@@ -1,4 +1,4 @@
-"""A run's figures, under vLLM's keys and definitions, and their table."""
+"""A run's metrics, under vLLM's keys and definitions, and their table."""
 
 import logging
 from collections import Counter
@@ -33,6 +33,7 @@ TIMES = {
     "final_delay": ("Final Delay", "From the Last Audio to the Final Text"),
 }
 GOODPUT_TIMES = ("ttft", "tpot", "e2el")
+# The per-request lists that only --save-detailed writes.
 DETAILS = (
     "input_lens",
     "output_lens",
@@ -67,18 +68,23 @@ _WIDTH = 50
 
 @dataclass(frozen=True)
 class MetricOptions:
+    """Which latencies to report, at which percentiles, and the limits that define goodput."""
+
     times: Sequence[str] = ("ttft", "tpot", "itl")
     percentiles: Sequence[float] = (99,)
     goodput_ms: Mapping[str, float] = field(default_factory=dict)
 
     def statistics(self) -> Iterator[tuple[str, str]]:
-        """The key and label of each that has a row."""
+        """The key and label of each statistic that has a row in the table."""
         yield from (("mean", "Mean"), ("median", "Median"))
         yield from ((f"p{percentile:g}", f"P{percentile:g}") for percentile in self.percentiles)
 
 
 class TokenCounter:
-    """Input is the prompt's text alone. Output is what the server reports, or else the text's tokens."""
+    """Counts tokens as vLLM's client does, so that the two clients' results can be compared.
+
+    Input is the prompt's text alone. Output is what the server reports, or else the tokens of the text.
+    """
 
     def __init__(self, tokenizer_name: str | None, *, from_hub: bool = False) -> None:
         self._tokenizer = None
@@ -91,72 +97,82 @@ class TokenCounter:
         is_whisper = (
             self._tokenizer is not None and self._tokenizer.id_of("<|startoftranscript|>") is not None
         )
-        self._usual_prompt = _WHISPER_PROMPT * (from_hub and is_whisper)
+        self._default_prompt = _WHISPER_PROMPT if from_hub and is_whisper else ""
 
-    def given(self, outcome: Outcome) -> int:
+    def count_input(self, outcome: Outcome) -> int:
         if self._tokenizer is None:
             return outcome.input_tokens or 0
-        return len(self._tokenizer.encode(outcome.sample.clip.prompt or self._usual_prompt))
+        return len(self._tokenizer.encode(outcome.sample.clip.prompt or self._default_prompt))
 
-    def generated(self, outcome: Outcome) -> int:
+    def count_output(self, outcome: Outcome) -> int:
         if outcome.error:
             return 0
         if outcome.output_tokens:
             return outcome.output_tokens
-        return len(self._tokenizer.encode(outcome.text, False) if self._tokenizer else outcome.events)
+        if self._tokenizer is None:
+            return len(outcome.events)
+        return len(self._tokenizer.encode(outcome.text, add_special_tokens=False))
 
 
-def compute_metrics(run: Run, counter: TokenCounter, wanted: MetricOptions) -> dict[str, Any]:
-    """All but the error rates cover only the requests that succeeded."""
+def compute_metrics(run: Run, counter: TokenCounter, options: MetricOptions) -> dict[str, Any]:
+    """Compute a run's metrics. All but the error rates cover only the requests that succeeded."""
     outcomes, answered = run.outcomes, run.answered
-    given, generated = [*map(counter.given, outcomes)], [*map(counter.generated, outcomes)]
-    times = [_times(o, tokens) for o, tokens in zip(outcomes, generated, strict=True) if not o.error]
-    tokens_in = sum(count for outcome, count in zip(outcomes, given, strict=True) if not outcome.error)
+    input_lens, output_lens = [*map(counter.count_input, outcomes)], [*map(counter.count_output, outcomes)]
+    times = [
+        _request_times(outcome, tokens)
+        for outcome, tokens in zip(outcomes, output_lens, strict=True)
+        if not outcome.error
+    ]
+    total_input = sum(count for outcome, count in zip(outcomes, input_lens, strict=True) if not outcome.error)
     good = sum(
-        all(1000 * seconds <= limit for name, limit in wanted.goodput_ms.items() for seconds in own[name])
-        for own in times
+        all(
+            1000 * seconds <= limit
+            for name, limit in options.goodput_ms.items()
+            for seconds in request_times[name]
+        )
+        for request_times in times
     )
-    figures = {
+    metrics = {
         "duration": run.seconds,
         "completed": len(answered),
         "failed": len(run.errors),
-        "total_input_tokens": tokens_in,
-        "total_output_tokens": sum(generated),
+        "total_input_tokens": total_input,
+        "total_output_tokens": sum(output_lens),
         "request_throughput": len(answered) / run.seconds,
-        "request_goodput": good / run.seconds if wanted.goodput_ms else None,
-        "output_throughput": sum(generated) / run.seconds,
-        "total_token_throughput": (tokens_in + sum(generated)) / run.seconds,
+        "request_goodput": good / run.seconds if options.goodput_ms else None,
+        "output_throughput": sum(output_lens) / run.seconds,
+        "total_token_throughput": (total_input + sum(output_lens)) / run.seconds,
         **_peaks(answered),
         "rtfx": run.rtfx,
-        **error_rates([o.sample.clip for o in outcomes], [o.text for o in outcomes]),
-        "input_lens": given,
-        "output_lens": generated,
-        "ttfts": [o.ttft for o in outcomes],
-        "itls": [*map(_gaps, outcomes)],
-        "latencies": [o.latency for o in outcomes],
-        "start_times": [o.start for o in outcomes],
-        "queue_times": [o.queued for o in outcomes],
-        "generated_texts": [o.text for o in outcomes],
-        "references": [o.sample.clip.text for o in outcomes],
-        "errors": [o.error for o in outcomes],
+        **error_rates([outcome.sample.clip for outcome in outcomes], [outcome.text for outcome in outcomes]),
+        "input_lens": input_lens,
+        "output_lens": output_lens,
+        "ttfts": [outcome.ttft for outcome in outcomes],
+        "itls": [*map(_inter_token_latencies, outcomes)],
+        "latencies": [outcome.latency for outcome in outcomes],
+        "start_times": [outcome.start for outcome in outcomes],
+        "queue_times": [outcome.queued for outcome in outcomes],
+        "generated_texts": [outcome.text for outcome in outcomes],
+        "references": [outcome.sample.clip.text for outcome in outcomes],
+        "errors": [outcome.error for outcome in outcomes],
     }
-    for name in wanted.times:
-        ms = 1000 * np.array([seconds for own in times for seconds in own[name]] or [0.0])
+    for name in options.times:
+        ms = 1000 * np.array([seconds for request_times in times for seconds in request_times[name]] or [0.0])
         values = {"mean": ms.mean(), "median": np.median(ms), "std": ms.std()}
-        values |= {f"p{percentile:g}": np.percentile(ms, percentile) for percentile in wanted.percentiles}
-        figures |= {f"{statistic}_{name}_ms": float(value) for statistic, value in values.items()}
-    return figures
+        values |= {f"p{percentile:g}": np.percentile(ms, percentile) for percentile in options.percentiles}
+        metrics |= {f"{statistic}_{name}_ms": float(value) for statistic, value in values.items()}
+    return metrics
 
 
-def _gaps(outcome: Outcome) -> list[float]:
+def _inter_token_latencies(outcome: Outcome) -> list[float]:
     return [later - earlier for earlier, later in pairwise(outcome.events)]
 
 
-def _times(outcome: Outcome, tokens: int) -> dict[str, list[float]]:
+def _request_times(outcome: Outcome, tokens: int) -> dict[str, list[float]]:
     return {
         "ttft": [outcome.ttft],
         "tpot": [(outcome.latency - outcome.ttft) / (tokens - 1)] if tokens > 1 else [],
-        "itl": _gaps(outcome),
+        "itl": _inter_token_latencies(outcome),
         "e2el": [outcome.latency],
         "client_queue_time": [outcome.queued],
         "e2el_including_client_queue": [outcome.queued + outcome.latency],
@@ -166,13 +182,13 @@ def _times(outcome: Outcome, tokens: int) -> dict[str, list[float]]:
 
 
 def _peaks(answered: list[Outcome]) -> dict[str, float]:
-    """Over whole seconds from the first request's start."""
+    """The most tokens and open requests in any whole second, counted from the first request's start."""
     origin = min((outcome.start for outcome in answered), default=0)
-    frames = Counter(int(o.start + event - origin) for o in answered for event in o.events)
+    frames = Counter(int(outcome.start + event - origin) for outcome in answered for event in outcome.events)
     requests = Counter(
         second
-        for o in answered
-        for second in range(int(o.start - origin), int(o.start + o.latency - origin) + 1)
+        for outcome in answered
+        for second in range(int(outcome.start - origin), int(outcome.start + outcome.latency - origin) + 1)
     )
     return {
         "max_output_tokens_per_s": float(max(frames.values(), default=0)),
@@ -180,7 +196,7 @@ def _peaks(answered: list[Outcome]) -> dict[str, float]:
     }
 
 
-def format_table(result: Mapping[str, Any], wanted: MetricOptions) -> str:
+def format_table(result: Mapping[str, Any], options: MetricOptions) -> str:
     def row(label: str, value: float) -> str:
         return f"{label + ':':<40} {value:<10{'' if isinstance(value, int) else '.2f'}}"
 
@@ -188,9 +204,10 @@ def format_table(result: Mapping[str, Any], wanted: MetricOptions) -> str:
     lines = [" Serving Benchmark Result ".center(_WIDTH, "=")]
     lines += [row(label, shown[key]) for key, label in _ROWS.items() if shown.get(key) not in (None, "inf")]
     for key, (name, title) in TIMES.items():
-        if key in wanted.times:
+        if key in options.times:
             lines.append(f"{title:-^{_WIDTH}}")
             lines += [
-                row(f"{label} {name} (ms)", result[f"{of}_{key}_ms"]) for of, label in wanted.statistics()
+                row(f"{label} {name} (ms)", result[f"{statistic}_{key}_ms"])
+                for statistic, label in options.statistics()
             ]
     return "\n".join([*lines, "=" * _WIDTH])

@@ -1,6 +1,7 @@
-"""Pictures of a run. Nothing that a server sent goes into them but numbers."""
+"""Plots of a run. They contain only numbers, never text that a server sent."""
 
 import io
+from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -14,7 +15,7 @@ _GAP_COLOURS = ("#1a9850", "#f4a300", "#d73027")
 
 
 def timeline_page(run: Run, thresholds_ms: Sequence[float]) -> str:
-    """A line for each request, on a page that loads nothing."""
+    """An HTML page with a line for each request. It loads nothing from elsewhere."""
     low, high = thresholds_ms
     gap_labels = [f"gap under {low:g} ms", f"{low:g} to {high:g} ms", f"over {high:g} ms"]
     colours = {"queued in the client": "#cccccc", "to first token": "#4575b4"} | dict(
@@ -27,12 +28,13 @@ def timeline_page(run: Run, thresholds_ms: Sequence[float]) -> str:
         start = outcome.start - origin
         spans = [("queued in the client", -outcome.queued, 0), ("to first token", 0, outcome.ttft)]
         spans += [
-            (gap_labels[sum(1000 * (b - a) >= limit for limit in thresholds_ms)], a, b)
-            for a, b in pairwise(outcome.events)
+            (gap_labels[bisect_right(thresholds_ms, 1000 * (end - begin))], begin, end)
+            for begin, end in pairwise(outcome.events)
         ]
-        for label, a, b in spans:
-            lines[label].append([(start + a, row), (start + b, row)])
-        failures += [(start, row)] * bool(outcome.error)
+        for label, begin, end in spans:
+            lines[label].append([(start + begin, row), (start + end, row)])
+        if outcome.error:
+            failures.append((start, row))
 
     figure = Figure(figsize=(12, min(3 + 0.15 * len(run.outcomes), 14)), layout="constrained")
     axes = figure.subplots()
@@ -55,15 +57,15 @@ def dataset_stats_png(run: Run, output_tokens: Sequence[int]) -> bytes:
     answered = [(o, tokens) for o, tokens in zip(run.outcomes, output_tokens, strict=True) if not o.error]
     seconds, tokens = [o.sample.seconds for o, _ in answered], [count for _, count in answered]
     figure = Figure(figsize=(10, 7), layout="constrained")
-    lengths, outputs, yields, waits = figure.subplots(2, 2).flat
+    lengths, outputs, tokens_by_length, latency_by_length = figure.subplots(2, 2).flat
     lengths.hist([outcome.sample.seconds for outcome in run.outcomes], bins=20)
     lengths.set(xlabel="Seconds of audio", ylabel="Requests")
     outputs.hist(tokens, bins=20)
     outputs.set(xlabel="Generated tokens", ylabel="Requests")
-    yields.plot(seconds, tokens, ".")
-    yields.set(xlabel="Seconds of audio", ylabel="Generated tokens")
-    waits.plot(seconds, [outcome.latency for outcome, _ in answered], ".")
-    waits.set(xlabel="Seconds of audio", ylabel="Latency in seconds")
+    tokens_by_length.plot(seconds, tokens, ".")
+    tokens_by_length.set(xlabel="Seconds of audio", ylabel="Generated tokens")
+    latency_by_length.plot(seconds, [outcome.latency for outcome, _ in answered], ".")
+    latency_by_length.set(xlabel="Seconds of audio", ylabel="Latency in seconds")
     for counts in (lengths, outputs):
         counts.yaxis.set_major_locator(MaxNLocator(integer=True))
     figure.savefig(picture := io.BytesIO(), format="png")

@@ -1,4 +1,4 @@
-"""The files that a run leaves."""
+"""Saving a run's result and its plots."""
 
 import importlib.util
 import json
@@ -18,13 +18,15 @@ from stapes.utils.files import check_writable, replacing
 
 log = logging.getLogger(__name__)
 
-# Of the keys that vLLM does not have. Raise it when one changes its meaning.
+# The version of the keys that vLLM does not have. Raise it when one changes its meaning.
 FORMAT_VERSION = 1
-_LONGEST_LABEL = 40  # in a file's name
+_MAX_LABEL_LENGTH = 40  # in a file's name
 
 
 @dataclass(frozen=True, kw_only=True)
 class OutputOptions:
+    """Which files to write, and where."""
+
     result: bool = False
     append: bool = False
     detailed: bool = False
@@ -35,7 +37,7 @@ class OutputOptions:
     filename: str | None = None
 
     def prepare(self, dataset: str) -> None:
-        """What would fail after the run fails now."""
+        """Check before the run that its files can be written."""
         plots = self.timeline or self.dataset_stats
         if plots and not importlib.util.find_spec("matplotlib"):
             raise missing_extra("a plot", "bench")
@@ -51,7 +53,7 @@ class OutputOptions:
         check_writable(path if self.filename else self.folder / f"{secrets.token_hex(8)}.json")
 
     def save(self, result: dict[str, Any], metadata: dict[str, str], run: Run) -> None:
-        path = self.folder / (self.filename or _usual_name(result))
+        path = self.folder / (self.filename or _default_filename(result))
         try:
             if self.result:
                 kept = {key: value for key, value in result.items() if self.detailed or key not in DETAILS}
@@ -77,8 +79,11 @@ class OutputOptions:
 
 
 def _write(path: Path, content: bytes) -> None:
-    """Scripts written for vLLM expect the new result under the name that they gave. So an older file is not
-    refused, but kept under a number, as by `cp --backup=numbered`."""
+    """Write a file, and keep an older one under a number, as `cp --backup=numbered` does.
+
+    Scripts written for vLLM expect the new result under the name that they gave, so an existing file is not
+    refused.
+    """
     if path.is_file() and path.stat().st_size:
         names = (path.with_name(f"{path.name}.~{number}~") for number in count(1))
         backup = next(name for name in names if not os.path.lexists(name))
@@ -95,13 +100,13 @@ def _append(path: Path, line: bytes) -> None:
     log.info("Saved %s", path)
 
 
-def _usual_name(result: dict[str, Any]) -> str:
+def _default_filename(result: dict[str, Any]) -> str:
     rate = f"{result['request_rate']}qps"
     if strategy := result.get("ramp_up_strategy"):
         rate = f"ramp-up-{strategy}-{result['ramp_up_start_rps']:g}qps-{result['ramp_up_end_rps']:g}qps"
     clients = [f"concurrency{result['max_concurrency']}"] if result["max_concurrency"] else []
     parts = [
-        (result["label"] or result["backend"])[:_LONGEST_LABEL],
+        (result["label"] or result["backend"])[:_MAX_LABEL_LENGTH],
         rate,
         *clients,
         Path(result["model_id"]).name,

@@ -1,4 +1,4 @@
-"""A recording with its reference text, and the same made ready to send."""
+"""A clip that is ready to send: its bytes in the chosen format, and its measured length."""
 
 import io
 import wave
@@ -26,7 +26,10 @@ class Sample:
 
     @classmethod
     def from_clip(cls, clip: Clip, *, as_wav: bool) -> Self:
-        """vLLM's client sends 16-bit WAV at the recording's own rate. The length is measured either way."""
+        """Decode a clip to measure its length. With `as_wav`, also convert it as vLLM's client does.
+
+        That client sends 16-bit WAV at the recording's own rate.
+        """
         original, converted, seconds = clip.read(), io.BytesIO(), 0.0
         warnings: list[str] = []
         writer: wave.Wave_write | None = None
@@ -49,8 +52,8 @@ class Sample:
         name, data = ("audio.wav", converted.getvalue()) if as_wav else (clip.audio.name, original)
         return cls(clip, name, data, seconds, tuple(warnings))
 
-    def opening(self, seconds: float) -> Self:
-        """Of one that is WAV."""
+    def truncated(self, seconds: float) -> Self:
+        """The first `seconds` of a WAV sample."""
         with wave.open(io.BytesIO(self.data)) as whole, wave.open(file := io.BytesIO(), "wb") as part:
             part.setparams(whole.getparams())
             part.writeframes(whole.readframes(round(seconds * whole.getframerate())))

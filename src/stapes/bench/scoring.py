@@ -15,12 +15,16 @@ _normalise_english = EnglishTextNormalizer()
 
 
 def error_rates(clips: Sequence[Clip], hypotheses: Sequence[str]) -> dict[str, float]:
-    """`wer` and `cer`, each over the clips that have a reference and are scored so."""
+    """`wer` over the clips that are scored by word and `cer` over the others, where there is a reference."""
     rates = {}
     for name, by_character in (("wer", False), ("cer", True)):
-        own = [i for i, c in enumerate(clips) if c.text is not None and _by_character(c) == by_character]
-        if any(_normalise(clips[i].text or "", clips[i]).strip() for i in own):
-            rates[name] = error_rate([clips[i] for i in own], [hypotheses[i] for i in own])
+        indices = [
+            i
+            for i, c in enumerate(clips)
+            if c.text is not None and _is_scored_by_character(c) == by_character
+        ]
+        if any(_normalise(clips[i].text or "", clips[i]).strip() for i in indices):
+            rates[name] = error_rate([clips[i] for i in indices], [hypotheses[i] for i in indices])
     return rates
 
 
@@ -34,19 +38,22 @@ def error_rate(clips: Sequence[Clip], hypotheses: Sequence[str]) -> float:
     expected = [_normalise(clip.text or "", clip) for clip in clips]
     if not any(text.strip() for text in expected):
         raise ValueError("the references hold no words")
-    found = [_normalise(text, clip) for clip, text in zip(clips, hypotheses, strict=True)]
-    return 100 * float(jiwer.wer(expected, found))
+    actual = [_normalise(text, clip) for clip, text in zip(clips, hypotheses, strict=True)]
+    return 100 * float(jiwer.wer(expected, actual))
 
 
-def _by_character(clip: Clip) -> bool:
-    """The script decides too, since a data set that names no language is taken for English."""
+def _is_scored_by_character(clip: Clip) -> bool:
+    """Whether its language has no spaces.
+
+    The script counts too, since a data set that names no language is taken for English.
+    """
     letters = [c for c in clip.text or "" if c.isalpha()]
     unspaced = len(_UNSPACED_SCRIPT.findall("".join(letters)))
     return clip.language in WRITTEN_WITHOUT_SPACES or 2 * unspaced > len(letters)
 
 
 def _normalise(text: str, clip: Clip) -> str:
-    by_character = _by_character(clip)
+    by_character = _is_scored_by_character(clip)
     if clip.language == "en" and not by_character:
         return str(_normalise_english(text))
     # Whisper's own normaliser for other languages also drops marks, which are Hindi's and Thai's vowels.

@@ -13,7 +13,7 @@ import aiohttp
 from rich.console import Console
 from rich.progress import Progress
 
-from stapes.bench.client import Target
+from stapes.bench.client import Target, describe_http_error
 from stapes.bench.datasets import DatasetOptions, select_samples
 from stapes.bench.load import Interrupted, LoadOptions, Run, send, send_all
 from stapes.bench.metrics import MetricOptions, TokenCounter, compute_metrics, format_table
@@ -24,10 +24,12 @@ from stapes.models.names import hub_name
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS, _TRIAL_SECONDS = 1, 3
+_RETRY_SECONDS = 1  # between two readiness checks
+# A live session lasts as long as its audio, so the readiness check and the warm-ups send only this much.
+_LIVE_WARM_UP_SECONDS = 3
 # Writing a trace can take minutes.
 _PROFILER_SECONDS = {"start": 120, "stop": 3600}
-_LISTED_ERRORS = 5
+_MAX_ERRORS_LISTED = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,30 +62,29 @@ async def run_benchmark(config: BenchmarkConfig) -> Run:
     seconds = sum(sample.seconds for sample in samples)
     log.info("%d requests with %.1f s of audio; %d have a reference text", len(samples), seconds, scored)
 
-    # A live session lasts as long as its audio.
-    trial = samples[0].opening(_TRIAL_SECONDS) if config.target.backend == "openai-realtime" else samples[0]
+    warm_up_sample = samples[0]
+    if config.target.backend == "openai-realtime":
+        warm_up_sample = warm_up_sample.truncated(_LIVE_WARM_UP_SECONDS)
     async with config.target.session() as http:
-        model, target = await _when_ready(http, config, trial)
+        model, target = await _wait_until_ready(http, config, warm_up_sample)
         tokenizer = (config.tokenizer or model) if config.counts_tokens else None
         counter = TokenCounter(tokenizer, from_hub=config.dataset.source == "hf")
-        warm_up = LoadOptions(concurrency=config.load.concurrency)
-        for error in (await send_all(http, target, [trial] * config.warm_ups, warm_up, "warm-up-")).errors[
-            :1
-        ]:
-            log.warning("A warm-up request failed: %s", error)
+        warm_up_load = LoadOptions(concurrency=config.load.concurrency)
+        warm_up = await send_all(http, target, [warm_up_sample] * config.warm_ups, warm_up_load, "warm-up-")
+        if warm_up.errors:
+            log.warning("A warm-up request failed: %s", warm_up.errors[0])
 
         def report(run: Run) -> None:
-            result = _describe(config, model, tokenizer, len(run.outcomes)) | compute_metrics(
-                run, counter, config.metrics
-            )
+            result = _describe_run(config, model, tokenizer, len(run.outcomes))
+            result |= compute_metrics(run, counter, config.metrics)
             try:
                 config.output.save(result, config.metadata, run)
             finally:
                 print(format_table(result, config.metrics), flush=True)
-            for error in list(dict.fromkeys(run.errors))[:_LISTED_ERRORS]:
+            for error in list(dict.fromkeys(run.errors))[:_MAX_ERRORS_LISTED]:
                 log.warning("%d failed: %s", run.errors.count(error), error)
 
-        profiling = config.profile and await _tell_profiler(http, target, "start")
+        profiling = config.profile and await _call_profiler(http, target, "start")
         try:
             report(run := await _measure(http, target, samples, config))
         except Interrupted as interruption:
@@ -93,18 +94,18 @@ async def run_benchmark(config: BenchmarkConfig) -> Run:
             raise
         finally:
             if profiling:
-                await _tell_profiler(http, target, "stop")
+                await _call_profiler(http, target, "stop")
     return run
 
 
-async def _when_ready(
+async def _wait_until_ready(
     http: aiohttp.ClientSession, config: BenchmarkConfig, sample: Sample
 ) -> tuple[str, Target]:
-    """The model's path, and the target with its served name."""
+    """Retry until the server answers. Returns the model's path, and the target with its served name."""
     deadline = time.monotonic() + config.ready_seconds
     if config.ready_seconds:
         log.info("Waiting up to %g s for %s to answer", config.ready_seconds, config.target.base_url)
-    complaint = "it did not answer"
+    problem = "it did not answer"
     while True:
         try:
             async with asyncio.timeout(deadline - time.monotonic() if config.ready_seconds else None):
@@ -112,24 +113,25 @@ async def _when_ready(
                 target = replace(
                     config.target, fields={"model": config.served_name or name} | config.target.fields
                 )
-                if not (
-                    config.ready_seconds and (complaint := (await send(http, target, sample, "ready")).error)
-                ):
+                if not config.ready_seconds:
+                    return model, target
+                problem = (await send(http, target, sample, "ready")).error
+                if not problem:
                     return model, target
             # Waiting does not mend a wrong key, model or field.
-            if complaint.startswith("HTTP 4") and not complaint.startswith(("HTTP 408", "HTTP 429")):
-                raise StapesError(f"{target.base_url} refuses the first request: {complaint}")
+            if problem.startswith("HTTP 4") and not problem.startswith(("HTTP 408", "HTTP 429")):
+                raise StapesError(f"{target.base_url} refuses the first request: {problem}")
         except TimeoutError:
             pass
         except (aiohttp.ClientError, ValueError, LookupError, TypeError) as error:
-            complaint = f"its models cannot be listed, so give --model ({error})"
+            problem = f"its models cannot be listed, so give --model ({error})"
         if time.monotonic() + _RETRY_SECONDS >= deadline:
-            raise StapesError(f"{config.target.base_url} is not ready: {complaint}")
+            raise StapesError(f"{config.target.base_url} is not ready: {problem}")
         await asyncio.sleep(_RETRY_SECONDS)
 
 
 async def _model_names(http: aiohttp.ClientSession, config: BenchmarkConfig) -> tuple[str, str]:
-    """What the server calls the model, and its path."""
+    """The name by which the server knows the model, and the model's path."""
     if not config.model:
         card = (await _model_cards(http, config.target))[0]
         return card["id"], card.get("root") or card["id"]
@@ -162,24 +164,22 @@ async def _measure(
         )
 
 
-async def _tell_profiler(http: aiohttp.ClientSession, target: Target, verb: str) -> bool:
-    """A profiler's failure must not cost the run."""
+async def _call_profiler(http: aiohttp.ClientSession, target: Target, verb: str) -> bool:
+    """Start or stop the server's profiler, and return whether that worked. A failure is only logged."""
     timeout = aiohttp.ClientTimeout(_PROFILER_SECONDS[verb])
     try:
         async with http.post(f"{target.base_url}/{verb}_profile", timeout=timeout) as reply:
-            complaint = (
-                "" if reply.ok else f"HTTP {reply.status} {(await reply.text(errors='replace'))[:300]}"
-            )
+            problem = "" if reply.ok else await describe_http_error(reply)
     except (aiohttp.ClientError, OSError) as error:
-        complaint = str(error) or type(error).__name__
-    if complaint:
-        log.warning("The profiler did not %s: %s", verb, complaint)
+        problem = str(error) or type(error).__name__
+    if problem:
+        log.warning("The profiler did not %s: %s", verb, problem)
     else:
         log.info("The profiler has %s", "started" if verb == "start" else "stopped")
-    return not complaint
+    return not problem
 
 
-def _describe(config: BenchmarkConfig, model: str, tokenizer: str | None, count: int) -> dict[str, Any]:
+def _describe_run(config: BenchmarkConfig, model: str, tokenizer: str | None, count: int) -> dict[str, Any]:
     load = config.load
     ramp = zip(("ramp_up_strategy", "ramp_up_start_rps", "ramp_up_end_rps"), load.ramp or (), strict=False)
     return {

@@ -46,10 +46,10 @@ def run(arguments: argparse.Namespace) -> int:
     with open_checkpoint(output) as checkpoint:
         tasks = [checkpoint.accept_format_1(task) for task in tasks]
         missing = checkpoint.missing(tasks)
-        faulty = [task for task in tasks if task.fault]
-        for task in faulty:
-            log.error("%s: %s", task.place, task.fault)
-        if done := len(tasks) - len(faulty) - len(missing):
+        invalid = [task for task in tasks if task.error]
+        for task in invalid:
+            log.error("%s: %s", task.location, task.error)
+        if done := len(tasks) - len(invalid) - len(missing):
             log.info("%d of %d recordings are done already", done, len(tasks))
         try:
             if missing:

@@ -1,1 +1,1 @@
-"""Many machines, on Ray. Ray is imported only once `connection.py` has set its variables."""
+"""Serving and batch jobs on Ray. Ray is imported only after `connection.py` has set its variables."""

@@ -14,7 +14,7 @@ from stapes.utils.resources import usable_cores
 
 log = logging.getLogger(__name__)
 
-# Only descriptions of work and text pass through it.
+# Only task descriptions and text pass through Ray's object store, so it can be small.
 _OBJECT_STORE_BYTES = 256 << 20
 
 
@@ -24,24 +24,24 @@ def require_ray() -> None:
 
 
 def cluster_address(given: str | None) -> str | None:
-    """None for a Ray of our own."""
+    """The address of the cluster to join, or None to start Ray on this machine."""
     return given or os.environ.get("RAY_ADDRESS") or None
 
 
 @contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    """Within, SIGTERM interrupts as Ctrl-C does."""
+    """Join the cluster at `address`, or start a local Ray. Within, SIGTERM interrupts as Ctrl-C does."""
     require_ray()
     quiet = {"logging_level": logging.WARNING, "log_to_driver": False}
     with ExitStack() as stack:
         if address is None:
-            stack.enter_context(kept_private())
+            stack.enter_context(private_ray())
         import ray
 
         try:
             if address is None:
-                stack.callback(_end_own_ray)
-                with _undisturbed():
+                stack.callback(_stop_local_ray)
+                with _deferring_interrupts():
                     context = ray.init(
                         "local", num_cpus=usable_cores(), object_store_memory=_OBJECT_STORE_BYTES, **quiet
                     )
@@ -56,12 +56,12 @@ def connected(address: str | None) -> Iterator[None]:
         yield
 
 
-def _end_own_ray() -> None:
-    """Some of its agents outlive a shutdown that comes early."""
+def _stop_local_ray() -> None:
+    """Shut Ray down and kill what it leaves: some of its agents outlive an early shutdown."""
     import psutil
     import ray
 
-    with _undisturbed():
+    with _deferring_interrupts():
         descendants = psutil.Process().children(recursive=True)
         ray.shutdown()
         for process in descendants:
@@ -70,22 +70,25 @@ def _end_own_ray() -> None:
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
-    """An interrupt waits until the end, or it would leave half a Ray behind."""
+def _deferring_interrupts() -> Iterator[None]:
+    """Hold back SIGINT and SIGTERM until the block ends, so that they cannot leave Ray half started."""
     caught: list[int] = []
-    usual = {n: signal.signal(n, lambda n, _: caught.append(n)) for n in (signal.SIGINT, signal.SIGTERM)}
+    previous = {
+        number: signal.signal(number, lambda received, _: caught.append(received))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
     try:
         yield
     finally:
-        for number, handler in usual.items():
+        for number, handler in previous.items():
             signal.signal(number, handler)
     if caught:
         raise KeyboardInterrupt
 
 
 @contextmanager
-def kept_private() -> Iterator[None]:
-    """A Ray that is started within listens only on loopback, needs a key, and talks to nobody else."""
+def private_ray() -> Iterator[None]:
+    """A Ray that is started within listens only on loopback, needs a token, and contacts no other host."""
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name, it holds on Linux too.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if os.environ.setdefault("RAY_AUTH_MODE", "token") == "token":

@@ -12,14 +12,14 @@ _LENGTH_TOLERANCE_SECONDS = 0.25
 
 
 class Fingerprint(NamedTuple):
-    """The content decides, so a recording that was only copied or touched is not done again."""
+    """Identifies a recording by its content, so that one that was only copied or touched is not redone."""
 
     sha256: str
     stat: str  # While it stays the same, the file need not be read again.
 
 
 def fingerprint_of(path: str, known: Fingerprint | None = None) -> Fingerprint | None:
-    """None if the file cannot be read. It is not read if it has not been touched since `known` was taken."""
+    """Hash a file, unless its metadata still equals that of `known`. Returns None if it cannot be read."""
     try:
         with open_file(path) as file:
             state = os.fstat(file.fileno())

@@ -1,4 +1,4 @@
-"""A batch job's output: one row for each recording, as JSON Lines or Parquet. docs/deployment.md has them."""
+"""A batch job's output: one row for each recording, as JSON Lines or Parquet."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -15,29 +15,31 @@ Row = dict[str, Any]
 
 FORMAT_VERSION = 2
 SUFFIXES = (".jsonl", ".parquet")
-_ROWS_PER_GROUP = 2000
+# Rows that are held in memory at a time while Parquet is read or written.
+_PARQUET_ROW_GROUP = 2000
 _WORD_FIELDS = ("start", "end", "probability")
 _COLUMNS = (
     *("audio", "id", "text", "language", "duration", "error", "warnings", "segments"),
     *("settings", "job_settings", "audio_sha256", "audio_stat", "format_version"),
 )
-_PREFIX = "manifest_"
+# Goes before the name of a manifest's column that clashes with one of ours.
+_MANIFEST_PREFIX = "manifest_"
 
 
-def row_of(task: Task, result: Transcript | str, fingerprint: Fingerprint | None = None) -> Row:
-    """A text stands for an error."""
+def make_row(task: Task, result: Transcript | str, fingerprint: Fingerprint | None = None) -> Row:
+    """The row for a task. A string as the `result` is an error message."""
     row: Row = dict.fromkeys(_COLUMNS)
     row |= {"audio": task.name, "warnings": [], "segments": [], "format_version": FORMAT_VERSION}
     row |= {"settings": task.settings, "job_settings": task.job_settings}
     row |= fingerprint_columns(fingerprint) | manifest_columns(task)
     if isinstance(result, str):
-        return row | {"error": _valid(f"{task.place}: {result}" if task.place else result)}
+        return row | {"error": _escape_surrogates(f"{task.location}: {result}" if task.location else result)}
     for segment in result.segments:
         words = [{"word": w.word.strip(), **{n: getattr(w, n) for n in _WORD_FIELDS}} for w in segment.words]
         fields = {name: getattr(segment, name) for name in ("start", "end", "text", "speaker", "channel")}
         row["segments"].append(fields | {"words": words if task.word_times else None})
-    described = {name: getattr(result, name) for name in ("text", "language", "duration")}
-    return row | described | {"warnings": warnings_for(result, "verbose_json")}
+    summary = {name: getattr(result, name) for name in ("text", "language", "duration")}
+    return row | summary | {"warnings": warnings_for(result, "verbose_json")}
 
 
 def fingerprint_columns(fingerprint: Fingerprint | None) -> Row:
@@ -50,31 +52,37 @@ def manifest_columns(task: Task) -> Row:
 
 
 def column_name(key: str) -> str:
-    """The output's name for a manifest's column. Case tells none apart, as it does not in SQL."""
+    """The output's name for a manifest's column. Names that differ only in case clash, as in SQL."""
     bare = key.lower()
-    while bare.startswith(_PREFIX):  # An earlier output may serve as a manifest.
-        bare = bare.removeprefix(_PREFIX)
-    return _valid(_PREFIX + key if bare in _COLUMNS else key)
+    while bare.startswith(_MANIFEST_PREFIX):  # An earlier output may serve as a manifest.
+        bare = bare.removeprefix(_MANIFEST_PREFIX)
+    return _escape_surrogates(_MANIFEST_PREFIX + key if bare in _COLUMNS else key)
 
 
-def upgraded(row: Row) -> Row:
-    """A stored row in today's format. Format 1 lacks `job_settings`, `audio_sha256` and `audio_stat`."""
+def upgrade_row(row: Row) -> Row:
+    """Bring a stored row to the current format.
+
+    Format 1 lacks `job_settings`, `audio_sha256` and `audio_stat`.
+    """
     return dict.fromkeys(_COLUMNS) | row | {"format_version": FORMAT_VERSION}
 
 
-def _valid(text: str) -> str:
+def _escape_surrogates(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def as_line(row: Row) -> bytes:
+def to_json_line(row: Row) -> bytes:
     # Half a surrogate pair becomes its JSON escape. Other types come from columns added to a Parquet file.
     return json.dumps(row, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n"
 
 
 def write_rows(rows: Callable[[], Iterator[Row]], file: IO[bytes], suffix: str) -> None:
-    """Parquet goes through the `rows` twice, since it needs the types of the manifest's columns first."""
+    """Write in the format that `suffix` names.
+
+    For Parquet, `rows` is called twice, since the types of the manifest's columns must be known first.
+    """
     if suffix.lower() == ".jsonl":
-        file.writelines(map(as_line, rows()))
+        file.writelines(map(to_json_line, rows()))
         return
     import pyarrow as pa
     from pyarrow import parquet
@@ -84,25 +92,25 @@ def write_rows(rows: Callable[[], Iterator[Row]], file: IO[bytes], suffix: str) 
     segment = pa.struct(
         [*span, ("text", text), ("speaker", pa.int32()), ("channel", pa.int32()), ("words", words)]
     )
-    own = dict.fromkeys(_COLUMNS, text) | {"duration": pa.float64(), "format_version": pa.int32()}
-    own |= {"warnings": pa.list_(text), "segments": pa.list_(segment)}
+    known = dict.fromkeys(_COLUMNS, text) | {"duration": pa.float64(), "format_version": pa.int32()}
+    known |= {"warnings": pa.list_(text), "segments": pa.list_(segment)}
     values: dict[str, list[Any]] = {}
     for row in rows():
         for name in row:
-            if name not in own:
+            if name not in known:
                 values.setdefault(name, []).append(row[name])
     types = {name: _parquet_type(column) for name, column in values.items()}
     untyped = [name for name, kind in types.items() if kind is None]
-    schema = pa.schema(own | types | dict.fromkeys(untyped, text))
+    schema = pa.schema(known | types | dict.fromkeys(untyped, text))
     remaining = rows()
     with parquet.ParquetWriter(file, schema) as writer:
-        while group := list(islice(remaining, _ROWS_PER_GROUP)):
+        while group := list(islice(remaining, _PARQUET_ROW_GROUP)):
             group = [row | {name: _as_text(row.get(name)) for name in untyped} for row in group]
             writer.write_table(pa.Table.from_pylist(group, schema))
 
 
 def _parquet_type(values: list[Any]) -> Any:
-    """None unless one type holds all the values unchanged."""
+    """The Arrow type that holds all the values unchanged, or None if there is none."""
     import pyarrow as pa
     from pyarrow import parquet
 
@@ -117,7 +125,7 @@ def _parquet_type(values: list[Any]) -> Any:
 def _as_text(value: Any) -> str | None:
     if value is None:
         return None
-    return _valid(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    return _escape_surrogates(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
 
 class DamagedLineError(ValueError):
@@ -125,7 +133,7 @@ class DamagedLineError(ValueError):
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """Raises ValueError for a file of another kind."""
+    """Read an earlier output. Raises ValueError for a file of another kind."""
     with path.open("rb") as file:
         if path.suffix.lower() == ".jsonl":
             for number, line in enumerate(file, 1):
@@ -137,5 +145,5 @@ def read_rows(path: Path) -> Iterator[Row]:
             return
         from pyarrow import parquet
 
-        for batch in parquet.ParquetFile(file).iter_batches(_ROWS_PER_GROUP):
+        for batch in parquet.ParquetFile(file).iter_batches(_PARQUET_ROW_GROUP):
             yield from batch.to_pylist()

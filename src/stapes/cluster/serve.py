@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from stapes.cluster.connection import cluster_address, connected
 from stapes.cluster.ray_compat import stapes_error_in
-from stapes.cluster.workers import WorkerSpec, check_settings, plan_workers, running_service
+from stapes.cluster.workers import WorkerSpec, check_settings, open_worker, plan_workers
 from stapes.config.engine import EngineSettings
 from stapes.config.limits import flag_of
 from stapes.config.server import ServerOptions
@@ -21,9 +21,12 @@ from stapes.server.launcher import bind
 log = logging.getLogger(__name__)
 
 _NAME = "stapes"
-_TLS_OF_RAYS_PROXY = ("ssl_certfile", "ssl_keyfile")
-_LOOK_SECONDS = 10
-_NEARLY_ENDLESS = 10**6  # Ray takes no infinite limits.
+_PROXY_TLS_OPTIONS = ("ssl_certfile", "ssl_keyfile")
+_POLL_SECONDS = 10  # between checks that the application has not been deleted
+_UNLIMITED = 10**6  # Ray takes no infinite limits.
+# The autoscaler averages the load over this time, and adds a worker once the average has been high for the
+# delay. Shorter times follow the load sooner, and start more workers for a mere burst.
+_LOOK_BACK_SECONDS, _UPSCALE_DELAY_SECONDS = 15, 5
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Scaling:
 
 
 class _Application:
-    """Ray sends lifespan events too, which our middleware has no use for."""
+    """Our ASGI application, with Ray's lifespan events routed past the middleware."""
 
     def __init__(self, app: Any) -> None:
         self._app = app
@@ -44,16 +47,18 @@ class _Application:
 
 
 class Stapes:
+    """One Ray Serve replica. The class's name is the deployment's name in a Serve config."""
+
     async def __init__(self, spec: WorkerSpec, options: ServerOptions) -> None:  # type: ignore[misc]
         self._options, self._stack = options, AsyncExitStack()
-        self._service = await self._stack.enter_async_context(running_service(spec, options))
+        self._state = await self._stack.enter_async_context(open_worker(spec, options))
 
     def __serve_build_asgi_app__(self) -> _Application:
-        return _Application(create_app(self._service, self._options))
+        return _Application(create_app(self._state, self._options))
 
     async def check_health(self) -> None:
-        """An engine that is being restarted keeps its worker, and so its requests."""
-        self._service.registry.default.engine.check_running()
+        """Fail only if the engine has given up. During a restart, the replica keeps its requests."""
+        self._state.registry.default.engine.check_running()
 
     async def __del__(self) -> None:
         await self._stack.aclose()
@@ -62,25 +67,27 @@ class Stapes:
 def application(
     settings: EngineSettings, options: ServerOptions, scaling: Scaling, *, may_grow: bool = True
 ) -> Any:
+    """Build the Ray Serve application. `may_grow` says whether the cluster can add nodes."""
     from ray import serve
 
-    spec = plan_workers(
-        settings, scaling.cpus_per_worker, max(scaling.min_workers, not may_grow), may_grow=may_grow
-    )
+    # Even with `min_workers` 0, a cluster that cannot grow must have room for one.
+    min_workers = scaling.min_workers if may_grow else max(scaling.min_workers, 1)
+    spec = plan_workers(settings, scaling.cpus_per_worker, min_workers, may_grow=may_grow)
     limits = options.limits
     deployment = serve.deployment(
         serve.ingress()(Stapes),
         ray_actor_options={"num_cpus": spec.cpus, "num_gpus": spec.gpus},
-        # Twice our limit, so that it is we who refuse, and health checks get through.
-        max_ongoing_requests=int(min(2 * max(limits.max_num_queued_reqs, 1), _NEARLY_ENDLESS)),
-        graceful_shutdown_timeout_s=min(limits.shutdown_timeout, _NEARLY_ENDLESS),
+        # Twice our own limit, so that our server refuses the excess instead of Ray, and health checks get
+        # through.
+        max_ongoing_requests=int(min(2 * max(limits.max_num_queued_reqs, 1), _UNLIMITED)),
+        graceful_shutdown_timeout_s=min(limits.shutdown_timeout, _UNLIMITED),
         logging_config={"enable_access_log": False},
         autoscaling_config={
             "min_replicas": scaling.min_workers,
-            "max_replicas": scaling.max_workers or max(spec.fitting, scaling.min_workers, 1),
-            "target_ongoing_requests": spec.busy_at,
-            "look_back_period_s": 15,
-            "upscale_delay_s": 5,
+            "max_replicas": scaling.max_workers or max(spec.num_fitting, scaling.min_workers, 1),
+            "target_ongoing_requests": spec.target_concurrency,
+            "look_back_period_s": _LOOK_BACK_SECONDS,
+            "upscale_delay_s": _UPSCALE_DELAY_SECONDS,
         },
     )
     return deployment.bind(spec, replace(options, names=options.names or (settings.model,)))
@@ -89,9 +96,10 @@ def application(
 def run_on_ray(
     settings: EngineSettings, options: ServerOptions, scaling: Scaling, address: str | None
 ) -> None:
-    """Until it is interrupted. Then running requests finish, and the deployment is taken down."""
-    for name in options.tls.keys() - _TLS_OF_RAYS_PROXY:
-        raise StartupError(f"Ray's proxy has nothing like {flag_of(name)}; put a proxy that has before it")
+    """Serve until interrupted. Then running requests finish, and the deployment is taken down."""
+    if unsupported := options.tls.keys() - _PROXY_TLS_OPTIONS:
+        flag = flag_of(min(unsupported))
+        raise StartupError(f"Ray's proxy has nothing like {flag}; put a proxy that has before it")
     if not options.port:
         raise StartupError("Ray's proxy needs a port other than 0")
     check_settings(settings)
@@ -101,7 +109,7 @@ def run_on_ray(
         from ray import serve
 
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
-        # Its proxies would keep the address and the certificate that they have, whatever we asked for.
+        # Proxies that are already running would keep their address and certificate, whatever we asked for.
         if serve.status().proxies:
             raise StartupError(
                 "Ray Serve is running on this cluster already; add stapes:ray_app to its config, or end it "
@@ -138,7 +146,7 @@ def _serve_until_interrupted(options: ServerOptions) -> None:
     log.info("Ready at %s", options.url(options.host, options.port))
     with suppress(KeyboardInterrupt):
         while _NAME in serve.status().applications:
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
         raise StapesError("the application has been deleted from the cluster")
     log.info("Waiting for running requests; another Ctrl-C does not wait")
     serve.delete(_NAME)

@@ -1,10 +1,11 @@
-"""What each worker on a cluster takes of it, and the service that it runs."""
+"""Sizing the workers of a cluster, and opening the engine and decoders that each one runs."""
 
 import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from stapes.config.engine import EngineSettings
 from stapes.config.server import ServerOptions
@@ -19,24 +20,47 @@ from stapes.utils.resources import usable_cores
 log = logging.getLogger(__name__)
 
 # Beyond these, more workers use a machine better than more threads in each.
-_MOST_CPUS, _MOST_CPUS_PER_GPU = 16, 8
+_MAX_CPUS, _MAX_CPUS_PER_GPU = 16, 8
+# About how many short recordings at once keep a worker busy. Ray Serve adds workers beyond that, and a batch
+# job sizes its groups by it.
+_REQUESTS_PER_GPU_REPLICA, _REQUESTS_PER_CPU, _MIN_REQUESTS = 128, 4, 8
+
+
+class _Node(NamedTuple):
+    cpus: int
+    gpus: int
+
+    def default_worker_cpus(self, gpus: int) -> int:
+        """The CPUs for a worker with so many GPUs: their share of this node, or without GPUs all of it."""
+        if gpus:
+            return min(self.cpus // self.gpus, _MAX_CPUS_PER_GPU) * gpus
+        return min(self.cpus, _MAX_CPUS)
+
+    def capacity(self, cpus: int, gpus: int) -> int:
+        """How many workers of this size fit."""
+        if gpus:
+            return min(self.cpus // cpus, self.gpus // gpus)
+        return self.cpus // cpus
 
 
 @dataclass(frozen=True)
 class WorkerSpec:
+    """What each worker runs, and the resources that it asks Ray for."""
+
     settings: EngineSettings
     cpus: int
     gpus: int
-    fitting: int  # how many such workers the cluster has room for now
+    num_fitting: int  # how many such workers the cluster has room for now
 
     @property
-    def busy_at(self) -> int:
-        """About how many short recordings at once keep a worker busy."""
-        return 128 * self.settings.data_parallel_size if self.gpus else 4 * max(self.cpus, 2)
+    def target_concurrency(self) -> int:
+        if self.gpus:
+            return _REQUESTS_PER_GPU_REPLICA * self.settings.data_parallel_size
+        return max(_REQUESTS_PER_CPU * self.cpus, _MIN_REQUESTS)
 
 
 def check_settings(settings: EngineSettings) -> None:
-    """For mistakes that need not wait for Ray."""
+    """Refuse settings that cannot work on Ray, before the time is spent to start it."""
     if settings.device not in ("auto", "cpu", "cuda"):
         raise StartupError(
             f"Ray hands out the devices, so device must be auto, cpu or cuda, not {settings.device}"
@@ -48,46 +72,57 @@ def check_settings(settings: EngineSettings) -> None:
     open_model(settings)
 
 
-def plan_workers(settings: EngineSettings, cpus: int | None, fewest: int, *, may_grow: bool) -> WorkerSpec:
-    """By default a worker takes a machine, or a GPU's share of one."""
+def plan_workers(
+    settings: EngineSettings, cpus: int | None, min_workers: int, *, may_grow: bool
+) -> WorkerSpec:
+    """Size a worker for the cluster's nodes. By default it takes a machine, or its GPUs' share of one.
+
+    If fewer than `min_workers` fit, that is an error, unless the cluster `may_grow`.
+    """
     import ray
 
-    offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    nodes = [(int(offer.get("CPU", 0)), int(offer.get("GPU", 0))) for offer in offers]
-    prefers_gpu = settings.device == "auto" and settings.quantization != "int8" and any(g for _, g in nodes)
-    gpus = settings.processes * (prefers_gpu or settings.device == "cuda")
-    nodes = [(c, g) for c, g in nodes if c and g >= gpus]
+    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = [_Node(int(each.get("CPU", 0)), int(each.get("GPU", 0))) for each in resources]
+    prefers_gpu = settings.device == "auto" and settings.quantization != "int8"
+    uses_gpus = settings.device == "cuda" or (prefers_gpu and any(node.gpus for node in nodes))
+    gpus = settings.processes if uses_gpus else 0
+    nodes = [node for node in nodes if node.cpus and node.gpus >= gpus]
     if cpus is None:
         if not nodes:
+            needed = f"{gpus} GPUs" if gpus else "CPUs"
             raise StartupError(
-                f"no node of the cluster has {f'{gpus} GPUs' if gpus else 'CPUs'}; if it starts such nodes "
-                "on demand, give --cpus-per-worker"
+                f"no node of the cluster has {needed}; if it starts such nodes on demand, give "
+                "--cpus-per-worker"
             )
-        shares = (min(c // g, _MOST_CPUS_PER_GPU) * gpus if gpus else min(c, _MOST_CPUS) for c, g in nodes)
-        cpus = max(min(shares), 1)
-    fitting = sum(min(c // cpus, g // gpus if gpus else c) for c, g in nodes)
-    if fitting < fewest:
-        size = f"{cpus} CPUs" + f" and {gpus} GPUs" * bool(gpus)
+        cpus = max(min(node.default_worker_cpus(gpus) for node in nodes), 1)
+    num_fitting = sum(node.capacity(cpus, gpus) for node in nodes)
+    if num_fitting < min_workers:
+        size = f"{cpus} CPUs and {gpus} GPUs" if gpus else f"{cpus} CPUs"
         if not may_grow:
-            raise StartupError(f"this machine has room for {fitting} workers of {size}, and not for {fewest}")
-        log.warning("The cluster has room for %d workers of %s; the rest wait for it to grow", fitting, size)
-    # Workers have other working folders, and nothing is bound, since their machine may be shared.
-    own = replace(
+            raise StartupError(
+                f"this machine has room for {num_fitting} workers of {size}, and not for {min_workers}"
+            )
+        log.warning(
+            "The cluster has room for %d workers of %s; the rest wait for it to grow", num_fitting, size
+        )
+    # Paths are made absolute, as workers have other working folders. No cores are bound, as a worker's
+    # machine may be shared.
+    worker_settings = replace(
         open_model(settings)[0],  # Every worker reads the commit that is read here.
         model=full_name(settings.model),
         download_dir=settings.download_dir and os.path.abspath(settings.download_dir),
         device="cuda" if gpus else "cpu",
         cores=(),
     )
-    return WorkerSpec(own, cpus, gpus, fitting)
+    return WorkerSpec(worker_settings, cpus, gpus, num_fitting)
 
 
 @asynccontextmanager
-async def running_service(spec: WorkerSpec, options: ServerOptions) -> AsyncIterator[ServerState]:
-    """The server's own processes, so that no recording can take a worker down."""
+async def open_worker(spec: WorkerSpec, options: ServerOptions) -> AsyncIterator[ServerState]:
+    """Start the same engine and decoder processes as the server, so that no recording can crash a worker."""
     log_to_stderr(logging.INFO)
-    share = max(min(spec.cpus, usable_cores()) // spec.settings.processes, 1)
-    settings = replace(spec.settings, threads=spec.settings.threads or share)
+    threads = max(min(spec.cpus, usable_cores()) // spec.settings.processes, 1)
+    settings = replace(spec.settings, threads=spec.settings.threads or threads)
     settings, family = open_model(settings)
     engine = AsyncEngine(settings, options.limits.step_timeout)
     async with open_state(engine, family, settings, options) as state:

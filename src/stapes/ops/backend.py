@@ -1,7 +1,7 @@
-"""What a model may ask of a back end.
+"""The operations that models are written in. Each back end implements all of them.
 
-Activations are float32 matrices on its device, with one row per position. Only the results of `inner` layers,
-and what the operations make of them, may have its 16-bit type.
+Activations are float32 matrices on the back end's device, with one row per position. Only the outputs of
+`inner` layers, and what the operations make of those, may have the back end's 16-bit type.
 """
 
 from collections.abc import Callable
@@ -53,16 +53,21 @@ class LinearWeights:
     keep_float32: bool = False  # for small layers at the input, where rounding would cost most
     many_rows: bool = False  # a hint: the layer runs on hundreds of rows at a time
     inner: bool = False  # whether only the operations, other layers or the ranks' sum read the result
-    input_sizes: NDArray[np.float32] | None = None  # of each channel, before the norm's weight, if measured
+    input_sizes: NDArray[np.float32] | None = None  # per input channel, from calibration
 
 
 class Linear(Protocol):
+    """A built layer. It returns its result plus `residual`, if that is given."""
+
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
 
 
 class Backend(Protocol):
-    """Layers are built from loaders, not tensors, so that the back end decides when weights are read
-    and in what form they are kept."""
+    """Builds layers and runs the operations between them.
+
+    Layers are built from loader functions instead of tensors, so that the back end decides when weights are
+    read and in what form they are kept. A layer that is found in the weight cache is never read.
+    """
 
     name: str
     isa: str | None
@@ -71,31 +76,37 @@ class Backend(Protocol):
     group: Group
 
     def linear(self, load: Callable[[], LinearWeights], key: str = "") -> Linear:
-        """For one checkpoint and rank, equal keys must mean equal layers. One without is never cached.
+        """Build a fused linear layer. `key` names it in the weight cache; without one it is not cached.
 
-        Layers whose keys have the same first line take each other's place in the cache.
+        For one checkpoint and rank, equal keys must mean equal layers. Layers whose keys have the same first
+        line replace each other in the cache.
         """
 
     def embedding(self, load: Callable[[], Tensor]) -> Callable[[Tensor], Tensor]:
-        """A look-up from indices to rows."""
+        """Build a look-up from indices to rows of the table that `load` returns."""
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_bias: Tensor | None, head_size: int
     ) -> Tensor:
-        """Full attention within each sequence, where sequence i is rows offsets[i] to offsets[i + 1].
+        """Non-causal attention within packed sequences. Sequence i is rows offsets[i] to offsets[i + 1].
 
-        `offsets` stay in main memory.
+        `key_bias` is added to each key's scores. `offsets` stay in main memory.
         """
 
-    def write_cache(self, k: Tensor, v: Tensor, slots: Tensor, cache: PagedCache, layer: int) -> None: ...
+    def write_cache(self, k: Tensor, v: Tensor, slots: Tensor, cache: PagedCache, layer: int) -> None:
+        """Store each row's key and value in its slot of the paged cache."""
 
-    def paged_attention(self, q: Tensor, keys: PagedKeys, cache: PagedCache, layer: int) -> Tensor: ...
+    def paged_attention(self, q: Tensor, keys: PagedKeys, cache: PagedCache, layer: int) -> Tensor:
+        """Attention of each query row over the cached positions that `keys` gives it."""
 
     def gated_silu(self, x: Tensor) -> Tensor:
         """silu(the first half of each row) times the second half."""
 
-    def rotate_heads(self, x: Tensor, turns: Tensor, norm: HeadNorm | None) -> Tensor:
-        """Rotary positions. Each row of `turns` is cosines and then sines, and as long as a head."""
+    def rotate_heads(self, x: Tensor, cos_sin: Tensor, norm: HeadNorm | None) -> Tensor:
+        """Apply `norm` to each head, then the rotary position embedding (RoPE).
+
+        Each row of `cos_sin` holds cosines and then sines, and is as long as a head.
+        """
 
     def depthwise(self, x: Tensor, taps: Tensor) -> Tensor:
-        """Each column of one sequence, convolved with its column of `taps`. Zeros lie beyond its ends."""
+        """Convolve each column of one sequence with its column of `taps`, padding the ends with zeros."""

@@ -1,4 +1,4 @@
-"""The one pool of keys and values, for self-attention and cross-attention alike."""
+"""The paged KV cache: one pool of keys and values, for self-attention and cross-attention alike."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from stapes.ops.devices import CPU
 from stapes.ops.memory import reserve_bytes
 from stapes.ops.pages import PAGE_TOKENS
 
+# The most query rows that one block of the GPU's paged attention kernel computes.
 TILE_ROWS = 64
 
 
@@ -19,14 +20,14 @@ class CacheShape:
     layers: int
     heads: int
     head_size: int
-    kept_queries: int = 0  # values per position that the model keeps, to time its tokens with
+    kept_queries: int = 0  # query values per position that the model keeps for word times
 
     def page_bytes(self, dtype: torch.dtype) -> int:
         return self.layers * 2 * self.heads * PAGE_TOKENS * self.head_size * dtype.itemsize
 
     @property
     def side_bytes(self) -> int:
-        """What goes with each page: its key bias and its kept queries."""
+        """The bytes that each page needs outside the pool, for its key bias and its kept queries."""
         return PAGE_TOKENS * (1 + self.kept_queries) * torch.float32.itemsize
 
 
@@ -47,14 +48,17 @@ class PagedCache:
         # Left empty, so that pages that hold only audio never touch their part of it.
         self.queries = self.key_bias.new_empty(pages * PAGE_TOKENS, shape.kept_queries)
 
-    def touch(self, most_bytes: int) -> None:
-        """Zero the first pages. In some virtual machines, a megabyte's first use takes milliseconds."""
-        pages = most_bytes // (self._pages[0].nbytes + self.shape.side_bytes)
+    def touch(self, max_bytes: int) -> None:
+        """Zero the first pages, so that no request pays for faulting them in.
+
+        In some virtual machines, the first use of a megabyte takes milliseconds.
+        """
+        pages = max_bytes // (self._pages[0].nbytes + self.shape.side_bytes)
         self._pages[:pages].zero_()
         self.queries[: pages * PAGE_TOKENS].zero_()
 
     def copy_page(self, source: int, target: int) -> None:
-        """For pages of tokens, which have no key bias."""
+        """Copy a self-attention page. The key bias is not copied, since only audio pages have one."""
         self._pages[target] = self._pages[source]
         queries = self.queries.unflatten(0, (-1, PAGE_TOKENS))
         queries[target] = queries[source]
@@ -73,6 +77,6 @@ class PagedKeys:
 
 
 def tile_bounds(counts: Iterable[int]) -> list[int]:
-    """`PagedKeys.tiles` for sequences with so many query rows each."""
+    """Compute `PagedKeys.tiles` from the number of query rows in each sequence."""
     bounds = list(accumulate(counts, initial=0))
     return [*(row for start, stop in pairwise(bounds) for row in range(start, stop, TILE_ROWS)), bounds[-1]]

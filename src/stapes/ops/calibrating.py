@@ -1,4 +1,4 @@
-"""A back end that rounds each layer to int8 only once it has seen what the layer is given."""
+"""Calibration: each layer is quantised only once it has seen a sample of its input."""
 
 import zlib
 from collections.abc import Callable
@@ -12,30 +12,31 @@ from stapes.ops.backend import Backend, Linear, LinearWeights
 
 
 class CalibratingBackend:
-    """Build a model on it, run one pass, then call `finish`.
+    """Wraps a back end. Build a model on it, run one forward pass, then call `finish`.
 
-    A layer's sample has come through the int8 layers before it, so it is the same at any thread count.
+    A layer's sample has passed through the int8 layers before it, so it is the same at any thread count.
     """
 
     def __init__(self, ops: Backend) -> None:
         self._ops = ops
-        self._layers: list[_LateLinear] = []
+        self._layers: list[_LazyLinear] = []
 
     def __getattr__(self, name: str) -> Any:
-        setattr(self, name, found := getattr(self._ops, name))
-        return found
+        setattr(self, name, attribute := getattr(self._ops, name))
+        return attribute
 
     def linear(self, load: Callable[[], LinearWeights], key: str = "") -> Linear:
-        self._layers.append(layer := _LateLinear(self._ops, load, key))
+        self._layers.append(layer := _LazyLinear(self._ops, load, key))
         return layer
 
     def finish(self) -> None:
-        """Build the layers that the pass did not reach, or some request would become their sample."""
+        """Build the layers that the pass did not reach. Otherwise a request would become their sample."""
         for layer in self._layers:
-            layer.built = layer.built or self._ops.linear(layer.load, layer.key)
+            if layer.built is None:
+                layer.built = self._ops.linear(layer.load, layer.key)
 
 
-class _LateLinear:
+class _LazyLinear:
     def __init__(self, ops: Backend, load: Callable[[], LinearWeights], key: str) -> None:
         self._ops = ops
         self.load, self.key = load, key
@@ -43,14 +44,18 @@ class _LateLinear:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self.built is None:
-            # The sample depends on the config, the tokenizer and the cache's type too.
-            key = self.key and f"{self.key}\n{zlib.crc32(x.numpy().sum(0).tobytes())}"
-            self.built = self._ops.linear(lambda: _with_sample(self.load(), x), key)
+            # The sample also depends on the config, the tokenizer and the cache's type, so its checksum is
+            # part of the key.
+            key = f"{self.key}\n{zlib.crc32(x.numpy().sum(0).tobytes())}" if self.key else ""
+            self.built = self._ops.linear(lambda: _with_input_sizes(self.load(), x), key)
         return self.built(x, residual)
 
 
-def _with_sample(weights: LinearWeights, x: Tensor) -> LinearWeights:
-    """The sums are NumPy's, because PyTorch's depend on the thread count."""
+def _with_input_sizes(weights: LinearWeights, x: Tensor) -> LinearWeights:
+    """Add the typical size of each input channel in `x`, relative to the median channel.
+
+    The sums are NumPy's, because PyTorch's depend on the thread count.
+    """
     rows = x.numpy().astype(np.float64)
     if weights.norm and weights.norm.centred:
         rows -= rows.mean(1, keepdims=True)
@@ -60,7 +65,7 @@ def _with_sample(weights: LinearWeights, x: Tensor) -> LinearWeights:
     if weights.norm:
         squares /= squares.mean(1, keepdims=True) + weights.norm.epsilon
     power = squares.mean(0)
-    # A channel that was quiet in the sample may not be so in other input.
+    # A channel that was quiet in the sample may be loud in other input, so the median is added to all.
     floor = np.median(power)
     if not (np.isfinite(power).all() and floor > 0):
         return weights

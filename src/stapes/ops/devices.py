@@ -1,4 +1,4 @@
-"""Choosing a device, and moving tensors to and from it without waiting for its queue."""
+"""Choosing a device, asking what it can compute, and copying tensors without waiting for its queue."""
 
 import logging
 import re
@@ -16,7 +16,9 @@ log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 _ACCELERATORS = ("cuda", "xpu")
-_FLAGS = {
+# PyTorch's names for the CPU features that multiply each type: with vector instructions or AMX, and with AMX
+# alone.
+_ARITHMETIC_FLAGS = {
     torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"),
     torch.float16: ("amx_fp16", "avx512_fp16", "fp16_arith"),
 }
@@ -24,10 +26,10 @@ _MATRIX_FLAGS = {torch.int8: "amx_int8", torch.bfloat16: "amx_bf16", torch.float
 
 
 def claim_device(name: str, index: int, count: int) -> torch.device:
-    """The device of process `index` among `count`. `name` may say where counting begins, as cuda:2 does."""
+    """Select the device of process `index` among `count`. `name` may give the first one, as in cuda:2."""
     kind, _, first = name.partition(":")
     if kind == "auto":
-        kind = _best_kind(count)
+        kind = _detect_device_type(count)
     if kind == "cpu":
         return CPU
     runtime, start = torch.get_device_module(kind), int(first or 0)
@@ -41,32 +43,36 @@ def claim_device(name: str, index: int, count: int) -> torch.device:
             f"the device and parallel sizes given need {start + count} {kind} devices, and there are "
             f"{runtime.device_count()}"
         )
-    if kind == "cuda" and (complaint := _too_old(range(start, start + count))):
-        raise StartupError(f"{complaint}, or use --device cpu")
+    if kind == "cuda" and (problem := _unsupported_gpu(range(start, start + count))):
+        raise StartupError(f"{problem}, or use --device cpu")
     runtime.set_device(start + index)
     return torch.device(kind, start + index)
 
 
-def _best_kind(count: int) -> str:
+def _detect_device_type(count: int) -> str:
     if torch.cuda.is_available():
-        complaint = _too_old(range(min(count, torch.cuda.device_count())))
-        if not complaint:
+        problem = _unsupported_gpu(range(min(count, torch.cuda.device_count())))
+        if not problem:
             return "cuda"
-        log.warning("The GPU is not used. %s", complaint)
+        log.warning("The GPU is not used. %s", problem)
     return "xpu" if torch.xpu.is_available() else "cpu"
 
 
-def _too_old(cards: range) -> str | None:
-    """PyTorch calls a card available even if it has no code for it, as its CUDA 13 build has none before
-    sm_75. Each process looks at the cards of all, so that they come to the same choice."""
-    built = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
-    for card in cards:
-        major, minor = torch.cuda.get_device_capability(card)
-        if built and 10 * major + minor < min(built):
+def _unsupported_gpu(gpus: range) -> str | None:
+    """Describe the first of `gpus` for which this build of PyTorch has no code, if there is one.
+
+    PyTorch calls such a GPU available; its CUDA 13 build has no code before sm_75. Each process checks the
+    GPUs of all processes, so that they make the same choice.
+    """
+    matches = (re.match(r"sm_(\d+)", name) for name in torch.cuda.get_arch_list())
+    architectures = [int(match[1]) for match in matches if match]
+    for gpu in gpus:
+        major, minor = torch.cuda.get_device_capability(gpu)
+        if architectures and 10 * major + minor < min(architectures):
             return (
-                f"{torch.cuda.get_device_name(card)} is sm_{major}{minor}, and PyTorch {torch.__version__} "
-                f"needs sm_{min(built)} or newer; install its CUDA 12.6 build, or choose another card with "
-                "CUDA_VISIBLE_DEVICES"
+                f"{torch.cuda.get_device_name(gpu)} is sm_{major}{minor}, and PyTorch {torch.__version__} "
+                f"needs sm_{min(architectures)} or newer; install its CUDA 12.6 build, or choose another "
+                "card with CUDA_VISIBLE_DEVICES"
             )
     return None
 
@@ -78,16 +84,20 @@ def cpu_flags() -> frozenset[str]:
 
 
 def has_matrix_units(dtype: torch.dtype) -> bool:
-    """Without them, PyTorch's oneDNN has nothing for a few rows or for int8 that the native kernels lack."""
+    """Whether oneDNN can use AMX for `dtype`.
+
+    Without AMX, oneDNN is no faster than the native kernels on a few rows or in int8.
+    """
     return _MATRIX_FLAGS.get(dtype) in cpu_flags() and torch.backends.mkldnn.is_available()
 
 
 def multiplies_natively(dtype: torch.dtype) -> bool:
     """Whether PyTorch's products in `dtype` run on instructions made for it."""
-    return dtype == torch.float32 or not cpu_flags().isdisjoint(_FLAGS[dtype])
+    return dtype == torch.float32 or not cpu_flags().isdisjoint(_ARITHMETIC_FLAGS[dtype])
 
 
 def has_arithmetic(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the device multiplies in `dtype` without emulation."""
     if device == CPU:
         return multiplies_natively(dtype)
     runtime = torch.get_device_module(device)
@@ -95,7 +105,10 @@ def has_arithmetic(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def is_broken(device: torch.device) -> bool:
-    """After a fault in a kernel, every later call in the process fails. Running out of memory is not one."""
+    """Whether a kernel fault has left the device unusable, so that every later call would fail.
+
+    Running out of memory does not count.
+    """
     try:
         torch.zeros(1, device=device).item()
     except torch.OutOfMemoryError:
@@ -106,14 +119,17 @@ def is_broken(device: torch.device) -> bool:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to the device without waiting for it."""
     if device == CPU:
         return tensor
     # A copy from ordinary memory would first wait for all the work in the queue.
-    return (tensor.pin_memory() if device.type in _ACCELERATORS else tensor).to(device, non_blocking=True)
+    if device.type in _ACCELERATORS:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def upload_padded(arrays: Sequence[NDArray[np.float32]], width: int, device: torch.device) -> Tensor:
-    """A row for each array, filled up with zeros. Only the arrays' own values travel."""
+    """Upload each array as one zero-padded row. The zeros are made on the device, not copied."""
     rows = torch.zeros(len(arrays), width, dtype=torch.float32, device=device)
     for row, array in zip(rows, arrays, strict=True):
         staged = torch.empty(len(array), dtype=torch.float32, pin_memory=device.type in _ACCELERATORS)
@@ -123,21 +139,21 @@ def upload_padded(arrays: Sequence[NDArray[np.float32]], width: int, device: tor
 
 
 def indices(values: ArrayLike, device: torch.device) -> Tensor:
-    # Several times faster than torch.tensor.
+    """Upload integers as int64. Going through NumPy is several times faster than `torch.tensor`."""
     return upload(torch.from_numpy(np.array(values, np.int64)), device)
 
 
 class Download:
-    """Tensors on their way to main memory. Work that is queued after them does not hold them up."""
+    """An asynchronous copy of tensors to main memory. `wait` does not wait for work queued after it."""
 
     def __init__(self, tensors: list[Tensor], device: torch.device) -> None:
-        self._tensors, self._arrival = tensors, None
+        self._tensors, self._copied = tensors, None
         if device != CPU:
             self._tensors = [tensor.to(CPU, non_blocking=True) for tensor in tensors]
-            self._arrival = torch.get_device_module(device).Event()
-            self._arrival.record()
+            self._copied = torch.get_device_module(device).Event()
+            self._copied.record()
 
     def wait(self) -> list[Tensor]:
-        if self._arrival is not None:
-            self._arrival.synchronize()
+        if self._copied is not None:
+            self._copied.synchronize()
         return self._tensors

@@ -6,7 +6,7 @@ instead of setting the scale for the whole row.
 
 The scale then keeps three limits, which let a CPU without VNNI sum in 16 bits and still be exact:
 no value passes 127; no pair of activations sums past 128, so `vpmaddubsw` cannot saturate; and the 32
-values that share a 16-bit lane have a norm under 181, so by Cauchy-Schwarz their dot product fits.
+values that share a 16-bit SIMD lane have a norm under 181, so by Cauchy-Schwarz their dot product fits.
 """
 
 from dataclasses import dataclass
@@ -24,8 +24,10 @@ from stapes.ops.backend import LinearWeights
 NUMERICS_VERSION = 2
 
 ROTATION_BLOCK = 128
-_LARGEST_VALUE = 127
-_LARGEST_LANE_NORM = 178  # rounding 32 values adds at most 2.83
+_MAX_VALUE = 127
+_MAX_LANE_NORM = 178  # Rounding 32 values adds at most 2.83, which keeps it under 181.
+# Bounds how far the weights of a channel that is nearly unused are scaled up.
+_MIN_BALANCE_FACTOR = 1e-2
 
 
 def padded_columns(columns: int) -> int:
@@ -42,7 +44,7 @@ class Balance:
 
 
 def balance(weights: LinearWeights) -> Balance:
-    """Fold the norm's weight and bias into the layer, then share the channels' sizes between both sides.
+    """Fold the norm's weight and bias into the layer, then split each channel's size between both sides.
 
     The sums are NumPy's, because PyTorch's depend on the thread count.
     """
@@ -55,11 +57,11 @@ def balance(weights: LinearWeights) -> Balance:
     sizes = np.sqrt(np.einsum("oi,oi->i", weight, weight)) * np.abs(gain)
     if weights.input_sizes is not None:
         sizes /= weights.input_sizes
-    shares = np.sqrt(sizes / (sizes.mean() + 1e-30)).clip(min=1e-2)
-    # Mixed signs, or the rotation would gather a row's mean into one outlier.
-    shares *= np.random.RandomState(0).choice(np.array([-1, 1], np.float32), len(shares))
+    factors = np.sqrt(sizes / (sizes.mean() + 1e-30)).clip(min=_MIN_BALANCE_FACTOR)
+    # The signs are random, or the rotation would gather a row's mean into one outlier.
+    factors *= np.random.RandomState(0).choice(np.array([-1, 1], np.float32), len(factors))
     return Balance(
-        torch.from_numpy(shares), torch.from_numpy(gain / shares), None if bias is None else bias.float()
+        torch.from_numpy(factors), torch.from_numpy(gain / factors), None if bias is None else bias.float()
     )
 
 
@@ -70,6 +72,7 @@ def _hadamard() -> Tensor:
 
 
 def _quantize(x: Tensor, *, limit_pairs: bool) -> tuple[Tensor, Tensor]:
+    """Rotate and round each row. Returns the int8 values and a scale per row."""
     rows, columns = x.shape
     blocks = F.pad(x, (0, padded_columns(columns) - columns)).view(rows, -1, ROTATION_BLOCK)
     rotated = (blocks @ _hadamard()).flatten(1)
@@ -77,7 +80,7 @@ def _quantize(x: Tensor, *, limit_pairs: bool) -> tuple[Tensor, Tensor]:
     if limit_pairs:
         peak = peak.maximum(rotated.view(rows, -1, 2).sum(2).abs().amax(1))
     lane_norms = rotated.view(rows, -1, 16, 2, 2).square().sum((2, 4)).sqrt()
-    scales = (peak / _LARGEST_VALUE).maximum(lane_norms.amax((1, 2)) / _LARGEST_LANE_NORM).clamp(min=1e-15)
+    scales = (peak / _MAX_VALUE).maximum(lane_norms.amax((1, 2)) / _MAX_LANE_NORM).clamp(min=1e-15)
     return (rotated / scales[:, None]).round().to(torch.int8), scales
 
 

@@ -1,4 +1,4 @@
-"""Every operation in plain PyTorch: the twin that the kernels are tested against, and the fallback."""
+"""Every operation in plain PyTorch: the reference for the kernels' tests, and the fallback without them."""
 
 from collections.abc import Callable
 from itertools import groupby, pairwise
@@ -17,7 +17,7 @@ from stapes.ops.pages import PAGE_TOKENS, pages_for
 FloatLayer = Callable[[Tensor, LinearWeights, Tensor | None], Tensor]
 
 
-def normalised(x: Tensor, norm: LayerNorm | None) -> Tensor:
+def apply_norm(x: Tensor, norm: LayerNorm | None) -> Tensor:
     if norm is None:
         return x
     if norm.centred:
@@ -26,7 +26,8 @@ def normalised(x: Tensor, norm: LayerNorm | None) -> Tensor:
 
 
 def float_layer(x: Tensor, weights: LinearWeights, residual: Tensor | None) -> Tensor:
-    product = F.linear(normalised(x, weights.norm).to(weights.weight.dtype), weights.weight, weights.bias)
+    """Run one unquantised fused layer. This is the function that `torch.compile` is given."""
+    product = F.linear(apply_norm(x, weights.norm).to(weights.weight.dtype), weights.weight, weights.bias)
     if weights.gelu:
         product = F.gelu(product if weights.inner else product.float())
     if residual is not None:
@@ -35,6 +36,12 @@ def float_layer(x: Tensor, weights: LinearWeights, residual: Tensor | None) -> T
 
 
 class FloatLinear:
+    """A layer in PyTorch's products, with its weights rounded to `dtype`.
+
+    It computes in float32 if the device has no arithmetic for `dtype`. With `keep_16_bit`, an `inner` layer's
+    output is not widened to float32.
+    """
+
     def __init__(
         self,
         weights: LinearWeights,
@@ -42,17 +49,17 @@ class FloatLinear:
         device: torch.device = CPU,
         run: FloatLayer = float_layer,
         *,
-        may_stay_narrow: bool = False,
+        keep_16_bit: bool = False,
     ) -> None:
         arithmetic = dtype if has_arithmetic(dtype, device) else torch.float32
 
         def placed(tensor: Tensor) -> Tensor:
             return tensor.to(device, dtype, copy=True).to(arithmetic).contiguous()
 
-        norm = weights.norm and weights.norm.on(device)
+        norm = None if weights.norm is None else weights.norm.on(device)
         bias = None if weights.bias is None else placed(weights.bias)
         self._weights = LinearWeights(
-            placed(weights.weight), bias, norm, weights.gelu, inner=weights.inner and may_stay_narrow
+            placed(weights.weight), bias, norm, weights.gelu, inner=weights.inner and keep_16_bit
         )
         self._run = run
 
@@ -69,7 +76,8 @@ class Int8Linear:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self._norm is not None:
-            x = (F.layer_norm if self._norm.centred else F.rms_norm)(x, [x.shape[1]], eps=self._norm.epsilon)
+            normalise = F.layer_norm if self._norm.centred else F.rms_norm
+            x = normalise(x, [x.shape[1]], eps=self._norm.epsilon)
         values, scales = quantize.quantize_rows(x * self._balance.activation_scale)
         # Exact: the quantiser's limits keep every sum under 2^24 for up to 16,384 columns.
         product = (values.float() @ self._weight.float().T) * (scales[:, None] * self._scales)
@@ -79,7 +87,7 @@ class Int8Linear:
         return result if residual is None else result.add_(residual)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+def _grouped_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
     """q is [rows, heads * size]; k and v are [key heads, positions, size]."""
     queries = q.unflatten(1, (-1, k.shape[2])).transpose(0, 1)
     result = F.scaled_dot_product_attention(queries[None], k[None], v[None], bias, enable_gqa=True)
@@ -126,7 +134,10 @@ class ReferenceBackend:
         k, v = (x.unflatten(1, (-1, head_size)).transpose(0, 1) for x in (k, v))
         spans = [slice(start, stop) for start, stop in pairwise(offsets.tolist())]
         return torch.cat(
-            [_attend(q[s], k[:, s], v[:, s], None if key_bias is None else key_bias[None, s]) for s in spans]
+            [
+                _grouped_attention(q[s], k[:, s], v[:, s], None if key_bias is None else key_bias[None, s])
+                for s in spans
+            ]
         )
 
     def write_cache(self, k: Tensor, v: Tensor, slots: Tensor, cache: PagedCache, layer: int) -> None:
@@ -138,7 +149,8 @@ class ReferenceBackend:
         stored = _keys_and_values(cache, layer)
         results, row = [], 0
         for first_page, run in groupby(keys.page_starts.tolist()):
-            rows = slice(row, row := row + len(list(run)))
+            rows = slice(row, row + len(list(run)))
+            row = rows.stop
             lengths = keys.lengths[rows]
             longest = int(lengths.max())
             pages = keys.pages[first_page : first_page + pages_for(longest)]
@@ -146,18 +158,18 @@ class ReferenceBackend:
             bias = torch.where(torch.arange(longest, device=q.device) < lengths[:, None], 0.0, -torch.inf)
             if keys.biased:
                 bias += cache.key_bias.view(-1, PAGE_TOKENS)[pages].flatten()[:longest]
-            results.append(_attend(q[rows], k, v, bias))
+            results.append(_grouped_attention(q[rows], k, v, bias))
         return torch.cat(results)
 
     def gated_silu(self, x: Tensor) -> Tensor:
         gate, up = x.chunk(2, 1)
         return F.silu(gate) * up
 
-    def rotate_heads(self, x: Tensor, turns: Tensor, norm: HeadNorm | None) -> Tensor:
-        heads = x.unflatten(1, (-1, turns.shape[1]))
+    def rotate_heads(self, x: Tensor, cos_sin: Tensor, norm: HeadNorm | None) -> Tensor:
+        heads = x.unflatten(1, (-1, cos_sin.shape[1]))
         if norm is not None:
-            heads = F.rms_norm(heads, [turns.shape[1]], norm.weight, norm.epsilon)
-        (low, high), (cosine, sine) = heads.chunk(2, 2), turns[:, None].chunk(2, 2)
+            heads = F.rms_norm(heads, [cos_sin.shape[1]], norm.weight, norm.epsilon)
+        (low, high), (cosine, sine) = heads.chunk(2, 2), cos_sin[:, None].chunk(2, 2)
         return torch.cat([low * cosine - high * sine, high * cosine + low * sine], 2).flatten(1)
 
     def depthwise(self, x: Tensor, taps: Tensor) -> Tensor:

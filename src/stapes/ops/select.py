@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_MIN_TRITON_CAPABILITY = (8, 0)  # Ampere
+_MAX_ERROR_CHARACTERS = 200
+
 
 @cache
 def share_threads() -> None:
@@ -35,24 +38,27 @@ def share_threads() -> None:
 
 def has_triton_kernels(device: torch.device) -> bool:
     is_nvidia = device.type == "cuda" and torch.version.hip is None
-    if not is_nvidia or find_spec("triton") is None or torch.cuda.get_device_capability(device) < (8, 0):
-        return False
-    return _triton_launches(device)
+    return (
+        is_nvidia
+        and find_spec("triton") is not None
+        and torch.cuda.get_device_capability(device) >= _MIN_TRITON_CAPABILITY
+        and _can_launch_triton(device)
+    )
 
 
 @cache
-def _triton_launches(device: torch.device) -> bool:
-    """Triton builds a C extension for its first launch, so being installed is not enough."""
+def _can_launch_triton(device: torch.device) -> bool:
+    """Try one kernel. Triton builds a C extension for its first launch, so being installed is not enough."""
     row = torch.zeros(1, 2, device=device)
     try:
         from stapes.ops.cuda.backend import CudaBackend
 
         CudaBackend(Precision(), device).gated_silu(row)
-    except Exception as error:  # It raises many kinds.
+    except Exception as error:  # Triton raises many kinds.
         log.warning(
             "Triton cannot launch a kernel (%s). It needs a C compiler and Python's headers, as from "
             "`apt-get install gcc python3-dev`",
-            str(error).partition("\n")[0][:200],
+            str(error).partition("\n")[0][:_MAX_ERROR_CHARACTERS],
         )
         return False
     return True
@@ -67,7 +73,10 @@ def make_backend(
     traced: bool = False,
     sources: Sequence[FileState] = (),
 ) -> Backend:
-    """Int8 layers are cached on disk if the `sources`, the files of their checkpoint, are given."""
+    """Choose Triton on an NVIDIA GPU, the native kernels on a CPU, and plain PyTorch otherwise.
+
+    Int8 layers are cached on disk if `sources`, the files of their checkpoint, are given.
+    """
     if has_triton_kernels(device):
         from stapes.ops.cuda.backend import CudaBackend
 
@@ -82,10 +91,13 @@ def make_backend(
     share_threads()
     if traced:
         kernels = cast("Kernels", TracedKernels(kernels))
-    weights = None
-    is_off = os.environ.get("STAPES_CACHE_WEIGHTS", "").strip().lower() in ("0", "false", "no", "off")
-    if precision.int8 and sources and not is_off:
-        weights = WeightCache(sources, f"{kernels.name} rank {group.rank} of {group.size}")
-    # oneDNN picks its own instructions, so it stays out when the user has named a set.
+    weight_cache = None
+    if precision.int8 and sources and _is_weight_cache_enabled():
+        weight_cache = WeightCache(sources, f"{kernels.name} rank {group.rank} of {group.size}")
+    # oneDNN picks its own instructions, so it is not used when the user has named an instruction set.
     try_onednn = not forced_isa() and has_matrix_units(torch.int8)
-    return CpuBackend(precision, kernels, group, float_layer, try_onednn=try_onednn, cache=weights)
+    return CpuBackend(precision, kernels, group, float_layer, try_onednn=try_onednn, cache=weight_cache)
+
+
+def _is_weight_cache_enabled() -> bool:
+    return os.environ.get("STAPES_CACHE_WEIGHTS", "").strip().lower() not in ("0", "false", "no", "off")

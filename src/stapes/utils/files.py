@@ -1,4 +1,4 @@
-"""Where Stapes keeps files of its own, and how it writes any file."""
+"""The cache folder, and atomic writing of files."""
 
 import errno
 import os
@@ -16,7 +16,11 @@ PARTIAL_FILES = ".stapes-*.partial"
 
 
 class FileState(NamedTuple):
-    """Enough to tell that a file has changed. A copy can set back the time of modification, but no other."""
+    """Enough of a file's metadata to tell that it has changed.
+
+    A copy can set back `modified`, but not `changed`. The repr is part of the weight cache's checksums, so
+    the names must stay.
+    """
 
     path: Path
     size: int
@@ -35,9 +39,9 @@ def cache_folder() -> Path:
 
 
 def check_writable(path: Path) -> None:
-    """Raise now what `replacing` would raise after the work. It leaves nothing behind."""
-    with _writing(path):
-        target, _ = _target_of(path)
+    """Raise now the error that `replacing` would raise after the work. This leaves no file behind."""
+    with _as_write_error(path):
+        target, _ = _resolve_target(path)
         folder = next(parent for parent in target.parents if os.path.lexists(parent))
         tempfile.TemporaryFile(dir=folder).close()
 
@@ -46,13 +50,14 @@ def check_writable(path: Path) -> None:
 def replacing(
     path: Path, *, durable: bool = True, last_check: Callable[[], None] | None = None
 ) -> Iterator[IO[bytes]]:
-    """The file is as it was or complete, whatever stops the command. If `durable`, a power cut too.
+    """Write a file atomically: whatever stops the process, the file is either as it was or complete.
 
-    An old file keeps its mode and, where the system allows, its owner. A symbolic link is written through.
-    `last_check` is called just before the new content takes its place, and may raise to prevent that.
+    If `durable`, that holds after a power cut too. An old file keeps its mode and, where the system allows,
+    its owner. A symbolic link is written through. `last_check` is called just before the rename, and may
+    raise to prevent it.
     """
-    with _writing(path):
-        target, old = _target_of(path)
+    with _as_write_error(path):
+        target, old = _resolve_target(path)
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(PARTIAL_FILES.replace("*", secrets.token_hex(8)))
         mode = 0o666 if old is None else 0o600  # The old file may be private.
@@ -72,14 +77,14 @@ def replacing(
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def _as_write_error(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise StapesError(f"{path}: the file cannot be written: {error.strerror}") from None
 
 
-def _target_of(path: Path) -> tuple[Path, os.stat_result | None]:
+def _resolve_target(path: Path) -> tuple[Path, os.stat_result | None]:
     """The file that `path` leads to, and its state if it exists.
 
     A rename would replace a device or a read-only file as readily as any other, so those are refused here.

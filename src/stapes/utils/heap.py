@@ -6,34 +6,48 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 _LIBC = ctypes.CDLL(None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+# Larger blocks get a mapping of their own. This is the highest value that glibc documents.
+_MMAP_THRESHOLD_BYTES = 32 << 20
+_TOUCH_BLOCK_BYTES = _MMAP_THRESHOLD_BYTES // 2
+# Allocations between two collections. A higher number trades memory for time.
+_RARE_GC_THRESHOLD = 50_000
 
 
 def return_freed_memory() -> None:
-    """glibc seldom reuses a freed aligned block, so loading would otherwise hold every layer's scratch."""
+    """Give the heap's free memory back to the system.
+
+    glibc seldom reuses a freed aligned block, so loading would otherwise hold on to every layer's scratch
+    space.
+    """
     with suppress(AttributeError):  # Another C library.
         _LIBC.malloc_trim(0)
 
 
-def keep_freed_memory(most_bytes: int) -> None:
-    """By default glibc unmaps each large array, and the next pays to fault its memory in again."""
-    trim_threshold, mmap_threshold = -1, -3
+def keep_freed_memory(max_bytes: int) -> None:
+    """Have the heap keep up to `max_bytes` of freed memory for reuse.
+
+    By default glibc unmaps each large array, and the next one pays to fault its memory in again.
+    """
     with suppress(AttributeError):
-        _LIBC.mallopt(mmap_threshold, 32 << 20)
-        _LIBC.mallopt(trim_threshold, most_bytes)
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD_BYTES)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, max_bytes)
 
 
 def touch_heap(size: int) -> None:
-    """After `keep_freed_memory`, so that the next arrays find their memory ready."""
-    piece = 16 << 20  # A larger one would get a mapping of its own.
-    held = [b"\1" * piece for _ in range(size // piece)]
+    """Fault in `size` bytes of heap. After `keep_freed_memory`, later arrays then find them ready."""
+    held = [b"\1" * _TOUCH_BLOCK_BYTES for _ in range(size // _TOUCH_BLOCK_BYTES)]
     del held
 
 
 @contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """Importing PyTorch makes little garbage, yet a sixth of its time goes to looking for some."""
+    """Run the garbage collector rarely within the block.
+
+    Importing PyTorch makes little garbage, yet a sixth of its time goes to looking for some.
+    """
     usual = gc.get_threshold()
-    gc.set_threshold(50_000)
+    gc.set_threshold(_RARE_GC_THRESHOLD)
     try:
         yield
     finally:

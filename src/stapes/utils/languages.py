@@ -1,4 +1,4 @@
-"""Codes, locale tags and names of languages, all read as one code."""
+"""Language codes, and the names and locale tags that stand for them."""
 
 import re
 from unicodedata import normalize
@@ -47,10 +47,14 @@ WRITTEN_WITHOUT_SPACES = frozenset({"zh", "yue", "ja", "th", "lo", "my", "km", "
 
 
 def language_code(text: str) -> str:
-    """Reads pt-BR, en_US.UTF-8 and Chinese (Simplified) alike. What is unknown comes back as it is."""
+    """The code for a code, tag or name, such as pt-BR, en_US.UTF-8 or Chinese (Simplified).
+
+    Text that names no known language is returned as it is.
+    """
     parts = [part for part in re.split(r"[-_\s(),.]+", normalize("NFKC", text).lower()) if part]
     return _CODES.get(" ".join(parts[:2])) or _CODES.get(parts[0] if parts else "") or text.strip()
 
 
 def language_name(code: str) -> str | None:
+    """The language's English name, or None for an unknown code."""
     return LANGUAGE_NAMES.get(code)

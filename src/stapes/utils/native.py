@@ -1,4 +1,4 @@
-"""The compiled kernels, where they were built, and the choice among their instruction sets."""
+"""Loading the native kernels, and choosing among their instruction sets."""
 
 import logging
 import os
@@ -26,11 +26,12 @@ def native_kernels() -> dict[str, "Kernels"]:
 
 
 def forced_isa() -> str:
+    """The instruction set that STAPES_ISA names, or an empty string."""
     return os.environ.get("STAPES_ISA", "").strip().lower()
 
 
 def chosen_kernels() -> "Kernels | None":
-    """None stands for the plain twins."""
+    """The kernels that STAPES_ISA names, or else the fastest. None means plain PyTorch and NumPy."""
     available, forced = native_kernels(), forced_isa()
     if forced and forced not in (choices := [*available, "reference"]):
         raise StartupError(f"STAPES_ISA={forced} cannot run here; choose from {', '.join(choices)}")

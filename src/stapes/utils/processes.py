@@ -13,7 +13,11 @@ _PR_SET_PDEATHSIG = 1
 def start_child(
     module: str, arguments: Sequence[object], descriptors: Sequence[int], variables: Mapping[str, str] = {}
 ) -> subprocess.Popen[bytes]:
-    """Call this on a thread that lasts as long as the child should."""
+    """Run `python -m module` with the given file descriptors and extra environment variables.
+
+    Call this on a thread that lives as long as the child should: `end_with_parent` ties the child to that
+    thread.
+    """
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *map(str, arguments)],
         stdin=subprocess.DEVNULL,
@@ -25,8 +29,12 @@ def start_child(
 
 
 def end_with_parent() -> None:
-    """The kernel's signal also reaches a child that is stopped or stuck. Others see their socket close."""
-    # A service manager sends this to every process, and the parent needs its children to finish its requests.
+    """Have Linux kill this process when its parent ends, even if it is stopped or stuck.
+
+    On other systems, a child ends when it sees its socket close.
+    """
+    # A service manager sends SIGTERM to every process, but the parent needs its children until its requests
+    # have finished.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)

@@ -9,10 +9,16 @@ from pathlib import Path
 from typing import IO
 
 _ROOT = Path("/")
-_SMALL_FILE_BYTES, _DISK_RESERVE_BYTES = 1 << 25, 1 << 30
+# A core's second hardware thread adds little, so it counts only on a machine with fewer cores than this.
+_MIN_THREADS = 4
+# Temporary files up to this size may always be written.
+_SMALL_FILE_BYTES = 32 << 20
+# Larger ones must leave this much free, or this share of a small disk.
+_DISK_RESERVE_BYTES, _DISK_RESERVE_SHARE = 1 << 30, 0.1
 
 
 def default_threads(root: Path = _ROOT) -> int:
+    """OMP_NUM_THREADS if it is set, or else the usable cores."""
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return int(asked) if asked.isdecimal() and int(asked) > 0 else usable_cores(root)
 
@@ -20,31 +26,32 @@ def default_threads(root: Path = _ROOT) -> int:
 def usable_cores(root: Path = _ROOT) -> int:
     """The physical cores that affinity and quota allow."""
     cores = _cores(root)
-    # A core's second thread adds little, except on a machine so small that every bit counts.
-    threads = max(len(cores), min(sum(map(len, cores)), 4))
+    threads = max(len(cores), min(sum(map(len, cores)), _MIN_THREADS))
     for group in _control_groups(root, "cpu"):
         quota, _, period = _read(group / "cpu.max").partition(" ")
-        quota, period = (
-            quota or _read(group / "cpu.cfs_quota_us"),
-            period or _read(group / "cpu.cfs_period_us"),
-        )
+        quota = quota or _read(group / "cpu.cfs_quota_us")
+        period = period or _read(group / "cpu.cfs_period_us")
         if quota.isdecimal() and period.isdecimal():
             threads = min(threads, max(1, int(quota) // int(period)))
     return threads
 
 
 def share_of_cpus(index: int, count: int, root: Path = _ROOT) -> tuple[int, ...]:
-    """One of `count` even parts, each within one socket as far as may be. Empty if there are too few."""
+    """The CPUs of part `index` of `count` equal parts, each within one NUMA node as far as possible.
+
+    The result is empty if there are too few CPUs, or if this system cannot bind a process to them.
+    """
+    if not hasattr(os, "sched_setaffinity"):
+        return ()
     cores = _cores(root)
     if len(cores) < count:
         cores = [[cpu] for core in cores for cpu in core]
-    each = len(cores) // count * hasattr(os, "sched_setaffinity")
     first = index * len(cores) // count
-    return tuple(sorted(cpu for core in cores[first : first + each] for cpu in core))
+    return tuple(sorted(cpu for core in cores[first : first + len(cores) // count] for cpu in core))
 
 
 def _cores(root: Path) -> list[list[int]]:
-    """The CPUs of each physical core that we may use, memory node by memory node."""
+    """The usable CPUs of each physical core, ordered by NUMA node."""
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     cores: dict[tuple[str, str], list[int]] = {}
     for cpu in sorted(cpus):
@@ -56,9 +63,10 @@ def _cores(root: Path) -> list[list[int]]:
 
 
 def memory_limit(root: Path = _ROOT) -> int:
+    """The bytes that this process may use: the least of physical memory, rlimits and cgroup limits."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    own = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-    limits += [limit for limit in own if limit != resource.RLIM_INFINITY]
+    rlimits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    limits += [limit for limit in rlimits if limit != resource.RLIM_INFINITY]
     for group in _control_groups(root, "memory"):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         if limit.isdecimal():
@@ -82,8 +90,9 @@ def _read(path: Path) -> str:
 
 
 def check_disk(file: IO[bytes], size: int) -> None:
-    """A large temporary file must leave some room for the small ones of other requests."""
+    """Raise OSError if a large temporary file leaves too little room for other requests' small ones."""
     if size > _SMALL_FILE_BYTES:
         disk = os.fstatvfs(file.fileno())
-        if disk.f_bavail * disk.f_frsize < min(_DISK_RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 10):
+        reserve = min(_DISK_RESERVE_BYTES, _DISK_RESERVE_SHARE * disk.f_blocks * disk.f_frsize)
+        if disk.f_bavail * disk.f_frsize < reserve:
             raise OSError(errno.ENOSPC, "the disk is nearly full")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from stapes.errors import InvalidRequestError
 from stapes.utils.languages import language_code, language_name
 
-_MOST_TRACKS_LISTED = 12
+_MAX_TRACKS_LISTED = 12  # in a warning or an error
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ def choose_track(tracks: list[TrackInfo], choice: TrackChoice, warnings: list[st
     if not tracks:
         raise InvalidRequestError("the file has no audio stream", param="file")
     if choice.number is not None:
-        return _numbered(tracks, choice.number)
+        return _track_by_number(tracks, choice.number)
     decodable = [track for track in tracks if track.is_decodable]
     if not decodable:
         raise InvalidRequestError("the audio cannot be decoded: its codec is not supported", param="file")
-    chosen = max(decodable, key=_rank)
+    chosen = max(decodable, key=_preference)
     if tagged := [track for track in decodable if track.language in choice.languages]:
-        best = max(tagged, key=_rank)
+        best = max(tagged, key=_preference)
         # A main track without a tag is more likely the dialogue in that language than a commentary is.
         if chosen.language or not best.is_secondary:
             chosen = best
@@ -59,11 +59,11 @@ def choose_track(tracks: list[TrackInfo], choice: TrackChoice, warnings: list[st
     return chosen
 
 
-def _rank(track: TrackInfo) -> tuple[bool, bool]:
+def _preference(track: TrackInfo) -> tuple[bool, bool]:
     return not track.is_secondary, track.is_default
 
 
-def _numbered(tracks: list[TrackInfo], number: int) -> TrackInfo:
+def _track_by_number(tracks: list[TrackInfo], number: int) -> TrackInfo:
     if number > len(tracks):
         held = "one audio track" if len(tracks) == 1 else f"{len(tracks)} audio tracks: {_describe(tracks)}"
         raise InvalidRequestError(f"audio_track is {number}, but the file has only {held}", "audio_track")
@@ -74,8 +74,8 @@ def _numbered(tracks: list[TrackInfo], number: int) -> TrackInfo:
 
 
 def _describe(tracks: list[TrackInfo]) -> str:
-    """Only our own names of languages are shown, since a tag may hold any text."""
+    """List the tracks for a message. It shows only our own names of languages, as a tag may hold any text."""
     return ", ".join(
         f"{track.number} ({language_name(track.language or '') or 'no known language'})"
-        for track in tracks[:_MOST_TRACKS_LISTED]
+        for track in tracks[:_MAX_TRACKS_LISTED]
     )

@@ -18,7 +18,7 @@ CONTAINER_OPTIONS = {"protocol_whitelist": "none"}
 
 
 class Content:
-    """The bytes of one file. With no name to go by, FFmpeg can only judge them by what they are."""
+    """The bytes of one file, as a seekable reader. It has no name, so FFmpeg must go by the content."""
 
     def __init__(self, read_at: Callable[[int, int], bytes], size: int) -> None:
         self._read_at = read_at
@@ -52,7 +52,10 @@ class Content:
 
 @contextmanager
 def open_content(source: Source) -> Iterator[Content]:
-    """A seekable file is read from its start. A file that the caller opened stays open."""
+    """Open a path, bytes or a binary file.
+
+    A seekable file is read from its start. A file that the caller opened stays open.
+    """
     with ExitStack() as stack:
         with _reading():
             file = _seekable_file(source, stack)
@@ -66,6 +69,7 @@ def open_content(source: Source) -> Iterator[Content]:
 
 
 def open_file(path: str) -> BinaryIO:
+    """Open a regular file, or raise InvalidRequestError with the reason."""
     with _reading():
         if os.path.exists(path) and not os.path.isfile(path):  # Opening a pipe would wait for its writer.
             raise ValueError("it is not a regular file")

@@ -1,4 +1,4 @@
-"""The native back end."""
+"""The CPU back end, which runs the native kernels in csrc/."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from stapes._native import Kernels
 from stapes.ops.backend import HeadNorm, Linear, LinearWeights, Precision
 from stapes.ops.cache import PagedCache, PagedKeys
-from stapes.ops.cpu.linear import NativeFloatLinear, NativeInt8Linear, OneDnnRace, round_to_int8
+from stapes.ops.cpu.linear import NativeFloatLinear, NativeInt8Linear, OneDnnSelector, round_to_int8
 from stapes.ops.cpu.weight_cache import WeightCache
 from stapes.ops.devices import CPU, has_matrix_units
 from stapes.ops.group import ALONE, Group
@@ -33,26 +33,27 @@ class CpuBackend(ReferenceBackend):
         self.isa = kernels.name
         self._kernels = kernels
         self._arena = Arena()
-        self._race = OneDnnRace() if try_onednn else None
+        self._onednn = OneDnnSelector() if try_onednn else None
         self._cache = cache
 
     def linear(self, load: Callable[[], LinearWeights], key: str = "") -> Linear:
         cache = self._cache if key else None
-        rounded = cache.find(key) if cache else None
-        if rounded is None:
+        quantized = cache.load(key) if cache else None
+        if quantized is None:
             weights = load()
             if weights.keep_float32 or not self.precision.int8:
                 return self._float_linear(weights)
-            rounded = round_to_int8(self._kernels, weights)
+            quantized = round_to_int8(self._kernels, weights)
             if cache:
-                cache.keep(key, rounded)
-        return NativeInt8Linear(self._kernels, rounded, self._arena, self._race)
+                cache.store(key, quantized)
+        return NativeInt8Linear(self._kernels, quantized, self._arena, self._onednn)
 
     def _float_linear(self, weights: LinearWeights) -> Linear:
         if weights.keep_float32:
             return NativeFloatLinear(self._kernels, weights, self._arena)
         dtype = self.precision.dtype
-        # PyTorch's products are as fast on many rows, and several times slower on a decoding step's few.
+        # PyTorch's products are as fast as ours on many rows, and several times slower on the few rows of a
+        # decoding step, unless the CPU has AMX. A compiled layer is PyTorch's too.
         if weights.many_rows or has_matrix_units(dtype) or self.float_layer is not float_layer:
             return FloatLinear(weights, dtype, CPU, self.float_layer)
         return NativeFloatLinear(self._kernels, weights, self._arena, dtype)
@@ -61,6 +62,7 @@ class CpuBackend(ReferenceBackend):
         self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_bias: Tensor | None, head_size: int
     ) -> Tensor:
         out = q.new_empty(q.shape)
+        # Outside float32, the kernel may do its products in 16-bit integers.
         coarse = self.precision.int8 or self.precision.dtype != torch.float32
         self._kernels.attention(q, k, v, offsets, key_bias, head_size, coarse, out)
         return out
@@ -81,9 +83,10 @@ class CpuBackend(ReferenceBackend):
         self._kernels.gated_silu(x, out)
         return out
 
-    def rotate_heads(self, x: Tensor, turns: Tensor, norm: HeadNorm | None) -> Tensor:
+    def rotate_heads(self, x: Tensor, cos_sin: Tensor, norm: HeadNorm | None) -> Tensor:
         out = x.new_empty(x.shape)
-        self._kernels.rotate_heads(x, turns, norm.weight if norm else None, norm.epsilon if norm else 0, out)
+        weight, epsilon = (None, 0.0) if norm is None else (norm.weight, norm.epsilon)
+        self._kernels.rotate_heads(x, cos_sin, weight, epsilon, out)
         return out
 
     def depthwise(self, x: Tensor, taps: Tensor) -> Tensor:

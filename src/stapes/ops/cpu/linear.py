@@ -12,15 +12,18 @@ from stapes.ops.backend import Linear, LinearWeights
 from stapes.ops.devices import CPU
 from stapes.ops.memory import Arena
 from stapes.ops.quantize import balance, padded_columns
-from stapes.ops.reference import normalised
+from stapes.ops.reference import apply_norm
 from stapes.ops.torch_compat import int8_matmul
 
 # oneDNN is fastest on about this many rows, and several times slower on thousands.
 _ONEDNN_ROWS = 512
+# oneDNN compiles anew for each row count, so it is used only if it takes at most this share of our time.
+_ONEDNN_MAX_TIME_RATIO = 0.85
+_TIMING_RUNS = 4  # The fastest one counts.
 
 
 class NativeFloatLinear:
-    """The weights are kept in `dtype`, and widened to float32 as they are read."""
+    """An unquantised layer. Its weights are kept in `dtype`, and widened to float32 as they are read."""
 
     def __init__(
         self, kernels: Kernels, weights: LinearWeights, arena: Arena, dtype: torch.dtype = torch.float32
@@ -32,19 +35,22 @@ class NativeFloatLinear:
         self._packed = arena.take(panels.nbytes).view(dtype)
         self._packed.view(panels.shape).copy_(panels)
         self._bias = None if weights.bias is None else weights.bias.to(dtype).float()
-        self._norm, self._gelu = weights.norm and weights.norm.on(CPU), weights.gelu
+        self._norm, self._gelu = None if weights.norm is None else weights.norm.on(CPU), weights.gelu
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         out = x.new_empty(x.shape[0], self._outputs)
         self._kernels.float_linear(
-            normalised(x, self._norm), self._packed, (self._bias, self._gelu, residual), out
+            apply_norm(x, self._norm), self._packed, (self._bias, self._gelu, residual), out
         )
         return out
 
 
 @dataclass(frozen=True)
 class Int8Weights:
-    """A layer with its norm folded in, balanced, rotated and rounded."""
+    """A layer with its norm folded in, balanced, rotated and rounded.
+
+    The field names are part of the weight cache's format.
+    """
 
     values: Tensor  # [outputs, padded inputs]
     scales: Tensor
@@ -69,39 +75,46 @@ def round_to_int8(kernels: Kernels, weights: LinearWeights) -> Int8Weights:
         factors.activation_scale,
         factors.bias,
         norm.epsilon if norm else None,
-        bool(norm and norm.centred),
+        norm is not None and norm.centred,
         weights.gelu,
         weights.many_rows,
     )
 
 
 class NativeInt8Linear:
-    """Integer sums are exact, so both products give the same bits and the choice never changes a token."""
+    """An int8 layer, on our kernels or on oneDNN.
+
+    Integer sums are exact, so both give the same bits and the choice never changes a token.
+    """
 
     def __init__(
-        self, kernels: Kernels, weights: Int8Weights, arena: Arena, race: "OneDnnRace | None" = None
+        self,
+        kernels: Kernels,
+        weights: Int8Weights,
+        arena: Arena,
+        onednn_selector: "OneDnnSelector | None" = None,
     ) -> None:
         self._kernels = kernels
         self._outputs, inputs = len(weights.values), len(weights.activation_scale)
         self._prologue = (weights.epsilon, weights.activation_scale, weights.centred)
         self._scales, self._bias, self._gelu = weights.scales, weights.bias, weights.gelu
-        self._plain = weights.values
-        size = (self._outputs + -self._outputs % kernels.int8_panel) * self._plain.shape[1]
+        self._unpacked = weights.values
+        size = (self._outputs + -self._outputs % kernels.int8_panel) * self._unpacked.shape[1]
 
         self.uses_onednn = False
-        if race is not None and weights.many_rows:
+        if onednn_selector is not None and weights.many_rows:
             self._packed = torch.empty(size, dtype=torch.int8)
-            kernels.pack_int8(self._plain, self._packed)
-            self.uses_onednn = race.won_by_onednn(
+            kernels.pack_int8(self._unpacked, self._packed)
+            self.uses_onednn = onednn_selector.prefers_onednn(
                 self._with_onednn, self._with_kernels, self._outputs, inputs
             )
             del self._packed
         if self.uses_onednn:
-            self._plain = self._plain.clone()  # It may map a file.
+            self._unpacked = self._unpacked.clone()  # It may map a file.
         else:
             self._packed = arena.take(size)
-            kernels.pack_int8(self._plain, self._packed)
-            del self._plain
+            kernels.pack_int8(self._unpacked, self._packed)
+            del self._unpacked
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self._with_onednn(x, residual) if self.uses_onednn else self._with_kernels(x, residual)
@@ -113,33 +126,34 @@ class NativeInt8Linear:
         return out
 
     def _with_onednn(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        values = torch.empty(len(x), self._plain.shape[1], dtype=torch.int8)
+        values = torch.empty(len(x), self._unpacked.shape[1], dtype=torch.int8)
         scales, out = x.new_empty(len(x)), x.new_empty(len(x), self._outputs)
         self._kernels.quantize_rows(x, self._prologue, values, scales)
         blocks = max(1, round(len(x) / _ONEDNN_ROWS))
         for block in range(blocks):
             rows = slice(len(x) * block // blocks, len(x) * (block + 1) // blocks)
-            sums = int8_matmul(values[rows], self._plain.T)
+            sums = int8_matmul(values[rows], self._unpacked.T)
             epilogue = (self._bias, self._gelu, None if residual is None else residual[rows])
             self._kernels.dequantize(sums, scales[rows], self._scales, epilogue, out[rows])
         return out
 
 
-class OneDnnRace:
-    """Times both products once per shape of weight."""
+class OneDnnSelector:
+    """Decides between oneDNN and our kernels, by timing both once for each shape of weight."""
 
     def __init__(self) -> None:
         self._results: dict[tuple[int, int], bool] = {}
 
-    def won_by_onednn(self, onednn: Linear, kernels: Linear, outputs: int, inputs: int) -> bool:
+    def prefers_onednn(self, onednn: Linear, kernels: Linear, outputs: int, inputs: int) -> bool:
         if (outputs, inputs) not in self._results:
             x = torch.randn(_ONEDNN_ROWS, inputs, generator=torch.Generator().manual_seed(0)).float()
-            # Some of oneDNN's paths saturate. It must also win clearly, since it compiles anew for each
-            # row count.
+            # Some of oneDNN's code paths saturate, so its result is checked too.
             exact = torch.equal(onednn(x), kernels(x))
-            times = [(_seconds(onednn, x), _seconds(kernels, x)) for _ in range(4)]
-            theirs, ours = map(min, zip(*times, strict=True))
-            self._results[outputs, inputs] = exact and theirs < 0.85 * ours
+            times = [(_seconds(onednn, x), _seconds(kernels, x)) for _ in range(_TIMING_RUNS)]
+            onednn_seconds, kernel_seconds = map(min, zip(*times, strict=True))
+            self._results[outputs, inputs] = (
+                exact and onednn_seconds < _ONEDNN_MAX_TIME_RATIO * kernel_seconds
+            )
         return self._results[outputs, inputs]
 
 

@@ -1,4 +1,4 @@
-"""Layers that are already in int8, kept on disk so that the next start need not round them again."""
+"""The weight cache: int8 layers kept on disk, so that the next start need not quantise them again."""
 
 import json
 import logging
@@ -23,45 +23,47 @@ from stapes.utils.files import FileState, replacing
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+# Nothing is written that would leave less than this free. The cache only saves time.
 _DISK_RESERVE_BYTES = 2 << 30
 
 
 class WeightCache:
-    """A file for each layer. One that is missing, stale or damaged is no error, and is written again."""
+    """One file per layer. A file that is missing, stale or damaged is no error, and is written again."""
 
     def __init__(self, sources: Sequence[FileState], variant: str) -> None:
         """`variant` names all that the layers depend on, apart from the checkpoint's files and their keys."""
         self._folder = LayerFolder(sources[0].path, variant)
         self._stamp = repr((FORMAT_VERSION, NUMERICS_VERSION, __version__, [*sources]))
         self._has_written, self._can_write = False, True
-        self._folder.trim()  # Its size may have been lowered, and this start may have nothing to write.
+        self._folder.trim()  # The size limit may have been lowered, and this start may write nothing.
 
-    def find(self, key: str) -> Int8Weights | None:
-        """Its `values` map the file. A file that fails its check is deleted."""
+    def load(self, key: str) -> Int8Weights | None:
+        """Read a layer, whose `values` map the file. A file that fails its checksum is deleted."""
         self._folder.mark_used()
         with suppress(OSError, SafetensorError, ValueError, TypeError, KeyError, IndexError, RuntimeError):
             with safe_open(self._path(key), "pt") as file:
-                stored = file.metadata()
+                metadata = file.metadata()
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-            if stored["checksum"] == self._checksum(key, stored["settings"], tensors):
+            if metadata["checksum"] == self._checksum(key, metadata["settings"], tensors):
                 small = {name: tensor.clone() for name, tensor in tensors.items() if name != "values"}
-                return Int8Weights(tensors["values"], **small, **json.loads(stored["settings"]))
+                return Int8Weights(tensors["values"], **small, **json.loads(metadata["settings"]))
         with suppress(OSError):
             self._path(key).unlink()
         return None
 
-    def keep(self, key: str, layer: Int8Weights) -> None:
+    def store(self, key: str, layer: Int8Weights) -> None:
+        """Write a layer. After the first failure, or once the cache is full, this does nothing."""
         if not self._can_write:
             return
         tensors = {name: value for name, value in vars(layer).items() if isinstance(value, Tensor)}
         settings = json.dumps({name: value for name, value in vars(layer).items() if name not in tensors})
-        stored = {
+        metadata = {
             "format_version": str(FORMAT_VERSION),
             "settings": settings,
             "checksum": self._checksum(key, settings, tensors),
         }
         if layer.values.nbytes > self._folder.max_bytes:
-            self._stop_at_size()
+            self._stop_writing()
             return
         try:
             if not self._has_written:
@@ -71,15 +73,15 @@ class WeightCache:
             if shutil.disk_usage(self._folder.path).free < _DISK_RESERVE_BYTES + layer.values.nbytes:
                 raise StapesError("the disk is nearly full")
             with replacing(self._path(key), durable=False) as file:
-                file.write(save(tensors, stored))
+                file.write(save(tensors, metadata))
         except (OSError, StapesError) as error:
             self._can_write = False
             log.info("The int8 weights cannot be cached (%s); set STAPES_CACHE to start sooner", error)
         # After the write, so that of several processes the last to write sees what all have written.
         if not self._folder.trim():
-            self._stop_at_size()
+            self._stop_writing()
 
-    def _stop_at_size(self) -> None:
+    def _stop_writing(self) -> None:
         self._can_write = False
         log.info("Not all int8 weights fit in the cache; raise %s to start sooner", SIZE_VARIABLE)
 

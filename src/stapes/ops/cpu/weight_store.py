@@ -1,7 +1,7 @@
-"""The weight cache's folders on disk, and keeping them within its size.
+"""The weight cache's folders on disk, and eviction to keep them within the size limit.
 
 There is no lock, so no start ever waits for another. Any file may be deleted at any time: an engine copies
-its layers as it loads them, and rounds those again that it does not find.
+its layers as it loads them, and quantises again those that it does not find.
 """
 
 import hashlib
@@ -22,6 +22,8 @@ SIZE_VARIABLE = "STAPES_CACHE_WEIGHTS_SIZE"
 _DEFAULT_SIZE = "16G"
 # Anything younger may belong to a running start, or to a container that shares the folder but not the models.
 _LEFTOVER_SECONDS = 24 * 3600
+_DIGEST_CHARACTERS = 24
+_FOLDER_NAME = re.compile(f"[0-9a-f]{{{_DIGEST_CHARACTERS}}}")
 
 
 class LayerFolder:
@@ -89,7 +91,7 @@ def discard_cached_weights(sources: Sequence[FileState]) -> None:
 
 
 def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
+    return hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_CHARACTERS]
 
 
 def _root() -> Path:
@@ -110,7 +112,7 @@ def _folders() -> dict[Path, int]:
     with suppress(OSError), os.scandir(_root()) as entries:
         for entry in entries:
             with suppress(OSError):
-                if re.fullmatch("[0-9a-f]{24}", entry.name) and entry.is_dir(follow_symlinks=False):
+                if _FOLDER_NAME.fullmatch(entry.name) and entry.is_dir(follow_symlinks=False):
                     found[Path(entry.path)] = entry.stat().st_mtime_ns
     return found
 
@@ -130,11 +132,11 @@ def _bytes_in(folder: Path) -> int:
 
 
 def _delete_leftovers(folder: Path) -> None:
-    """The layers of a checkpoint that is gone, and writes that were cut off."""
+    """Delete the layers of a checkpoint that is gone, and files whose writing was cut off."""
     cutoff, link, before = time.time() - _LEFTOVER_SECONDS, folder / "source", folder.stat()
     if link.is_symlink() and not link.exists() and before.st_mtime < cutoff:
         shutil.rmtree(folder)
     for partial in folder.glob(PARTIAL_FILES):
         if partial.stat().st_mtime < cutoff:
             partial.unlink()
-            os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))  # Tidying is no use of it.
+            os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))  # This must not count as a use.

@@ -7,12 +7,12 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _take_in(scores, values, peak, total, result):
-    """Adds a block of keys to the running softmax. `scores` are in bits, so that exp2 serves."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-    result = tl.dot(weights.to(values.dtype), values, result * fade[:, None], input_precision="ieee")
-    return new_peak, total * fade + tl.sum(weights, 1), result
+def _update_softmax(scores, values, row_max, total, result):
+    """Adds a block of keys to the running softmax. `scores` are scaled by log2(e), for exp2."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+    result = tl.dot(weights.to(values.dtype), values, result * rescale[:, None], input_precision="ieee")
+    return new_max, total * rescale + tl.sum(weights, 1), result
 
 
 @triton.jit
@@ -39,10 +39,10 @@ def packed_attention(
         return
     rows, within = first + tl.arange(0, ROWS), tl.arange(0, PADDED)
     columns, in_head = (tl.program_id(1) * SIZE + within)[None, :], (within < SIZE)[None, :]
-    own = (rows < stop)[:, None] & in_head
-    queries = tl.load(q + rows[:, None] * q_stride + columns, own, other=0.0)
+    mask = (rows < stop)[:, None] & in_head
+    queries = tl.load(q + rows[:, None] * q_stride + columns, mask, other=0.0)
 
-    peak, total = tl.full([ROWS], -float("inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+    row_max, total = tl.full([ROWS], -float("inf"), tl.float32), tl.zeros([ROWS], tl.float32)
     result = tl.zeros([ROWS, PADDED], tl.float32)
     for block in range(start, stop, KEYS):
         keys = block + tl.arange(0, KEYS).to(tl.int64)
@@ -53,8 +53,8 @@ def packed_attention(
             scores += tl.load(key_bias + keys, keys < stop, other=0.0)[None, :] * _LOG2_E
         scores = tl.where((keys < stop)[None, :], scores, -float("inf"))
         values = tl.load(v + keys[:, None] * v_stride + columns, present, other=0.0)
-        peak, total, result = _take_in(scores, values, peak, total, result)
-    tl.store(out + rows[:, None] * out_stride + columns, result / total[:, None], own)
+        row_max, total, result = _update_softmax(scores, values, row_max, total, result)
+    tl.store(out + rows[:, None] * out_stride + columns, result / total[:, None], mask)
 
 
 @triton.jit
@@ -84,28 +84,28 @@ def paged_attention(
         stop = first + 1
     else:
         first, stop = tl.load(tiles + tile), tl.load(tiles + tile + 1)
-    rows, within, places = first + tl.arange(0, ROWS), tl.arange(0, PADDED), tl.arange(0, PAGE)
+    rows, within, in_page = first + tl.arange(0, ROWS), tl.arange(0, PADDED), tl.arange(0, PAGE)
     in_head = within < SIZE
-    columns, own = (head * SIZE + within)[None, :], (rows < stop)[:, None] & in_head[None, :]
-    queries = tl.load(q + rows[:, None] * q_stride + columns, own, other=0.0)
-    reach = tl.load(lengths + rows, rows < stop, other=1).to(tl.int32)
-    longest, listed = tl.max(reach, 0), pages + tl.load(page_starts + first)
+    columns, mask = (head * SIZE + within)[None, :], (rows < stop)[:, None] & in_head[None, :]
+    queries = tl.load(q + rows[:, None] * q_stride + columns, mask, other=0.0)
+    context_lengths = tl.load(lengths + rows, rows < stop, other=1).to(tl.int32)
+    longest, page_table = tl.max(context_lengths, 0), pages + tl.load(page_starts + first)
 
-    peak, total = tl.full([ROWS], -float("inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+    row_max, total = tl.full([ROWS], -float("inf"), tl.float32), tl.zeros([ROWS], tl.float32)
     result = tl.zeros([ROWS, PADDED], tl.float32)
     for index in range(tl.cdiv(longest, PAGE)):
-        page, positions = tl.load(listed + index), index * PAGE + places
+        page, positions = tl.load(page_table + index), index * PAGE + in_page
         keys = layer + page * page_stride + head // GROUP * (PAGE * SIZE)
         # The keys' columns are read whole, which is faster. The rest of a page may hold anything, even NaN.
-        page_keys = tl.load(keys + within[:, None] * PAGE + places[None, :], in_head[:, None], other=0.0)
+        page_keys = tl.load(keys + within[:, None] * PAGE + in_page[None, :], in_head[:, None], other=0.0)
         scores = tl.dot(queries, page_keys, input_precision="ieee") * (SIZE**-0.5 * _LOG2_E)
         if key_bias is not None:
-            scores += tl.load(key_bias + page * PAGE + places)[None, :] * _LOG2_E
-        scores = tl.where(positions[None, :] < reach[:, None], scores, -float("inf"))
+            scores += tl.load(key_bias + page * PAGE + in_page)[None, :] * _LOG2_E
+        scores = tl.where(positions[None, :] < context_lengths[:, None], scores, -float("inf"))
         values = tl.load(
-            keys + KEY_HEADS * PAGE * SIZE + places[:, None] * SIZE + within[None, :],
+            keys + KEY_HEADS * PAGE * SIZE + in_page[:, None] * SIZE + within[None, :],
             (positions < longest)[:, None] & in_head[None, :],
             other=0.0,
         )
-        peak, total, result = _take_in(scores, values, peak, total, result)
-    tl.store(out + rows[:, None] * out_stride + columns, result / total[:, None], own)
+        row_max, total, result = _update_softmax(scores, values, row_max, total, result)
+    tl.store(out + rows[:, None] * out_stride + columns, result / total[:, None], mask)

@@ -1,4 +1,7 @@
-"""Launching the Triton kernels. Products are cuBLAS's, and what lies between two of them stays in 16 bits."""
+"""The CUDA back end: cuBLAS for matrix products, and Triton kernels for the rest.
+
+What passes between two products stays in 16 bits.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,35 +20,43 @@ from stapes.ops.pages import PAGE_TOKENS
 from stapes.ops.reference import FloatLinear, ReferenceBackend, float_layer
 
 # The fewest rows that a product on tensor cores takes.
-_NARROWEST_TILE = 16
+_MIN_TILE_ROWS = 16
 # cuBLAS has slower kernels for other sizes, such as Whisper's vocabulary.
 _ALIGNED_OUTPUTS = 8
+# The work of one Triton program: columns of `gated_silu`, and rows of `write_cache`.
 _SILU_BLOCK, _CACHE_ROWS = 1024, 32
+# Encoder attention takes its larger blocks only for heads of at most this size. With wider ones, they would
+# not fit the 99 KB of shared memory that the smaller GPUs have.
+_SMALL_HEAD_BYTES = 128
+# For wider heads, paged attention prefetches no page, which saves shared memory.
+_MAX_PIPELINED_HEAD_BYTES = 256
+_WIDE_NORM_COLUMNS = 2048  # A norm over more columns gets twice the warps.
 
 
 class CudaBackend(ReferenceBackend):
     name = "cuda"
-    _offsets: tuple[Tensor, Tensor, int] | None = None  # the last ones, the same on the device, their widest
+    # The last offsets, their copy on the device, and the longest sequence. Every layer of a pass reuses them.
+    _offsets: tuple[Tensor, Tensor, int] | None = None
 
     def linear(self, load: Callable[[], LinearWeights], key: str = "") -> Linear:
         weights = load()
         if weights.keep_float32:
             return FloatLinear(weights, torch.float32, self.device)
         # Inductor writes a norm of its own, and may fuse it further.
-        run = _layer if self.float_layer is float_layer else self.float_layer
+        run = _layer_with_fused_norm if self.float_layer is float_layer else self.float_layer
         build = partial(
-            FloatLinear, dtype=self.precision.dtype, device=self.device, run=run, may_stay_narrow=True
+            FloatLinear, dtype=self.precision.dtype, device=self.device, run=run, keep_16_bit=True
         )
         outputs = len(weights.weight)
-        if weights.bias is not None or not outputs % _ALIGNED_OUTPUTS:
+        if weights.bias is not None or outputs % _ALIGNED_OUTPUTS == 0:
             return build(weights)
         padded = build(replace(weights, weight=F.pad(weights.weight, (0, 0, 0, -outputs % _ALIGNED_OUTPUTS))))
 
-        def cut(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        def unpadded(x: Tensor, residual: Tensor | None = None) -> Tensor:
             product = padded(x)[:, :outputs]
             return product.contiguous() if residual is None else residual + product
 
-        return cut
+        return unpadded
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_bias: Tensor | None, head_size: int
@@ -54,8 +65,7 @@ class CudaBackend(ReferenceBackend):
             self._offsets = offsets, upload(offsets, self.device), int(offsets.diff().max())
         _, bounds, longest = self._offsets
         out, padded = q.new_empty(q.shape), next_power_of_2(head_size)
-        # Larger blocks would not fit the 99 KB of shared memory that the smaller GPUs have.
-        is_small = padded * q.itemsize <= 128
+        is_small = padded * q.itemsize <= _SMALL_HEAD_BYTES
         rows, keys = (128, 64) if is_small else (64, 32)
         grid = (cdiv(longest, rows), q.shape[1] // head_size, len(offsets) - 1)
         attention.packed_attention[grid](
@@ -87,6 +97,12 @@ class CudaBackend(ReferenceBackend):
         shape, pages, out = cache.shape, cache.layers[layer], q.new_empty(q.shape)
         heads, padded = q.shape[1] // shape.head_size, next_power_of_2(shape.head_size)
         tiles = len(q) if keys.tiles is None else len(keys.tiles) - 1
+        if padded * q.itemsize > _MAX_PIPELINED_HEAD_BYTES:
+            stages = 1
+        elif keys.tiles is None:
+            stages = 5  # Looking up a page takes stages too, so holding two pages needs five.
+        else:
+            stages = 3
         attention.paged_attention[(tiles * heads,)](
             *(q, pages, keys.pages, keys.page_starts, keys.lengths, keys.tiles),
             *(cache.key_bias if keys.biased else None, out),
@@ -95,10 +111,9 @@ class CudaBackend(ReferenceBackend):
             GROUP=heads // shape.heads,
             SIZE=shape.head_size,
             PADDED=padded,
-            ROWS=_NARROWEST_TILE if keys.tiles is None else TILE_ROWS,
+            ROWS=_MIN_TILE_ROWS if keys.tiles is None else TILE_ROWS,
             PAGE=PAGE_TOKENS,
-            # Looking up the page takes stages too, so it needs five to hold two pages.
-            num_stages=1 if padded * q.itemsize > 256 else 5 if keys.tiles is None else 3,
+            num_stages=stages,
         )
         return out
 
@@ -109,10 +124,11 @@ class CudaBackend(ReferenceBackend):
         )
         return out
 
-    def rotate_heads(self, x: Tensor, turns: Tensor, norm: HeadNorm | None) -> Tensor:
-        out, heads, half = x.new_empty(x.shape), x.shape[1] // turns.shape[1], turns.shape[1] // 2
+    def rotate_heads(self, x: Tensor, cos_sin: Tensor, norm: HeadNorm | None) -> Tensor:
+        out, heads, half = x.new_empty(x.shape), x.shape[1] // cos_sin.shape[1], cos_sin.shape[1] // 2
+        weight, epsilon = (None, 0.0) if norm is None else (norm.weight, norm.epsilon)
         rowwise.rotate_heads[(len(x),)](
-            *(x, turns, norm and norm.weight, out, x.stride(0), norm.epsilon if norm else 0.0),
+            *(x, cos_sin, weight, out, x.stride(0), epsilon),
             HEADS=heads,
             PADDED_HEADS=next_power_of_2(heads),
             HALF=half,
@@ -121,24 +137,24 @@ class CudaBackend(ReferenceBackend):
         return out
 
     def depthwise(self, x: Tensor, taps: Tensor) -> Tensor:
-        """cuDNN would plan anew for each length."""
+        """Written as a product and a sum, because cuDNN would plan anew for each length."""
         padded = F.pad(x, (0, 0, len(taps) // 2, len(taps) // 2))
         return (padded.unfold(0, len(taps), 1) * taps.T).sum(2)
 
 
-def _layer(x: Tensor, weights: LinearWeights, residual: Tensor | None) -> Tensor:
+def _layer_with_fused_norm(x: Tensor, weights: LinearWeights, residual: Tensor | None) -> Tensor:
     if weights.norm is None:
         return float_layer(x, weights, residual)
-    normalised = _normalised(x.contiguous(), weights.norm, weights.weight.dtype)
+    normalised = _apply_norm(x.contiguous(), weights.norm, weights.weight.dtype)
     return float_layer(normalised, replace(weights, norm=None), residual)
 
 
-def _normalised(x: Tensor, norm: LayerNorm, dtype: torch.dtype) -> Tensor:
+def _apply_norm(x: Tensor, norm: LayerNorm, dtype: torch.dtype) -> Tensor:
     out, width = x.new_empty(x.shape, dtype=dtype), x.shape[1]
     rowwise.normalise[(len(x),)](
         *(x, norm.weight, norm.bias if norm.centred else None, out, x.stride(0), norm.epsilon),
         WIDTH=width,
         PADDED=next_power_of_2(width),
-        num_warps=4 if width <= 2048 else 8,
+        num_warps=4 if width <= _WIDE_NORM_COLUMNS else 8,
     )
     return out
