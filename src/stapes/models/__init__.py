@@ -1,1 +1,1 @@
-"""One home per model family, and checkpoint loading."""
+"""One folder per model family, the layers that they share, and checkpoint loading."""

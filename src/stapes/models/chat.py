@@ -1,4 +1,4 @@
-"""How each model writes a conversation as text."""
+"""Chat templates: how each model writes a conversation as text."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,25 +12,27 @@ Turn = dict[str, str]  # role, content and perhaps a name
 
 
 class ChatFormat(Protocol):
-    def clip_text(self, number: int, place: str, *, alone: bool) -> str:
-        """What stands around `place`, where the conversation's clip `number` (from 1) goes.
+    def clip_text(self, number: int, placeholder: str, *, alone: bool) -> str:
+        """The text for the conversation's clip `number`, counted from 1, with `placeholder` for its audio.
 
-        It is `alone` in a message that has no text.
+        The clip is `alone` if its message has no text.
         """
 
-    def render(self, turns: list[Turn], *, open_reply: bool, variables: dict[str, Any]) -> str: ...
+    def render(self, turns: list[Turn], *, open_reply: bool, variables: dict[str, Any]) -> str:
+        """Write the conversation. With `open_reply`, it ends where the assistant's answer begins."""
 
 
 @dataclass(frozen=True)
 class ChatML:
     """The audio models' format. Their own templates can drop a user's text, so they are not used."""
 
-    system: str  # for a conversation that begins without
-    clip: str  # with {number} and {place}
-    instruction: str = ""  # for a model that does not know what to do with a clip alone
+    system: str  # the system message, for a conversation that has none
+    clip: str  # a format string with {number} and {placeholder}
+    instruction: str = ""  # goes before a clip that is alone, if the model needs one
 
-    def clip_text(self, number: int, place: str, *, alone: bool) -> str:
-        return self.instruction * alone + self.clip.format(number=number, place=place)
+    def clip_text(self, number: int, placeholder: str, *, alone: bool) -> str:
+        text = self.clip.format(number=number, placeholder=placeholder)
+        return self.instruction + text if alone else text
 
     def render(self, turns: list[Turn], *, open_reply: bool, variables: dict[str, Any]) -> str:
         if variables:
@@ -39,8 +41,8 @@ class ChatML:
             raise InvalidRequestError("this model's chat format has no place for a name", "messages")
         if turns[0]["role"] != "system":
             turns = [{"role": "system", "content": self.system}, *turns]
-        written = "".join(f"<|im_start|>{turn['role']}\n{turn['content']}<|im_end|>\n" for turn in turns)
-        return written + "<|im_start|>assistant\n" * open_reply
+        text = "".join(f"<|im_start|>{turn['role']}\n{turn['content']}<|im_end|>\n" for turn in turns)
+        return text + "<|im_start|>assistant\n" if open_reply else text
 
 
 class TemplateFormat:
@@ -56,7 +58,7 @@ class TemplateFormat:
         self._tokens = {role: tokenizer.special(role) or "" for role in ("bos_token", "eos_token")}
         self._template: Any = None
 
-    def clip_text(self, number: int, place: str, *, alone: bool) -> str:
+    def clip_text(self, number: int, placeholder: str, *, alone: bool) -> str:
         raise InvalidRequestError("this model takes no audio", param="messages")
 
     def render(self, turns: list[Turn], *, open_reply: bool, variables: dict[str, Any]) -> str:
@@ -64,7 +66,7 @@ class TemplateFormat:
 
         if self._source is None:
             raise InvalidRequestError("this model has no chat template; send it a plain prompt", "messages")
-        given = {"messages": turns, "add_generation_prompt": open_reply, **self._tokens}
+        arguments = {"messages": turns, "add_generation_prompt": open_reply, **self._tokens}
         try:
             if self._template is None:
                 sandbox = ImmutableSandboxedEnvironment(
@@ -72,7 +74,7 @@ class TemplateFormat:
                 )
                 sandbox.globals |= {"raise_exception": _raise, "strftime_now": _now}
                 self._template = sandbox.from_string(self._source)
-            return str(self._template.render(variables | given))
+            return str(self._template.render(variables | arguments))
         except Exception as error:  # A template can raise anything.
             raise InvalidRequestError(f"the chat template failed: {error}", param="messages") from None
 

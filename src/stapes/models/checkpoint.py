@@ -18,7 +18,11 @@ from stapes.utils.files import FileState
 from stapes.utils.heap import return_freed_memory
 
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
-_LAYOUTS = (*SAFETENSORS, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_WEIGHT_FILES = (*SAFETENSORS, "pytorch_model.bin", "pytorch_model.bin.index.json")
+# Training changes every value, so a few of each tensor identify the weights. The keys in verdicts.json depend
+# on this number.
+_FINGERPRINT_VALUES = 64
+_DUMMY_RANGE = 0.03  # Dummy weights are uniform within this of zero.
 
 
 class Checkpoint(Protocol):
@@ -26,22 +30,23 @@ class Checkpoint(Protocol):
         """The named tensor, which must have this shape. A matrix may map its file: copy it to keep it."""
 
     def has(self, name: str) -> bool:
-        """For the tensors that a checkpoint may go without."""
+        """Whether the tensor exists. Only optional tensors need to be asked for."""
 
 
 class StoredCheckpoint:
     """Safetensors or pickled files, whole or sharded."""
 
-    def __init__(self, files: ModelFiles, layouts: tuple[str, ...] = _LAYOUTS) -> None:
+    def __init__(self, files: ModelFiles, filenames: tuple[str, ...] = _WEIGHT_FILES) -> None:
         self._model = files.name
-        paths = [_first_file(files, layouts)]
-        # For all shards, whatever their names, so that a safetensors index cannot lead to a pickle.
+        paths = [_find_weights(files, filenames)]
+        # This holds for all shards, whatever their names, so that a safetensors index cannot lead to a
+        # pickle.
         self._is_safetensors = paths[0].name in SAFETENSORS
         if paths[0].suffix == ".json":
             shards = files.read_json(paths[0].name).get("weight_map", {}).values()
             paths = [files.require(shard) for shard in sorted(set(shards))]
         self._paths = paths
-        # Before any is opened, so that old weights can never pass for those of a newer file.
+        # Taken before any file is opened, so that old weights are never cached as those of a newer file.
         self.states = [FileState.of(path) for path in paths]
         self._readers: dict[str, Callable[[], Tensor]] = {}
         for path in paths:
@@ -69,30 +74,31 @@ class StoredCheckpoint:
         return name in self._readers
 
     def values(self) -> int:
-        return sum(tensor.numel() for tensor in self._mapped().values())
+        """The number of parameters."""
+        return sum(tensor.numel() for tensor in self._map_all().values())
 
     def fingerprint(self) -> str:
-        """Identifies the weights by 64 values from every tensor, which training cannot leave alone."""
+        """A digest of the weights, which is the same however they are split into files."""
         digest = hashlib.sha256()
-        for name, tensor in sorted(self._mapped().items()):
-            middle = tensor.flatten()[tensor.numel() // 2 :][:64]
+        for name, tensor in sorted(self._map_all().items()):
+            middle = tensor.flatten()[tensor.numel() // 2 :][:_FINGERPRINT_VALUES]
             digest.update(f"{name}:{tensor.numel()}".encode() + middle.float().numpy().tobytes())
         return digest.hexdigest()[:32]
 
-    def _mapped(self) -> dict[str, Tensor]:
-        """For a glance at every tensor, since opening a file for each would take most of a second."""
+    def _map_all(self) -> dict[str, Tensor]:
+        """Map every tensor at once. Opening the file for each, as `get` does, would take most of a second."""
         tensors: dict[str, Tensor] = {}
         for path in self._paths:
-            tensors |= load_file(path) if self._is_safetensors else _unpickled(path)
+            tensors |= load_file(path) if self._is_safetensors else _load_pickle(path)
         return tensors
 
 
-def _first_file(files: ModelFiles, layouts: tuple[str, ...]) -> Path:
-    """The weights or their index, of a kind that the load format allows."""
-    pickles = tuple(name for name in layouts if name not in SAFETENSORS)
+def _find_weights(files: ModelFiles, filenames: tuple[str, ...]) -> Path:
+    """The first weight file or shard index that exists and that the load format allows."""
+    pickles = tuple(name for name in filenames if name not in SAFETENSORS)
     allowed = {"safetensors": SAFETENSORS, "pt": pickles}.get(files.load_format)
     if allowed is None:
-        return files.require(*layouts)
+        return files.require(*filenames)
     if path := files.find(*allowed):
         return path
     raise StartupError(
@@ -103,7 +109,7 @@ def _first_file(files: ModelFiles, layouts: tuple[str, ...]) -> Path:
 
 def _safetensors_readers(path: Path) -> dict[str, Callable[[], Tensor]]:
     def read(name: str) -> Tensor:
-        # A mapping of its own, so that its pages leave this process together with the tensor.
+        # Each tensor has its own mapping, so that its pages are released when it is freed.
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(name)
             return tensor
@@ -112,13 +118,13 @@ def _safetensors_readers(path: Path) -> dict[str, Callable[[], Tensor]]:
         return {name: partial(read, name) for name in file.keys()}  # noqa: SIM118 (not a dict)
 
 
-def _unpickled(path: Path) -> dict[str, Tensor]:
+def _load_pickle(path: Path) -> dict[str, Tensor]:
     tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     return {name: tensor.detach() for name, tensor in tensors.get("state_dict", tensors).items()}
 
 
 def _pickle_readers(path: Path) -> dict[str, Callable[[], Tensor]]:
-    return {name: tensor.contiguous for name, tensor in _unpickled(path).items()}
+    return {name: tensor.contiguous for name, tensor in _load_pickle(path).items()}
 
 
 class DummyCheckpoint:
@@ -128,10 +134,12 @@ class DummyCheckpoint:
         self._device = device  # On a CPU, billions of values take minutes.
 
     def get(self, name: str, *shape: int) -> Tensor:
-        if len(shape) == 1 and name.endswith(".weight"):  # a norm's
+        if len(shape) == 1 and name.endswith(".weight"):  # a norm's weight
             return torch.ones(shape)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        return torch.empty(shape, device=self._device).uniform_(-0.03, 0.03, generator=generator)
+        return torch.empty(shape, device=self._device).uniform_(
+            -_DUMMY_RANGE, _DUMMY_RANGE, generator=generator
+        )
 
     def has(self, name: str) -> bool:
         return False

@@ -5,9 +5,15 @@ from typing import Any, TypeVar
 
 Config = TypeVar("Config")
 
+# The attention kernels work on heads in pieces of this many values.
+HEAD_SIZE_MULTIPLE = 16
+
 
 def read_config(kind: type[Config], content: Any, **defaults: Any) -> Config:
-    """Raises ValueError for a field that is missing, or a size that is not a positive whole number."""
+    """Build the dataclass `kind` from a section of a config.
+
+    Raises ValueError for a field that is missing, or a size that is not a positive whole number.
+    """
     if not isinstance(content, dict):
         raise ValueError("a section is missing")
     found = {}
@@ -21,5 +27,8 @@ def read_config(kind: type[Config], content: Any, **defaults: Any) -> Config:
 
 
 def check_heads(width: int, heads: int, name: str = "d_model") -> None:
-    if width % (16 * heads):
-        raise ValueError(f"{name} ({width}) must be a multiple of 16 times the heads ({heads})")
+    """Raise ValueError unless the heads have a size that the attention kernels can run."""
+    if width % (HEAD_SIZE_MULTIPLE * heads):
+        raise ValueError(
+            f"{name} ({width}) must be a multiple of {HEAD_SIZE_MULTIPLE} times the heads ({heads})"
+        )

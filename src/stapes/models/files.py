@@ -24,7 +24,7 @@ class ModelFiles:
         commit: str | None = None,
         load_format: str = "auto",
     ) -> None:
-        """A `commit` is what `revision` stood for when another process opened the model."""
+        """`commit` pins a hub model to what `revision` stood for when another process opened it."""
         self.load_format = load_format
         self._prefix = ""
         folder = local_folder(name)
@@ -46,7 +46,7 @@ class ModelFiles:
 
     @property
     def title(self) -> str:
-        """The last part of its name, in lower case. Some checkpoints differ in little but their names."""
+        """The last part of the model's name, in lower case. Only that tells some checkpoints apart."""
         if not isinstance(self._source, Path):
             return self.name.rpartition("/")[2].lower()
         folder = Path(os.path.abspath(self._source))
@@ -60,13 +60,14 @@ class ModelFiles:
         return inner
 
     def find(self, *names: str) -> Path | None:
-        """The first of `names` that is at hand, or else the first that can be downloaded."""
+        """The first of `names` that is on disk, or else the first that can be downloaded."""
         names = tuple(self._prefix + name for name in names)
         if isinstance(self._source, Path):
             return next((path for name in names if (path := self._source / name).is_file()), None)
         return self._source.find(names)
 
     def require(self, *names: str) -> Path:
+        """Like `find`, but raises StartupError if there is none."""
         if path := self.find(*names):
             return path
         wanted = " or ".join(self._prefix + name for name in names)
@@ -75,6 +76,7 @@ class ModelFiles:
         raise self._source.missing(wanted)
 
     def read_json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
+        """Read a JSON object. An `optional` file that cannot be had gives an empty one."""
         try:
             path = self.find(name) if optional else self.require(name)
         except StartupError as error:

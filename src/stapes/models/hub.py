@@ -22,7 +22,10 @@ class _AccessError(StartupError):
 
 
 class HubModel:
-    """The first file that is found fixes the commit, because a branch may move between two downloads."""
+    """Finds and downloads one model's files.
+
+    The first file that is found fixes the commit, because a branch may move between two downloads.
+    """
 
     def __init__(self, name: str, revision: str | None, cache: str | None, commit: str | None) -> None:
         self.name = name
@@ -93,11 +96,11 @@ class HubModel:
                 return None
             if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
                 gated = isinstance(error, errors.GatedRepoError)
-                raise _AccessError(self._why_refused(name, status, gated=gated)) from None
+                raise _AccessError(self._describe_refusal(name, status, gated=gated)) from None
             reason = str(cause).strip().partition("\n")[0]
             raise StartupError(f"{name} of {self.name} could not be downloaded: {reason}") from None
 
-    def _why_refused(self, name: str, status: int, *, gated: bool) -> str:
+    def _describe_refusal(self, name: str, status: int, *, gated: bool) -> str:
         if status == HTTPStatus.FORBIDDEN:
             return (
                 f"the hub denies access to {name} of {self.name} (403). If the model is gated, accept its "

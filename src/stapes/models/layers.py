@@ -1,4 +1,4 @@
-"""Published tensors, gathered into the fused layers that the families share."""
+"""Building fused layers from a checkpoint's tensors, and the layers that several families share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +19,9 @@ from stapes.ops.devices import CPU, indices
 
 _ROW_SAMPLES = 320  # two mel frames
 _NEIGHBOURS = np.array([-1, 0, 1])
+# A GPU pays for each kernel launch, so it convolves several clips at once. A CPU takes one at a time, whose
+# frames then stay in its cache.
+_GPU_CLIPS_PER_BATCH = 16
 
 
 @dataclass(frozen=True)
@@ -29,15 +32,15 @@ class LayerReader:
     ops: Backend
     width: int
     prefix: str
-    unbiased: tuple[str, ...] = ()  # how the names of the projections that have no bias end
+    unbiased: tuple[str, ...] = ()  # the endings of the names of projections that have no bias
     epsilon: float = 1e-5
-    rms: bool = False  # whether norms leave the mean alone and have no bias
+    rms: bool = False  # whether the norms are RMS norms
 
     def get(self, name: str, *shape: int) -> Tensor:
         return self.checkpoint.get(self.prefix + name, *shape)
 
     def on_device(self, tensor: Tensor) -> Tensor:
-        """For the few small tensors that a model keeps outside its layers."""
+        """Copy one of the few small tensors that a model keeps outside its layers, as float32."""
         return tensor.to(self.ops.device, torch.float32, copy=True).contiguous()
 
     def norm(self, name: str, width: int | None = None) -> LayerNorm:
@@ -56,47 +59,50 @@ class LayerReader:
         split: Literal["outputs", "inputs"] | None = None,
         stacked: int = 1,
     ) -> Linear:
-        """The named projections side by side. Sizes default to the model's width.
+        """Fuse the named projections, side by side, with the `norm` before and the GELU after them.
 
-        Layers are split among ranks in pairs: one by its outputs, and the one that reads those by its inputs.
-        `stacked` is the number of projections in each tensor.
+        Sizes default to the model's width. `stacked` is the number of projections in each tensor.
+
+        For tensor parallelism, layers come in pairs. The first is split by its "outputs" (column parallel),
+        and the second by its "inputs" (row parallel), after which the ranks' results are summed.
         """
         sizes = outputs if isinstance(outputs, Sequence) else [outputs or self.width] * len(names)
         columns, group = inputs or self.width, self.ops.group
-        is_summed = split == "inputs" and group.size > 1
+        is_row_parallel = split == "inputs" and group.size > 1
 
         def load() -> LinearWeights:
             weights: list[Tensor] = []
             biases: list[Tensor] = []
             for name, rows in zip(names, sizes, strict=True):
                 weight = self.get(f"{name}.weight", rows, columns)
-                has_bias = not (name.endswith(self.unbiased) or (is_summed and group.rank))
+                # The ranks' results are summed, so only the first adds the bias.
+                has_bias = not name.endswith(self.unbiased) and not (is_row_parallel and group.rank > 0)
                 bias = self.get(f"{name}.bias", rows) if has_bias else weight.new_zeros(rows)
-                own_rows = group.share(rows // stacked) if split == "outputs" else slice(None)
-                own_columns = group.share(columns) if is_summed else slice(None)
-                weights += (part[own_rows, own_columns] for part in weight.chunk(stacked))
-                biases += (part[own_rows] for part in bias.chunk(stacked))
+                local_rows = group.share(rows // stacked) if split == "outputs" else slice(None)
+                local_columns = group.share(columns) if is_row_parallel else slice(None)
+                weights += (part[local_rows, local_columns] for part in weight.chunk(stacked))
+                biases += (part[local_rows] for part in bias.chunk(stacked))
             return LinearWeights(
                 torch.cat(weights) if len(weights) > 1 else weights[0].contiguous(),
                 torch.cat(biases).float(),
                 None if norm is None else self.norm(norm, columns),
                 gelu,
                 many_rows=many_rows,
-                inner=split == "outputs" or is_summed,
+                inner=split == "outputs" or is_row_parallel,
             )
 
         layer = self.ops.linear(load, self._key(names, sizes, columns, norm, gelu, many_rows, split, stacked))
 
-        def summed(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        def row_parallel(x: Tensor, residual: Tensor | None = None) -> Tensor:
             total = group.sum(layer(x))
             return total.float() if residual is None else residual + total
 
-        return summed if is_summed else layer
+        return row_parallel if is_row_parallel else layer
 
     def convolution(
         self, name: str, outputs: int, inputs: int, *kernel: int, keep_float32: bool = False
     ) -> Linear:
-        """A convolution and its GELU, as a layer over the kernel's places laid side by side."""
+        """A convolution and its GELU, as a linear layer over patches that the caller has unfolded."""
 
         def load() -> LinearWeights:
             weight = self.get(f"{name}.weight", outputs, inputs, *kernel).movedim(1, -1).flatten(1)
@@ -109,6 +115,7 @@ class LayerReader:
         return self.ops.embedding(lambda: self.get(f"{name}.weight", rows, self.width))
 
     def output(self, full_name: str, vocab_size: int, norm: str) -> Callable[[Tensor], Tensor]:
+        """The LM head with the final `norm`. Each rank computes a slice of the vocabulary."""
         group = self.ops.group
 
         def load() -> LinearWeights:
@@ -119,6 +126,7 @@ class LayerReader:
         return lambda x: group.side_by_side(layer(x), vocab_size)
 
     def _key(self, *recipe: object) -> str:
+        """A layer's name in the weight cache. Changing its form makes every cached layer stale."""
         return repr((self.prefix, self.width, self.unbiased, self.epsilon, self.rms, *recipe))
 
 
@@ -133,16 +141,16 @@ class WhisperLayer:
         linear = partial(read.linear, many_rows=many_rows)
         projections = (f"{name}.self_attn.{part}_proj" for part in "qkv")
         self.qkv = linear(*projections, norm=f"{name}.self_attn_layer_norm", split="outputs")
-        self.attended = linear(f"{name}.self_attn.out_proj", split="inputs")
-        self.expand = linear(
+        self.out_proj = linear(f"{name}.self_attn.out_proj", split="inputs")
+        self.fc1 = linear(
             f"{name}.fc1", outputs=inner, norm=f"{name}.final_layer_norm", gelu=True, split="outputs"
         )
-        self.contract = linear(f"{name}.fc2", inputs=inner, split="inputs")
+        self.fc2 = linear(f"{name}.fc2", inputs=inner, split="inputs")
 
     def encode(self, x: Tensor, offsets: Tensor, key_bias: Tensor | None = None) -> Tensor:
         q, k, v = self.qkv(x).chunk(3, 1)
-        x = self.attended(self._ops.attention(q, k, v, offsets, key_bias, self._head_size), x)
-        return self.contract(self.expand(x), x)
+        x = self.out_proj(self._ops.attention(q, k, v, offsets, key_bias, self._head_size), x)
+        return self.fc2(self.fc1(x), x)
 
 
 class WhisperStem:
@@ -154,30 +162,30 @@ class WhisperStem:
         self._conv1 = read.convolution(f"{name}conv1", read.width, bins, 3, keep_float32=True)
         self._conv2 = read.convolution(f"{name}conv2", read.width, read.width, 3)
         self._positions = read.embedding(f"{name}embed_positions", positions)
-        # On a CPU, one clip's frames stay in the processor's cache. A GPU pays for each launch.
-        self._at_once = 1 if read.ops.device == CPU else 16
+        self._clips_per_batch = 1 if read.ops.device == CPU else _GPU_CLIPS_PER_BATCH
 
     def __call__(self, clips: Sequence[Audio], rows: Sequence[Sequence[int]]) -> Tensor:
-        """The encoder's input at each clip's `rows`, which begin with row 0, end to end."""
-        groups = (slice(first, first + self._at_once) for first in range(0, len(clips), self._at_once))
-        return torch.cat([self._convolve(clips[some], rows[some]) for some in groups])
+        """The encoder's input at each clip's `rows`, end to end. Each clip's rows begin with row 0."""
+        size = self._clips_per_batch
+        batches = (slice(first, first + size) for first in range(0, len(clips), size))
+        return torch.cat([self._convolve(clips[batch], rows[batch]) for batch in batches])
 
     def _convolve(self, clips: Sequence[Audio], rows: Sequence[Sequence[int]]) -> Tensor:
-        """Frames that no kept row reads are not computed."""
+        """Run both convolutions. The first is computed only at the frames that some kept row reads."""
         mels = self._log_mel.batch([clip.samples for clip in clips], self._window_samples)
         mels = F.pad(mels, (0, 0, 2, 1))
         # Row r reads frames 2r - 1 to 2r + 1. Frame -1 is the second convolution's zero padding.
         positions = np.concatenate(rows)
         frame_zero = np.arange(len(clips)) * mels.shape[1] + 2
-        centres = 2 * positions + np.repeat(frame_zero, [len(own) for own in rows])
+        centres = 2 * positions + np.repeat(frame_zero, [len(clip_rows) for clip_rows in rows])
         is_read = np.zeros(len(clips) * mels.shape[1], bool)
         is_read[centres[:, None] + _NEIGHBOURS] = True
-        places = is_read.cumsum() - 1
+        compact_index = is_read.cumsum() - 1
 
         hidden = self._conv1(_with_neighbours(mels.flatten(0, 1), np.flatnonzero(is_read)))
-        hidden.index_fill_(0, indices(places[frame_zero - 1], mels.device), 0)
+        hidden.index_fill_(0, indices(compact_index[frame_zero - 1], mels.device), 0)
         stored = self._positions(indices(positions, mels.device))
-        return self._conv2(_with_neighbours(hidden, places[centres]), stored)
+        return self._conv2(_with_neighbours(hidden, compact_index[centres]), stored)
 
 
 def _with_neighbours(frames: Tensor, centres: NDArray[np.int64]) -> Tensor:

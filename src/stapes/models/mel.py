@@ -11,9 +11,11 @@ from torch import Tensor
 from stapes.ops.backend import Backend, LinearWeights
 from stapes.ops.devices import CPU, upload_padded
 
+# These are Whisper's own values, which its weights were trained on.
 _FFT_SAMPLES, _HOP_SAMPLES = 400, 160
 _NYQUIST = 8000.0
 _FLOOR = 1e-10
+_DYNAMIC_RANGE = 8  # in powers of ten below the clip's peak, which is 80 dB
 
 
 def mel_filters(bins: int) -> Tensor:
@@ -28,15 +30,15 @@ def mel_filters(bins: int) -> Tensor:
 
 
 def _fourier_basis() -> Tensor:
-    """The tapered transform as a layer. Its outputs are each frequency's real and imaginary part in turn."""
-    tapered = torch.hann_window(_FFT_SAMPLES, dtype=torch.float64).diag()
-    return torch.view_as_real(torch.fft.rfft(tapered)).flatten(1).T.float()
+    """The windowed transform as a matrix, whose outputs are each frequency's real and imaginary part."""
+    windowed = torch.hann_window(_FFT_SAMPLES, dtype=torch.float64).diag()
+    return torch.view_as_real(torch.fft.rfft(windowed)).flatten(1).T.float()
 
 
 class LogMel:
     def __init__(self, bins: int, ops: Backend) -> None:
         self._device = ops.device
-        self._taper = torch.hann_window(_FFT_SAMPLES, dtype=torch.float32)
+        self._window = torch.hann_window(_FFT_SAMPLES, dtype=torch.float32)
         self._filter = ops.linear(lambda: LinearWeights(mel_filters(bins), keep_float32=True))
         # A GPU plans an FFT anew for each length, which takes longer than a plain product.
         self._fourier = None
@@ -44,25 +46,27 @@ class LogMel:
             self._fourier = ops.linear(lambda: LinearWeights(_fourier_basis(), keep_float32=True))
 
     def padded(self, samples: NDArray[np.float32], length: int) -> Tensor:
-        """[frames, bins] for the clip, followed by zeros if it has fewer than `length` samples."""
+        """[frames, bins] for one clip, padded with zeros if it has fewer than `length` samples."""
         return self.batch([samples], max(length, len(samples)))[0]
 
     def batch(self, clips: Sequence[NDArray[np.float32]], length: int) -> Tensor:
-        """[clips, frames, bins] for clips that are each filled up with zeros to `length` samples."""
+        """[clips, frames, bins] for clips that are each padded with zeros to `length` samples."""
         frames = length // _HOP_SAMPLES
-        # Frames past these zeros hear nothing, so they need no transform.
-        heard = min(max(map(len, clips)) + 2 * _FFT_SAMPLES, length)
-        real, imaginary = self._spectrum(upload_padded(clips, heard, self._device))[:, :frames].unbind(3)
+        # Later frames hold only padding, so they need no transform.
+        transformed = min(max(map(len, clips)) + 2 * _FFT_SAMPLES, length)
+        real, imaginary = self._spectrum(upload_padded(clips, transformed, self._device))[:, :frames].unbind(
+            3
+        )
         power = (real * real + imaginary * imaginary).contiguous()
         levels = self._filter(power.flatten(0, 1)).clamp_(min=_FLOOR).log10_().unflatten(0, power.shape[:2])
         levels = F.pad(levels, (0, 0, 0, frames - levels.shape[1]), value=float(np.log10(_FLOOR)))
-        return levels.clamp_(min=levels.amax((1, 2), keepdim=True) - 8).add_(4).div_(4)
+        return levels.clamp_(min=levels.amax((1, 2), keepdim=True) - _DYNAMIC_RANGE).add_(4).div_(4)
 
     def _spectrum(self, samples: Tensor) -> Tensor:
         """[clips, frames, frequencies, (real, imaginary)]"""
         if self._fourier is None:
             spectrum = torch.stft(
-                samples, _FFT_SAMPLES, _HOP_SAMPLES, window=self._taper, return_complex=True
+                samples, _FFT_SAMPLES, _HOP_SAMPLES, window=self._window, return_complex=True
             )
             return torch.view_as_real(spectrum.transpose(1, 2))
         centred = F.pad(samples, (_FFT_SAMPLES // 2, _FFT_SAMPLES // 2), "reflect")

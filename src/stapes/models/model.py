@@ -1,4 +1,4 @@
-"""The forward passes that the engine runs."""
+"""What the engine's model runner gives a model, and what it gets back."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,11 +12,12 @@ from stapes.ops.cache import CacheShape, PagedCache, PagedKeys
 
 @dataclass(frozen=True)
 class Encoded:
-    """Clips' rows, end to end."""
+    """The encoder's output for several clips, with their rows end to end."""
 
     rows: Tensor
-    key_bias: Tensor | None = None
-    # If the model can tell: for each clip, from the tokens of its transcript to `Progress.times`.
+    key_bias: Tensor | None = None  # added to each row's attention scores; see whisper/folding.py
+    # If the encoder can align text, a function for each clip. It takes the transcript's tokens, and gives the
+    # sample at which each begins and then where the last ends.
     timers: Sequence[Callable[[list[int]], list[int]]] = ()
 
 
@@ -34,9 +35,9 @@ class Batch:
 
 @dataclass(frozen=True)
 class Spoken:
-    """A finished sequence whose tokens are to be timed."""
+    """A finished sequence whose tokens are to be aligned with its audio."""
 
-    slots: list[int]  # of its positions, of which the last `count` predicted the tokens
+    slots: list[int]  # the cache slots of its positions; the last `count` predicted the tokens
     count: int
     audio_pages: list[int]
     samples: int
@@ -50,18 +51,19 @@ class Model(Protocol):
     def encode(self, clips: list[Audio]) -> Encoded: ...
 
     def forward(self, batch: Batch, cache: PagedCache) -> Tensor:
-        """Logits, [scored rows, vocabulary]."""
+        """Run the decoder, and return the logits as [scored rows, vocabulary]."""
 
 
 @runtime_checkable
 class CrossAttending(Protocol):
-    """What a model has as well if its audio takes no positions in the prompt."""
+    """The further methods of a model whose decoder reads the audio through cross-attention."""
 
     def store_audio(self, encoded: Encoded, slots: Tensor, cache: PagedCache) -> None:
         """Write cross-attention keys and values."""
 
     def times(self, spoken: list[Spoken], cache: PagedCache) -> list[Callable[[], list[int]]]:
-        """For each, what will give the sample at which each token begins, and then where the last ends.
+        """Start aligning finished sequences. Their pages may be freed as soon as this returns.
 
-        Their pages may be given up at once.
+        Each function waits for its result: the sample at which each token begins, and then where the last
+        ends.
         """

@@ -21,12 +21,16 @@ SHORT_NAMES = {
 
 
 def hub_name(name: str) -> str:
-    """The hub's name for a short one such as `tiny`, and any other as it is. It never looks at the disk."""
+    """Expand a short name such as `tiny`, and return any other as it is. This never looks at the disk."""
     return SHORT_NAMES.get(name, name)
 
 
 def local_folder(name: str) -> Path | None:
-    """The folder that a name stands for, if any. People also name their output folders `tiny` or `base`."""
+    """The folder that a name stands for, if any.
+
+    A folder with a short name counts only if it holds a config, since people also name their output folders
+    `tiny` or `base`.
+    """
     folder = Path(name).expanduser()
     if name in SHORT_NAMES and not any((folder / config).is_file() for config in _CONFIG_FILES):
         return None
@@ -34,6 +38,6 @@ def local_folder(name: str) -> Path | None:
 
 
 def full_name(name: str) -> str:
-    """The same model, from any working folder."""
+    """A name that means the same model from any working folder."""
     folder = local_folder(name)
     return str(folder.absolute()) if folder else hub_name(name)

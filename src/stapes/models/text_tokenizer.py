@@ -1,4 +1,4 @@
-"""A language model's tokenizer, under the method names that transformers gave its users."""
+"""A language model's tokenizer, with the method names of transformers' tokenizers."""
 
 import re
 from collections.abc import Iterable
@@ -41,7 +41,7 @@ class TextTokenizer:
         return int(self._full.get_vocab_size())
 
     def special(self, role: str) -> str | None:
-        """The text of `eos_token`, say."""
+        """The text of a special token by its role, such as `eos_token`."""
         token = self.config.get(role)
         return token.get("content") if isinstance(token, dict) else token
 
@@ -67,7 +67,7 @@ class TextTokenizer:
         return token_ids(self._full, text, add_special_tokens=add_special_tokens)
 
     def encode_plain(self, text: str) -> list[int]:
-        """Special tokens typed into the text stay text."""
+        """Encode a user's text. Special tokens that are typed into it stay text."""
         return token_ids(self._plain, text)
 
     @cached_property
@@ -101,7 +101,7 @@ class TextTokenizer:
         return self.token_text(token).encode()
 
     def token_text(self, token: int, skip_special_tokens: bool = False) -> str:
-        """As it reads in the middle of a text. SentencePiece drops the space that begins a text."""
+        """The token as it reads in the middle of a text. SentencePiece drops the space that begins a text."""
         return self.decode([*self.anchor, token], skip_special_tokens).removeprefix(self._anchor_text)
 
     @cached_property
@@ -128,7 +128,7 @@ def _qwen_tokenizer(model: models.BPE) -> Tokenizer:
 
 
 def _add_listed_tokens(tokenizer: Tokenizer, listed: dict[str, Any]) -> None:
-    """Some checkpoints have tokens in their config that their tokenizer.json lacks."""
+    """Add the tokens that some checkpoints list in their config but lack in tokenizer.json."""
     known = tokenizer.get_added_tokens_decoder()
     missing = sorted((int(number), entry) for number, entry in listed.items() if int(number) not in known)
     tokenizer.add_tokens(

@@ -8,7 +8,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from stapes.errors import StartupError
 from stapes.models.files import ModelFiles
 
-_SHORT_TEXT = 8192
+# A longer text is encoded by the batch call, the only one that releases the interpreter lock. That call also
+# starts threads, which a short text is not worth.
+_SHORT_TEXT_CHARACTERS = 8192
 
 # The vocabulary writes bytes as printable characters: these as themselves, the rest as 256, 257, ...
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -18,8 +20,7 @@ BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 def token_ids(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool = True) -> list[int]:
-    # Only the batch call lets go of the interpreter lock, but it starts threads that a short text can spare.
-    if len(text) > _SHORT_TEXT:
+    if len(text) > _SHORT_TEXT_CHARACTERS:
         return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
     return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
@@ -31,7 +32,7 @@ def tokenizer_paths(files: ModelFiles) -> tuple[Path, Path | None]:
 
 
 def tokenizer_checksums(files: ModelFiles) -> list[int]:
-    """Identifies a tokenizer without loading it, which would take 0.15 s or more."""
+    """Checksums that identify a tokenizer without loading it, which would take 0.15 s or more."""
     return [zlib.crc32(path.read_bytes()) for path in tokenizer_paths(files) if path]
 
 
@@ -61,5 +62,6 @@ class ByteTokenizer:
         return token_ids(self._plain, text)
 
     def token_bytes(self, token: int) -> bytes:
-        written = None if token in self._added_ids else self._plain.id_to_token(token)
-        return bytes(BYTE_OF[character] for character in written or "")
+        """The token's text, which may be part of a character. An added token has none."""
+        piece = None if token in self._added_ids else self._plain.id_to_token(token)
+        return bytes(BYTE_OF[character] for character in piece or "")

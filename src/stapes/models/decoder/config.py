@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from stapes.models.config import read_config
+from stapes.models.config import HEAD_SIZE_MULTIPLE, read_config
 
 # Published configs leave out whatever equals the default of their class in transformers.
 _DEFAULTS = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+_DEFAULT_ROPE_THETA = 10000
+_QWEN3_HEAD_DIM = 128
+
 MODEL_TYPES = ("llama", "qwen2", "qwen3")
 
 
@@ -33,21 +36,21 @@ class DecoderConfig:
     def from_json(cls, content: Any, model_type: str | None = None) -> Self:
         if not isinstance(content, dict):
             raise ValueError("it has no text_config")
-        given: dict[str, Any] = _DEFAULTS | {
+        values: dict[str, Any] = _DEFAULTS | {
             name: value for name, value in content.items() if value is not None
         }
-        given["model_type"] = model_type or given.get("model_type")
-        rope = given.get("rope_parameters") or given.get("rope_scaling") or {}
-        heads = given["num_attention_heads"]
+        values["model_type"] = model_type or values.get("model_type")
+        rope = values.get("rope_parameters") or values.get("rope_scaling") or {}
+        heads = values["num_attention_heads"]
         try:
-            head_dim = 128 if given["model_type"] == "qwen3" else given["hidden_size"] // heads
+            head_dim = _QWEN3_HEAD_DIM if values["model_type"] == "qwen3" else values["hidden_size"] // heads
             rope = {
-                "rope_theta": given.get("rope_theta", 10000),
+                "rope_theta": values.get("rope_theta", _DEFAULT_ROPE_THETA),
                 "rope_type": rope.get("type", "default"),
             } | rope
         except (TypeError, ZeroDivisionError, AttributeError):
             raise ValueError("its sizes or rotary settings are malformed") from None
-        return read_config(cls, given | {"rope": rope}, num_key_value_heads=heads, head_dim=head_dim)
+        return read_config(cls, values | {"rope": rope}, num_key_value_heads=heads, head_dim=head_dim)
 
     def __post_init__(self) -> None:
         if self.model_type not in MODEL_TYPES:
@@ -58,12 +61,19 @@ class DecoderConfig:
             raise ValueError("sliding-window attention is not supported")
         if self.rope["rope_type"] not in ("default", "llama3"):
             raise ValueError(f"rotary scaling of type {self.rope['rope_type']!r} is not supported")
-        if self.head_dim % 16 or self.num_attention_heads % self.num_key_value_heads:
-            raise ValueError("head_dim must be a multiple of 16, and the heads of the key/value heads")
+        if self.head_dim % HEAD_SIZE_MULTIPLE or self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError(
+                f"head_dim must be a multiple of {HEAD_SIZE_MULTIPLE}, and the heads of the key/value heads"
+            )
 
     @property
     def unbiased(self) -> tuple[str, ...]:
-        attention = ("o_proj",) if self.model_type == "qwen2" else ("q_proj", "k_proj", "v_proj", "o_proj")
-        return attention * (not self.attention_bias) + ("gate_proj", "up_proj", "down_proj") * (
-            not self.mlp_bias
-        )
+        """The projections that have no bias."""
+        names = []
+        if not self.attention_bias:
+            if self.model_type != "qwen2":  # Qwen2 always has a bias on these three.
+                names += ["q_proj", "k_proj", "v_proj"]
+            names.append("o_proj")
+        if not self.mlp_bias:
+            names += ["gate_proj", "up_proj", "down_proj"]
+        return tuple(names)

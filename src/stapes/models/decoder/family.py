@@ -1,4 +1,4 @@
-"""What the families that end in this decoder share, and the family of the decoder alone."""
+"""The family of text-only decoders, which is also the base class of the audio language models' families."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_pena
 
 
 class TextFamily:
-    """It is its own `ModelSpec`. An audio family adds a window, `audio_rows` and an encoder."""
+    """It is its own `DecoderSpec`. An audio family adds `window_samples`, `audio_rows` and an encoder."""
 
     kind = DECODER
     window_samples = 0
@@ -31,7 +31,7 @@ class TextFamily:
 
     def __init__(self, files: ModelFiles, decoder: DecoderConfig | None = None) -> None:
         self.files = files
-        self.text_files = files  # the tokenizer's and the decoder's
+        self.text_files = files  # where the tokenizer and the decoder's config are
         self.decoder = decoder or DecoderConfig.from_json(files.read_json("config.json"))
         self.configs: tuple[Any, ...] = (self.decoder,)
         self.vocab_size = self.decoder.vocab_size

@@ -1,4 +1,4 @@
-"""What the audio language models share in being asked for a transcript."""
+"""The transcription prompt that the audio language models share."""
 
 from collections.abc import Collection, Sequence
 from typing import ClassVar
@@ -11,7 +11,7 @@ from stapes.utils.languages import language_name
 
 
 class ChatTranscription:
-    """A `SpeechPrompts` that lacks only `build`."""
+    """The base of their `SpeechPrompts`. A subclass adds `build`."""
 
     suppressed: tuple[int, ...] = ()
     suppressed_first: tuple[int, ...] = ()
@@ -67,14 +67,17 @@ class ChatTranscription:
         return self._tokenizer.decode(context.preceding).strip()
 
     def _tokens(self, *pieces: str | int) -> Tokens:
-        """Text is never read as special tokens, since some of it is the user's."""
+        """Join texts and token ids. Text is never read as special tokens, since some of it is the user's."""
         encoded = ([p] if isinstance(p, int) else self._tokenizer.encode_plain(p) for p in pieces)
         return Tokens(tuple(token for tokens in encoded for token in tokens))
 
     def _conversation(
         self, system: str, before: list[str | int], audio: Audio, after: list[str | int]
     ) -> list[Part]:
-        """`before` begins with text, if only an empty one, which is tokenised together with the role."""
+        """A ChatML conversation whose user message is `before`, the audio and `after`.
+
+        `before` must begin with a text, if only an empty one, which is tokenised together with the role.
+        """
         start, end = self._special("<|im_start|>"), self._special("<|im_end|>")
         opening = self._tokens(
             start, f"system\n{system}", end, "\n", start, f"user\n{before[0]}", *before[1:]

@@ -59,7 +59,7 @@ class FunAsrFamily(TextFamily):
         return self._audio.adaptor.output_rows(encoder_rows(samples))
 
     def chat_format(self) -> ChatML:
-        return ChatML(_SYSTEM, "{place}", _TRANSCRIBE + _COLON)
+        return ChatML(_SYSTEM, "{placeholder}", _TRANSCRIBE + _COLON)
 
     def sampling_defaults(self) -> dict[str, Any]:
         return {"temperature": 0}  # The settings in its decoder's folder are those of the text model.

@@ -10,31 +10,33 @@ from stapes.models.fun_asr.config import BINS, FRAME_SAMPLES, FRAMES_PER_ROW, HO
 from stapes.ops.backend import Backend, LinearWeights
 from stapes.ops.devices import upload
 
+# Kaldi's defaults, which FunASR uses.
 _FFT_SAMPLES = 512
-_LOWEST_HERTZ, _NYQUIST = 20, 8000
+_MIN_HERTZ, _NYQUIST = 20, 8000
 _PRE_EMPHASIS = 0.97
 
 
 def _filters() -> Tensor:
     """Triangles that are straight on the mel scale."""
     mels = np.log1p(np.linspace(0, _NYQUIST, _FFT_SAMPLES // 2 + 1) / 700)
-    corners, step = np.linspace(np.log1p(_LOWEST_HERTZ / 700), mels[-1], BINS + 2, retstep=True)
+    corners, step = np.linspace(np.log1p(_MIN_HERTZ / 700), mels[-1], BINS + 2, retstep=True)
     return torch.from_numpy((1 - np.abs(mels - corners[1:-1, None]) / step).clip(min=0)).float()
 
 
 class FilterBank:
     def __init__(self, ops: Backend) -> None:
-        self._taper = torch.hamming_window(FRAME_SAMPLES, periodic=False, dtype=torch.float32).to(ops.device)
+        self._window = torch.hamming_window(FRAME_SAMPLES, periodic=False, dtype=torch.float32).to(ops.device)
         self._filter = ops.linear(lambda: LinearWeights(_filters(), keep_float32=True))
 
     def __call__(self, samples: NDArray[np.float32]) -> Tensor:
-        """[rows, STACKED_FRAMES * BINS]."""
+        """The features of one clip, as [rows, STACKED_FRAMES * BINS]."""
+        # Kaldi reads samples at the scale of 16-bit integers.
         padded = F.pad(torch.from_numpy(samples * 32768), (0, max(FRAME_SAMPLES - len(samples), 0)))
-        frames = upload(padded, self._taper.device).unfold(0, FRAME_SAMPLES, HOP_SAMPLES)
+        frames = upload(padded, self._window.device).unfold(0, FRAME_SAMPLES, HOP_SAMPLES)
         frames = frames - frames.mean(1, keepdim=True)
         frames = frames - _PRE_EMPHASIS * torch.cat([frames[:, :1], frames[:, :-1]], 1)
-        real, imaginary = torch.view_as_real(torch.fft.rfft(frames * self._taper, _FFT_SAMPLES)).unbind(2)
+        real, imaginary = torch.view_as_real(torch.fft.rfft(frames * self._window, _FFT_SAMPLES)).unbind(2)
         levels = self._filter(real * real + imaginary * imaginary).clamp_(min=torch.finfo().eps).log_()
-        around = torch.arange(0, len(levels), FRAMES_PER_ROW)[:, None] + torch.arange(STACKED_FRAMES)
-        around = (around - STACKED_FRAMES // 2).clamp(0, len(levels) - 1)
-        return levels[upload(around, levels.device)].flatten(1)
+        frame_indices = torch.arange(0, len(levels), FRAMES_PER_ROW)[:, None] + torch.arange(STACKED_FRAMES)
+        frame_indices = (frame_indices - STACKED_FRAMES // 2).clamp(0, len(levels) - 1)
+        return levels[upload(frame_indices, levels.device)].flatten(1)

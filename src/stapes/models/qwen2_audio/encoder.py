@@ -32,4 +32,5 @@ class Qwen2AudioEncoder:
         offsets = torch.tensor([0, *accumulate(rows)])
         for layer in self._layers:
             x = layer.encode(x, offsets)
-        return Encoded(self._project(torch.cat([(own[0:-1:2] + own[1::2]) / 2 for own in x.split(rows)])))
+        pooled = [(clip_rows[0:-1:2] + clip_rows[1::2]) / 2 for clip_rows in x.split(rows)]
+        return Encoded(self._project(torch.cat(pooled)))

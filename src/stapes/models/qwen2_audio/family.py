@@ -38,7 +38,7 @@ class Qwen2AudioFamily(TextFamily):
         return encoder_rows(samples) // 2
 
     def chat_format(self) -> ChatML:
-        return ChatML(_SYSTEM, "Audio {number}: <|audio_bos|>{place}<|audio_eos|>\n")
+        return ChatML(_SYSTEM, "Audio {number}: <|audio_bos|>{placeholder}<|audio_eos|>\n")
 
     def prompts(self) -> "InstructPrompts | BasePrompts":
         return InstructPrompts(self) if self._follows_instructions() else BasePrompts(self)

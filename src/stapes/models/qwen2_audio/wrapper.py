@@ -21,7 +21,7 @@ _CHINESE = (
 )
 _SPACED_WORDS = {*_ENGLISH.split(), *(name.lower() for name in LANGUAGE_NAMES.values())}
 _UNSPACED_WORDS = {*_CHINESE.split(), *CHINESE_NAMES.values()}
-_WORD_BEGINNINGS = {word[:end] for word in _SPACED_WORDS | _UNSPACED_WORDS for end in range(len(word) + 1)}
+_WORD_PREFIXES = {word[:end] for word in _SPACED_WORDS | _UNSPACED_WORDS for end in range(len(word) + 1)}
 
 
 def _any_of(words: set[str]) -> str:
@@ -49,10 +49,10 @@ _SINGLE, _DOUBLE, _CORNER = (
 )
 _CLOSINGS = {"'": _SINGLE, "\u2018": _SINGLE, '"': _DOUBLE, "\u201c": _DOUBLE, "\u300c": _CORNER}
 # Longer than any lead-in. It bounds how long a stream can be held back.
-_LONGEST_BYTES = 160
+_MAX_LEAD_IN_BYTES = 160
 
 _TAG = re.compile(rb"\s*<\|[a-z]{2,3}\|>")
-_TAG_BEGINNING = re.compile(rb"\s*(<(\|([a-z]{1,3}\|?)?)?)?")
+_TAG_PREFIX = re.compile(rb"\s*(<(\|([a-z]{1,3}\|?)?)?)?")
 
 
 class LeadIn:
@@ -60,14 +60,14 @@ class LeadIn:
 
     def opening(self, answer: bytes, *, ended: bool) -> Opening | None:
         # The last character may be unfinished, and what cannot be decoded is no part of a lead-in.
-        text = codecs.getincrementaldecoder("utf-8")("replace").decode(answer[:_LONGEST_BYTES])
-        may_grow = not ended and len(answer) < _LONGEST_BYTES
+        text = codecs.getincrementaldecoder("utf-8")("replace").decode(answer[:_MAX_LEAD_IN_BYTES])
+        may_grow = not ended and len(answer) < _MAX_LEAD_IN_BYTES
         words = _LEAD_IN.match(text)
         assert words is not None  # It matches the empty text.
         lead_in, rest = words[0], text[words.end() :]
         if colon := _COLON.match(rest):
             rest = rest[colon.end() :]
-        if may_grow and (not rest or (not colon and rest.lower() in _WORD_BEGINNINGS)):
+        if may_grow and (not rest or (not colon and rest.lower() in _WORD_PREFIXES)):
             return None
 
         closing = _CLOSINGS.get(rest[:1])
@@ -87,4 +87,4 @@ class LanguageTag:
     def opening(self, answer: bytes, *, ended: bool) -> Opening | None:
         if tag := _TAG.match(answer):
             return Opening(tag.end())
-        return None if not ended and _TAG_BEGINNING.fullmatch(answer) else Opening()
+        return None if not ended and _TAG_PREFIX.fullmatch(answer) else Opening()

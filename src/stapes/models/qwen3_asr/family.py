@@ -44,7 +44,7 @@ class Qwen3AsrFamily(TextFamily):
         return self._encoder.clip_rows(samples)
 
     def chat_format(self) -> ChatML:
-        return ChatML("", "<|audio_start|>{place}<|audio_end|>")
+        return ChatML("", "<|audio_start|>{placeholder}<|audio_end|>")
 
     def prompts(self) -> "Qwen3AsrPrompts":
         return Qwen3AsrPrompts(self)

@@ -1,4 +1,4 @@
-"""Resemblyzer's speaker encoder: a short clip into a unit vector that says whose voice it is."""
+"""Resemblyzer's speaker encoder, which turns a short clip into a unit vector for its voice."""
 
 import numpy as np
 import torch
@@ -9,10 +9,11 @@ from stapes.errors import StapesError
 from stapes.models.mel import mel_filters
 from stapes.models.speaker.weights import weights_path
 
+# The shape of the published model and of its features.
 _BINS, _WIDTH, _LAYERS = 40, 256, 3
 _FFT_SAMPLES, _HOP_SAMPLES = 400, 160
-# It reads power, not decibels, and was trained at -30 dBFS.
-_LEVEL = 10 ** (-30 / 20)
+# The model reads power, not decibels, and was trained on audio at -30 dBFS.
+_TARGET_RMS = 10 ** (-30 / 20)
 
 
 class SpeakerEncoder:
@@ -26,14 +27,14 @@ class SpeakerEncoder:
         except Exception as error:  # The unpickler raises many kinds for a damaged file.
             raise StapesError(f"{path} cannot be read ({type(error).__name__}); install it again") from None
         self._filters = mel_filters(_BINS)
-        self._taper = torch.hann_window(_FFT_SAMPLES, dtype=torch.float32)
+        self._window = torch.hann_window(_FFT_SAMPLES, dtype=torch.float32)
 
     @torch.inference_mode()
     def __call__(self, clips: list[NDArray[np.float32]]) -> NDArray[np.float32]:
-        levelled = [torch.tensor(clip) * (_LEVEL / max(float(clip.std()), 1e-9)) for clip in clips]
-        samples = torch.nn.utils.rnn.pad_sequence(levelled, batch_first=True)
+        normalised = [torch.tensor(clip) * (_TARGET_RMS / max(float(clip.std()), 1e-9)) for clip in clips]
+        samples = torch.nn.utils.rnn.pad_sequence(normalised, batch_first=True)
         spectrum = torch.stft(
-            samples, _FFT_SAMPLES, _HOP_SAMPLES, window=self._taper, pad_mode="constant", return_complex=True
+            samples, _FFT_SAMPLES, _HOP_SAMPLES, window=self._window, pad_mode="constant", return_complex=True
         )
         power = spectrum.real.square() + spectrum.imag.square()
         states, _ = self._lstm((self._filters @ power).transpose(1, 2))

@@ -1,4 +1,4 @@
-"""Where the voice model's weights are. This needs no PyTorch, so a request can be refused at once."""
+"""Finding the speaker encoder's weights. This needs no PyTorch, so a request can be refused at once."""
 
 from importlib.util import find_spec
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""When each token was spoken, from the cross-attention heads that follow the audio."""
+"""Token times for Whisper, by dynamic time warping over the alignment heads' cross-attention."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,109 +17,129 @@ from stapes.ops.cache import PagedCache
 from stapes.ops.devices import CPU, Download, indices
 from stapes.ops.pages import PAGE_TOKENS, pages_for
 
-# Whisper's own method compares each token's attention with that of its three opening tokens as well.
-_OPENING_ROWS = 3
+# As in Whisper's own method, attention is normalised over the text's tokens and the three prompt tokens
+# before them.
+_PROMPT_ROWS = 3
 _SMOOTHING_MARGIN = 3  # on each side of a median of seven
 # The path ends this many rows (1.5 s) after the furthest that the tokens attend to. Forced on to the end
 # of the clip, it would spread the words over any speech that the decoder left out.
-_ROWS_PAST_REACH = 75
-# The values in one tensor, of which a median holds about twelve: some 400 MB in all.
-_GPU_GROUP_VALUES = 8 << 20
+_ROWS_PAST_LAST_PEAK = 75
+# A GPU pays for each kernel launch, so it aligns several heads and sequences at once. A CPU takes one of each
+# at a time, whose matrices then stay in its cache.
+_GPU_HEADS_PER_BATCH = 16
+# The values in one tensor of a batch. The median filter holds about twelve such: some 400 MB in all.
+_GPU_BATCH_VALUES = 8 << 20
 
 
 def alignment_heads(config: WhisperConfig, listed: Any) -> list[tuple[int, int]]:
-    """(layer, head) pairs. Checkpoints that list none, or their teacher's, get the decoder's upper half."""
+    """The (layer, head) pairs to align with: those that are `listed` in the generation config.
+
+    A checkpoint that lists none, or lists its teacher's, gets all heads of the decoder's upper half.
+    """
     layers, heads = config.decoder_layers, config.decoder_attention_heads
-    every = [(layer, head) for layer in range(layers) for head in range(heads)]
-    if isinstance(listed, list) and listed and all(isinstance(p, list) and tuple(p) in every for p in listed):
-        return [pair for pair in every if list(pair) in listed]
-    return every[layers // 2 * heads :]
+    all_heads = [(layer, head) for layer in range(layers) for head in range(heads)]
+    if (
+        isinstance(listed, list)
+        and listed
+        and all(isinstance(p, list) and tuple(p) in all_heads for p in listed)
+    ):
+        return [pair for pair in all_heads if list(pair) in listed]
+    return all_heads[layers // 2 * heads :]
 
 
 class Aligner:
-    """The heads' queries are kept in the pool as they are computed, so timing needs no second pass."""
+    """Keeps the alignment heads' queries in the cache as they are computed, which saves a second pass."""
 
     def __init__(self, heads: Sequence[tuple[int, int]], config: WhisperConfig, ops: Backend) -> None:
         self._group = ops.group
-        held = range(config.decoder_attention_heads)[ops.group.share(config.decoder_attention_heads)]
-        self._heads = [(layer, held.index(head)) for layer, head in heads if head in held]
-        # On a CPU, one head's matrices stay in the processor's cache. A GPU pays for each launch.
-        self._at_once = 1 if ops.device == CPU else min(len(heads), 16)
-        self._group_values = 0 if ops.device == CPU else _GPU_GROUP_VALUES
-        self._size = config.d_model // config.decoder_attention_heads
+        local_heads = range(config.decoder_attention_heads)[ops.group.share(config.decoder_attention_heads)]
+        self._heads = [(layer, local_heads.index(head)) for layer, head in heads if head in local_heads]
+        self._heads_per_batch = 1 if ops.device == CPU else min(len(heads), _GPU_HEADS_PER_BATCH)
+        self._max_batch_values = 0 if ops.device == CPU else _GPU_BATCH_VALUES
+        self._head_size = config.d_model // config.decoder_attention_heads
         self._layers = sorted({layer for layer, _ in self._heads})
-        places = [self._layers.index(layer) * len(held) + head for layer, head in self._heads]
-        columns = [place * self._size + column for place in places for column in range(self._size)]
+        offsets = [self._layers.index(layer) * len(local_heads) + head for layer, head in self._heads]
+        columns = [
+            offset * self._head_size + column for offset in offsets for column in range(self._head_size)
+        ]
         self._columns = torch.tensor(columns, dtype=torch.int64).to(ops.device)
         self.width = len(columns)
 
-    def keep(self, queries: list[Tensor], slots: Tensor, cache: PagedCache) -> None:
-        """`queries` are the cross-attention queries of every layer."""
+    def store_queries(self, queries: list[Tensor], slots: Tensor, cache: PagedCache) -> None:
+        """Store the alignment heads' part of `queries`, the cross-attention queries of every layer."""
         if self._heads:
             side_by_side = torch.cat([queries[layer] for layer in self._layers], 1)
             cache.queries.index_copy_(0, slots, side_by_side.index_select(1, self._columns).float())
 
     def times(self, spoken: list[Spoken], cache: PagedCache) -> list[Callable[[], list[int]]]:
         timers: dict[int, Callable[[], list[int]]] = {}
-        for group in self._groups(spoken):
-            both = self._attention_and_scores([spoken[index] for index in group], cache)
+        for batch in self._batches(spoken):
+            both = self._attention_and_scores([spoken[index] for index in batch], cache)
             download = Download([self._group.sum(both)], cache.device)
-            for place, index in enumerate(group):
-                timers[index] = partial(_starts, download, place, spoken[index])
+            for position, index in enumerate(batch):
+                timers[index] = partial(_token_starts, download, position, spoken[index])
         return [timers[index] for index in range(len(spoken))]
 
-    def _groups(self, spoken: list[Spoken]) -> list[list[int]]:
-        """Sequences of like length go together, since each is padded to the largest of its group."""
-        groups: list[list[int]] = []
+    def _batches(self, spoken: list[Spoken]) -> list[list[int]]:
+        """Group sequences of similar length, since each is padded to the longest of its batch."""
+        batches: list[list[int]] = []
         tokens = 0
         for index in sorted(range(len(spoken)), key=lambda index: spoken[index].samples):
-            own = spoken[index]
-            tokens = max(tokens, own.count)
+            sequence = spoken[index]
+            tokens = max(tokens, sequence.count)
             # A head's keys count as well, as a row for each value of a key.
-            size = self._at_once * (tokens + self._size) * _rows(own)
-            if groups and (len(groups[-1]) + 1) * size <= self._group_values:
-                groups[-1].append(index)
+            size = self._heads_per_batch * (tokens + self._head_size) * _audio_rows(sequence)
+            if batches and (len(batches[-1]) + 1) * size <= self._max_batch_values:
+                batches[-1].append(index)
             else:
-                groups.append([index])
-                tokens = own.count
-        return groups
+                batches.append([index])
+                tokens = sequence.count
+        return batches
 
     def _attention_and_scores(self, spoken: list[Spoken], cache: PagedCache) -> Tensor:
-        """[2, sequences, tokens, rows]. Padding comes before a sequence's tokens, and after its rows."""
-        device, slots = cache.device, [own.slots[-own.count - _OPENING_ROWS :] for own in spoken]
-        tokens, rows = max(map(len, slots)), max(map(_rows, spoken))
-        width = pages_for(rows)
-        pages = indices([(own.audio_pages * width)[:width] for own in spoken], device).flatten()
-        sizes = indices([[len(own) for own in slots], [_rows(own) for own in spoken]], device)
-        own_tokens, own_rows = sizes[:, :, None, None]
-        is_token = torch.arange(tokens, device=device)[:, None] >= tokens - own_tokens
-        is_past_end = torch.arange(rows, device=device) >= own_rows
+        """Sum the heads' attention, both as it is and normalised and median-filtered.
 
-        kept = cache.queries[indices([own[:1] * (tokens - len(own)) + own for own in slots], device)]
-        queries = kept.view(len(spoken), tokens, len(self._heads), self._size).permute(2, 0, 1, 3)
-        queries = queries * self._size**-0.5
+        The result is [2, sequences, tokens, rows]. Padding comes before a sequence's tokens, and after its
+        rows.
+        """
+        device = cache.device
+        slots = [sequence.slots[-sequence.count - _PROMPT_ROWS :] for sequence in spoken]
+        token_counts, row_counts = [*map(len, slots)], [*map(_audio_rows, spoken)]
+        tokens, rows = max(token_counts), max(row_counts)
+        width = pages_for(rows)
+        # A shorter sequence is padded by repeating its own pages and its first slot. The masks hide those.
+        pages = indices([(sequence.audio_pages * width)[:width] for sequence in spoken], device).flatten()
+        padded_slots = [row[:1] * (tokens - len(row)) + row for row in slots]
+        sizes = indices([token_counts, row_counts], device)
+        num_tokens, num_rows = sizes[:, :, None, None]
+        is_token = torch.arange(tokens, device=device)[:, None] >= tokens - num_tokens
+        is_past_end = torch.arange(rows, device=device) >= num_rows
+
+        kept = cache.queries[indices(padded_slots, device)]
+        queries = kept.view(len(spoken), tokens, len(self._heads), self._head_size).permute(2, 0, 1, 3)
+        queries = queries * self._head_size**-0.5
         attention, scores = both = kept.new_zeros(2, len(spoken), tokens, rows)
-        for first in range(0, len(self._heads), self._at_once):
-            some = slice(first, first + self._at_once)
+        for first in range(0, len(self._heads), self._heads_per_batch):
+            heads = slice(first, first + self._heads_per_batch)
             keys = torch.stack(
-                [cache.layers[layer][:, 0, head].index_select(0, pages) for layer, head in self._heads[some]]
+                [cache.layers[layer][:, 0, head].index_select(0, pages) for layer, head in self._heads[heads]]
             )
-            keys = keys.view(len(keys), len(spoken), width, self._size, PAGE_TOKENS).transpose(2, 3)
-            weights = queries[some] @ keys.flatten(3)[..., :rows].float()
+            keys = keys.view(len(keys), len(spoken), width, self._head_size, PAGE_TOKENS).transpose(2, 3)
+            weights = queries[heads] @ keys.flatten(3)[..., :rows].float()
             weights = weights.masked_fill_(is_past_end, -torch.inf).softmax(3).mul_(is_token)
             attention += weights.sum(0)
-            weights.sub_(weights.sum(2, keepdim=True) / own_tokens).mul_(is_token)
-            weights /= (weights.square().sum(2, keepdim=True) / own_tokens).sqrt_().clamp_(min=1e-18)
-            scores += median_of_seven(_reflected(weights, own_rows)).sum(0)
+            weights.sub_(weights.sum(2, keepdim=True) / num_tokens).mul_(is_token)
+            weights /= (weights.square().sum(2, keepdim=True) / num_tokens).sqrt_().clamp_(min=1e-18)
+            scores += median_of_seven(_reflect_pad(weights, num_rows)).sum(0)
         return both
 
 
-def _rows(spoken: Spoken) -> int:
+def _audio_rows(spoken: Spoken) -> int:
     return -(-spoken.samples // ROW_SAMPLES)
 
 
-def _reflected(x: Tensor, lengths: Tensor) -> Tensor:
-    """Mirrored for three columns before the first, and after the last of each sequence's `lengths`."""
+def _reflect_pad(x: Tensor, lengths: Tensor) -> Tensor:
+    """Pad the last axis by reflection: before its start, and after each sequence's own length."""
     steps = torch.arange(1, _SMOOTHING_MARGIN + 1, device=x.device)
     last, shape = lengths - 1, (*x.shape[:-1], -1)
     sources = torch.cat([steps.minimum(last), (last - steps).clamp_(min=0)], -1)
@@ -128,23 +148,24 @@ def _reflected(x: Tensor, lengths: Tensor) -> Tensor:
     return padded.scatter_(-1, targets.expand(shape), x.gather(-1, sources.expand(shape)))
 
 
-def _starts(download: Download, place: int, spoken: Spoken) -> list[int]:
-    attention, scores = download.wait()[0].numpy()[:, place, -spoken.count :, : _rows(spoken)]
-    end = min(_reach(attention) + _ROWS_PAST_REACH, scores.shape[1])
+def _token_starts(download: Download, position: int, spoken: Spoken) -> list[int]:
+    attention, scores = download.wait()[0].numpy()[:, position, -spoken.count :, : _audio_rows(spoken)]
+    end = min(_last_peak(attention) + _ROWS_PAST_LAST_PEAK, scores.shape[1])
     return [min(row * ROW_SAMPLES, spoken.samples) for row in [*best_path(scores[:, :end]), end]]
 
 
-def _reach(attention: NDArray[np.float32]) -> int:
+def _last_peak(attention: NDArray[np.float32]) -> int:
+    """The furthest audio row on which the tokens' attention peaks."""
     # The last token is mostly the stop token, which says nothing of how far the words got.
     peaks = attention[: max(len(attention) - 1, 1)].argmax(1)
     if len(peaks) < 3:
         return int(peaks.max())
-    # One stray peak must not count.
+    # Two neighbouring tokens must get that far, so that one stray peak does not count.
     return int(np.minimum(peaks[1:], peaks[:-1]).max())
 
 
 def median_of_seven(x: Tensor) -> Tensor:
-    """Of each seven neighbours along the last axis, from comparisons that neighbouring places share."""
+    """The median of each seven neighbours along the last axis. Neighbouring windows share comparisons."""
     first, second, third = x[..., :-2], x[..., 1:-1], x[..., 2:]
     smaller, larger = first.minimum(second), first.maximum(second)
     triples = smaller.minimum(third), third.clamp(smaller, larger), larger.maximum(third)

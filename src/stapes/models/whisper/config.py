@@ -6,11 +6,13 @@ from typing import Any, Self
 from stapes.models.config import check_heads, read_config
 from stapes.models.whisper.folding import plan_rows
 
-ROW_SAMPLES = 320
+ROW_SAMPLES = 320  # per encoder row: two mel frames of 10 ms
 
 
 @dataclass(frozen=True)
 class WhisperConfig:
+    """It is also the model's `DecoderSpec`. The field names are part of the self-check's keys."""
+
     vocab_size: int
     d_model: int
     encoder_layers: int
@@ -55,8 +57,8 @@ class WhisperConfig:
 
     def kept_rows(self, samples: int, fold: bool) -> tuple[list[int], list[int]]:
         """The encoder rows to compute for a clip, and how many rows each stands for."""
-        heard = -(-samples // ROW_SAMPLES) if fold else self.max_source_positions
-        return plan_rows(heard, self.max_source_positions)
+        audio_rows = -(-samples // ROW_SAMPLES) if fold else self.max_source_positions
+        return plan_rows(audio_rows, self.max_source_positions)
 
     def audio_rows(self, samples: int, fold: bool) -> int:
         return len(self.kept_rows(samples, fold)[0])

@@ -1,4 +1,4 @@
-"""Whisper's encoder and decoder, written once over the operations."""
+"""Whisper's encoder and decoder."""
 
 from collections.abc import Callable
 from itertools import accumulate
@@ -27,7 +27,7 @@ class _DecoderLayer(WhisperLayer):
         self.cross_kv = read.linear(
             f"{cross}.k_proj", f"{cross}.v_proj", norm="encoder.layer_norm", many_rows=True, split="outputs"
         )
-        self.cross_attended = read.linear(f"{cross}.out_proj", split="inputs")
+        self.cross_out_proj = read.linear(f"{cross}.out_proj", split="inputs")
 
 
 class Whisper:
@@ -37,16 +37,16 @@ class Whisper:
         self._aligner = aligner
         read = LayerReader(checkpoint, ops, config.d_model, "model.", unbiased=("k_proj",))
         heads = config.decoder_attention_heads
-        own_heads = ops.group.own_heads(heads, "attention heads of the decoder")
+        local_heads = ops.group.own_heads(heads, "attention heads of the decoder")
         self.cache_shape = CacheShape(
-            config.decoder_layers, own_heads, config.d_model // heads, aligner.width
+            config.decoder_layers, local_heads, config.d_model // heads, aligner.width
         )
 
         # The largest tensor first, while there is little else in memory.
         output = "model.decoder.embed_tokens.weight" if config.tie_word_embeddings else "proj_out.weight"
-        self._logits = read.output(output, config.vocab_size, "decoder.layer_norm")
-        self._tokens = read.embedding("decoder.embed_tokens", config.vocab_size)
-        self._token_positions = read.embedding("decoder.embed_positions", config.max_target_positions)
+        self._lm_head = read.output(output, config.vocab_size, "decoder.layer_norm")
+        self._embed_tokens = read.embedding("decoder.embed_tokens", config.vocab_size)
+        self._embed_positions = read.embedding("decoder.embed_positions", config.max_target_positions)
         self._decoder = [
             _DecoderLayer(read, f"decoder.layers.{i}", config.decoder_ffn_dim, heads)
             for i in range(config.decoder_layers)
@@ -75,24 +75,24 @@ class Whisper:
             self._ops.write_cache(k, v, slots, cache, index)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self._tokens(tokens)
+        return self._embed_tokens(tokens)
 
     def forward(self, batch: Batch, cache: PagedCache) -> Tensor:
         assert batch.audio_keys is not None
         ops = self._ops
-        x = batch.inputs + self._token_positions(batch.positions)
+        x = batch.inputs + self._embed_positions(batch.positions)
         queries = []
         for index, layer in enumerate(self._decoder):
             q, k, v = layer.qkv(x).chunk(3, 1)
             ops.write_cache(k, v, batch.slots, cache, index)
-            x = layer.attended(ops.paged_attention(q, batch.own_keys, cache, index), x)
+            x = layer.out_proj(ops.paged_attention(q, batch.own_keys, cache, index), x)
             queries.append(q := layer.cross_q(x))
-            x = layer.cross_attended(ops.paged_attention(q, batch.audio_keys, cache, index), x)
-            x = layer.contract(layer.expand(x), x)
-        self._aligner.keep(queries, batch.slots, cache)
+            x = layer.cross_out_proj(ops.paged_attention(q, batch.audio_keys, cache, index), x)
+            x = layer.fc2(layer.fc1(x), x)
+        self._aligner.store_queries(queries, batch.slots, cache)
         if not len(batch.scored_rows):
             return x.new_empty(0, self._config.vocab_size)
-        return self._logits(x.index_select(0, batch.scored_rows))
+        return self._lm_head(x.index_select(0, batch.scored_rows))
 
     def times(self, spoken: list[Spoken], cache: PagedCache) -> list[Callable[[], list[int]]]:
         return self._aligner.times(spoken, cache)

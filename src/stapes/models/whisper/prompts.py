@@ -16,7 +16,7 @@ from stapes.utils.languages import language_code
 log = logging.getLogger(__name__)
 
 _LANGUAGE_TOKEN = re.compile(r"<\|([a-z]{2,3})\|>")
-_SMALLEST_MULTILINGUAL_VOCABULARY = 51865
+_MULTILINGUAL_VOCAB_SIZE = 51865  # English-only checkpoints have one token fewer.
 
 
 class WhisperPrompts:
@@ -28,7 +28,7 @@ class WhisperPrompts:
     def __init__(self, files: ModelFiles, config: WhisperConfig) -> None:
         self._model = files.name
         self.max_output_tokens = config.max_positions
-        self._pruned = config.decoder_layers < config.encoder_layers
+        self._has_pruned_decoder = config.decoder_layers < config.encoder_layers
         self._tokenizer = ByteTokenizer(files)
         generation = files.read_json("generation_config.json", optional=True)
 
@@ -43,11 +43,9 @@ class WhisperPrompts:
             for text, token in self._tokenizer.added.items()
             if (match := _LANGUAGE_TOKEN.fullmatch(text))
         }
-        multilingual = generation.get(
-            "is_multilingual", config.vocab_size >= _SMALLEST_MULTILINGUAL_VOCABULARY
-        )
+        multilingual = generation.get("is_multilingual", config.vocab_size >= _MULTILINGUAL_VOCAB_SIZE)
         self._only_language = None if multilingual else "en"
-        tuned_language, self._tuned_task = self._tuning(generation)
+        tuned_language, self._tuned_task = self._fine_tuned_for(generation)
         self.default_language = self._only_language or tuned_language
 
         self.stop_tokens: tuple[int, ...] = (self._end,)
@@ -56,7 +54,7 @@ class WhisperPrompts:
             generation.get("begin_suppress_tokens", config.begin_suppress_tokens) or ()
         )
 
-    def _tuning(self, generation: dict[str, Any]) -> tuple[str | None, str | None]:
+    def _fine_tuned_for(self, generation: dict[str, Any]) -> tuple[str | None, str | None]:
         """The language and task that a fine-tune's generation_config.json fixes, as transformers reads them.
 
         config.json is no guide: there, OpenAI's own multilingual checkpoints force English.
@@ -98,7 +96,7 @@ class WhisperPrompts:
             raise InvalidRequestError("this model knows only English and cannot translate", param="task")
         if task == "transcribe" and self._tuned_task == "translate":
             return ["this checkpoint was tuned to translate, so it may transcribe badly; ask it to translate"]
-        if task == "translate" and self._pruned and self._tuned_task != "translate":
+        if task == "translate" and self._has_pruned_decoder and self._tuned_task != "translate":
             return [
                 "turbo and distilled checkpoints were not trained to translate; the text may not be English"
             ]
@@ -115,12 +113,12 @@ class WhisperPrompts:
             audio,
             Tokens((self._previous, *previous, self._start) if previous else (self._start,)),
         ]
-        silence = [] if self._no_speech is None else [TokenProbe(self._no_speech)]
+        no_speech_probe = [] if self._no_speech is None else [TokenProbe(self._no_speech)]
         if self._only_language:
-            return [*opening, *silence, Tokens((self._no_timestamps,))]
+            return [*opening, *no_speech_probe, Tokens((self._no_timestamps,))]
         candidates = tuple(self._languages[code] for code in languages or self._languages)
-        spoken = Tokens(candidates) if len(languages) == 1 else Choice(candidates)
-        return [*opening, *silence, spoken, Tokens((self._tasks[task], self._no_timestamps))]
+        language = Tokens(candidates) if len(languages) == 1 else Choice(candidates)
+        return [*opening, *no_speech_probe, language, Tokens((self._tasks[task], self._no_timestamps))]
 
     def language_of(self, chosen: int) -> str:
         return next(code for code, token in self._languages.items() if token == chosen)
