@@ -154,3 +154,12 @@ def tiny(shared_llm):
 def base(shared_llm):
     """whisper-base with default settings."""
     return shared_llm("openai/whisper-base")
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tmp_path_factory):
+    """`stapes serve openai/whisper-tiny`, on a thread of this process and a free port of loopback."""
+    from tests.server.running import MODEL, serving_in_process
+
+    with serving_in_process(tmp_path_factory.mktemp("server"), MODEL) as server:
+        yield server

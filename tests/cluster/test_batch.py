@@ -15,8 +15,7 @@ from stapes.cluster.checkpoint import open_checkpoint
 from stapes.cluster.rows import make_row, read_rows
 from stapes.cluster.tasks import group_tasks, list_tasks
 from stapes.config.engine import EngineSettings
-from tests.server.running import free_port, wait_for
-from tests.server.test_processes import all_ended
+from tests.server.running import all_ended, free_port, wait_for
 from tests.spoken import DOOR, RIVER, words
 
 

@@ -12,8 +12,8 @@ import pytest
 
 from stapes.audio.manifest import load_manifest
 from stapes.bench.scoring import error_rate
+from tests.server.realtime_client import dial, pcm  # noqa: F401
 from tests.server.running import free_port, post, serving, wait_for
-from tests.server.test_live import dial, pcm  # noqa: F401
 from tests.shared_speech import SPEECH
 from tests.spoken import DOOR, samples_of
 

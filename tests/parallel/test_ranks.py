@@ -21,10 +21,9 @@ from stapes.ops.group import Group
 from stapes.ops.reference import ReferenceBackend
 from tests.mixed_requests import FAMILIES, assert_alike, mixed_requests
 from tests.random_llms import save_text
-from tests.server.running import faulty_serving, post, wait_for
-from tests.server.test_faults import CLIPS, FIELDS, SEED_OF, streamed_text
-from tests.server.test_monitoring import MODEL, SERVE, events_of, run_profiled_benchmark
-from tests.server.test_processes import all_ended
+from tests.server.faults import CLIPS, FIELDS, SEED_OF, faulty_serving, streamed_text
+from tests.server.monitoring import SERVE, events_of, run_profiled_benchmark
+from tests.server.running import MODEL, all_ended, post, wait_for
 from tests.spoken import KEYS, RIVER, words
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="binds and inspects processes")

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.server.running import faulty_serving, post, wait_for
-from tests.server.test_faults import CLIPS, FIELDS, SEED_OF, streamed_text
+from tests.server.faults import CLIPS, FIELDS, SEED_OF, faulty_serving, streamed_text
+from tests.server.running import post, wait_for
 from tests.spoken import DOOR, long_speech, wav_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="binds and inspects processes")

@@ -1,9 +1,34 @@
+"""The servers that these tests share. Those in processes belong to the group of tests named "server"."""
+
 import pytest
 
-from tests.server.running import serving
+from tests.server.faults import faulty_serving
+from tests.server.realtime_client import dial  # noqa: F401 (a fixture)
+from tests.server.running import MODEL
 
 
-@pytest.fixture(scope="package")
-def server(tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("server"), "openai/whisper-tiny") as running:
-        yield running
+@pytest.fixture
+def server(tiny_server):
+    """The shared whisper-tiny server. Its log holds only this test's lines, and no traceback at the end."""
+    tiny_server.log.write_text("")
+    yield tiny_server
+    assert "Traceback" not in tiny_server.log.read_text()
+
+
+@pytest.fixture(scope="session")
+def whisper_process(tmp_path_factory):
+    """whisper-tiny, with fault hooks and the default timeouts, since its steps are long on a slow CPU."""
+    flags = ["--quantization", "int8", "--enable-log-requests"]
+    variables = {"VLLM_LOG_STATS_INTERVAL": "0.5"}
+    with faulty_serving(tmp_path_factory.mktemp("whisper"), MODEL, *flags, variables=variables) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def qwen_process(saved, tmp_path_factory):
+    """A random Qwen3-ASR with fault hooks and few file descriptors. Its quick steps allow short timeouts."""
+    flags = ["--quantization", "int8", "--step-timeout", "2", "--stall-timeout", "2"]
+    wrapper = ["sh", "-c", 'ulimit -n 256; exec "$@"', "sh"]
+    folder = tmp_path_factory.mktemp("qwen")
+    with faulty_serving(folder, saved("qwen3-asr")[0], *flags, wrapper=wrapper) as server:
+        yield server

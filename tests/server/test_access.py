@@ -12,18 +12,19 @@ import pytest
 
 from stapes.cli.main import main
 from stapes.server.middleware.auth import AuthenticationMiddleware
-from tests.server.running import every_route, post, serving
-from tests.server.test_live import dial, pcm  # noqa: F401
+from tests.server.realtime_client import pcm
+from tests.server.running import MODEL, every_route, post, serving_in_process
 from tests.spoken import DOOR, samples_of
 
-MODEL, KEY, OTHER_KEY, ORIGIN = "openai/whisper-tiny", "sk-first-4711", "sk-second-0815", "http://app.test"
+KEY, OTHER_KEY, ORIGIN = "sk-first-4711", "sk-second-0815", "http://app.test"
 BEARER = {"authorization": f"Bearer {KEY}"}
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     flags = ["--api-key", KEY, OTHER_KEY, "--allowed-origins", f'["{ORIGIN}"]', "--root-path", "/speech"]
-    with serving(tmp_path_factory.mktemp("access"), "tiny", "--language", "German", *flags) as running:
+    folder = tmp_path_factory.mktemp("access")
+    with serving_in_process(folder, "tiny", "--language", "German", *flags) as running:
         yield running
 
 
@@ -123,7 +124,7 @@ def test_the_default_language_gives_way_to_a_requests(server, route, fields, exp
     assert reply.json()["languages"] == [{"code": expected}]
 
 
-def test_the_default_language_holds_in_every_live_protocol(server, dial):  # noqa: F811
+def test_the_default_language_holds_in_every_live_protocol(server, dial):
     english = pcm(samples_of(DOOR))
     line = dial(server, additional_headers=BEARER)
     for transcription, expected in (({"fallback": False}, "de"), ({"language": "auto"}, "en")):
@@ -137,22 +138,24 @@ def test_the_default_language_holds_in_every_live_protocol(server, dial):  # noq
     line.send("input_audio_buffer.commit", final=True)
     assert line.until("done")[-1]["languages"] == [{"code": "de"}]
 
-    def heard_by_funasr(query):
+    def funasr_sentences(query):
         line = dial(server, f"/ws{query}", additional_headers=BEARER)
         for frame in ('OPTIONS:{"fallback": false}', "START", english):
             line.ask(frame)
         return line.ask("STOP")["sentences"]
 
-    assert heard_by_funasr("") == heard_by_funasr("?language=de") != heard_by_funasr("?language=auto")
+    assert funasr_sentences("") == funasr_sentences("?language=de") != funasr_sentences("?language=auto")
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
-def test_tls_and_a_key_from_vllms_variable(tmp_path):
+def test_tls_and_a_key_from_vllms_variable(tiny_server, tmp_path, monkeypatch):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1"
+    request += " -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
     flags = ["--ssl-keyfile", key, "--ssl-certfile", certificate]
-    with serving(tmp_path, MODEL, *flags, variables={"VLLM_API_KEY": KEY}) as server:
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    with tiny_server.with_flags(*flags) as server:
         assert server.http.base_url.scheme == "https"
         trusting = ssl.create_default_context(cafile=certificate)
         with httpx.Client(base_url=server.http.base_url, verify=trusting, timeout=120) as server.http:

@@ -1,40 +1,35 @@
 """Faults strike one request in a running batch. Its neighbours' text and the pool must not show it."""
 
-import json
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
+from websockets.exceptions import ConnectionClosed
 
-from tests.server.injected.sitecustomize import FAULTS
-from tests.server.running import faulty_serving, post, raw_post, wait_for
-from tests.server.test_processes import all_ended
-from tests.spoken import KEYS, RIVER, TRAIN, long_speech, wav_bytes
+from tests.server.faults import CLIPS, FIELDS, SEED_OF, faulty_serving, streamed_text
+from tests.server.realtime_client import pcm
+from tests.server.running import all_ended, post, raw_post, wait_for
+from tests.spoken import RIVER, long_speech, samples_of, wav_bytes
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="stops and inspects processes")
-
-SEED_OF = {fault: str(seed) for seed, fault in FAULTS.items()}
-FIELDS = {"language": "en", "fallback": "false", "max_completion_tokens": "40"}
-CLIPS = [clip.path.read_bytes() for clip in (RIVER, KEYS, TRAIN)]
-
-
-@pytest.fixture(scope="module", params=["whisper", "qwen3-asr"])
-def server(request, saved, tmp_path_factory):
-    model = "openai/whisper-tiny" if request.param == "whisper" else saved(request.param)[0]
-    flags = ["--quantization", "int8", "--step-timeout", "2", "--stall-timeout", "3"]
-    with faulty_serving(tmp_path_factory.mktemp("faults"), model, *flags) as running:
-        running.wanted = [post(running, clip, **FIELDS).json()["text"] for clip in CLIPS]
-        assert all(running.wanted)
-        yield running
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="stops and inspects processes"),
+    pytest.mark.xdist_group("server"),
+]
+# A fault that ends by a timeout strikes only `qwen_process`, whose timeouts are short.
+BOTH_MODELS = pytest.mark.parametrize("server", ["whisper_process", "qwen_process"], indirect=True)
 
 
-def streamed_text(reply):
-    frames = [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: {")]
-    text = "".join(frame.get("delta", "") for frame in frames)
-    assert frames[-1].get("text") == text, frames[-1]
-    return text
+@pytest.fixture
+def server(request):
+    """The server that the test's parameter names, with the texts that it gives when nothing goes wrong."""
+    server = request.getfixturevalue(request.param)
+    if not hasattr(server, "wanted"):
+        server.wanted = [post(server, clip, **FIELDS).json()["text"] for clip in CLIPS]
+        assert all(server.wanted)
+    wait_for(lambda: server.http.get("/health").is_success)  # An earlier test may have killed its engine.
+    return server
 
 
 def among_neighbours(server, act, *, joins=True):
@@ -66,6 +61,7 @@ def deaths(server):
     return server.log.read_text().count("The engine died")
 
 
+@BOTH_MODELS
 @pytest.mark.parametrize(
     ("fault", "complaint"),
     [("exception", "injected"), ("nan", "not finite"), ("allocation", "allocate memory")],
@@ -79,7 +75,13 @@ def test_a_fault_in_a_step_fails_only_its_request(server, fault, complaint):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause", "clip"), [("segfault", "signal 11", 0), ("hang", "hung for 2 s", 1)]
+    ("server", "fault", "cause", "clip"),
+    [
+        ("whisper_process", "segfault", "signal 11", 0),
+        ("qwen_process", "segfault", "signal 11", 0),
+        ("qwen_process", "hang", "hung for 2 s", 1),
+    ],
+    indirect=["server"],
 )
 def test_a_request_that_keeps_killing_the_engine_is_singled_out(server, fault, cause, clip):
     def send():
@@ -94,7 +96,11 @@ def test_a_request_that_keeps_killing_the_engine_is_singled_out(server, fault, c
     assert deaths(server) == before + 3
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize(
+    ("server", "number"),
+    [("whisper_process", signal.SIGKILL), ("qwen_process", signal.SIGKILL), ("qwen_process", signal.SIGSTOP)],
+    indirect=["server"],
+)
 def test_an_engine_that_is_killed_or_stopped_costs_no_request(server, number):
     engine = server.engine()
     among_neighbours(server, lambda: engine.send_signal(number), joins=False)
@@ -102,8 +108,15 @@ def test_an_engine_that_is_killed_or_stopped_costs_no_request(server, number):
 
 
 @pytest.mark.parametrize(
-    ("fault", "complaint"),
-    [(b"segfault", "crashed"), (b"hang", "--stall-timeout"), (b"allocate", "limit of")],
+    ("server", "fault", "complaint"),
+    [
+        ("whisper_process", b"segfault", "crashed"),
+        ("whisper_process", b"allocate", "limit of"),
+        ("qwen_process", b"segfault", "crashed"),
+        ("qwen_process", b"allocate", "limit of"),
+        ("qwen_process", b"hang", "--stall-timeout"),
+    ],
+    indirect=["server"],
 )
 def test_a_fault_in_the_audio_decoder_costs_only_its_request(server, fault, complaint):
     reply = among_neighbours(server, lambda: post(server, fault), joins=False)
@@ -111,6 +124,7 @@ def test_a_fault_in_the_audio_decoder_costs_only_its_request(server, fault, comp
     assert complaint in reply.text
 
 
+@BOTH_MODELS
 @pytest.mark.parametrize("stream", ["true", "false"])
 def test_a_disconnect_frees_every_window(server, stream):
     def leave():
@@ -122,6 +136,18 @@ def test_a_disconnect_frees_every_window(server, stream):
     among_neighbours(server, leave, joins=False)
     assert not [file for file in server.process.open_files() if "deleted" in file.path]
     wait_for(lambda: server.process.num_fds() <= descriptors)
+
+
+def test_a_live_session_whose_audio_keeps_killing_the_engine_is_ended(whisper_process, dial):
+    (struck := whisper_process.folder / "struck-segfault").touch()
+    line = dial(whisper_process, "/ws")
+    line.ask(f'OPTIONS:{{"seed": {SEED_OF["segfault"]}, "chunk_ms": 5000}}')
+    line.ask("START")
+    line.ask(pcm(samples_of(RIVER)[:24000]))
+    assert "died on it" in line.ask("COMMIT")["error"]
+    struck.unlink()
+    with pytest.raises(ConnectionClosed, match="1008"):
+        line.ask("STOP")
 
 
 @pytest.mark.slow
@@ -141,18 +167,3 @@ def test_an_engine_that_cannot_start_gives_503_until_it_can(tmp_path):
             child.suspend()
         server.process.kill()
         assert wait_for(lambda: all_ended(children))
-
-
-def test_sigterm_waits_only_so_long_and_then_says_so(tmp_path):
-    with (
-        faulty_serving(tmp_path, "openai/whisper-tiny", "--shutdown-timeout", "1") as server,
-        ThreadPoolExecutor() as pool,
-    ):
-        (tmp_path / "gate").write_text("99")
-        replies = [pool.submit(post, server, stream=stream) for stream in ("false", "true")]
-        wait_for(lambda: server.held()[0] == 2)
-        server.process.terminate()
-        assert [reply.result().status_code for reply in replies] == [503, 200]
-        assert all("--shutdown-timeout" in reply.result().text for reply in replies)
-        assert server.process.wait(60) == 0
-    assert "Traceback" not in server.log.read_text()

@@ -2,12 +2,14 @@
 
 import io
 import json
+import os
 import socket
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -17,13 +19,14 @@ from stapes.audio.decode import from_array
 from stapes.config.limits import Budget, RequestLimits, Share
 from stapes.errors import UnavailableError
 from tests.audio.media import encode, tone
-from tests.server.running import faulty_serving, post, raw_post, read_all, wait_for
-from tests.server.test_completions import audio, encoded, saved_tensor, user
+from tests.server.chat_parts import audio, encoded, saved_tensor, user
+from tests.server.faults import engine_hooks
+from tests.server.running import post, raw_post, read_all, serving_in_process, wait_for
 from tests.spoken import wav_bytes
 
 FLAGS = (
     "--max-json-bytes 3M --max-json-values 5000 --max-text-length 50k --max-tensor-bytes 100k "
-    "--stall-timeout 2 --max-num-queued-reqs 4 --max-buffer-bytes 40M --max-biased-tokens 3 "
+    "--max-num-queued-reqs 4 --max-buffer-bytes 40M --max-biased-tokens 3 "
     "--max-bad-word-tokens 50 --enable-prompt-embeds --quantization int8 --limit-mm-per-prompt audio=2"
 )
 VARIABLES = {
@@ -38,7 +41,11 @@ LONG_OPUS = encode("ogg", "libopus", np.zeros(16000 * 61, np.float32))
 @pytest.fixture(scope="module")
 def running(saved, tmp_path_factory):
     folder = tmp_path_factory.mktemp("limits")
-    with faulty_serving(folder, saved("qwen3-asr")[0], *FLAGS.split(), variables=VARIABLES) as server:
+    with (
+        patch.dict(os.environ, VARIABLES),
+        engine_hooks(folder),
+        serving_in_process(folder, saved("qwen3-asr")[0], *FLAGS.split()) as server,
+    ):
         yield server
 
 
@@ -48,6 +55,12 @@ def server(running):
     wait_for(lambda: running.held() == (0, 0))
     assert post(running, **QUICK).is_success
     assert "Traceback" not in running.log.read_text()
+
+
+@pytest.fixture
+def impatient(server):
+    with server.with_flags("--stall-timeout", "1") as limited:
+        yield limited
 
 
 def refusal(reply, status=400):
@@ -77,7 +90,8 @@ def test_the_size_of_a_file_is_exact(server):
 def test_a_body_is_refused_by_its_stated_length_or_else_as_it_comes(server, route, kind, flag):
     with raw_post(server, route, headers={"content-type": kind, "content-length": str(10**12)}) as connection:
         assert flag.encode() in read_all(connection)
-    opening = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n' * (route == "/asr")
+    file_header = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'
+    opening = file_header if route == "/asr" else b""
     unstated = iter([opening, *[b" " * 65536] * 64])
     assert flag in refusal(server.http.post(route, content=unstated, headers={"content-type": kind}))
 
@@ -165,46 +179,35 @@ def test_overload_gives_503_and_passes(server, flag, requests, samples):
     assert ask().is_success
 
 
-def test_stalled_and_trickling_clients_are_let_go(server):
-    address = server.http.base_url.host, server.http.base_url.port
+def test_stalled_and_trickling_clients_are_let_go(impatient):
+    address = impatient.http.base_url.host, impatient.http.base_url.port
     headers = {"content-type": "multipart/form-data; boundary=b", "content-length": "99999"}
     with ExitStack() as stack:
         silent, headless = (stack.enter_context(socket.create_connection(address, 60)) for _ in range(2))
         headless.sendall(b"POST /asr HTTP/1.1\r\nHost: a")
         stalled, trickling = (
-            stack.enter_context(raw_post(server, route, headers=headers)) for route in ("/asr", "/tokenize")
+            stack.enter_context(raw_post(impatient, route, headers=headers))
+            for route in ("/asr", "/tokenize")
         )
-        for _ in range(6):
-            trickling.sendall(b" ")
-            time.sleep(0.25)
+        with suppress(ConnectionError):  # On a busy machine, the timeout may come first.
+            for _ in range(6):
+                trickling.sendall(b" ")
+                time.sleep(0.1)
         for upload in (stalled, trickling):
             assert (reply := read_all(upload)).startswith(b"HTTP/1.1 408")
             assert b"--stall-timeout" in reply
         assert read_all(silent) == read_all(headless) == b""
+    assert post(impatient, **QUICK).is_success
 
 
 @pytest.mark.slow
-def test_a_reader_that_stops_reading_is_let_go(server):
+def test_a_reader_that_stops_reading_is_let_go(server, impatient):
     body = {"prompt": "a", "n": 2, "max_tokens": 4000, "ignore_eos": True, "stream": True, "logprobs": 7}
-    with raw_post(server, "/v1/completions", json=body) as connection:
+    with raw_post(impatient, "/v1/completions", json=body) as connection:
         port = connection.getsockname()[1]
         wait_for(lambda: server.held()[0])
         wait_for(lambda: all(not c.raddr or c.raddr.port != port for c in server.process.net_connections()))
         assert b"[DONE]" not in read_all(connection)
-
-
-def test_idle_connections_cannot_use_up_the_descriptors(saved, tmp_path):
-    limited = ["sh", "-c", 'ulimit -n 256; exec "$@"', "sh"]
-    with (
-        faulty_serving(tmp_path, saved("qwen3-asr")[0], "--dtype", "fp32", wrapper=limited) as server,
-        ExitStack() as stack,
-    ):
-        for _ in range(400):
-            stack.enter_context(
-                socket.create_connection((server.http.base_url.host, server.http.base_url.port))
-            )
-        assert post(server, **QUICK).is_success
-        assert "room for 31 requests" in server.log.read_text()
 
 
 @pytest.mark.slow

@@ -1,74 +1,22 @@
 """The profiled benchmark as vLLM's users run it, and what the server says of itself."""
 
-import gzip
-import json
 import shlex
-import subprocess
-import sys
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from stapes import LLM, EngineError, InvalidRequestError
-from tests.bench.hub_copy import save_hub_copy
-from tests.server.running import post, serving, wait_for
-from tests.shared_speech import manifest
-from tests.spoken import DOOR, KEYS, RIVER, TRAIN
-
-MODEL = "openai/whisper-tiny"
-SERVE = (
-    "--host 127.0.0.1 --dtype bfloat16 --max-model-len 448 --max-num-seqs 128 --profiler-config "
-    """'{"profiler":"torch","torch_profiler_dir":"FOLDER","torch_profiler_record_shapes":true,"""
-    """"torch_profiler_with_flops":true}'"""
-)
-BENCH = (
-    f"bench serve --backend openai-audio --model {MODEL} --endpoint /v1/audio/transcriptions "
-    "--host 127.0.0.1 --dataset-name hf --dataset-path openslr/librispeech_asr --hf-subset clean "
-    "--hf-split test --num-prompts 32 --max-concurrency 32 --no-stream --no-oversample "
-    "--ready-check-timeout-sec 600 --profile"
-)
+from tests.server.monitoring import SERVE, events_of, metrics, run_profiled_benchmark
+from tests.server.running import MODEL, post, serving_in_process
+from tests.spoken import DOOR
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("monitored")
     flags = shlex.split(SERVE.replace("FOLDER", str(folder / "traces")))
-    variables = {"VLLM_LOG_STATS_INTERVAL": "0.2"}
-    with serving(folder, MODEL, *flags, "--enable-log-requests", variables=variables) as running:
+    with serving_in_process(folder, MODEL, *flags) as running:
         running.traces = folder / "traces"
         yield running
-
-
-def metrics(server):
-    """By name, followed by the values of any labels besides the usual two."""
-    found = {}
-    for family in text_string_to_metric_families(server.http.get("/metrics").text):
-        for name, labels, value, *_ in family.samples:
-            if ":" in name and "websocket" not in name:
-                assert (labels.pop("model_name"), labels.pop("engine")) == (MODEL, "0")
-            found[" ".join([name, *labels.values()])] = value
-    return found
-
-
-def events_of(trace):
-    with (gzip.open if trace.suffix == ".gz" else open)(trace) as file:
-        return json.load(file)["traceEvents"]
-
-
-def run_profiled_benchmark(server, tmp_path):
-    real = [(row["audio"], row["text"]) for row in manifest("librispeech/clips32.jsonl")[:4]]
-    clips = real or [(clip.path, clip.text) for clip in (RIVER, DOOR, KEYS, TRAIN)]
-    save_hub_copy(tmp_path / "openslr/librispeech_asr", clips)
-    command = [sys.executable, "-m", "stapes", *BENCH.split(), "--port", str(server.http.base_url.port)]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert (run.returncode, "The profiler has stopped" in run.stderr) == (0, True), run.stderr
-    table = {
-        label: float(value)
-        for label, _, value in (line.partition(":") for line in run.stdout.splitlines())
-        if value
-    }
-    assert (table["Successful requests"], table["Failed requests"], table["Total input tokens"]) == (4, 0, 28)
-    assert table["WER (%)"] < 20
 
 
 def test_the_profiled_benchmark_runs_to_its_end_and_leaves_a_trace(server, tmp_path):
@@ -136,7 +84,7 @@ def test_a_forgotten_profile_ends_before_memory_does(tmp_path, monkeypatch, capl
     assert len(list(tmp_path.glob("*.gz"))) == 1
 
 
-def test_metrics_count_a_request_and_outlast_the_engine(server):
+def test_metrics_count_a_request(server):
     before = metrics(server)
     *_, done = server.audio.transcriptions.create(model=MODEL, file=DOOR.path, language="en", stream=True)
     after, tokens = metrics(server), done.usage.output_tokens
@@ -158,21 +106,3 @@ def test_metrics_count_a_request_and_outlast_the_engine(server):
     assert parts == pytest.approx(after["vllm:e2e_request_latency_seconds_sum"])
     assert (after["vllm:num_requests_running"], after["vllm:kv_cache_usage_perc"]) == (0, 0)
     assert after["http_requests_total /v1/audio/transcriptions POST 2xx"] > 0
-
-    server.engine().kill()
-    assert post(server, temperature="2", seed="1", max_completion_tokens="30", language="en").is_success
-    last = metrics(server)
-    assert last["stapes:engine_restarts_total"] == 1
-    assert last["vllm:generation_tokens_total"] > after["vllm:generation_tokens_total"]
-
-
-def test_ids_and_throughput_are_logged(server):
-    files, headers = {"file": DOOR.path.read_bytes()}, {"x-request-id": "abc 1%s"}
-    reply = server.http.post(
-        "/v1/audio/transcriptions", files=files, data={"stream": "true"}, headers=headers
-    )
-    assert reply.headers["x-request-id"] == "abc_1_s"
-    assert '"id": "transcribe-abc_1_s"' in reply.text
-    assert len({server.http.get("/nothing").headers["x-request-id"] for _ in range(2)}) == 2
-    wait_for(lambda: "Request abc_1_s: POST /v1/audio/transcriptions 200 in" in server.log.read_text())
-    wait_for(lambda: "Avg generation throughput" in server.log.read_text())

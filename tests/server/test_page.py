@@ -7,7 +7,6 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.server.running import serving
 from tests.spoken import DOOR, RIVER, dialogue, long_speech, wav_bytes, words
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -140,8 +139,8 @@ def test_no_text_is_ever_taken_for_markup(server, visit):
             assert page.locator("main img, main b").count() == 0
 
 
-def test_the_page_is_open_but_its_requests_need_the_key(tmp_path, visit):
-    with serving(tmp_path, "openai/whisper-tiny", "--api-key", "k=(1)") as server, visit(server) as page:
+def test_the_page_is_open_but_its_requests_need_the_key(server, visit):
+    with server.with_flags("--api-key", "k=(1)") as guarded, visit(guarded) as page:
         expect(page.get_by_label("Access key")).to_be_visible()
         upload(page, DOOR.path.read_bytes())
         expect(page.get_by_role("alert")).to_contain_text("access key")

@@ -12,8 +12,9 @@ from stapes.generation.params import SamplingParams
 from stapes.server.json_body import JsonGauge
 from stapes.server.protocol import body, transcriptions
 from tests.audio.media import tone
-from tests.server.running import faulty_serving, wait_for
-from tests.server.test_completions import audio, saved_tensor, user
+from tests.server.chat_parts import audio, saved_tensor, user
+from tests.server.faults import faulty_serving
+from tests.server.running import wait_for
 from tests.spoken import DOOR, wav_bytes
 
 WORDS = "en de zh auto json text srt vtt verbose_json diarized_json word segment logprobs separate server_vad"

@@ -3,16 +3,14 @@
 The requests are those of livekit-plugins-openai 1.8.9, pipecat-ai 1.15.0 and openai-agents 0.30.0.
 """
 
-# ruff: noqa: F811 (the fixture `dial` is imported)
-
 import json
 
 import numpy as np
 import pytest
 from websockets.sync.client import connect
 
+from tests.server.realtime_client import pcm
 from tests.server.running import post
-from tests.server.test_live import dial, pcm  # noqa: F401
 from tests.spoken import DOOR, samples_of, words
 
 PCM = {"type": "audio/pcm", "rate": 24000}

@@ -1,7 +1,5 @@
 """Chat, completions and the tokenizer's routes, on a server started with vLLM's flags."""
 
-import base64
-import io
 import json
 import pickle
 import re
@@ -14,7 +12,8 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.audio.media import tone
-from tests.server.running import post, serving
+from tests.server.chat_parts import audio, encoded, saved_tensor, user
+from tests.server.running import post, serving, serving_in_process
 from tests.spoken import wav_bytes
 
 VLLM_FLAGS = [
@@ -33,27 +32,9 @@ GREEDY = {"model": "m", "temperature": 0, "max_tokens": 8}
 @pytest.fixture(scope="module")
 def server(saved, tmp_path_factory):
     more = ["--enforce-eager", "--enable-prompt-embeds", "--enable-mm-embeds", "--served-model-name", "m"]
-    with serving(tmp_path_factory.mktemp("server"), saved("qwen2-audio")[0], *VLLM_FLAGS, *more) as running:
+    folder = tmp_path_factory.mktemp("completions")
+    with serving_in_process(folder, saved("qwen2-audio")[0], *VLLM_FLAGS, *more) as running:
         yield running
-
-
-def encoded(data):
-    return base64.b64encode(data).decode()
-
-
-def saved_tensor(value):
-    torch.save(value, file := io.BytesIO())
-    return encoded(file.getvalue())
-
-
-def audio(samples):
-    return {"type": "input_audio", "input_audio": {"data": encoded(wav_bytes(samples)), "format": "wav"}}
-
-
-def user(*parts):
-    return [
-        {"role": "user", "content": [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]}
-    ]
 
 
 def chat(server, *parts, **fields):

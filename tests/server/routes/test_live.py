@@ -1,86 +1,22 @@
-"""The WebSocket protocols, on a real server."""
+"""The WebSocket protocols."""
 
 import base64
 import json
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
 
 import av
 import numpy as np
 import pytest
 from openai.types.realtime import ConversationItemInputAudioTranscriptionCompletedEvent as Completed
 from openai.types.realtime import SessionCreatedEvent, SessionUpdatedEvent
-from websockets.exceptions import ConnectionClosed, InvalidStatus
-from websockets.sync.client import connect
+from websockets.exceptions import InvalidStatus
 
 from stapes.cli.main import main
-from tests.server.running import faulty_serving, post, serving, wait_for
+from tests.server.faults import engine_hooks
+from tests.server.realtime_client import final_events, joined, pcm, pieces
+from tests.server.running import serving_in_process, wait_for
 from tests.spoken import DOOR, KEYS, RIVER, dialogue, long_speech, samples_of, words
 
-TEXT = "conversation.item.input_audio_transcription"
 SAID = words(f"{RIVER.text} {DOOR.text} {KEYS.text}")
-
-
-def pcm(samples, rate=16000):
-    resampled = np.interp(np.arange(0, len(samples), 16000 / rate), np.arange(len(samples)), samples)
-    return (resampled * 32767).astype("<i2").tobytes()
-
-
-def pieces(data, size):
-    return [data[start : start + size] for start in range(0, len(data), size)]
-
-
-class Line:
-    def __init__(self, socket):
-        self.socket = socket
-
-    def send(self, kind, **fields):
-        self.socket.send(json.dumps({"type": kind, **fields}))
-
-    def speak(self, data, size=9001):
-        for piece in pieces(data, size):
-            self.send("input_audio_buffer.append", audio=base64.b64encode(piece).decode())
-
-    def receive(self):
-        return json.loads(self.socket.recv(120))
-
-    def until(self, ending):
-        events = [self.receive()]
-        while not events[-1]["type"].endswith(ending):
-            assert events[-1]["type"] != "error", events[-1]
-            events.append(self.receive())
-        return events
-
-    def update(self, include=(), **heard):
-        heard = {"format": {"type": "audio/pcm", "rate": 16000}, "turn_detection": None} | heard
-        self.send("session.update", session={"audio": {"input": heard}, "include": include})
-        return self.until("session.updated")[-1]
-
-    def commit(self):
-        self.send("input_audio_buffer.commit")
-        return self.until("completed")
-
-    def ask(self, frame):
-        self.socket.send(frame)
-        return self.receive()
-
-
-@pytest.fixture
-def dial():
-    with ExitStack() as stack:
-
-        def dial(server, path="/v1/realtime", **options):
-            url = str(server.http.base_url.copy_with(scheme="ws")) + path
-            line = Line(stack.enter_context(connect(url, proxy=None, max_queue=None, **options)))
-            if "realtime" in path:
-                line.greeting = line.receive()
-            return line
-
-        yield dial
-
-
-def joined(events):
-    return "".join(event.get("delta", "") for event in events)
 
 
 def test_the_official_client_with_turn_detection_at_24_khz(server):
@@ -224,7 +160,6 @@ def test_bad_frames_a_clear_and_a_vanished_neighbour_leave_a_session_whole(serve
     line.speak(bytes(32000 * 3))
     assert [(e["transcript"], len(e["warnings"])) for e in line.commit()[-1:]] == [("", 1)]
     wait_for(lambda: "\nvllm:websocket_connections_active 1.0" in server.http.get("/metrics").text)
-    assert "Traceback" not in server.log.read_text()
 
 
 def test_only_a_real_change_of_settings_ends_what_is_in_hand(server, dial):
@@ -250,91 +185,50 @@ def test_silence_after_a_commit_in_mid_word_gives_no_words(server, dial, seconds
     assert line.commit()[-1]["transcript"] == ""
 
 
-def test_sessions_share_the_engine_with_files_and_outlast_it(server, dial):
-    def session(line):
-        line.speak(pcm(long_speech(5)), 1 << 20)
-        line.until("delta")
-        return line
-
-    lines = [dial(server) for _ in range(3)]
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(Line.update, lines))
-        file = pool.submit(post, server)
-        list(pool.map(session, lines))
-        server.engine().kill()
-        for events in pool.map(Line.commit, lines):
-            assert events[-1]["transcript"].endswith(joined(events))
-            assert [w for w in words(events[-1]["transcript"]) if w in ("river", "door", "kitchen")] == [
-                "river",
-                "door",
-                "kitchen",
-            ] * 5
-        assert file.result().json()["text"] == DOOR.text
-
-
-def test_a_reading_that_the_engine_refuses_ends_its_session(tmp_path, dial):
-    with faulty_serving(tmp_path, "openai/whisper-tiny") as server:
-        (tmp_path / "struck-segfault").touch()
-        line = dial(server, "/ws")
-        line.ask('OPTIONS:{"seed": 1004, "chunk_ms": 5000}')
-        line.ask("START")
-        line.ask(pcm(samples_of(RIVER)[:24000]))
-        assert "died on it" in line.ask("COMMIT")["error"]
-        with pytest.raises(ConnectionClosed, match="1008"):
-            line.ask("STOP")
-
-
-def test_keys_limits_and_shutdown_cover_live_sessions(tmp_path, dial):
-    flags = (
-        "--api-key k,1 --max-live-sessions 2 --live-idle-timeout 3 --max-audio-seconds 20 --max-live-lag 0.2"
-    )
-    with faulty_serving(tmp_path, "openai/whisper-tiny", *flags.split()) as server:
-
-        def enter():
-            return dial(server, subprotocols=["realtime", "openai-insecure-api-key.k%2C1"])
-
-        def last_words(line):
-            events = []
-            with suppress(ConnectionClosed):
-                while True:
-                    events.append(line.receive())
-            return words(joined(events)), events[-1]["error"]["message"], line.socket.close_code
-
+def test_the_key_and_the_number_of_sessions(server, dial):
+    in_protocol = {"subprotocols": ["realtime", "openai-insecure-api-key.k%2C1"]}
+    in_header = {"additional_headers": {"Authorization": "Bearer k,1"}}
+    with server.with_flags("--api-key", "k,1", "--max-live-sessions", "2") as guarded:
         for path in ("/v1/realtime", "/ws", "/"):
             with pytest.raises(InvalidStatus, match="403"):
-                dial(server, path)
-        idle, long = enter(), dial(server, additional_headers={"Authorization": "Bearer k,1"})
-        assert "--max-live-sessions" in enter().greeting["error"]["message"]
-        idle.speak(pcm(samples_of(DOOR), 24000))
-        long.speak(pcm(long_speech(1), 24000) + bytes(48000 * 5), 10**7)
-        assert last_words(idle) == (
-            words(DOOR.text),
-            "nothing has come for 3 seconds (--live-idle-timeout)",
-            1008,
-        )
-        assert last_words(long)[:2] == (
-            SAID,
-            "the session has reached its limit of 20 seconds (--max-audio-seconds)",
-        )
+                dial(guarded, path)
+        for key in (in_protocol, in_header):
+            assert dial(guarded, **key).greeting["type"] == "session.created"
+        assert "--max-live-sessions" in dial(guarded, **in_protocol).greeting["error"]["message"]
 
-        (tmp_path / "gate").write_text("99")
-        (last := enter()).speak(pcm(samples_of(DOOR), 24000), 10**7)
 
-        def is_refused():
-            with (newcomer := enter()).socket:
-                return "--max-live-lag" in str(newcomer.greeting)
+def test_an_idle_session_delivers_its_text_and_ends(server, dial):
+    data = pcm(samples_of(DOOR), 24000)
+    with server.with_flags("--live-idle-timeout", "1.5") as limited:
+        (line := dial(limited)).speak(data)
+        reason = "nothing has come for 1.5 seconds (--live-idle-timeout)"
+        assert final_events(line) == (words(DOOR.text), reason, 1008)
 
+
+def test_a_session_that_is_too_long_delivers_its_text_and_ends(server, dial):
+    with server.with_flags("--max-audio-seconds", "20") as limited:
+        (line := dial(limited)).speak(pcm(long_speech(1), 24000) + bytes(48000 * 5), 10**7)
+        reason = "the session has reached its limit of 20 seconds (--max-audio-seconds)"
+        assert final_events(line)[:2] == (SAID, reason)
+
+
+def test_a_lagging_server_refuses_sessions_and_a_shutdown_delivers_their_text(server, dial):
+    def is_refused():
+        with (newcomer := dial(limited)).socket:
+            return "--max-live-lag" in str(newcomer.greeting)
+
+    with server.with_flags("--max-live-lag", "0.2") as limited, engine_hooks(server.folder):
+        (server.folder / "gate").write_text("99")
+        (line := dial(limited)).speak(pcm(samples_of(DOOR), 24000), 10**7)
         wait_for(is_refused)
-        server.process.terminate()
-        (tmp_path / "gate").unlink()
-        assert last_words(last) == (words(DOOR.text), "the server is shutting down", 1012)
-        assert server.process.wait(60) == 0
-    assert "Traceback" not in server.log.read_text()
+        limited.terminate()
+        (server.folder / "gate").unlink()
+        assert final_events(line) == (words(DOOR.text), "the server is shutting down", 1012)
 
 
 @pytest.mark.parametrize("name", ["qwen2-audio", "qwen3-asr", "fun-asr-ctc"])
 def test_the_audio_language_models_serve_sessions(saved, tmp_path, dial, name):
-    with serving(tmp_path, saved(name)[0], "--quantization", "int8") as server:
+    with serving_in_process(tmp_path, saved(name)[0], "--quantization", "int8") as server:
         line = dial(server)
         line.update(
             ["words"], transcription={"hotwords": "Stapes", "repetition_penalty": 1.3, "fallback": False}

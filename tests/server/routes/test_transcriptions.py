@@ -1,3 +1,5 @@
+"""The transcription and translation routes, and those that describe the server."""
+
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,11 +8,9 @@ import pytest
 
 import stapes
 from stapes.utils.native import native_kernels
-from tests.server.running import post
+from tests.server.running import MODEL, post
 from tests.shared_speech import manifest, needs_speech
 from tests.spoken import DOOR, KEYS, RIVER, long_speech, wav_bytes, words
-
-MODEL = "openai/whisper-tiny"
 
 
 @pytest.mark.parametrize("model", [MODEL, "whisper-1", "fun-asr-nano"])
