@@ -1,6 +1,12 @@
 """Faults for a real server's child processes. Python imports this when its folder is on PYTHONPATH.
 
-A request's seed names its fault. The folder in FAULTS_FOLDER is how the test and the engine talk.
+A request's seed names its fault in the engine, and an upload's content its fault in the audio decoder.
+The test and the engine talk through files in the folder that FAULTS_FOLDER names:
+
+- `gate` holds a number. The engine takes no step until it has that many sequences, and then removes the file.
+- `held` is written by the engine: its number of sequences, and of pages in use.
+- `struck-<fault>` appears when that fault first strikes. While it exists, the fault strikes at every step.
+- `no-start` makes each new engine exit at once.
 """
 
 import ctypes
@@ -22,61 +28,74 @@ def hang():
     ctypes.PyDLL(None).sleep(3600)  # With the interpreter lock held.
 
 
-def patch_engine(folder):
+def read_gate(folder):
+    """None if there is no gate, or if the test is just writing or removing it."""
+    try:
+        return int((folder / "gate").read_text())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def patch_engine(folder, set_attribute=setattr):
     import torch
 
     from stapes.engine.decoder.model_runner import ModelRunner
     from stapes.engine.decoder.stepper import DecoderStepper
 
-    run, step, cancel = ModelRunner.run, DecoderStepper.step, DecoderStepper.abort
+    run, step, abort = ModelRunner.run, DecoderStepper.step, DecoderStepper.abort
 
-    def faulty_run(self, works):
-        for work in works:
-            fault = FAULTS.get(work.sequence.request.sampling.seed)
+    def faulty_run(self, batch):
+        for scheduled in batch:
+            fault = FAULTS.get(scheduled.sequence.request.sampling.seed)
             # First among running neighbours, and from then on every time.
             struck = folder / f"struck-{fault}"
-            if not fault or not (struck.exists() or (len(works) > 1 and work.start > 0)):
+            if not fault or not (struck.exists() or (len(batch) > 1 and scheduled.start > 0)):
                 continue
             struck.touch()
             if fault == "exception":
-                run(self, works)  # After it has written to the pool.
+                run(self, batch)  # After it has written to the pool.
                 raise RuntimeError("injected")
             if fault == "allocation":
                 torch.empty(1 << 60, dtype=torch.int8)
             if fault == "nan":  # Whole pages, which others will be given later.
                 for layer in self._cache.layers:
-                    layer[work.sequence.pages + work.sequence.cross_pages] = torch.nan
-                if work.start == 0:
-                    run(self, [work])
-            {"segfault": segfault, "hang": hang, "pause": lambda: time.sleep(0.05)}.get(fault, int)()
-        return run(self, works)
+                    layer[scheduled.sequence.pages + scheduled.sequence.cross_pages] = torch.nan
+                if scheduled.start == 0:
+                    run(self, [scheduled])
+            if fault == "segfault":
+                segfault()
+            if fault == "hang":
+                hang()
+            if fault == "pause":
+                time.sleep(0.05)
+        return run(self, batch)
 
-    def report(engine):
+    def report(stepper):
         (written := folder / f"next-{os.getpid()}").write_text(
-            f"{len(engine._sequences)} {engine._limits.pages - engine.scheduler.free_pages}"
+            f"{len(stepper._sequences)} {stepper._limits.pages - stepper.scheduler.free_pages}"
         )
         written.replace(folder / "held")
 
     def gated_step(self):
-        gate = folder / "gate"
-        if gate.exists() and any(request_id for request_id in self._sequences):
-            if len(self._sequences) < int(gate.read_text()):
+        awaited = read_gate(folder)
+        if awaited is not None and any(self._sequences):  # The warm-up's id is 0.
+            if len(self._sequences) < awaited:
                 self.shared_state.set_running(())
                 report(self)
                 time.sleep(0.01)
                 return []
-            gate.unlink()
+            (folder / "gate").unlink(missing_ok=True)
         reports = step(self)
         report(self)
         return reports
 
-    def reported_cancel(self, *arguments):
-        cancel(self, *arguments)
+    def reported_abort(self, *arguments):
+        abort(self, *arguments)
         report(self)
 
-    ModelRunner.run, DecoderStepper.step, DecoderStepper.abort = faulty_run, gated_step, reported_cancel
-    if (folder / "no-start").exists():
-        os._exit(3)
+    set_attribute(ModelRunner, "run", faulty_run)
+    set_attribute(DecoderStepper, "step", gated_step)
+    set_attribute(DecoderStepper, "abort", reported_abort)
 
 
 def patch_decoder():
@@ -86,13 +105,16 @@ def patch_decoder():
 
     def faulty_read(content, *arguments):
         faults = {b"segfault": segfault, b"hang": hang, b"allocate": lambda: bytearray(1 << 34)}
-        faults.get(content.read_at(0, 16), int)()
+        if fault := faults.get(content.read_at(0, 16)):
+            fault()
         return read_track(content, *arguments)
 
     track.read_track = faulty_read
 
 
 if "stapes.engine.worker" in sys.orig_argv:
+    if Path(os.environ["FAULTS_FOLDER"], "no-start").exists():
+        os._exit(3)
     patch_engine(Path(os.environ["FAULTS_FOLDER"]))
 elif "stapes.audio.worker" in sys.orig_argv:
     patch_decoder()

@@ -13,8 +13,8 @@ from stapes.server.json_body import JsonGauge
 from stapes.server.protocol import body, transcriptions
 from tests.audio.media import tone
 from tests.server.chat_parts import audio, saved_tensor, user
-from tests.server.faults import faulty_serving
-from tests.server.running import wait_for
+from tests.server.faults import engine_hooks
+from tests.server.running import MODEL, serving_in_process, wait_for
 from tests.spoken import DOOR, wav_bytes
 
 WORDS = "en de zh auto json text srt vtt verbose_json diarized_json word segment logprobs separate server_vad"
@@ -89,12 +89,13 @@ FILES = st.sampled_from([CLIP, CLIP, CLIP, wav_bytes(tone(0.001)), CLIP[:5000], 
 @pytest.fixture(scope="module", params=["whisper", "qwen3-asr"])
 def server(request, saved, tmp_path_factory):
     model = (
-        ["openai/whisper-tiny", "--max-model-len", "40"]
+        [MODEL, "--max-model-len", "40"]
         if request.param == "whisper"
         else [saved(request.param)[0], "--max-model-len", "500"]
     )
     flags = ["--quantization", "int8", "--enable-prompt-embeds", "--enable-mm-embeds"]
-    with faulty_serving(tmp_path_factory.mktemp("fields"), *model, *flags) as running:
+    folder = tmp_path_factory.mktemp("fields")
+    with engine_hooks(folder), serving_in_process(folder, *model, *flags) as running:
         yield running
 
 
