@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-os.environ.setdefault(
-    "GOMP_SPINCOUNT", "4000"
-)  # As the engine's process sets it, before PyTorch is imported.
+# As the engine's process sets it, before PyTorch is imported.
+os.environ.setdefault("GOMP_SPINCOUNT", "4000")
 
 from benchmarks.peak import Peak, measure_peak
 from stapes.audio.decode import decode
@@ -109,7 +108,7 @@ def instrumented(clock: Clock, peak: Peak) -> Iterator[None]:
         (Whisper, "store_audio", _ENCODER),
         (Whisper, "forward", _DECODER),
         (model_runner._Launched, "__init__", "Sampling"),
-        (model_runner.Runner, "times", "Word times"),
+        (model_runner.ModelRunner, "times", "Word times"),
     ]
     with ExitStack() as stack:
         stack.enter_context(patch("stapes.ops.select.chosen_kernels", return_value=TimedKernels(clock, peak)))

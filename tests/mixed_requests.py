@@ -13,20 +13,20 @@ FAMILIES = ["whisper", "llama3", "qwen2-audio", "qwen3-asr", "fun-asr-ctc"]
 
 
 def mixed_requests(spec):
-    heard = [
-        [Audio(clip.pcm(n), True)] * bool(spec.window_samples) for clip, n in ((RIVER, 21000), (DOOR, 6000))
-    ]
-    first, second = (GenerateRequest([*audio, Tokens((7, 8, 9))], 12, timed=True) for audio in heard)
+    long, short = [], []
+    if spec.window_samples:
+        long, short = [Audio(RIVER.pcm(21000), fold=True)], [Audio(DOOR.pcm(6000), fold=True)]
+    first, second = (GenerateRequest([*audio, Tokens((7, 8, 9))], 12, timed=True) for audio in (long, short))
     rows = np.random.default_rng(0).normal(size=(3, spec.hidden_size)).astype(np.float32)
     embedded = [] if spec.cross_attention else [Embeddings(rows.tobytes(), spec.hidden_size)]
     penalties = Sampling(repetition_penalty=1.5, frequency_penalty=0.3)
     requests = [
         replace(first, suppressed=(1, 2, 3), suppressed_first=(4,), top_logprobs=2, draft=(5, 6)),
         replace(
-            second, prompt=[*heard[1], *embedded, Tokens((7,)), TokenProbe(9), Choice((10, 11))], max_tokens=9
+            second, prompt=[*short, *embedded, Tokens((7,)), TokenProbe(9), Choice((10, 11))], max_tokens=9
         ),
         replace(
-            second, prompt=[*heard[1], Tokens(tuple(range(20, 80)))], max_tokens=10, allowed=tuple(range(40))
+            second, prompt=[*short, Tokens(tuple(range(20, 80)))], max_tokens=10, allowed=tuple(range(40))
         ),
         replace(second, sampling=Sampling(temperature=0.8, top_k=20, top_p=0.9, min_p=0.01, seed=3)),
         replace(second, sampling=penalties, logit_bias=((9, 2.0),), banned_phrases=((9,),), max_tokens=3),

@@ -17,8 +17,8 @@ from stapes.models.prompt import Audio
 from stapes.models.registry import open_family
 
 # In 16 bits a near tie may go the other way, which changes a word or two.
-MOST_WORDS_CHANGED = 0.02
-MOST_TIMES_MOVED = 0.05
+MAX_WORDS_CHANGED = 0.02
+MAX_TIMES_MOVED = 0.05
 _SAME_TIME_SAMPLES = 320  # one row of the encoder
 
 
@@ -73,5 +73,5 @@ def check_text(model: str, clips: list[Clip], device: str) -> Iterator[tuple[str
         }
         for way, found in ways.items():
             name = f"{way}, {graphs} graphs"
-            yield f"words changed, {name}", words_changed(prompts, found, wanted), MOST_WORDS_CHANGED
-            yield f"times moved, {name}", times_moved(found, wanted), MOST_TIMES_MOVED
+            yield f"words changed, {name}", words_changed(prompts, found, wanted), MAX_WORDS_CHANGED
+            yield f"times moved, {name}", times_moved(found, wanted), MAX_TIMES_MOVED
