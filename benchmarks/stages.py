@@ -16,7 +16,8 @@ os.environ.setdefault("GOMP_SPINCOUNT", "4000")
 from benchmarks.peak import Peak, measure_peak
 from stapes.audio.decode import decode
 from stapes.audio.manifest import load_manifest
-from stapes.config.engine import DEFAULT_MODEL, make_settings
+from stapes.config.engine import DEFAULT_MODEL
+from stapes.config.engine_args import make_settings
 from stapes.engine.decoder import model_runner
 from stapes.engine.decoder.stepper import DecoderStepper
 from stapes.engine.messages import GenerateRequest

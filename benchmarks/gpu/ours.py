@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks.gpu.models import is_whisper, make_clips, request_for, save_config, save_weights
-from stapes.config.engine import make_settings
+from stapes.config.engine import EngineSettings
 from stapes.engine.decoder.stepper import DecoderStepper
 from stapes.engine.messages import EngineOutput, Failure, GenerateRequest
 from stapes.engine.startup.loader import load_engine
@@ -33,7 +33,7 @@ def start(model: str, *, small: bool, **settings: Any) -> DecoderStepper:
             "load_format": "auto" if small else "dummy",
             "fold": "on" if is_whisper(model) else "auto",
         }
-        return load_engine(make_settings(model=folder, **settings))[0]
+        return load_engine(EngineSettings(model=folder, **settings))[0]
 
 
 def run_all(engine: DecoderStepper, requests: list[GenerateRequest]) -> list[EngineOutput]:

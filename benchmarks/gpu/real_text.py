@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.gpu.models import Clip
 from benchmarks.gpu.ours import free_memory, run_all
-from stapes.config.engine import make_settings
+from stapes.config.engine import EngineSettings
 from stapes.engine.messages import EngineOutput, GenerateRequest
 from stapes.engine.startup.loader import load_engine
 from stapes.models.files import ModelFiles
@@ -62,7 +62,7 @@ def check_text(model: str, clips: list[Clip], device: str) -> Iterator[tuple[str
 
     def start(**settings: Any) -> Any:
         free_memory()
-        return load_engine(make_settings(model=model, fold="on", max_num_seqs=16, **settings))[0]
+        return load_engine(EngineSettings(model=model, fold="on", max_num_seqs=16, **settings))[0]
 
     wanted = run_all(start(device="cpu", dtype="float32"), requests)
     for graphs in ("with", "without"):

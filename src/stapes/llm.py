@@ -18,10 +18,13 @@ from numpy.typing import NDArray
 from stapes.audio.decode import decode, from_array
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.audio.vad import load_silero
-from stapes.config.engine import DEFAULT_MODEL, EngineSettings, make_settings
+from stapes.config.engine import DEFAULT_MODEL, EngineSettings
+from stapes.config.engine_args import make_settings
 from stapes.config.limits import RequestLimits
+from stapes.config.profiler_args import ProfileStartFields
+from stapes.config.validation import validate
 from stapes.engine.client.async_engine import AsyncEngine
-from stapes.engine.messages import ProfileRequest, profile_start
+from stapes.engine.messages import ProfileRequest
 from stapes.errors import EngineError, InvalidRequestError, StapesError
 from stapes.generation.chat_tokenizer import ChatTokenizer
 from stapes.generation.generator import Generator as TextGenerator
@@ -36,7 +39,6 @@ from stapes.speech.live.session import LiveSession
 from stapes.speech.options import TranscriptionOptions, make_options
 from stapes.speech.transcriber import Intake, OnProgress, Transcriber
 from stapes.speech.transcript import Transcript
-from stapes.utils import checks
 
 T = TypeVar("T")
 AudioInput = str | os.PathLike[str] | bytes | BinaryIO | NDArray[Any] | tuple[NDArray[Any], int]
@@ -191,7 +193,7 @@ class LLM:
         A prompt is text, token ids or one of the dictionaries of `stapes.inputs`. `use_tqdm` shows progress
         on a terminal.
         """
-        checks.one_of(None)("lora_request", lora_request)
+        validate(None, "lora_request", lora_request)
         is_list = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], int))
         builds = [
             partial(self._generator.prompts.from_input, given, Caller())
@@ -212,12 +214,14 @@ class LLM:
         lora_request: None = None,
     ) -> list[RequestOutput]:
         """Reply to a conversation in OpenAI's form, or to each of a list of them."""
-        checks.one_of(None)("chat_template", chat_template)
-        checks.one_of(None)("lora_request", lora_request)
-        options = ChatOptions(
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            chat_template_kwargs=chat_template_kwargs,
+        validate(None, "chat_template", chat_template)
+        validate(None, "lora_request", lora_request)
+        options = ChatOptions.parse(
+            {
+                "add_generation_prompt": add_generation_prompt,
+                "continue_final_message": continue_final_message,
+                "chat_template_kwargs": chat_template_kwargs,
+            }
         )
         is_list = isinstance(messages, list) and bool(messages) and isinstance(messages[0], list)
         builds = [
@@ -240,7 +244,16 @@ class LLM:
         max_iterations: int | None = None,
     ) -> None:
         """Needs `profiler_config`."""
-        self._tell_profiler(profile_start(profile_prefix, delay_iterations, max_iterations))
+        start = ProfileStartFields.parse(
+            {
+                "profile_prefix": profile_prefix,
+                "delay_iterations": delay_iterations,
+                "max_iterations": max_iterations,
+            }
+        )
+        self._tell_profiler(
+            ProfileRequest(True, start.profile_prefix, start.delay_iterations, start.max_iterations)
+        )
 
     def stop_profile(self) -> None:
         """Returns once the trace has been written."""

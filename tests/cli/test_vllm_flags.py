@@ -85,7 +85,7 @@ def test_a_config_file_gives_way_to_the_command_line(serve, config):
     [
         ("--max-model-length 5", None, "did you mean --max-model-len?"),
         ("--profiler-config.torch_profiler_dirs t", None, "did you mean torch_profiler_dir?"),
-        ("--profiler-config.profiler cuda", None, "only"),
+        ("--profiler-config.profiler cuda", None, "profiler must be torch"),
         ("--profiler-config", None, "needs a value"),
         ("--kv-cache-dtype fp8", None, "the type of --dtype"),
         ("--hf-token secret", None, "cannot be given; set HF_TOKEN"),

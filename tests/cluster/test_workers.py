@@ -7,7 +7,7 @@ import pytest
 
 from stapes import StartupError
 from stapes.cluster.workers import plan_workers
-from stapes.config.engine import make_settings
+from stapes.config.engine_args import make_settings
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import pytest
 
 from stapes import LLM, InvalidRequestError, SamplingParams
-from stapes.config.engine import make_settings
+from stapes.config.engine_args import make_settings
 from stapes.config.limits import RequestLimits
 from stapes.generation.addresses import Address, Addresses
 from tests.spoken import DOOR

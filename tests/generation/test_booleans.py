@@ -3,7 +3,7 @@
 import pytest
 
 from stapes import InvalidRequestError, SamplingParams, StartupError
-from stapes.config.engine import make_settings
+from stapes.config.engine_args import make_settings
 
 SAMPLING = "n temperature top_p top_k min_p repetition_penalty seed max_tokens min_tokens logprobs"
 SETTINGS = """

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from benchmarks.stand_ins import save_tokenizer
 from stapes import LLM, InvalidRequestError, SamplingParams, StartupError
-from stapes.config.engine import make_settings
+from stapes.config.engine_args import make_settings
 from stapes.generation.detokenizer import Detokenizer
 from stapes.models.files import ModelFiles
 from stapes.models.prompt import Audio

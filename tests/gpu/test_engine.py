@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.gpu.ours import LOGPROB_TOLERANCES, logprob_error, run_all, small_answers
 from stapes import StartupError
-from stapes.config.engine import make_settings
+from stapes.config.engine_args import make_settings
 from stapes.engine.decoder.overlap import OverlappedStepper
 from stapes.engine.messages import GenerateRequest
 from stapes.engine.startup.loader import load_engine

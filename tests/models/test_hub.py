@@ -9,7 +9,8 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from stapes import LLM, StartupError
-from stapes.config.engine import EngineSettings, make_settings
+from stapes.config.engine import EngineSettings
+from stapes.config.engine_args import make_settings
 from stapes.models.files import ModelFiles
 from stapes.models.names import full_name
 from stapes.models.registry import open_model

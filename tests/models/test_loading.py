@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stapes import LLM, InvalidRequestError, StartupError
-from stapes.config.engine import make_settings
+from stapes.config.engine_args import make_settings
 from stapes.models.checkpoint import StoredCheckpoint
 from stapes.models.files import ModelFiles
 from stapes.models.registry import open_model

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from stapes import LLM, StartupError
-from stapes.config.engine import make_settings
+from stapes.config.engine_args import make_settings
 from stapes.engine.client.async_engine import AsyncEngine
 from stapes.models.files import ModelFiles
 from stapes.models.registry import open_family

@@ -1,4 +1,4 @@
-"""Transcribe a folder or a manifest on Ray, into JSON Lines or Parquet. Run it again to resume."""
+"""`stapes batch`: transcribe many recordings on Ray, and resume where an earlier run stopped."""
 
 import argparse
 import logging
@@ -6,9 +6,18 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stapes.cli.args import add_engine_flags, add_ray_flags, add_speech_flags, engine_choices, speech_choices
-from stapes.config.engine import EngineSettings, make_settings
+from stapes.cli.args import (
+    add_engine_flags,
+    add_ray_flags,
+    add_transcription_flags,
+    engine_args,
+    transcription_args,
+)
+from stapes.cli.parser import FlagParser
+from stapes.config.engine import EngineSettings
+from stapes.config.engine_args import make_settings
 from stapes.errors import StapesError
+from stapes.speech.options import make_options
 
 if TYPE_CHECKING:
     from stapes.cluster.checkpoint import BatchCheckpoint
@@ -17,13 +26,13 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: FlagParser) -> None:
     flag = parser.add_argument
     flag("source", metavar="INPUT", help='a folder, a .txt list of paths, or JSON Lines with "audio"')
     flag("-o", "--output", type=Path, required=True, metavar="FILE", help="ending in .jsonl or .parquet")
     flag("--word-times", action="store_true", help="give each segment its words")
-    add_ray_flags(parser)
-    add_speech_flags(parser)
+    add_ray_flags(parser.group("Ray"))
+    add_transcription_flags(parser)
     add_engine_flags(parser)
 
 
@@ -32,16 +41,15 @@ def run(arguments: argparse.Namespace) -> int:
     from stapes.cluster.connection import require_ray
     from stapes.cluster.rows import SUFFIXES
     from stapes.cluster.tasks import list_tasks
-    from stapes.speech.options import make_options
 
     require_ray()
-    output, options = arguments.output, speech_choices(arguments)
+    output, options = arguments.output, transcription_args(arguments)
     if output.suffix.lower() not in SUFFIXES:
         raise StapesError(f"the output must end in {' or '.join(SUFFIXES)}, not {output}")
     if output.exists() and os.path.exists(arguments.source) and output.samefile(arguments.source):
         raise StapesError("the output cannot be the manifest itself")
     make_options(**options)
-    settings = make_settings(**engine_choices(arguments))
+    settings = make_settings(**engine_args(arguments))
     tasks = list_tasks(arguments.source, settings, options, arguments.word_times)
     with open_checkpoint(output) as checkpoint:
         tasks = [checkpoint.accept_format_1(task) for task in tasks]
@@ -84,10 +92,10 @@ def _transcribe(
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     with connected(address := cluster_address(arguments.ray_address)), Progress(len(tasks)) as progress:
         spec = plan_workers(settings, arguments.cpus_per_worker, 1, may_grow=address is not None)
-        for rows in transcribe_all(tasks, spec, speech_choices(arguments), arguments.max_workers):
+        for rows in transcribe_all(tasks, spec, transcription_args(arguments), arguments.max_workers):
             checkpoint.add(rows)
             with progress.between_files(len(rows)):
                 for row in rows:
-                    progress.hear(row["duration"] or 0, row["duration"] or 0)
+                    progress.advance(row["duration"] or 0, row["duration"] or 0)
                     if row["error"] is not None:
                         log.error("%s: %s", row["audio"], row["error"])

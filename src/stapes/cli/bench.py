@@ -1,4 +1,4 @@
-"""Measure the speed and the error rate of any OpenAI-compatible speech server."""
+"""`stapes bench serve`: its flags, checked and turned into a benchmark's configuration."""
 
 import argparse
 import asyncio
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from stapes.cli.bench_args import SAMPLING, add_bench_flags
+from stapes.cli.bench_args import SAMPLING_FLAGS, add_bench_flags
 from stapes.errors import StapesError
 
 if TYPE_CHECKING:
@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_ENDINGS = {"openai-chat": "chat/completions", "openai-realtime": "realtime"}
+# The default --output-len for a manifest, and for any other data set.
+_MANIFEST_OUTPUT_LEN, _OUTPUT_LEN = 256, 1024
+# The end of an endpoint's path that implies a back end.
+_ENDPOINT_ENDINGS = {"openai-chat": "chat/completions", "openai-realtime": "realtime"}
 
 add_arguments = add_bench_flags
 
@@ -31,9 +34,9 @@ def run(arguments: argparse.Namespace) -> int:
     from stapes.bench.datasets import DatasetOptions
     from stapes.bench.serve import BenchmarkConfig, run_benchmark
 
-    for name in arguments.needless:
+    for name in arguments.unused_flags:
         log.info("%s has no effect: it is not needed here", name)
-    selection = DatasetOptions(
+    dataset = DatasetOptions(
         kind=arguments.dataset_name,
         path=arguments.dataset_path,
         subset=arguments.hf_subset,
@@ -48,15 +51,15 @@ def run(arguments: argparse.Namespace) -> int:
         language=arguments.language,
         as_wav=arguments.audio_format == "wav",
     )
-    target = _target(arguments, 256 if selection.source == "custom_audio" else 1024)
-    plan = BenchmarkConfig(
+    target = _target(arguments, _MANIFEST_OUTPUT_LEN if dataset.source == "custom_audio" else _OUTPUT_LEN)
+    config = BenchmarkConfig(
         target=target,
-        dataset=selection,
-        load=_pace(arguments),
-        metrics=_wanted(
+        dataset=dataset,
+        load=_load_options(arguments),
+        metrics=_metric_options(
             arguments, "word_delay,final_delay" if target.backend == "openai-realtime" else "ttft,tpot,itl"
         ),
-        output=_saving(arguments),
+        output=_output_options(arguments),
         model=arguments.model,
         served_name=arguments.served_model_name,
         tokenizer=arguments.tokenizer,
@@ -69,14 +72,16 @@ def run(arguments: argparse.Namespace) -> int:
         label=arguments.label,
         metadata=dict(arguments.metadata),
     )
-    return int(not asyncio.run(run_benchmark(plan)).answered)
+    return int(not asyncio.run(run_benchmark(config)).answered)
 
 
-def _target(arguments: argparse.Namespace, usual_length: int) -> "Target":
+def _target(arguments: argparse.Namespace, default_output_len: int) -> "Target":
     from stapes.bench.client import BACKENDS, Target
 
     path = (arguments.endpoint or "").rstrip("/")
-    implied = next((name for name, ending in _ENDINGS.items() if path.endswith(ending)), "openai-audio")
+    implied = next(
+        (name for name, ending in _ENDPOINT_ENDINGS.items() if path.endswith(ending)), "openai-audio"
+    )
     backend = arguments.backend or implied
     if path and backend != implied:
         raise StapesError(f"{backend} needs an endpoint like {BACKENDS[backend]}, not {arguments.endpoint}")
@@ -95,9 +100,9 @@ def _target(arguments: argparse.Namespace, usual_length: int) -> "Target":
         )
     if not all(re.fullmatch(r"[\w-]+", name) and value.isprintable() for name, value in arguments.header):
         raise StapesError("--header takes NAME=VALUE")
-    fields: dict[str, Any] = {name: getattr(arguments, name) for name in SAMPLING}
+    fields: dict[str, Any] = {name: getattr(arguments, name) for name in SAMPLING_FLAGS}
     fields |= {
-        "max_completion_tokens": arguments.output_len or (None if is_live else usual_length),
+        "max_completion_tokens": arguments.output_len or (None if is_live else default_output_len),
         "ignore_eos": arguments.ignore_eos or None,
     }
     if arguments.language == "auto":  # It is still scored in its own language.
@@ -115,7 +120,7 @@ def _target(arguments: argparse.Namespace, usual_length: int) -> "Target":
     )
 
 
-def _pace(arguments: argparse.Namespace) -> "LoadOptions":
+def _load_options(arguments: argparse.Namespace) -> "LoadOptions":
     from stapes.bench.load import LoadOptions, Ramp
 
     ramp = arguments.ramp_up_strategy, arguments.ramp_up_start_rps, arguments.ramp_up_end_rps
@@ -133,10 +138,10 @@ def _pace(arguments: argparse.Namespace) -> "LoadOptions":
     )
 
 
-def _wanted(arguments: argparse.Namespace, usual: str) -> "MetricOptions":
+def _metric_options(arguments: argparse.Namespace, default_times: str) -> "MetricOptions":
     from stapes.bench.metrics import GOODPUT_TIMES, TIMES, MetricOptions
 
-    times = [name.strip() for name in (arguments.percentile_metrics or usual).split(",")]
+    times = [name.strip() for name in (arguments.percentile_metrics or default_times).split(",")]
     if set(times) - set(TIMES):
         raise StapesError(
             f"--percentile-metrics takes {', '.join(TIMES)}, not {arguments.percentile_metrics}"
@@ -153,19 +158,19 @@ def _wanted(arguments: argparse.Namespace, usual: str) -> "MetricOptions":
     )
 
 
-def _saving(arguments: argparse.Namespace) -> "OutputOptions":
+def _output_options(arguments: argparse.Namespace) -> "OutputOptions":
     from stapes.bench.results import OutputOptions
 
     if len(thresholds := arguments.timeline_itl_thresholds) != 2 or not thresholds[0] < thresholds[1]:
         raise StapesError("--timeline-itl-thresholds takes two rising numbers, such as 25,50")
     plots = arguments.plot_timeline or arguments.plot_dataset_stats
-    has_place = arguments.result_dir or arguments.result_filename
+    names_destination = arguments.result_dir or arguments.result_filename
     return OutputOptions(
         result=bool(
             arguments.save_result
             or arguments.append_result
             or arguments.save_detailed
-            or (has_place and not plots)
+            or (names_destination and not plots)
         ),
         append=arguments.append_result,
         detailed=arguments.save_detailed,

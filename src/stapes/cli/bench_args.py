@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stapes.cli.args import port
+from stapes.cli.parser import FlagParser, port
 
-SAMPLING = (
+SAMPLING_FLAGS = (
     "temperature",
     "top_p",
     "top_k",
@@ -20,10 +20,12 @@ SAMPLING = (
 )
 
 
-def _number(kind: Callable[[str], Any], *, zero: bool) -> Callable[[str], Any]:
+def _number(kind: Callable[[str], Any], *, allow_zero: bool) -> Callable[[str], Any]:
+    """The type of a flag that takes a positive number, or with `allow_zero` also 0."""
+
     def number(text: str) -> Any:
-        if not ((value := kind(text)) > 0 or (zero and value == 0)):
-            raise argparse.ArgumentTypeError(f"must be {'at least' if zero else 'above'} 0, not {text}")
+        if not ((value := kind(text)) > 0 or (allow_zero and value == 0)):
+            raise argparse.ArgumentTypeError(f"must be {'at least' if allow_zero else 'above'} 0, not {text}")
         return value
 
     return number
@@ -40,6 +42,8 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def _pair(separator: str) -> Callable[[str], tuple[str, str]]:
+    """The type of a flag that takes a key and a value, with `separator` between them."""
+
     def pair(text: str) -> tuple[str, str]:
         key, found, value = text.partition(separator)
         if not (found and key.strip()):
@@ -49,13 +53,13 @@ def _pair(separator: str) -> Callable[[str], tuple[str, str]]:
     return pair
 
 
-def add_bench_flags(parser: argparse.ArgumentParser) -> None:
-    count, whole = _number(int, zero=False), _number(int, zero=True)
-    rate, seconds = _number(float, zero=False), _number(float, zero=True)
+def add_bench_flags(parser: FlagParser) -> None:
+    count, whole = _number(int, allow_zero=False), _number(int, allow_zero=True)
+    rate, seconds = _number(float, allow_zero=False), _number(float, allow_zero=True)
     on: dict[str, Any] = {"action": "store_true"}
     pairs: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
-    flag = parser.add_argument_group("server").add_argument
+    flag = parser.group("server")
     flag(
         "--backend",
         "--endpoint-type",
@@ -83,7 +87,7 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     )
     flag("--profile", **on, help="have the server profile the run")
 
-    flag = parser.add_argument_group("data").add_argument
+    flag = parser.group("data")
     flag("--dataset-name", choices=("hf", "custom_audio", "folder"), help="default: by what the path is")
     flag(
         "--dataset-path",
@@ -103,14 +107,14 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     flag("--language", help="default: the manifest's, or en; auto leaves it to the server")
     flag("--audio-format", choices=("wav", "original"), default="wav", help="default: wav, as vLLM sends it")
 
-    flag = parser.add_argument_group("requests").add_argument
+    flag = parser.group("requests")
     flag(
         *("--output-len", "--hf-output-len", "--custom-output-len"),
         type=count,
         metavar="N",
         help="the most tokens (default: 256 for a manifest, else 1024)",
     )
-    for name in SAMPLING:
+    for name in SAMPLING_FLAGS:
         flag(f"--{name.replace('_', '-')}", type=int if name == "top_k" else float, metavar="X")
     flag("--ignore-eos", **on, help="for openai-chat")
     flag(
@@ -119,7 +123,7 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     flag("--whole-replies", **on, help="do not ask for streams")
     flag("--request-id-prefix", metavar="TEXT")
 
-    flag = parser.add_argument_group("load").add_argument
+    flag = parser.group("load")
     flag("--max-concurrency", type=count, metavar="N")
     flag("--request-rate", type=rate, default=math.inf, metavar="RPS", help="default: all at once")
     flag(
@@ -134,7 +138,7 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     flag("--ramp-up-end-rps", type=rate, metavar="RPS")
     flag("--num-warmups", type=whole, default=0, metavar="N")
 
-    flag = parser.add_argument_group("results").add_argument
+    flag = parser.group("results")
     flag(
         "--percentile-metrics",
         metavar="LIST",
@@ -154,15 +158,15 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     flag("--plot-dataset-stats", **on)
     flag("--disable-tqdm", **on, help="show no progress")
 
-    flag = parser.add_argument_group(
-        "from vLLM", "accepted with a notice, as they are not needed"
-    ).add_argument
+    flag = parser.group("from vLLM", "accepted with a notice, as they are not needed")
     for name in ("--hf-name", "--tokenizer-mode"):
-        flag(name, dest="needless", action=_Needless, default=[], metavar="X")
+        flag(name, dest="unused_flags", action=_NoteUnused, default=[], metavar="X")
     for name in ("--trust-remote-code", "--skip-chat-template", "--enable-multimodal-chat"):
-        flag(name, dest="needless", action=_Needless, nargs=0)
+        flag(name, dest="unused_flags", action=_NoteUnused, nargs=0)
 
 
-class _Needless(argparse.Action):
+class _NoteUnused(argparse.Action):
+    """Collects the names of the flags that get a notice."""
+
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        namespace.needless = [*namespace.needless, option_string]
+        namespace.unused_flags = [*namespace.unused_flags, option_string]

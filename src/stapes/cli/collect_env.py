@@ -1,4 +1,4 @@
-"""Print what a bug report needs to say about this installation."""
+"""`stapes collect-env`: the facts about this installation that a bug report needs."""
 
 import argparse
 import os
@@ -20,7 +20,7 @@ _SECRETS = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH|@", re.IGNORECASE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    """The command has no flags."""
 
 
 def run(arguments: argparse.Namespace) -> int:

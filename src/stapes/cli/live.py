@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from stapes.llm import LLM
     from stapes.speech.transcript import Transcript
 
-_ERASE_TO_END, _DIM, _PLAIN, _SAVE_PLACE, _BACK = "\x1b[J", "\x1b[2m", "\x1b[0m", "\x1b7", "\x1b8"
+# A terminal's escape sequences.
+_ERASE_TO_END = "\x1b[J"
+_DIM, _PLAIN = "\x1b[2m", "\x1b[0m"
+_SAVE_CURSOR, _RESTORE_CURSOR = "\x1b7", "\x1b8"
 
 
 @contextmanager
@@ -33,7 +36,7 @@ def interrupt_ends_input() -> Iterator[None]:
 
 
 def live_answers(llm: "LLM", rate: int | None, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The answers for the audio on standard input. The last has the decoder's warnings too."""
+    """Yield `streaming_generate`'s answers for standard input. The last has the decoder's warnings too."""
     from stapes.audio.pcm import read_pipe
     from stapes.speech.options import make_options
 
@@ -48,32 +51,39 @@ def live_answers(llm: "LLM", rate: int | None, options: dict[str, Any]) -> Itera
 
 
 def show_live(answers: Iterable[dict[str, Any]], *, prints_text: bool) -> "Transcript":
-    """A line for each utterance. A terminal also shows the tail, dimmed."""
-    shown, column = 0, 0
+    """Print a line for each utterance, and return the whole transcript.
+
+    A terminal also shows the tail, which may still change, dimmed.
+    """
+    is_terminal = sys.stdout.isatty()
+    num_printed, column = 0, 0
     for answer in answers:
+        if not prints_text:
+            continue
         fixed, ends = answer["fixed_text"], answer["utterance_ends"]
-        for index, (start, stop) in enumerate(pairwise([shown, *ends, len(fixed)]) if prints_text else ()):
+        for index, (start, stop) in enumerate(pairwise([num_printed, *ends, len(fixed)])):
             text = _printable(fixed[start:stop] if column else fixed[start:stop].lstrip())
             column += len(text)
             if index < len(ends) and column:
                 text, column = text + "\n", 0
-            _write(_ERASE_TO_END * sys.stdout.isatty() + text)
-        shown = len(fixed)
-        if prints_text and sys.stdout.isatty():
-            _show_tail(_printable(answer["text"][shown:]), column)
+            _write(_ERASE_TO_END + text if is_terminal else text)
+        num_printed = len(fixed)
+        if is_terminal:
+            _show_tail(_printable(answer["text"][num_printed:]), column)
     transcript: Transcript = answer["transcript"]
     return transcript
 
 
 def _show_tail(tail: str, column: int) -> None:
-    """Only as much as fits on the line, as there is no way back once the screen has scrolled."""
+    """Show as much of the tail as fits on the line. Once the screen has scrolled, it cannot be erased."""
     width = shutil.get_terminal_size().columns
-    room = (width - 1 - column % width) // (1 if tail.isascii() else 2)
-    _write(f"{_SAVE_PLACE}{_DIM}{tail[: max(room, 0)]}{_PLAIN}{_BACK}")
+    columns_per_char = 1 if tail.isascii() else 2  # Chinese and Japanese characters are twice as wide.
+    room = (width - 1 - column % width) // columns_per_char
+    _write(f"{_SAVE_CURSOR}{_DIM}{tail[: max(room, 0)]}{_PLAIN}{_RESTORE_CURSOR}")
 
 
 def _printable(text: str) -> str:
-    """A model's text must not steer the terminal."""
+    """Replace control characters with spaces, so that a model's text cannot steer the terminal."""
     return "".join(" " if ord(c) < 0x20 or 0x7F <= ord(c) < 0xA0 else c for c in text)
 
 

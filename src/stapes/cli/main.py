@@ -6,43 +6,45 @@ import gc
 import logging
 import os
 import sys
-from typing import NoReturn
+from importlib import import_module
 
 from stapes import __version__
-from stapes.cli import batch, bench, collect_env, serve, transcribe
-from stapes.cli.config_file import Words
+from stapes.cli.parser import FlagParser
 from stapes.errors import StapesError, suggestion
 from stapes.utils.logs import log_to_stderr
 
+# Each command's module, which has `add_arguments` and `run`, and its summary. Only the command that runs is
+# imported, so that none waits for the libraries of another.
 _COMMANDS = {
-    "serve": serve,
-    "transcribe": transcribe,
-    "batch": batch,
-    "bench serve": bench,
-    "collect-env": collect_env,
+    "serve": ("serve", "Serve a model over an OpenAI-compatible HTTP API."),
+    "transcribe": ("transcribe", "Transcribe audio or video files, to standard output or to files."),
+    "batch": (
+        "batch",
+        "Transcribe a folder or a manifest on Ray, into JSON Lines or Parquet. Run it again to resume.",
+    ),
+    "bench serve": ("bench", "Measure the speed and the error rate of any OpenAI-compatible speech server."),
+    "collect-env": ("collect_env", "Print what a bug report needs to say about this installation."),
 }
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        """Without the usage, which for most commands fills the screen."""
-        self.exit(2, f"{self.prog}: error: {message}\nSee {self.prog} --help\n")
+# As a shell reports a process that SIGINT or SIGPIPE has ended.
+_EXIT_INTERRUPTED, _EXIT_BROKEN_PIPE = 130, 141
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    for name, module in _COMMANDS.items():
-        if words[: len(name.split())] == name.split():
+    for name, (module_name, summary) in _COMMANDS.items():
+        length = len(name.split())
+        if words[:length] == name.split():
+            module = import_module(f"stapes.cli.{module_name}")
             # An abbreviation that works today could become ambiguous with the next flag.
-            command = _Parser(prog=f"stapes {name}", description=module.__doc__, allow_abbrev=False)
+            command = FlagParser(prog=f"stapes {name}", description=summary, allow_abbrev=False)
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-            return Words(command).parse(words[len(name.split()) :])
-    parser = _Parser(
+            return command.parse_command_line(words[length:])
+    parser = FlagParser(
         prog="stapes",
         usage="stapes COMMAND ...",
         description="Fast speech recognition.",
         epilog="commands:\n"
-        + "\n".join(f"  {name:<13}{module.__doc__}" for name, module in _COMMANDS.items()),
+        + "\n".join(f"  {name:<13}{summary}" for name, (_, summary) in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"stapes {__version__}")
@@ -58,6 +60,7 @@ def _log_level() -> int:
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
     atexit.register(gc.freeze)  # The last collections would spend half a second on PyTorch's objects.
     try:
         arguments = _parse(sys.argv[1:] if argv is None else argv)
@@ -69,7 +72,7 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         # Without waiting for threads that are loading a model or reading standard input.
         sys.stdout.flush()
-        os._exit(130)
+        os._exit(_EXIT_INTERRUPTED)
     except BrokenPipeError:  # As in `stapes transcribe ... | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _EXIT_BROKEN_PIPE

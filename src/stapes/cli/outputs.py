@@ -31,6 +31,7 @@ _OTHER_ENDINGS = (".ass", ".csv", ".docx", ".html", ".jsonl", ".lrc", ".md", ".p
 
 
 def names_a_file(output: str) -> bool:
+    """Whether the value of -o is meant as a file, and not as a folder."""
     return output.lower().endswith((*_FORMATS_BY_ENDING, *_OTHER_ENDINGS)) and not os.path.isdir(output)
 
 
@@ -60,21 +61,22 @@ def paths_in_folder(sources: list[Source], folder: Path, formats: list[str]) -> 
 
 
 def output_stems(sources: list[Source], folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """No two give the same file, even where the file system ignores case.
+    """Name each recording's output files, without their suffixes.
 
-    A recording's own suffix is dropped unless that tells it from another, and then its folder is added.
+    No two recordings get the same file, even where the file system ignores case. A recording's own suffix
+    is dropped. If two names then clash they keep it, and if they still clash they get their folder instead.
     """
-    choices = [
-        (s.name.with_suffix(""), s.name, Path(Path(s.path).absolute().parent.name, s.name.with_suffix("")))
-        for s in sources
+    stems = [source.name.with_suffix("") for source in sources]
+    fallbacks = [
+        [source.name, Path(Path(source.path).absolute().parent.name, stem)]
+        for source, stem in zip(sources, stems, strict=True)
     ]
-    chosen = [0] * len(sources)
     for _ in range(2):
-        counts = Counter(_key(names[level]) for names, level in zip(choices, chosen, strict=True))
-        chosen = [
-            level + (counts[_key(names[level])] > 1) for names, level in zip(choices, chosen, strict=True)
+        counts = Counter(map(_key, stems))
+        stems = [
+            names.pop(0) if counts[_key(stem)] > 1 else stem
+            for stem, names in zip(stems, fallbacks, strict=True)
         ]
-    stems = [names[level] for names, level in zip(choices, chosen, strict=True)]
     owners = {
         _key(parent): source for source, stem in zip(sources, stems, strict=True) for parent in stem.parents
     }
@@ -94,7 +96,7 @@ class _ChangedError(Exception):
 
 
 class OutputFiles:
-    """The files that a run is to write. Making this raises for all that can be known before the work."""
+    """The files that a run is to write. Whatever would stop a write is refused here, before the work."""
 
     def __init__(self, paths: list[Path], recordings: list[Source], if_exists: IfExists) -> None:
         self._if_exists = if_exists
@@ -122,8 +124,11 @@ class OutputFiles:
         return path in self._states
 
     def write(self, path: Path, text: str) -> None:
-        """A file that appeared or changed during the run is kept, and then this raises, unless such files
-        are to be skipped. The text is saved beside it, so that the work is not lost either."""
+        """Write one file, unless someone else has made or changed it during the run.
+
+        Such a file is kept. With --skip-existing that is all. Otherwise the text is saved beside it, so that
+        the work is not lost, and this raises.
+        """
 
         def check_unchanged() -> None:
             if _state_of(path) not in (None, self._states[path]):
@@ -153,7 +158,7 @@ class OutputFiles:
 
 
 def _state_of(path: Path) -> tuple[int, int, int] | None:
-    """Without the time of the last change of metadata, which a backup or an indexer may set."""
+    """What shows that a file has changed. It leaves out ctime, which a backup or an indexer may set."""
     try:
         state = path.stat()
     except OSError:
@@ -180,7 +185,7 @@ def _identity(file: Path | str | int) -> tuple[int, int] | None:
 
 
 def _check_folder(folder: Path) -> None:
-    """Folders are made only when there is something to put in them."""
+    """Check that a folder can be made and written to. It is made only once a file goes into it."""
     nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
     try:
         tempfile.TemporaryFile(dir=nearest).close()

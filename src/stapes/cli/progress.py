@@ -11,10 +11,12 @@ from rich.console import Console
 
 
 class Progress:
+    """Counts finished files and seconds of audio. Use it as a context manager."""
+
     def __init__(self, files: int) -> None:
         self._files = files
         self._finished = 0
-        self._heard = 0.0
+        self._audio_seconds = 0.0
         self._start = time.monotonic()
         self._interactive = sys.stderr.isatty()
         self._bar = progress.Progress(
@@ -38,16 +40,16 @@ class Progress:
             self._bar.stop()
             print(self._status(), file=sys.stderr)
 
-    def hear(self, seconds: float, duration: float) -> None:
+    def advance(self, seconds: float, duration: float) -> None:
         """Count `seconds` more of a recording that lasts `duration`."""
-        self._heard += seconds
+        self._audio_seconds += seconds
         self._bar.update(
             self._task, advance=seconds / duration if duration else 1, description=self._status()
         )
 
     @contextmanager
     def between_files(self, finished: int = 1) -> Iterator[None]:
-        """Takes the bar away while a file's result is printed."""
+        """Count files as finished, and take the bar away while their results are printed."""
         self._finished += finished
         if not self._interactive:
             yield
@@ -59,4 +61,6 @@ class Progress:
 
     def _status(self) -> str:
         elapsed = time.monotonic() - self._start
-        return f"{self._finished}/{self._files} files, {self._heard:.1f} s of audio in {elapsed:.1f} s"
+        return (
+            f"{self._finished}/{self._files} files, {self._audio_seconds:.1f} s of audio in {elapsed:.1f} s"
+        )

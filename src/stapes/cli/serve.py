@@ -1,13 +1,16 @@
-"""Serve a model over an OpenAI-compatible HTTP API."""
+"""`stapes serve`, and the same flags as an application for Ray Serve."""
 
 import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stapes.cli.args import add_engine_flags, add_ray_flags, add_server_flags, engine_choices, server_options
-from stapes.cli.config_file import Words
-from stapes.config.engine import EngineSettings, make_settings
-from stapes.config.limits import flag_of
+from stapes.cli.args import add_engine_flags, add_flags, add_ray_flags, engine_args
+from stapes.cli.parser import FlagParser
+from stapes.config.engine import EngineSettings
+from stapes.config.engine_args import ServingArgs, make_settings
+from stapes.config.limits import LIMITS, flag_of
+from stapes.config.server import ServerOptions
+from stapes.config.server_args import AccessArgs, LimitArgs, ServerArgs, TlsArgs, WebArgs, make_server_options
 from stapes.errors import StartupError
 
 if TYPE_CHECKING:
@@ -16,22 +19,26 @@ if TYPE_CHECKING:
 _SCALING = ("cpus_per_worker", "min_workers", "max_workers")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: FlagParser) -> None:
     parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model")
-    parser.add_argument("--seed", type=int, help="seeds the chat and completion requests that bring no seed")
     parser.add_argument("--config", type=Path, metavar="FILE", help="flags in YAML; those given here win")
     parser.epilog = (
         "Many more of vLLM's and FunASR's flags are accepted with a notice, or refused with the remedy."
     )
-    add_server_flags(parser)
+    add_flags(parser.add_argument, WebArgs)
+    add_flags(parser.add_argument, ServingArgs)
+    add_flags(parser.group("access"), AccessArgs)
+    add_flags(parser.group("HTTPS"), TlsArgs)
+    add_flags(parser.group("limits", "numbers may end in K, M or G, or be inf"), LimitArgs)
     add_engine_flags(parser)
-    flag = add_ray_flags(parser).add_argument
+    flag = parser.group("Ray")
+    add_ray_flags(flag)
     flag("--min-workers", type=int, metavar="N", help="default: 1")
     flag("--ray", action=argparse.BooleanOptionalAction, help="run on Ray Serve; --ray-address implies it")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings, options = _settings(arguments), server_options(arguments)
+    settings, options = _settings(arguments), _server_options(arguments)
     if arguments.ray or arguments.ray_address:
         from stapes.cluster.serve import run_on_ray
 
@@ -51,17 +58,14 @@ def ray_app(flags: dict[str, Any]) -> Any:
     from stapes.cluster.serve import application
     from stapes.cluster.workers import check_settings
 
-    parser = argparse.ArgumentParser(prog="stapes.ray_app", exit_on_error=False)
+    parser = FlagParser(prog="stapes.ray_app", exit_on_error=False)
     add_arguments(parser)
-    try:
-        arguments = Words(parser).parse_keys(flags, "args")
-    except argparse.ArgumentError as error:
-        raise StartupError(str(error)) from None
+    arguments = parser.parse_config(flags, "args")
     for name in flags:
         if name.replace("-", "_").startswith(("host", "port", "root_path", "ssl_", "ray")):
             raise StartupError(f"{name} belongs in the config's http_options, or is Ray's own business")
     check_settings(settings := _settings(arguments))
-    return application(settings, server_options(arguments), _scaling(arguments))
+    return application(settings, _server_options(arguments), _scaling(arguments))
 
 
 def _scaling(arguments: argparse.Namespace) -> "Scaling":
@@ -73,15 +77,22 @@ def _scaling(arguments: argparse.Namespace) -> "Scaling":
     return scaling
 
 
+def _server_options(arguments: argparse.Namespace) -> ServerOptions:
+    args = {name: getattr(arguments, name) for name in (*ServerArgs.model_fields, *LIMITS)}
+    # Each word after the flag may list several hosts.
+    args["allowed_hosts"] = [host for hosts in arguments.allowed_hosts or () for host in hosts]
+    return make_server_options(**args)
+
+
 def _settings(arguments: argparse.Namespace) -> EngineSettings:
-    choices = engine_choices(arguments)
+    args = engine_args(arguments)
     positional = arguments.positional_model
-    if positional is not None and choices.setdefault("model", positional) != positional:
+    if positional is not None and args.setdefault("model", positional) != positional:
         # The loose word is not shown, as it may be a key that has lost its flag.
         raise StartupError(f"two models were given: {arguments.model}, and a word that follows no flag")
     for name in ("served_model_name", "api_key", "allowed_media_domains", "allowed_hosts"):
-        if "model" not in choices and len(getattr(arguments, name) or ()) > 1:
+        if "model" not in args and len(getattr(arguments, name) or ()) > 1:
             raise StartupError(
                 f"{flag_of(name)} took all the words after it; put the model first, or use --model"
             )
-    return make_settings(**choices)
+    return make_settings(**args)

@@ -1,4 +1,4 @@
-"""Transcribe audio or video files, to standard output or to files."""
+"""`stapes transcribe`: recordings in, and transcripts out to standard output or to files."""
 
 import argparse
 import sys
@@ -7,10 +7,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stapes.audio.listing import STANDARD_INPUT, Listing, Source, list_sources
-from stapes.cli.args import add_engine_flags, add_speech_flags, engine_choices, speech_choices
+from stapes.cli.args import (
+    add_engine_flags,
+    add_field_flag,
+    add_transcription_flags,
+    engine_args,
+    transcription_args,
+)
 from stapes.cli.outputs import IfExists, OutputFiles, format_of_file, names_a_file, paths_in_folder
+from stapes.cli.parser import FlagParser
 from stapes.errors import StapesError
 from stapes.speech.formats import FORMATS, render, warnings_for
+from stapes.speech.live.options import LiveFields, make_live_options
+from stapes.speech.options import make_options
 from stapes.utils.heap import collecting_rarely
 
 if TYPE_CHECKING:
@@ -18,7 +27,7 @@ if TYPE_CHECKING:
     from stapes.speech.transcript import Transcript
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: FlagParser) -> None:
     parser.add_argument(
         "files", nargs="+", metavar="FILE", help="a recording, a folder of them, or - for standard input"
     )
@@ -30,25 +39,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="A,B",
         help=f"any of {', '.join(FORMATS)}, or all (default: text)",
     )
-    place = parser.add_mutually_exclusive_group().add_argument
+    place = parser.exclusive_group()
     place("-o", "--output", metavar="PATH", help="a folder, or for one recording a file such as talk.srt")
     place("--output-dir", type=Path, metavar="FOLDER", help="write a file per recording and format")
-    existing = parser.add_mutually_exclusive_group().add_argument
+    existing = parser.exclusive_group()
     existing("--overwrite", action="store_true", help="replace output files that exist (default: stop)")
     existing("--skip-existing", action="store_true", help="keep them, and write only those that are missing")
-    live = parser.add_argument_group("live audio")
-    live.add_argument("--live", action="store_true", help="with -, give text while the audio is still coming")
-    live.add_argument(
-        "--rate", type=int, metavar="HZ", help="of 16-bit mono samples without a header (default: 16000)"
-    )
-    live.add_argument(
-        "--chunk-ms", type=int, metavar="N", help="the audio between two readings (default: 500)"
-    )
-    add_speech_flags(parser)
+    live = parser.group("live audio")
+    live("--live", action="store_true", help="with -, give text while the audio is still coming")
+    live("--rate", type=int, metavar="HZ", help="of 16-bit mono samples without a header (default: 16000)")
+    add_field_flag(live, "chunk_ms", LiveFields.model_fields["chunk_ms"])
+    add_transcription_flags(parser)
     add_engine_flags(parser)
 
 
 def _formats(text: str) -> list[str]:
+    """Read the value of --format."""
     if text == "all":  # Speakers cost time, and verbose_json has them when they are asked for.
         return [name for name in FORMATS if name != "diarized_json"]
     names = ["text" if name == "txt" else name for name in text.split(",")]
@@ -59,10 +65,8 @@ def _formats(text: str) -> list[str]:
 
 def run(arguments: argparse.Namespace) -> int:
     from stapes.cli.progress import Progress
-    from stapes.speech.live.options import make_live_options
-    from stapes.speech.options import make_options
 
-    options = speech_choices(arguments)
+    options = transcription_args(arguments)
     file, folder = _destination(arguments)
     formats = list(dict.fromkeys(arguments.format or ["text"]))
     if file is not None:
@@ -75,8 +79,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise StapesError("--rate and --chunk-ms need --live")
     # A mistake should not have to wait for the model.
     if arguments.live:
-        heard = options | {"audio_track": None}  # The track is chosen before the session gets any audio.
-        options["chunk_ms"] = make_live_options(chunk_ms=arguments.chunk_ms, **heard).chunk_ms
+        # The track is chosen before the session gets any audio.
+        session_options = options | {"audio_track": None}
+        options["chunk_ms"] = make_live_options(chunk_ms=arguments.chunk_ms, **session_options).chunk_ms
     else:
         make_options(**options)
     if STANDARD_INPUT in arguments.files and (sys.stdin is None or sys.stdin.isatty()):
@@ -85,16 +90,7 @@ def run(arguments: argparse.Namespace) -> int:
     _report_listing(listing)
     if not listing.sources:
         return 1
-    output: _Printed | _Saved
-    if file is not None:
-        if len(listing.sources) > 1:
-            raise StapesError(f"-o {file} is one file, and {len(listing.sources)} recordings need a folder")
-        output = _Saved(listing.sources, [{formats[0]: file}], _if_exists(arguments))
-    elif folder is not None:
-        paths = paths_in_folder(listing.sources, folder, formats)
-        output = _Saved(listing.sources, paths, _if_exists(arguments))
-    else:
-        output = _Printed(listing.sources, formats)
+    output = _open_output(listing.sources, file, folder, formats, _if_exists(arguments))
 
     failed = bool(listing.complaints)
     if not (sources := output.sources):
@@ -105,19 +101,19 @@ def run(arguments: argparse.Namespace) -> int:
     with (
         _load(arguments) as llm,
         Progress(len(sources)) as progress,
-        closing(llm.transcribe_each(inputs, _on_progress=progress.hear, **options)) as results,
+        closing(llm.transcribe_each(inputs, _on_progress=progress.advance, **options)) as results,
     ):
         for index, result in enumerate(results):
             with progress.between_files():
                 try:
                     if isinstance(result, StapesError):
                         raise result
-                    for warning in max((warnings_for(result, name) for name in formats), key=len):
-                        _complain(f"warning: {sources[index].path}: {warning}")
+                    for warning in _warnings(result, formats):
+                        _print_notice(f"warning: {sources[index].path}: {warning}")
                     output.write(index, result)
                 except StapesError as error:
                     failed = True
-                    _complain(str(error))
+                    _print_notice(str(error))
                     output.skip()
     return int(failed)
 
@@ -135,6 +131,18 @@ def _destination(arguments: argparse.Namespace) -> tuple[Path | None, Path | Non
     return None, Path(arguments.output)
 
 
+def _open_output(
+    sources: list[Source], file: Path | None, folder: Path | None, formats: list[str], if_exists: IfExists
+) -> "_StdoutWriter | _FileWriter":
+    if file is not None:
+        if len(sources) > 1:
+            raise StapesError(f"-o {file} is one file, and {len(sources)} recordings need a folder")
+        return _FileWriter(sources, [{formats[0]: file}], if_exists)
+    if folder is not None:
+        return _FileWriter(sources, paths_in_folder(sources, folder, formats), if_exists)
+    return _StdoutWriter(sources, formats)
+
+
 def _if_exists(arguments: argparse.Namespace) -> IfExists:
     if arguments.overwrite:
         return "overwrite"
@@ -145,31 +153,37 @@ def _if_exists(arguments: argparse.Namespace) -> IfExists:
 def _load(arguments: argparse.Namespace) -> "LLM":
     from stapes.llm import LLM
 
-    return LLM(**engine_choices(arguments))
+    return LLM(**engine_args(arguments))
 
 
 def _run_live(
-    arguments: argparse.Namespace, options: dict[str, Any], formats: list[str], output: "_Printed | _Saved"
+    arguments: argparse.Namespace,
+    options: dict[str, Any],
+    formats: list[str],
+    output: "_StdoutWriter | _FileWriter",
 ) -> int:
-    """Only plain text can be shown as it comes. Other formats, and speakers, are written at the end."""
+    """Transcribe standard input as it comes.
+
+    Only plain text can be shown at once. Other formats, and speakers, are written at the end.
+    """
     from stapes.cli.live import interrupt_ends_input, live_answers, show_live
 
     is_plain = formats == ["text"] and not (options["spk"] or options["num_speakers"])
-    is_saved = isinstance(output, _Saved)
+    is_saved = isinstance(output, _FileWriter)
     with _load(arguments) as llm, interrupt_ends_input():
         answers = live_answers(llm, arguments.rate, options)
         transcript = show_live(answers, prints_text=is_plain or is_saved)
     if not transcript.duration:
         raise StapesError("no audio came on standard input")
-    for warning in max((warnings_for(transcript, name) for name in formats), key=len):
-        _complain(f"warning: {warning}")
+    for warning in _warnings(transcript, formats):
+        _print_notice(f"warning: {warning}")
     if is_saved or not is_plain:
         output.write(0, transcript)
     return 0
 
 
-class _Printed:
-    """Transcripts on standard output."""
+class _StdoutWriter:
+    """Writes transcripts to standard output."""
 
     def __init__(self, sources: list[Source], formats: list[str]) -> None:
         self.sources = sources
@@ -191,8 +205,8 @@ class _Printed:
             print(flush=True)  # Line n still belongs to recording n.
 
 
-class _Saved:
-    """Transcripts in files. `sources` are the recordings that still have a file to write."""
+class _FileWriter:
+    """Writes transcripts to files. `sources` are the recordings that still have a file to write."""
 
     def __init__(self, sources: list[Source], paths: list[dict[str, Path]], if_exists: IfExists) -> None:
         self._files = OutputFiles([path for each in paths for path in each.values()], sources, if_exists)
@@ -203,10 +217,10 @@ class _Saved:
                 self.sources.append(source)
                 self._paths.append(wanted)
         if skipped := len(sources) - len(self.sources):
-            _complain(f"skipping {skipped} of {len(sources)} recordings, whose files exist")
+            _print_notice(f"skipping {skipped} of {len(sources)} recordings, whose files exist")
 
     def write(self, index: int, transcript: "Transcript") -> None:
-        """A format that cannot be written does not cost the others."""
+        """Write a recording's files. A format that cannot be written does not cost the others."""
         complaints = []
         for name, path in self._paths[index].items():
             try:
@@ -224,12 +238,17 @@ def _render(transcript: "Transcript", name: str) -> str:
     return render(transcript, name, ["word"] if name == "verbose_json" else [])
 
 
+def _warnings(transcript: "Transcript", formats: list[str]) -> list[str]:
+    """A format can only add to a transcript's own warnings, so the longest list has them all."""
+    return max((warnings_for(transcript, name) for name in formats), key=len)
+
+
 def _report_listing(listing: Listing) -> None:
     for complaint in listing.complaints:
-        _complain(complaint)
+        _print_notice(complaint)
     if listing.passed_over:
-        _complain(listing.describe_passed_over())
+        _print_notice(listing.describe_passed_over())
 
 
-def _complain(message: str) -> None:
+def _print_notice(message: str) -> None:
     print(f"stapes: {message}", file=sys.stderr)

@@ -6,20 +6,31 @@ import threading
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from stapes.errors import InvalidRequestError, StartupError, UnavailableError
+from stapes.errors import InvalidRequestError, UnavailableError
 from stapes.utils.resources import memory_limit
 
 _MIB, _GIB = 1 << 20, 1 << 30
-_DECODED_BYTES_PER_SECOND = 16000 * 4
+_DECODED_BYTES_PER_SECOND = 16000 * 4  # 16 kHz in float32
+
+# The memory for a second of transcript: three words, each with its tokens and times, and the same again as
+# a reply.
+TRANSCRIPT_BYTES_PER_SECOND = 2048
+
+# Small requests, and replies that have begun, may fill the budget to this multiple of its limit, so that one
+# large request can neither shut them out nor cut them off.
+_RESERVE_FACTOR = 1.25
+_SMALL_REQUEST_FRACTION = 1 / 32  # of the budget
 
 
 def _limit(default: float, meaning: str, **variables: float) -> Any:
-    """`variables` are vLLM's names for it, each with the size of its unit."""
+    """Declare a limit. `variables` are vLLM's names for it, each with the size of its unit."""
     return field(default=default, metadata={"meaning": meaning, "variables": variables})
 
 
 @dataclass(frozen=True)
 class RequestLimits:
+    """Each limit is a flag of `stapes serve`. They are floats, so that `inf` can turn one off."""
+
     max_upload_bytes: float = _limit(
         8 * _GIB,
         "the size of an audio file",
@@ -56,7 +67,7 @@ class RequestLimits:
     )
     max_live_sessions: float = _limit(64, "the live sessions that are open")
     max_live_lag: float = _limit(
-        2, "seconds that live sessions may wait for a reading before newcomers are refused"
+        2, "seconds that live sessions may wait for the model before newcomers are refused"
     )
     live_idle_timeout: float = _limit(300, "seconds for which a live session may send nothing")
     stall_timeout: float = _limit(60, "seconds for which a client or an audio decoder may make no progress")
@@ -70,63 +81,36 @@ class RequestLimits:
     shutdown_timeout: float = _limit(600, "seconds that running requests get to finish after SIGTERM")
 
     def check(self, name: str, amount: float, what: str, param: str | None = None) -> None:
+        """Refuse the request if `amount` is above the limit called `name`."""
         if amount > getattr(self, name):
             raise self.refusal(name, what, param)
 
     def refusal(self, name: str, what: str, param: str | None = None) -> InvalidRequestError:
-        """`what` is the complaint, with {} for the limit."""
+        """The error for an exceeded limit. `what` is the complaint, with {} for the limit's value."""
         return InvalidRequestError(self.describe(name, what), param)
 
     def describe(self, name: str, what: str) -> str:
-        names = [flag_of(name), *(variable for variable in _variables(name) if os.environ.get(variable))]
+        """Fill in the complaint, and name the flag and any variables that set the limit."""
+        names = [flag_of(name), *(variable for variable in variables_of(name) if os.environ.get(variable))]
         return f"{what.format(format(getattr(self, name), '.12g'))} ({', '.join(names)})"
 
 
 LIMITS = {each.name: each for each in fields(RequestLimits)}
-_MAY_BE_ZERO = ("step_timeout", "shutdown_timeout", "max_num_queued_reqs", "max_live_sessions")
 
 
 def flag_of(name: str) -> str:
+    """The command line's spelling of a field."""
     return "--" + name.replace("_", "-")
 
 
-def make_limits(**flags: float | None) -> RequestLimits:
-    """A flag wins over the variables, and of several variables the tightest."""
-    chosen = {name: _from_variables(name) if flags.get(name) is None else flags[name] for name in LIMITS}
-    given = {name: value for name, value in chosen.items() if value is not None}
-    for name, value in given.items():
-        if not (value > 0 or (value == 0 and name in _MAY_BE_ZERO)):
-            raise StartupError(f"{flag_of(name)} must be above 0, not {value:g}")
-    return RequestLimits(**given)
-
-
-def _variables(name: str) -> dict[str, float]:
+def variables_of(name: str) -> dict[str, float]:
+    """vLLM's environment variables for a limit, each with the size of its unit."""
     return dict(LIMITS[name].metadata["variables"])
 
 
-def _from_variables(name: str) -> float | None:
-    values = []
-    for variable, unit in _variables(name).items():
-        if text := os.environ.get(variable, "").strip():
-            try:
-                number = float(text)
-            except ValueError:
-                number = math.nan
-            if not number >= 0:
-                raise StartupError(f"{variable} must be a number, or 0 for no limit, not {text!r}")
-            values.append(number * unit or math.inf)
-    return min(values, default=None)
-
-
-# Three words, each with its tokens and times, and the same again as a reply.
-TRANSCRIPT_BYTES_PER_SECOND = 2048
-
-# Small requests and replies that have begun may go this far past the limit, so that one large request can
-# neither shut them out nor cut them off.
-_RESERVE, _SMALL = 1.25, 1 / 32
-
-
 class Budget:
+    """The memory that all requests together may hold, which is `max_buffer_bytes`."""
+
     def __init__(self, limits: RequestLimits) -> None:
         self.limits = limits
         self.held = 0
@@ -141,12 +125,16 @@ class Share:
         self._held = 0
 
     def take(self, size: int, *, begun: bool = False) -> None:
+        """Reserve `size` bytes. `begun` says that the reply is already on its way.
+
+        A request that could never fit is invalid. One that fits only when others end may be sent again.
+        """
         limits = self._budget.limits
         what = "this request needs more memory than the limit of {} bytes; split it up"
         limits.check("max_buffer_bytes", self._held + size, what)
-        favoured = begun or self._held + size <= _SMALL * limits.max_buffer_bytes
+        favoured = begun or self._held + size <= _SMALL_REQUEST_FRACTION * limits.max_buffer_bytes
         with self._budget.lock:
-            if self._budget.held + size > limits.max_buffer_bytes * (_RESERVE if favoured else 1):
+            if self._budget.held + size > limits.max_buffer_bytes * (_RESERVE_FACTOR if favoured else 1):
                 raise UnavailableError(
                     limits.describe("max_buffer_bytes", "other requests hold the {} bytes that all may share")
                 )

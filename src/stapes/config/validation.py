@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import groupby
 from numbers import Integral, Real
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
@@ -42,7 +43,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 # What a value must be, by the type of pydantic's error.
 _EXPECTED = {
     "bool_type": "True or False",
-    "dict_type": "an object",
+    "dict_type": "a JSON object",
     "int_type": "a whole number",
     "list_type": "a list",
     "model_attributes_type": "an object",
@@ -128,7 +129,8 @@ def first_error(error: ValidationError, name: str | None = None) -> InvalidReque
     if isinstance(cause, InvalidRequestError):
         return InvalidRequestError(str(cause), cause.param)
     path = [part for part in (name, *details["loc"]) if isinstance(part, str)]
-    subject = ".".join(path) or "the body"
+    # A tagged union puts its tag before a field of the same name.
+    subject = ".".join(part for part, _ in groupby(path)) or "the body"
     return InvalidRequestError(f"{subject} {cause or _complaint(details)}", path[0] if path else None)
 
 

@@ -3,11 +3,11 @@
 import logging
 from typing import Any
 
-from stapes.errors import StartupError
+from stapes.errors import StartupError, shown
 
 log = logging.getLogger(__name__)
 
-# By the reason why they have no effect: those that are switches, and those that take a value.
+# For each reason why settings have no effect: the names of the switches, and of those that take a value.
 _WITHOUT_EFFECT = {
     "Stapes has one way of using a GPU": (
         "disable_custom_all_reduce",
@@ -39,7 +39,7 @@ _WITHOUT_EFFECT = {
 SWITCHES = {name: reason for reason, (names, _) in _WITHOUT_EFFECT.items() for name in names.split()}
 VALUED = {name: reason for reason, (_, names) in _WITHOUT_EFFECT.items() for name in names.split()}
 
-# Those of which only some values can be honoured, and the remedy for the rest.
+# Settings of which only some values can be honoured: those values, and the remedy for any other.
 RESTRICTED: dict[str, tuple[tuple[object, ...], str]] = {
     "pipeline_parallel_size": ((1,), "split the model with tensor_parallel_size"),
     "hub": (("hf", "huggingface"), "download the model with `modelscope download`, and give its folder"),
@@ -58,18 +58,19 @@ RESTRICTED: dict[str, tuple[tuple[object, ...], str]] = {
 NAMES = (*SWITCHES, *VALUED, *RESTRICTED)
 
 
-def without_foreign(given: dict[str, Any]) -> dict[str, Any]:
-    """Each that is given gets a notice or a refusal."""
+def drop_unused(given: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that are Stapes' own. Each of the others gets a notice, or is refused."""
     for name, value in given.items():
         if reason := SWITCHES.get(name) or VALUED.get(name):
             log.info("%s has no effect: %s", name, reason)
         elif name in RESTRICTED and not (name == "tokenizer" and value == given.get("model")):
-            allowed, remedy = RESTRICTED[name]
-            # To Python, True equals 1 and False equals 0.
-            if not any(
-                value == each and isinstance(value, bool) == isinstance(each, bool) for each in allowed
-            ):
-                raise StartupError(
-                    f"{name} cannot be {'given' if name == 'hf_token' else repr(value)}; {remedy}"
-                )
+            _check_restricted(name, value)
     return {name: value for name, value in given.items() if name not in NAMES}
+
+
+def _check_restricted(name: str, value: object) -> None:
+    allowed, remedy = RESTRICTED[name]
+    # To Python, True equals 1 and False equals 0.
+    if not any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in allowed):
+        what = "given" if name == "hf_token" else shown(value)  # A token must not reach the log.
+        raise StartupError(f"{name} cannot be {what}; {remedy}")

@@ -4,14 +4,12 @@ They are plain frozen dataclasses, so that the engine runs where no serialisatio
 `AsyncEngine` fills in each request's `id`, `sent_at` and `isolated`.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 from stapes.engine.sampling import Sampling
 from stapes.models.prompt import Audio, Part
-from stapes.utils import checks
 
 FinishReason = Literal["stop", "length", "repetition"]
 
@@ -121,19 +119,6 @@ class ProfileRequest:
     delay_iterations: int | None = None
     max_iterations: int | None = None
     id: int = 0
-
-
-def profile_start(prefix: object, delay_iterations: object, max_iterations: object) -> ProfileRequest:
-    """From a caller's values. The prefix begins a file's name, so it must not lead to another folder."""
-    if prefix is not None and not (
-        isinstance(prefix, str) and re.fullmatch(r"(\w[\w.-]{0,99})?", prefix, re.ASCII)
-    ):
-        raise checks.refusal("profile_prefix", "up to 100 letters, digits, dots and dashes", prefix)
-    given = {"delay_iterations": delay_iterations, "max_iterations": max_iterations}
-    steps = {
-        name: checks.number(int, 0, 2**31)(name, count) for name, count in given.items() if count is not None
-    }
-    return ProfileRequest(True, str(prefix or ""), **steps)
 
 
 @dataclass(frozen=True)

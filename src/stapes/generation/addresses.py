@@ -13,8 +13,7 @@ from urllib.parse import unquote
 
 from stapes.config.engine import EngineSettings
 from stapes.config.limits import RequestLimits
-from stapes.errors import InvalidRequestError, no_room
-from stapes.utils import checks
+from stapes.errors import InvalidRequestError, no_room, shown
 from stapes.utils.resources import check_disk
 from stapes.utils.threads import close_quickly
 
@@ -22,17 +21,21 @@ if TYPE_CHECKING:
     from aiohttp import ClientResponse
     from yarl import URL
 
-_MOST_REDIRECTS = 5
-_REDIRECTS = (301, 302, 303, 307, 308)
-_LONGEST_ADDRESS = 8192
+_MAX_REDIRECTS = 5  # It ends a loop of redirects, and leaves room for a few real ones.
+_REDIRECT_STATUSES = (301, 302, 303, 307, 308)
+_MAX_URL_CHARS = 8192  # It bounds the work of parsing, and leaves room for a signed address.
 
 
 @dataclass(frozen=True)
 class Address:
+    """The http, https or file address of a clip that has not been opened yet."""
+
     url: str
 
 
 class Addresses:
+    """Opens addresses within --allowed-media-domains and --allowed-local-media-path."""
+
     def __init__(self, settings: EngineSettings, limits: RequestLimits) -> None:
         self._domains = settings.allowed_media_domains
         self._folder = settings.allowed_local_media_path
@@ -40,11 +43,12 @@ class Addresses:
 
     @asynccontextmanager
     async def open(self, address: Address) -> AsyncIterator[BinaryIO]:
+        """Give the clip as an open file. A remote one is first downloaded to a temporary file."""
         scheme = address.url[:8].partition(":")[0].lower()
-        if scheme not in ("http", "https", "file") or len(address.url) > _LONGEST_ADDRESS:
+        if scheme not in ("http", "https", "file") or len(address.url) > _MAX_URL_CHARS:
             raise InvalidRequestError(
                 f"audio_url takes data:audio/...;base64, or an http, https or file address of up to "
-                f"{_LONGEST_ADDRESS} characters"
+                f"{_MAX_URL_CHARS} characters"
             )
         if scheme == "file":
             with await asyncio.to_thread(self._open_file, address.url) as local:
@@ -60,13 +64,13 @@ class Addresses:
     def _open_file(self, url: str) -> BinaryIO:
         if self._folder is None:
             raise InvalidRequestError("file addresses are read only under --allowed-local-media-path")
-        written = unquote(url[len("file:") :].removeprefix("//").removeprefix("localhost"))
+        given_path = unquote(url[len("file:") :].removeprefix("//").removeprefix("localhost"))
         try:
-            path = Path(os.path.realpath(written))
+            path = Path(os.path.realpath(given_path))
             # The same answer whether or not it exists.
-            if not (written.startswith("/") and path.is_relative_to(self._folder)):
+            if not (given_path.startswith("/") and path.is_relative_to(self._folder)):
                 raise InvalidRequestError("the file address lies outside --allowed-local-media-path")
-            file = open(path, "rb", opener=_open_plainly)  # noqa: SIM115
+            file = open(path, "rb", opener=_open_without_waiting)  # noqa: SIM115
         except InvalidRequestError:
             raise
         except (OSError, ValueError) as error:
@@ -81,7 +85,7 @@ class Addresses:
         import aiohttp
         from yarl import URL
 
-        redirects = 0 if os.environ.get("VLLM_MEDIA_URL_ALLOW_REDIRECTS") == "0" else _MOST_REDIRECTS
+        redirects = 0 if os.environ.get("VLLM_MEDIA_URL_ALLOW_REDIRECTS") == "0" else _MAX_REDIRECTS
         try:
             async with (
                 asyncio.timeout(self._limits.fetch_timeout),
@@ -94,8 +98,8 @@ class Addresses:
                 url = URL(address)
                 for _ in range(1 + redirects):
                     # The address that is checked is the very object that is fetched.
-                    async with session.get(self._allowed(url), allow_redirects=False) as reply:
-                        if reply.status not in _REDIRECTS or "Location" not in reply.headers:
+                    async with session.get(self._check_allowed(url), allow_redirects=False) as reply:
+                        if reply.status not in _REDIRECT_STATUSES or "Location" not in reply.headers:
                             return await self._save(reply, file)
                         url = url.join(URL(reply.headers["Location"]))
         except InvalidRequestError:
@@ -109,11 +113,11 @@ class Addresses:
         why = "" if redirects else " (VLLM_MEDIA_URL_ALLOW_REDIRECTS)"
         raise InvalidRequestError(f"the clip's address redirects more than {redirects} times{why}")
 
-    def _allowed(self, url: "URL") -> "URL":
+    def _check_allowed(self, url: "URL") -> "URL":
         if url.scheme not in ("http", "https") or not {url.raw_host, url.host} & set(self._domains):
             raise InvalidRequestError(
                 f"audio_url is fetched only over http or https from --allowed-media-domains, which does not "
-                f"list {checks.shown(url.host or '')}"
+                f"list {shown(url.host or '')}"
             )
         return url
 
@@ -134,6 +138,6 @@ class Addresses:
             self._limits.check(name, size, "the clip is larger than the limit of {} bytes")
 
 
-def _open_plainly(name: str, flags: int) -> int:
-    """Opening a named pipe would otherwise wait for a writer."""
+def _open_without_waiting(name: str, flags: int) -> int:
+    """Open a file without following a link, or waiting for the writer of a named pipe."""
     return os.open(name, flags | os.O_NONBLOCK | os.O_NOFOLLOW)

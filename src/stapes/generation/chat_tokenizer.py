@@ -2,13 +2,16 @@
 
 from typing import Any
 
-from stapes.generation.messages import ChatOptions, Conversation
+from stapes.generation.conversation import Conversation
+from stapes.generation.messages import ChatOptions
 from stapes.models.interfaces import TextPrompts
 
 _EMPTY_CLIP = {"type": "input_audio", "input_audio": {"data": ""}}
 
 
 class ChatTokenizer:
+    """Passes on the model's tokenizer, and adds `apply_chat_template` as transformers has it."""
+
     def __init__(self, model: TextPrompts) -> None:
         self._model = model
 
@@ -27,20 +30,29 @@ class ChatTokenizer:
         continue_final_message: bool = False,
         **variables: Any,
     ) -> str | list[int]:
-        """A part of type `audio` becomes the model's marker, for a clip in `multi_modal_data`."""
-        options = ChatOptions(
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            chat_template_kwargs=variables,
+        """Write a conversation as a prompt, in token ids or as text.
+
+        A part of type `audio` becomes the model's marker, for a clip in `multi_modal_data`.
+        """
+        options = ChatOptions.parse(
+            {
+                "add_generation_prompt": add_generation_prompt,
+                "continue_final_message": continue_final_message,
+                "chat_template_kwargs": variables,
+            }
         )
-        written = Conversation(_without_audio(conversation), self._model, options)
+        prompt = Conversation(_without_audio(conversation), self._model, options)
         if not tokenize:
-            return written.text
+            return prompt.text
         marker = self._model.tokenizer.encode(self._model.audio_marker or "", False)
-        return [token for run in written.token_runs(False) for token in (*marker, *run)][len(marker) :]
+        tokens, *later_runs = prompt.token_runs(add_special_tokens=False)
+        for run in later_runs:
+            tokens += marker + run
+        return tokens
 
 
 def _without_audio(value: Any) -> Any:
+    """Replace each `audio` part with an empty clip, which holds its place in the prompt."""
     match value:
         case {"type": "audio"}:
             return _EMPTY_CLIP

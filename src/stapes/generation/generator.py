@@ -28,13 +28,18 @@ from stapes.generation.prompts import (
 )
 from stapes.models.interfaces import Family
 
-# Reports without a listener serve only to find a stop text in time, and to bound the work that one brings.
-_TOKENS_PER_QUIET_REPORT, _MOST_TOKENS_PER_REPORT = 8, 64
-# What Python's objects take: for a sample's task and sequence, and for a token or an alternative in a reply.
-_SAMPLE_BYTES, _ENTRY_BYTES = 16384, 500
+# Each output wakes this process, so a reply that is not streamed asks for them rarely: often enough to find
+# a stop text in time, and otherwise only so that no single output brings much work.
+_TOKENS_PER_OUTPUT_WITH_STOPS = 8
+_MAX_TOKENS_PER_OUTPUT = 64
+# What Python's objects take from the memory budget.
+_SAMPLE_BYTES = 16384  # a sample's task and sequence
+_ENTRY_BYTES = 500  # a token or an alternative in a reply
 
 
 class Generator:
+    """Text generation for `LLM.generate`, `LLM.chat` and the completion routes."""
+
     def __init__(
         self,
         engine: AsyncEngine,
@@ -56,14 +61,17 @@ class Generator:
         return self.prompts.spec.vocab_size
 
     def default_params(self, **chosen: Any) -> SamplingParams:
-        """With the checkpoint's published settings for whatever is not chosen."""
+        """Sampling parameters with the checkpoint's published values for whatever is not chosen."""
         published = self.prompts.model.sampling_defaults if self._takes_defaults else {}
         return SamplingParams(**published | chosen)
 
     def requests(
         self, prompts: list[Prompt], params: SamplingParams, param: str, share: Share
     ) -> list[GenerateRequest]:
-        """`params.n` for each prompt. Whatever the engine would refuse is refused here, before any reply."""
+        """Build `params.n` engine requests for each prompt.
+
+        Whatever the engine would refuse is refused here, before a streamed reply has begun.
+        """
         for prompt in prompts:
             self.prompts.check_fits(prompt, param)
         check_size(prompts, params.n, param, self._limits)
@@ -75,8 +83,10 @@ class Generator:
         self._check_count("max_bad_words", "bad_words", len(params.bad_words or ()), "words")
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             check_ids([*(getattr(params, name) or ())], self.vocab_size, name)
-        model, most = self.prompts.model, self._engine.info.max_model_len
-        stops = (*(params.stop_token_ids or ()), *(() if params.ignore_eos else model.stop_tokens))
+        model, max_len = self.prompts.model, self._engine.info.max_model_len
+        stops = tuple(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stops += tuple(model.stop_tokens)
         # A word is tokenised differently after a space.
         words = [space + word.lstrip() for word in params.bad_words or () for space in ("", " ")]
         phrases = dict.fromkeys(tuple(model.tokenizer.encode(word, False)) for word in words)
@@ -86,19 +96,21 @@ class Generator:
         for prompt in prompts:
             share.take(params.n * (_SAMPLE_BYTES + TOKEN_BYTES * (prompt.positions + listed)))
             share.take((params.n - 1) * (MEDIA_COPIES - 1) * prompt.media_bytes)
-        at_times_banned = {phrase[-1] for phrase in phrases if phrase} | set(stops * bool(params.min_tokens))
-        if params.allowed_token_ids and at_times_banned.issuperset(params.allowed_token_ids):
+        sometimes_banned = {phrase[-1] for phrase in phrases if phrase}
+        if params.min_tokens:
+            sometimes_banned.update(stops)
+        if params.allowed_token_ids and sometimes_banned.issuperset(params.allowed_token_ids):
             raise InvalidRequestError(
                 "bad_words or min_tokens can ban every allowed token", "allowed_token_ids"
             )
         shared = GenerateRequest(
             [],
-            max_tokens=min(params.max_tokens or most, most),
+            max_tokens=min(params.max_tokens or max_len, max_len),
             stop_tokens=stops,
             allowed=tuple(params.allowed_token_ids or ()),
             banned_phrases=tuple(filter(None, phrases)),
             logit_bias=tuple((params.logit_bias or {}).items()),
-            min_tokens=min(params.min_tokens, most),
+            min_tokens=min(params.min_tokens, max_len),
             penalise_prompt=True,
             top_logprobs=params.logprobs or 0,
             group=next(self._groups),
@@ -118,6 +130,7 @@ class Generator:
         self._limits.check(limit, count, f"{param} has more than the limit of {{}} {things}", param)
 
     async def generate(self, prompt: Prompt, params: SamplingParams) -> RequestOutput:
+        """Run one prompt to its end."""
         request_id = str(next(self._ids))
         return RequestOutput(
             request_id=request_id,
@@ -131,12 +144,11 @@ class Generator:
     async def samples(
         self, requests: list[GenerateRequest], params: SamplingParams, share: Share
     ) -> list[CompletionOutput]:
+        """Run the requests to their ends, and return each one's whole output."""
         outputs = [CompletionOutput(index=index) for index in range(len(requests))]
-        quiet = [
-            replace(r, tokens_per_report=_TOKENS_PER_QUIET_REPORT if params.stop else _MOST_TOKENS_PER_REPORT)
-            for r in requests
-        ]
-        async with aclosing(self.stream(quiet, params, share)) as parts:
+        interval = _TOKENS_PER_OUTPUT_WITH_STOPS if params.stop else _MAX_TOKENS_PER_OUTPUT
+        requests = [replace(request, tokens_per_report=interval) for request in requests]
+        async with aclosing(self.stream(requests, params, share)) as parts:
             async for part in parts:
                 share.take(_bytes_of(part), begun=True)
                 outputs[part.index].extend(part)
@@ -145,15 +157,15 @@ class Generator:
     async def stream(
         self, requests: list[GenerateRequest], params: SamplingParams, share: Share
     ) -> AsyncGenerator[CompletionOutput]:
-        """The new part of any sample, as it comes. Closing the generator stops them all."""
+        """Yield the new part of any sample, as it comes. Closing the generator stops them all."""
         parts: asyncio.Queue[CompletionOutput | asyncio.Task[None]] = asyncio.Queue()
 
         async def run(index: int) -> None:
-            async with aclosing(self._sample(index, requests[index], params)) as own:
-                async for part in own:
+            async with aclosing(self._sample(index, requests[index], params)) as sample:
+                async for part in sample:
                     share.take(_bytes_of(part), begun=True)
                     parts.put_nowait(part)
-                    await asyncio.sleep(0)  # Reports that have piled up would hold up the event loop.
+                    await asyncio.sleep(0)  # Outputs that have piled up would hold up the event loop.
 
         tasks: set[asyncio.Task[None]] = set()
         try:
@@ -176,38 +188,37 @@ class Generator:
     async def _sample(
         self, index: int, request: GenerateRequest, params: SamplingParams
     ) -> AsyncGenerator[CompletionOutput]:
+        """Run one request, and turn each output of the engine into text, up to any stop text."""
         tokenizer = self.prompts.model.tokenizer
-        text = Detokenizer(tokenizer, params, tokenizer.anchor)
+        detokenizer = Detokenizer(tokenizer, params, tokenizer.anchor)
         count = 0
-        async with aclosing(self._engine.generate(request)) as reports:
-            async for progress in reports:
+        async with aclosing(self._engine.generate(request)) as outputs:
+            async for output in outputs:
                 part = CompletionOutput(index=index, logprobs=None if params.logprobs is None else [])
-                offers = progress.top_logprobs or ((),) * len(progress.tokens)
-                for token, logprob, likeliest in zip(progress.tokens, progress.logprobs, offers, strict=True):
+                top_logprobs = output.top_logprobs or ((),) * len(output.tokens)
+                for token, logprob, top in zip(output.tokens, output.logprobs, top_logprobs, strict=True):
                     count += 1
                     part.token_ids.append(token)
                     part.cumulative_logprob += logprob
                     if part.logprobs is not None:
-                        part.logprobs.append(self._logprobs(token, logprob, likeliest))
+                        part.logprobs.append(self._logprobs(token, logprob, top))
                     if token not in request.stop_tokens or params.include_stop_str_in_output:
-                        part.text += text.add(token, may_stop=count > params.min_tokens)
-                    if text.stopped_at is not None:
-                        yield replace(part, finish_reason="stop", stop_reason=text.stopped_at)
+                        part.text += detokenizer.add(token, may_stop=count > params.min_tokens)
+                    if detokenizer.stopped_at is not None:
+                        yield replace(part, finish_reason="stop", stop_reason=detokenizer.stopped_at)
                         return
-                if progress.finish_reason:
-                    part.text += text.flush()
-                    part.finish_reason = "stop" if progress.finish_reason == "stop" else "length"
+                if output.finish_reason:
+                    part.text += detokenizer.flush()
+                    part.finish_reason = "stop" if output.finish_reason == "stop" else "length"
                     part.stop_reason = token if token in (params.stop_token_ids or ()) else None
                 yield part
 
-    def _logprobs(
-        self, token: int, logprob: float, likeliest: tuple[tuple[int, float], ...]
-    ) -> dict[int, Logprob]:
-        ranks = {other: rank for rank, (other, _) in enumerate(likeliest, start=1)}
+    def _logprobs(self, token: int, logprob: float, top: tuple[tuple[int, float], ...]) -> dict[int, Logprob]:
+        ranks = {other: rank for rank, (other, _) in enumerate(top, start=1)}
         text_of = self.prompts.model.tokenizer.token_text
         return {
             id: Logprob(value, ranks.get(id), text_of(id))
-            for id, value in [(token, logprob), *likeliest]
+            for id, value in [(token, logprob), *top]
             if id == token or value > -math.inf
         }
 

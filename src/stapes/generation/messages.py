@@ -1,185 +1,200 @@
-"""A conversation in OpenAI's form, as text with its clips and embeddings in between."""
+"""Chat messages in OpenAI's form, and the clips and embeddings that they carry."""
 
 import base64
 import io
 import re
-import secrets
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from stapes.errors import InvalidRequestError
+from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+
+from stapes.config.validation import Schema, Text, must_be
+from stapes.errors import InvalidRequestError, shown
 from stapes.generation.addresses import Address
-from stapes.models.chat import Turn
-from stapes.models.interfaces import TextPrompts
-from stapes.utils import checks
 
-_BASE64_SLICE = 1 << 20
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_PARTS = ("text", "input_audio", "audio_url", "audio_embeds", "prompt_embeds")
+# Each call to the decoder holds the interpreter lock, so a large clip is decoded in slices.
+_BASE64_SLICE_CHARS = 1 << 20
+_PART_TYPES = ("text", "input_audio", "audio_url", "audio_embeds", "prompt_embeds")
+_DATA_URL_HEADER = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Media:
+    """A clip or a tensor in a prompt."""
+
     kind: Literal["audio", "audio_embeds", "prompt_embeds"]
-    content: (
-        Any  # a file, an `Address` or a saved tensor; from Python whatever else stands for audio or a tensor
-    )
+    # A file, an `Address` or the bytes of a saved tensor. From Python, also an array or a tensor itself.
+    content: Any
 
 
-@dataclass(frozen=True, kw_only=True)
-class ChatOptions:
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
+def tensor_media(kind: Literal["audio_embeds", "prompt_embeds"], payload: Any, param: str) -> Media:
+    """Wrap a tensor, or decode one that was saved by `torch.save` and sent in base64."""
+    if isinstance(payload, str):
+        return Media(kind, from_base64(payload, param))
+    if not hasattr(payload, "ndim"):
+        raise InvalidRequestError(f"{kind} must be one tensor, saved by torch.save and in base64", param)
+    return Media(kind, payload)
 
-    def __post_init__(self) -> None:
-        for name in ("add_generation_prompt", "continue_final_message"):
-            checks.boolean(name, getattr(self, name))
-        if not isinstance(self.chat_template_kwargs, dict | None):
-            raise checks.refusal("chat_template_kwargs", "a mapping", self.chat_template_kwargs)
+
+def from_base64(data: str, param: str, start: int = 0) -> bytes:
+    """Decode `data[start:]`, which may hold white space."""
+    decoded, remainder = io.BytesIO(), ""
+    try:
+        for offset in range(start, len(data), _BASE64_SLICE_CHARS):
+            text = remainder + "".join(data[offset : offset + _BASE64_SLICE_CHARS].split())
+            end = len(text) // 4 * 4
+            decoded.write(base64.b64decode(text[:end], validate=True))
+            remainder = text[end:]
+        if remainder:
+            raise ValueError(remainder)
+    except ValueError:
+        raise InvalidRequestError("the data is not valid base64", param) from None
+    return decoded.getvalue()
+
+
+class _MessageSchema(Schema):
+    @classmethod
+    def handle_unknown(cls, name: str, value: object) -> None:
+        """Allow empty values, since clients send replies back as they came, with `tool_calls: []`."""
+        if not (value is None or (isinstance(value, list | str) and not value)):
+            raise InvalidRequestError(f"{shown(name)} is not supported in a message", "messages")
+
+
+class _Part(_MessageSchema):
+    uuid: Any = Field(None, description="not needed: a repeated clip is recognised by its content")
+
+
+class _Payload(Schema):
+    model_config = ConfigDict(extra="ignore")
+
+    @classmethod
+    def handle_unknown(cls, name: str, value: object) -> None:
+        """Drop the keys with which clients describe a clip. Its content decides how it is read."""
+
+
+class InputAudio(_Payload):
+    data: str = Field(description="an audio file in base64")
+    format: Any = Field(None, description="not needed: the content decides how the file is read")
+
+
+class AudioUrl(_Payload):
+    url: str = Field(description="a data:, http:, https: or file: address")
+
+
+def _as_url_object(value: object) -> object:
+    return {"url": value} if isinstance(value, str) else value
+
+
+# Any value passes here, since Python callers give tensors. `tensor_media` checks it.
+_Tensor = Annotated[Any, PlainValidator(lambda value: value, json_schema_input_type=str)]
+_TENSOR_FORMAT = "a float tensor of (positions, hidden size), saved by torch.save and in base64"
+
+
+class TextPart(_Part):
+    type: Literal["text"]
+    text: Text
+
+    def read(self) -> str:
+        return self.text
+
+
+class InputAudioPart(_Part):
+    type: Literal["input_audio"]
+    input_audio: InputAudio
+
+    def read(self) -> Media:
+        if self.input_audio.data.startswith("data:"):
+            raise InvalidRequestError(
+                "input_audio takes bare base64; a data address goes in an audio_url part", "messages"
+            )
+        return Media("audio", io.BytesIO(from_base64(self.input_audio.data, "messages")))
+
+
+class AudioUrlPart(_Part):
+    type: Literal["audio_url"]
+    audio_url: Annotated[AudioUrl, BeforeValidator(_as_url_object, json_schema_input_type=AudioUrl | str)]
+
+    def read(self) -> Media:
+        url = self.audio_url.url
+        if header := _DATA_URL_HEADER.match(url):
+            return Media("audio", io.BytesIO(from_base64(url, "messages", header.end())))
+        return Media("audio", Address(url))
+
+
+class AudioEmbedsPart(_Part):
+    type: Literal["audio_embeds"]
+    audio_embeds: _Tensor = Field(description=_TENSOR_FORMAT)
+
+    def read(self) -> Media:
+        tensor = self.audio_embeds
+        if isinstance(tensor, dict) and tensor.keys() == {"audio_embeds"}:  # vLLM takes it wrapped, too.
+            tensor = tensor["audio_embeds"]
+        return tensor_media("audio_embeds", tensor, "messages")
+
+
+class PromptEmbedsPart(_Part):
+    type: Literal["prompt_embeds"]
+    data: _Tensor = Field(description=_TENSOR_FORMAT)
+
+    def read(self) -> Media:
+        return tensor_media("prompt_embeds", self.data, "messages")
+
+
+ContentPart = Annotated[
+    TextPart | InputAudioPart | AudioUrlPart | AudioEmbedsPart | PromptEmbedsPart, Field(discriminator="type")
+]
+
+
+def _as_typed_parts(content: object) -> list[dict[str, Any]]:
+    """Spell out the short forms of a message's content: no content, plain text, or a single part."""
+    content = content or ""
+    return [_with_type(part) for part in (content if isinstance(content, list) else [content])]
+
+
+def _with_type(part: object) -> dict[str, Any]:
+    """As in vLLM, a part that names no type has the type of its key."""
+    if not isinstance(part, dict):
+        return {"type": "text", "text": part}
+    kind = part.get("type") or next((name for name in _PART_TYPES if name in part), None)
+    if kind not in _PART_TYPES:
+        raise InvalidRequestError(
+            f"a content part must be {', '.join(_PART_TYPES)}, not {shown(kind)}", "messages"
+        )
+    return {**part, "type": kind}
+
+
+class Message(_MessageSchema):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[
+        list[ContentPart],
+        Field(fail_fast=True),
+        BeforeValidator(_as_typed_parts, json_schema_input_type=str | list[ContentPart]),
+    ] = Field("", validate_default=True)  # type: ignore[assignment]
+    name: Annotated[Text | None, BeforeValidator(lambda name: name or None)] = None
+
+
+def _at_least_one(messages: object) -> object:
+    if not (isinstance(messages, list) and messages):
+        raise must_be("a list of one or more messages", messages)
+    return messages
+
+
+Messages = Annotated[list[Message], Field(fail_fast=True), BeforeValidator(_at_least_one)]
+
+
+class ChatOptions(Schema):
+    """How the chat template writes a conversation."""
+
+    none_is_default: ClassVar[bool] = False
+
+    add_generation_prompt: bool = Field(True, description="end with the opening of the assistant's reply")
+    continue_final_message: bool = Field(False, description="leave the last message open, to be continued")
+    chat_template_kwargs: dict[str, Any] | None = Field(None, description="variables for the chat template")
+
+    @model_validator(mode="after")
+    def _check_ending(self) -> Self:
         if self.add_generation_prompt and self.continue_final_message:
             raise InvalidRequestError(
                 "continue_final_message needs add_generation_prompt=false", "continue_final_message"
             )
-
-
-class Conversation:
-    """Messages, written in a model's format. Special tokens that were typed into them stay text."""
-
-    def __init__(self, messages: Any, model: TextPrompts, options: ChatOptions) -> None:
-        if (form := model.chat) is None:
-            raise InvalidRequestError("this model cannot chat; use it for transcription", param="model")
-        if not (isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages)):
-            raise _refusal("messages must be a list of one or more messages")
-        self._model, self._form = model, form
-        # Marks that no caller can type.
-        self._place, self._quote, end = (f"<{secrets.token_hex(16)}>" for _ in range(3))
-        self.media: list[Media] = []
-        self._clips = 0
-        turns = [*map(self._turn, messages)]
-        turns[-1]["content"] += end * options.continue_final_message
-        variables = self._quoted(options.chat_template_kwargs or {})
-        written = form.render(turns, open_reply=options.add_generation_prompt, variables=variables)
-        texts = checks.text("messages", written).partition(end)[0].split(self._place)
-        if len(texts) != len(self.media) + 1:
-            raise _refusal("the chat template left out or repeated a message that holds embeddings")
-        # Before each medium and after the last. Every second piece is a typed special token.
-        self._pieces = [*map(self._unquoted, texts)]
-        typed = [piece for pieces in self._pieces for piece in pieces[1::2]]
-        self.warnings = [
-            f"special tokens in the messages, such as {t}, were read as plain text" for t in typed[:1]
-        ]
-
-    @property
-    def text(self) -> str:
-        return (self._model.audio_marker or "").join(map("".join, self._pieces))
-
-    def token_runs(self, add_special_tokens: bool) -> list[list[int]]:
-        """Before each medium and after the last."""
-        tokenizer = self._model.tokenizer
-        runs: list[list[int]] = []
-        for pieces in self._pieces:
-            runs.append(tokenizer.encode(pieces[0], add_special_tokens and not runs))
-            for typed, following in zip(pieces[1::2], pieces[2::2], strict=True):
-                runs[-1] += tokenizer.encode_plain(typed) + tokenizer.encode(following, False)
-        return runs
-
-    def _turn(self, message: dict[str, Any]) -> Turn:
-        _check_keys(message, "role", "content", "name")
-        role, content = message.get("role"), message.get("content") or ""
-        if not isinstance(role, str) or role not in _ROLES:
-            raise _refusal(f"a message's role must be {', '.join(_ROLES)}, not {checks.shown(role)}")
-        parts = [_part(part) for part in (content if isinstance(content, list) else [content])]
-        has_text = any(isinstance(part, str) and part for part in parts)
-        written = []
-        for index, part in enumerate(parts):
-            if isinstance(part, str):
-                written.append("\n" * (index > 0 and isinstance(parts[index - 1], str)) + self._quoted(part))
-                continue
-            self.media.append(part)
-            if part.kind == "prompt_embeds":
-                written.append(self._place)
-            else:
-                self._clips += 1
-                written.append(self._form.clip_text(self._clips, self._place, alone=not has_text))
-        name = {"name": self._quoted(checks.text("messages", message["name"]))} if message.get("name") else {}
-        return {"role": _ROLES[role], "content": "".join(written), **name}
-
-    def _quoted(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self._quoted(key): self._quoted(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [*map(self._quoted, value)]
-        if not isinstance(value, str):
-            return value
-        specials = self._model.tokenizer.special_pattern
-        return specials.sub(lambda found: self._quote + found[0].encode().hex() + self._quote, value)
-
-    def _unquoted(self, text: str) -> list[str]:
-        pieces = re.split(f"{self._quote}((?:[0-9a-f]{{2}})+){self._quote}", text)
-        pieces[1::2] = [bytes.fromhex(piece).decode(errors="replace") for piece in pieces[1::2]]
-        return pieces
-
-
-def _part(part: Any) -> str | Media:
-    if not isinstance(part, dict):
-        return checks.text("messages", part)
-    kind = part.get("type") or next((name for name in _PARTS if name in part), None)
-    if kind not in _PARTS:
-        raise _refusal(f"a content part must be {', '.join(_PARTS)}, not {checks.shown(kind)}")
-    key = "data" if kind == "prompt_embeds" else kind
-    _check_keys(part, "type", key, "uuid")  # Clips are recognised by their content, so a uuid adds nothing.
-    payload: Any = part.get(key)
-    match kind, payload:
-        case "text", _:
-            return checks.text("messages", payload)
-        case "input_audio", {"data": str(data)}:  # Its `format` is not needed: the content tells.
-            if data.startswith("data:"):
-                raise _refusal("input_audio takes bare base64; a data address goes in an audio_url part")
-            return Media("audio", io.BytesIO(from_base64(data, "messages")))
-        case "audio_url", {"url": str(url)} | str(url):
-            return Media("audio", _from_url(url))
-        case "audio_embeds", {"audio_embeds": tensor} if len(payload) == 1:
-            return tensor_media("audio_embeds", tensor, "messages")
-        case "audio_embeds" | "prompt_embeds", _:
-            return tensor_media(kind, payload, "messages")
-    raise _refusal(f"an {kind} part must hold an object with {'data' if kind == 'input_audio' else 'url'}")
-
-
-def tensor_media(kind: Literal["audio_embeds", "prompt_embeds"], payload: Any, param: str) -> Media:
-    if not (isinstance(payload, str) or hasattr(payload, "ndim")):
-        raise InvalidRequestError(f"{kind} must be one tensor, saved by torch.save and in base64", param)
-    return Media(kind, from_base64(payload, param) if isinstance(payload, str) else payload)
-
-
-def from_base64(data: str, param: str, start: int = 0) -> bytes:
-    """In slices, since each call holds the interpreter lock."""
-    decoded, left = io.BytesIO(), ""
-    try:
-        for at in range(start, len(data), _BASE64_SLICE):
-            text = left + "".join(data[at : at + _BASE64_SLICE].split())
-            whole = len(text) // 4 * 4
-            decoded.write(base64.b64decode(text[:whole], validate=True))
-            left = text[whole:]
-        if left:
-            raise ValueError(left)
-    except ValueError:
-        raise InvalidRequestError("the data is not valid base64", param=param) from None
-    return decoded.getvalue()
-
-
-def _from_url(url: str) -> io.BytesIO | Address:
-    if header := re.match(r"data:[^,]{0,200};base64,", url, re.IGNORECASE):
-        return io.BytesIO(from_base64(url, "messages", header.end()))
-    return Address(url)
-
-
-def _check_keys(entry: dict[str, Any], *known: str) -> None:
-    # Clients send replies back as they came, with empty tool calls and the like.
-    for key, value in entry.items():
-        if key not in known and value not in (None, [], ""):
-            raise _refusal(f"{checks.shown(key)} is not supported in a message")
-
-
-def _refusal(message: str) -> InvalidRequestError:
-    return InvalidRequestError(message, param="messages")
+        return self

@@ -26,6 +26,7 @@ class CompletionOutput:
     stop_reason: int | str | None = None  # the caller's stop token or text that ended it
 
     def extend(self, more: "CompletionOutput") -> None:
+        """Append the next part of the same sample."""
         self.text += more.text
         self.token_ids += more.token_ids
         self.cumulative_logprob += more.cumulative_logprob
@@ -37,6 +38,8 @@ class CompletionOutput:
 
 @dataclass(kw_only=True)
 class RequestOutput:
+    """A prompt and its samples."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]

@@ -14,24 +14,29 @@ from stapes.audio.chunking import AudioChunk
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.config.engine import EngineSettings
 from stapes.config.limits import RequestLimits, Share
+from stapes.config.validation import Text, TokenIds, validate
 from stapes.engine.client.async_engine import AsyncEngine
-from stapes.errors import InvalidRequestError
+from stapes.errors import InvalidRequestError, shown
 from stapes.generation.addresses import Address, Addresses
-from stapes.generation.messages import ChatOptions, Conversation, Media, tensor_media
+from stapes.generation.conversation import Conversation
+from stapes.generation.messages import ChatOptions, Media, tensor_media
 from stapes.models.interfaces import DecoderFamily, DecoderSpec, Family, TextPrompts, is_decoder
 from stapes.models.prompt import Audio, Embeddings, Part, Tokens
-from stapes.utils import checks
 from stapes.utils.threads import off_loop
 
-# Here, on the way to the engine and in it.
+# What a prompt takes from the memory budget. Audio and embeddings are held three times: here, on the way
+# to the engine, and in it.
 MEDIA_COPIES = 3
-TOKEN_BYTES = 40
+TOKEN_BYTES = 40  # a Python integer and its place in a list
+_FLOAT32_BYTES = 4
 
 ReadAudio = Callable[[Any], Awaitable[Recording]]
 
 
 @dataclass
 class Prompt:
+    """A prompt's parts for the engine, and what a reply says about it."""
+
     text: str | None = None
     parts: list[Part] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)  # to show the caller; clips appear as their marker
@@ -53,10 +58,12 @@ class Caller:
     """What is known of the request that a prompt comes in."""
 
     share: Share = field(default_factory=Share)
-    size: int = 0  # as `off_loop` takes it
+    size: int = 0  # of its body, in bytes, by which `off_loop` chooses a thread
 
 
 class PromptBuilder:
+    """Builds prompts from messages, text, token ids or embeddings, and loads their clips."""
+
     def __init__(
         self,
         engine: AsyncEngine,
@@ -90,6 +97,8 @@ class PromptBuilder:
     async def from_messages(
         self, messages: Any, options: ChatOptions, caller: Caller, *, add_special_tokens: bool = False
     ) -> Prompt:
+        """Build the prompt of a conversation, with the model's chat template."""
+
         def write() -> tuple[Conversation, list[list[int]]]:
             conversation = Conversation(messages, self.model, options)
             return conversation, conversation.token_runs(add_special_tokens)
@@ -99,7 +108,7 @@ class PromptBuilder:
         return await self._assemble(prompt, runs, conversation.media, "messages", caller)
 
     async def from_input(self, given: Any, caller: Caller, *, add_special_tokens: bool = True) -> Prompt:
-        """From any of the prompts that vLLM's `generate` takes."""
+        """Build a prompt from any of the inputs that vLLM's `generate` takes."""
         text, runs, media = await off_loop(caller.size, partial(self._read_input, given, add_special_tokens))
         param = "prompt_embeds" if media and media[0].kind == "prompt_embeds" else "prompt"
         return await self._assemble(Prompt(text), runs, media, param, caller)
@@ -107,6 +116,7 @@ class PromptBuilder:
     def _read_input(
         self, given: Any, add_special_tokens: bool
     ) -> tuple[str | None, list[list[int]], list[Media]]:
+        """Return the prompt's text if it has one, its token runs, and the media between them."""
         fields = _fields_of(given)
         if "prompt_embeds" in fields:
             embeddings = tensor_media("prompt_embeds", fields["prompt_embeds"], "prompt_embeds")
@@ -114,14 +124,12 @@ class PromptBuilder:
         media = _clips_of(fields.get("multi_modal_data") or {})
         marker = self.model.audio_marker
         if "prompt_token_ids" in fields:
-            text, runs = (
-                None,
-                self._split_ids(checks.token_ids("prompt", fields["prompt_token_ids"]), marker, bool(media)),
-            )
+            token_ids = validate(TokenIds, "prompt", fields["prompt_token_ids"])
+            text, runs = None, self._split_ids(token_ids, marker, has_clips=bool(media))
         else:
-            text = checks.text("prompt", fields.get("prompt"))
-            # Whisper's tokenizer would add a whole prompt of its own.
-            add_special_tokens &= not self.spec.cross_attention
+            text = validate(Text, "prompt", fields.get("prompt"))
+            if self.spec.cross_attention:  # Whisper's tokenizer would add a whole prompt of its own.
+                add_special_tokens = False
             runs = self._encode(text.split(marker) if marker else [text], add_special_tokens)
         if self.spec.cross_attention:
             if len(media) != 1:
@@ -136,9 +144,10 @@ class PromptBuilder:
         return text, runs, media
 
     def check_fits(self, prompt: Prompt, param: str) -> None:
+        """Refuse a prompt that leaves no room for one token of reply."""
         limit = self._engine.info.max_model_len
         if prompt.positions >= limit:
-            audio = f", {prompt.audio_positions} of them audio," * bool(prompt.audio_positions)
+            audio = f", {prompt.audio_positions} of them audio," if prompt.audio_positions else ""
             raise InvalidRequestError(
                 f"the prompt takes {prompt.positions} tokens{audio} and leaves no room for a reply within "
                 f"the model's length of {limit}; shorten it or raise --max-model-len",
@@ -147,10 +156,11 @@ class PromptBuilder:
 
     def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         return [
-            self.model.tokenizer.encode(text, add_special_tokens and not i) for i, text in enumerate(texts)
+            self.model.tokenizer.encode(text, add_special_tokens and i == 0) for i, text in enumerate(texts)
         ]
 
     def _split_ids(self, ids: list[int], marker: str | None, has_clips: bool) -> list[list[int]]:
+        """Split token ids at the audio markers."""
         check_ids(ids, self.spec.vocab_size, "prompt")
         marker_id = self.model.tokenizer.id_of(marker) if marker else None
         if has_clips and marker and marker_id is None:
@@ -168,18 +178,19 @@ class PromptBuilder:
     async def _assemble(
         self, prompt: Prompt, runs: list[list[int]], media: list[Media], param: str, caller: Caller
     ) -> Prompt:
-        """`runs` are the tokens before each medium and after the last."""
+        """Fill the prompt's parts. `runs` are the tokens before each medium and after the last."""
         self._check_allowed(media, param)
         prompt.positions = sum(map(len, runs))
         caller.share.take(TOKEN_BYTES * prompt.positions)
         for number, (ids, medium) in enumerate(zip(runs, [*media, None], strict=True), start=1):
-            prompt.parts += [Tokens(tuple(ids))] * bool(ids)
+            if ids:
+                prompt.parts.append(Tokens(tuple(ids)))
             prompt.token_ids += ids
             try:
                 if medium is not None:
-                    await self._add(medium, prompt, param, caller.share)
+                    await self._add_medium(medium, prompt, param, caller.share)
             except InvalidRequestError as error:
-                which = f"at clip or tensor {number} of {len(media)}: " * (len(media) > 1)
+                which = f"at clip or tensor {number} of {len(media)}: " if len(media) > 1 else ""
                 raise InvalidRequestError(f"{which}{error}", param) from None
         if not prompt.positions:
             raise InvalidRequestError("the prompt is empty", param=param)
@@ -189,49 +200,42 @@ class PromptBuilder:
         settings, kinds = self._settings, [medium.kind for medium in media]
         limit = settings.limit_mm_per_prompt
         clips = len(kinds) - kinds.count("prompt_embeds")
-        for refused, message in (
-            (clips and not self.spec.window_samples, "this model takes no audio"),
-            (
-                clips > limit,
-                f"the prompt has {clips} clips, and --limit-mm-per-prompt allows {limit}",
-            ),
-            (
-                "prompt_embeds" in kinds and not settings.enable_prompt_embeds,
-                "prompt_embeds needs --enable-prompt-embeds",
-            ),
-            (
-                "audio_embeds" in kinds and not settings.enable_mm_embeds,
-                "audio_embeds needs --enable-mm-embeds",
-            ),
-            (self.spec.cross_attention and kinds != ["audio"], "this model takes audio, not embeddings"),
-        ):
-            if refused:
-                raise InvalidRequestError(message, param=param)
+        if clips and not self.spec.window_samples:
+            raise InvalidRequestError("this model takes no audio", param)
+        if clips > limit:
+            message = f"the prompt has {clips} clips, and --limit-mm-per-prompt allows {limit}"
+            raise InvalidRequestError(message, param)
+        if "prompt_embeds" in kinds and not settings.enable_prompt_embeds:
+            raise InvalidRequestError("prompt_embeds needs --enable-prompt-embeds", param)
+        if "audio_embeds" in kinds and not settings.enable_mm_embeds:
+            raise InvalidRequestError("audio_embeds needs --enable-mm-embeds", param)
+        if self.spec.cross_attention and kinds != ["audio"]:
+            raise InvalidRequestError("this model takes audio, not embeddings", param)
 
-    async def _add(self, medium: Media, prompt: Prompt, param: str, share: Share) -> None:
+    async def _add_medium(self, medium: Media, prompt: Prompt, param: str, share: Share) -> None:
         if medium.kind != "audio":
             prompt.parts.append(embeddings := await self._embeddings(medium.content))
             share.take(MEDIA_COPIES * len(embeddings.data))
-            self._count(prompt, len(embeddings.rows), is_audio=medium.kind == "audio_embeds")
+            self._count_rows(prompt, len(embeddings.rows), is_audio=medium.kind == "audio_embeds")
             self.check_fits(prompt, param)
             return
         with await self._recording(medium.content) as recording:
-            heard = AudioChunk.whole(recording)  # A long gap between timestamps takes no room in the prompt.
-            window, length = self.spec.window_samples, heard.num_samples
+            clip = AudioChunk.whole(recording)  # A long gap between timestamps takes no room in the prompt.
+            window, length = self.spec.window_samples, clip.num_samples
             starts = range(0, length, window)
             if not self.spec.cross_attention:
                 rows = sum(self.spec.audio_rows(min(window, length - start), False) for start in starts)
-                self._count(prompt, rows, is_audio=True)
+                self._count_rows(prompt, rows, is_audio=True)
                 self.check_fits(prompt, param)  # Before hours of samples are read into memory.
             elif length > window:
                 raise InvalidRequestError(
-                    f"this model hears {window / SAMPLE_RATE:g} s at once, not {heard.seconds:g}; "
+                    f"this model hears {window / SAMPLE_RATE:g} s at once, not {clip.seconds:g}; "
                     "use transcribe"
                 )
-            share.take(MEDIA_COPIES * 4 * length)
+            share.take(MEDIA_COPIES * _FLOAT32_BYTES * length)
             fold = self._engine.info.fold
             prompt.parts += await asyncio.to_thread(
-                lambda: [Audio(heard.part(a, a + window).samples().tobytes(), fold) for a in starts]
+                lambda: [Audio(clip.part(a, a + window).samples().tobytes(), fold) for a in starts]
             )
             prompt.warnings += recording.warnings
             self.audio_seconds += recording.duration
@@ -245,12 +249,13 @@ class PromptBuilder:
             self._limits.check("max_upload_bytes", content.seek(0, os.SEEK_END), what)
         return await self._read_audio(content)
 
-    def _count(self, prompt: Prompt, rows: int, *, is_audio: bool) -> None:
+    def _count_rows(self, prompt: Prompt, rows: int, *, is_audio: bool) -> None:
         prompt.positions += rows
         if is_audio:
             prompt.audio_positions += rows
             marker = self.model.tokenizer.id_of(self.model.audio_marker or "")
-            prompt.token_ids += [] if marker is None else [marker] * rows
+            if marker is not None:
+                prompt.token_ids += [marker] * rows
 
     async def _embeddings(self, content: Any) -> Embeddings:
         if isinstance(content, bytes):
@@ -258,7 +263,9 @@ class PromptBuilder:
                 "max_tensor_bytes", len(content), "the tensor is larger than the limit of {} bytes"
             )
             max_values = self._engine.info.max_model_len * self.spec.hidden_size
-            rows = await self._engine.load_tensor(content, min(max_values, self._limits.max_tensor_bytes / 4))
+            rows = await self._engine.load_tensor(
+                content, min(max_values, self._limits.max_tensor_bytes / _FLOAT32_BYTES)
+            )
         else:
             from stapes.engine.steppers.tensors import (
                 embedding_rows,  # A caller who has a tensor has PyTorch.
@@ -276,7 +283,7 @@ class PromptBuilder:
 
 
 def check_size(prompts: list[Prompt], samples: int, param: str, limits: RequestLimits) -> None:
-    """Each sample takes its own copy of a prompt's audio and embeddings to the engine."""
+    """Refuse a request whose samples hold too much media. Each takes its own copy to the engine."""
     size = samples * sum(prompt.media_bytes for prompt in prompts)
     if samples > 1 or len(prompts) > 1:
         what = (
@@ -286,15 +293,21 @@ def check_size(prompts: list[Prompt], samples: int, param: str, limits: RequestL
 
 
 def check_ids(ids: Sequence[int], vocab_size: int, param: str) -> None:
+    """Refuse token ids outside the vocabulary."""
     if ids and max(ids) >= vocab_size:
         raise InvalidRequestError(f"token {max(ids)} is outside the vocabulary of {vocab_size}", param=param)
 
 
 def _fields_of(given: Any) -> dict[str, Any]:
-    if isinstance(given, str | list):
-        return {"prompt" if isinstance(given, str) else "prompt_token_ids": given}
+    """Bring any form of prompt into that of a dictionary in `stapes.inputs`."""
+    if isinstance(given, str):
+        return {"prompt": given}
+    if isinstance(given, list):
+        return {"prompt_token_ids": given}
     if not isinstance(given, dict):
-        raise checks.refusal("prompt", "text, token ids or a dictionary", given)
+        raise InvalidRequestError(
+            f"prompt must be text, token ids or a dictionary, not {shown(given)}", "prompt"
+        )
     if given.keys() == {"encoder_prompt", "decoder_prompt"}:
         clips = _fields_of(given["encoder_prompt"]).get("multi_modal_data")
         return _fields_of(given["decoder_prompt"]) | {"multi_modal_data": clips}
@@ -302,7 +315,7 @@ def _fields_of(given: Any) -> dict[str, Any]:
         {"prompt_embeds"} if "prompt_embeds" in given else {"prompt", "prompt_token_ids", "multi_modal_data"}
     )
     for key in given.keys() - known:
-        raise InvalidRequestError(f"this prompt cannot also have {key!r}", param="prompt")
+        raise InvalidRequestError(f"this prompt cannot also have {shown(key)}", param="prompt")
     return given
 
 

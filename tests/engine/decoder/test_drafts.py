@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stapes.config.engine import make_settings
+from stapes.config.engine_args import make_settings
 from stapes.engine.messages import GenerateRequest
 from stapes.engine.sampling import Sampling
 from stapes.engine.startup.loader import load_engine

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stapes import LLM
-from stapes.config.engine import make_settings
+from stapes.config.engine_args import make_settings
 from stapes.engine.messages import GenerateRequest
 from stapes.engine.sampling import Sampling
 from stapes.engine.startup.loader import load_engine

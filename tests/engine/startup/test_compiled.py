@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from stapes import LLM, SamplingParams, StartupError
-from stapes.config.engine import make_settings
+from stapes.config.engine_args import make_settings
 from tests.spoken import long_speech
 
 OPTIONS = {"inductor_compile_config": {"benchmark_combo_kernel": False}}

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from stapes import LLM
-from stapes.config.engine import make_settings
+from stapes.config.engine_args import make_settings
 from stapes.engine.probe import probe_clips
 from stapes.engine.startup import self_check
 from stapes.engine.startup.loader import load_engine

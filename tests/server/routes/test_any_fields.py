@@ -71,7 +71,7 @@ MESSAGES = st.lists(
 FORM_NAMES = [*transcriptions._PARSERS, *(f"{name}[]" for name in transcriptions._LISTS), "timestamp"]
 JSON_NAMES = [
     *SamplingParams.__dataclass_fields__,
-    *ChatOptions.__dataclass_fields__,
+    *ChatOptions.model_fields,
     *body._ONLY_VALUES,
     *"model stream stream_options top_logprobs max_completion_tokens add_special_tokens".split(),  # noqa: SIM905
     *"prompt prompt_embeds messages tokens return_token_strs".split(),  # noqa: SIM905

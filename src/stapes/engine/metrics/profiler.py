@@ -15,8 +15,7 @@ from typing import Any
 
 import torch
 
-from stapes.config.engine import EngineSettings
-from stapes.config.profiler import ProfilerSettings
+from stapes.config.engine import EngineSettings, ProfilerSettings
 from stapes.engine.messages import Failure, ProfileRequest, Rows
 from stapes.engine.metrics.shared_state import WRITING_PROFILE, SharedState
 from stapes.ops.group import Group

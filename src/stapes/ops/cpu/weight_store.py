@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from stapes.config.engine import size
+from stapes.config.engine import parse_size
 from stapes.errors import StartupError
 from stapes.utils.files import PARTIAL_FILES, FileState, cache_folder
 
@@ -101,7 +101,7 @@ def _root() -> Path:
 def _max_bytes() -> int:
     text = os.environ.get(SIZE_VARIABLE, "").strip() or _DEFAULT_SIZE
     try:
-        return size(text)
+        return parse_size(text)
     except ValueError:
         raise StartupError(f"{SIZE_VARIABLE} must be a size such as 500M or 16G, not {text!r}") from None
 

@@ -1,15 +1,13 @@
 """The fields of a JSON request. Each is honoured or refused by name; none is ignored."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
 from fastapi import Request
 
 from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError
-from stapes.generation.messages import ChatOptions
-from stapes.generation.params import SamplingParams
 from stapes.generation.prompts import Caller
 from stapes.server.json_body import read_json
 from stapes.server.request_context import share_of
@@ -55,8 +53,8 @@ class Body:
         value = self._fields.pop(name)
         return read(name, value) if read else value
 
-    def take_all(self, kind: type[SamplingParams | ChatOptions]) -> dict[str, Any]:
-        return {name: self._fields.pop(name) for name in kind.__dataclass_fields__ if name in self._fields}
+    def take_all(self, names: Iterable[str]) -> dict[str, Any]:
+        return {name: self._fields.pop(name) for name in names if name in self._fields}
 
     def finish(self) -> None:
         self.take("user")  # It only labels a request.

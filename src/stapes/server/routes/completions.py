@@ -77,7 +77,7 @@ def _take_streaming(body: Body) -> _Streaming | None:
 
 
 def _take_conversation(model: ServedModel, body: Body) -> Callable[[], Awaitable[Prompt]]:
-    messages, options = body.take("messages"), ChatOptions(**body.take_all(ChatOptions))
+    messages, options = body.take("messages"), ChatOptions.parse(body.take_all(ChatOptions.model_fields))
     special = body.take("add_special_tokens", checks.boolean, False)
     return partial(
         model.generator.prompts.from_messages, messages, options, body.caller, add_special_tokens=special
@@ -91,7 +91,9 @@ async def _chat(model: ServedModel, limits: RequestLimits, body: Body, connectio
     )
     if likeliest and not listed:
         raise InvalidRequestError("top_logprobs needs logprobs=true", param="top_logprobs")
-    chosen = {"max_tokens": None, "logprobs": likeliest if listed else None} | body.take_all(SamplingParams)
+    chosen = {"max_tokens": None, "logprobs": likeliest if listed else None} | body.take_all(
+        SamplingParams.__dataclass_fields__
+    )
     chosen["max_tokens"] = body.take("max_completion_tokens", checks.number(int, 1), chosen["max_tokens"])
     params = await body.off_loop(partial(model.generator.default_params, **chosen))
     streaming = _take_streaming(body)
@@ -103,7 +105,9 @@ async def _chat(model: ServedModel, limits: RequestLimits, body: Body, connectio
 
 
 async def _complete(model: ServedModel, limits: RequestLimits, body: Body, connection: Connection) -> None:
-    params = await body.off_loop(partial(model.generator.default_params, **body.take_all(SamplingParams)))
+    params = await body.off_loop(
+        partial(model.generator.default_params, **body.take_all(SamplingParams.__dataclass_fields__))
+    )
     streaming = _take_streaming(body)
     texts, tensors = body.take("prompt") or [], body.take("prompt_embeds") or []
     special = body.take("add_special_tokens", checks.boolean, True)

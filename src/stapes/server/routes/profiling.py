@@ -3,7 +3,8 @@
 from fastapi import APIRouter, Depends, Request, Response
 from starlette.exceptions import HTTPException
 
-from stapes.engine.messages import ProfileRequest, profile_start
+from stapes.config.profiler_args import ProfileStartFields
+from stapes.engine.messages import ProfileRequest
 from stapes.errors import InvalidRequestError
 from stapes.server.protocol.body import Body
 from stapes.server.query import refuse_query
@@ -16,7 +17,8 @@ router = APIRouter(dependencies=[Depends(refuse_query)])
 @router.post("/start_profile")
 async def start_profile(request: Request) -> Response:
     body = await Body.of(request, state_of(request).limits)
-    asked = profile_start(*map(body.take, ("profile_prefix", "delay_iterations", "max_iterations")))
+    start = ProfileStartFields.parse({name: body.take(name) for name in ProfileStartFields.model_fields})
+    asked = ProfileRequest(True, start.profile_prefix, start.delay_iterations, start.max_iterations)
     body.finish()
     return await _send_to_profiler(state_of(request).registry.default, asked)
 
