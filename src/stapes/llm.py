@@ -33,11 +33,13 @@ from stapes.generation.outputs import RequestOutput
 from stapes.generation.params import SamplingParams
 from stapes.generation.prompts import Caller, Prompt
 from stapes.models.registry import open_model
-from stapes.speech.live.chunks import ChunkedSession, given_chunks, recording_chunks
+from stapes.speech.live.chunks import ChunkedSession, recording_chunks, resampled_chunks
 from stapes.speech.live.options import make_live_options
 from stapes.speech.live.session import LiveSession
 from stapes.speech.options import TranscriptionOptions, make_options
-from stapes.speech.transcriber import Intake, OnProgress, Transcriber
+from stapes.speech.recognizers.registry import make_recognizer
+from stapes.speech.recognizers.speakers import EngineSpeakerEmbedder
+from stapes.speech.transcriber import BulkTranscriber, OnProgress, Transcriber
 from stapes.speech.transcript import Transcript
 
 T = TypeVar("T")
@@ -59,13 +61,15 @@ class LLM:
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, name="stapes-requests", daemon=True)
         thread.start()
-        engine = asyncio.run_coroutine_threadsafe(_launch(chosen), self._loop).result()
+        engine = self._engine = asyncio.run_coroutine_threadsafe(_launch(chosen), self._loop).result()
         self._process = os.getpid()
         self._can_profile = chosen.profiler_config is not None
         shut_down = partial(_shut_down, self._process, self._loop, thread, engine)
         self._close = weakref.finalize(self, shut_down)
         try:
-            self._transcriber = Transcriber(engine, family)
+            self._transcriber = Transcriber(
+                make_recognizer(engine, family), EngineSpeakerEmbedder(engine, family)
+            )
             self._generator = TextGenerator(
                 engine,
                 family,
@@ -115,14 +119,12 @@ class LLM:
             )
         chosen = make_options(**options)
         self._transcriber.check(chosen)
-        intake = Intake(self._transcriber, chosen, _on_progress)
+        bulk = BulkTranscriber(self._transcriber, chosen, _on_progress)
         running: deque[Future[Transcript | StapesError]] = deque()
         try:
             for source in audio:
-                running.append(asyncio.run_coroutine_threadsafe(_transcribe(intake, source), self._loop))
-                while running and (
-                    running[0].done() or len(running) > self._transcriber.engine.info.max_concurrency
-                ):
+                running.append(asyncio.run_coroutine_threadsafe(_transcribe(bulk, source), self._loop))
+                while running and (running[0].done() or len(running) > self._engine.info.max_concurrency):
                     yield running[0].result()
                     running.popleft()
             while running:
@@ -161,14 +163,12 @@ class LLM:
                 recording = stack.enter_context(_read(audio, reading))
                 chunks, warnings = recording_chunks(recording, chunk_ms), recording.warnings
             else:
-                chunks = given_chunks(cast(Iterable[Any], audio), rate or SAMPLE_RATE)
+                chunks = resampled_chunks(cast(Iterable[Any], audio), rate or SAMPLE_RATE)
             chunked = ChunkedSession(session, paced=not is_whole)
             for samples in chunks:
                 if answer := self._wait_for(chunked.add(samples)):
                     yield answer
-            last = self._wait_for(chunked.finish())
-            last["transcript"].warnings[:0] = warnings
-            yield last | {"warnings": last["transcript"].warnings}
+            yield self._wait_for(chunked.finish(warnings))
 
     def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
         if not self._close.alive:
@@ -263,7 +263,7 @@ class LLM:
         self._check_usable()
         if not self._can_profile:
             raise InvalidRequestError("profiling needs an LLM that was made with profiler_config")
-        engine = self._transcriber.engine
+        engine = self._engine
         self._wait_for(engine.start_profile(request) if request.start else engine.stop_profile())
 
     def _generate_all(
@@ -284,7 +284,7 @@ class LLM:
         if len(each) != len(builds) or not all(isinstance(own, SamplingParams) for own in each):
             raise InvalidRequestError("give one SamplingParams, or one for each prompt", "sampling_params")
         # Enough to keep the batch full, without holding every prompt's audio at once.
-        turn = asyncio.Semaphore(2 * self._transcriber.engine.info.max_concurrency)
+        turn = asyncio.Semaphore(2 * self._engine.info.max_concurrency)
 
         async def run(build: Callable[[], Awaitable[Prompt]], own: SamplingParams) -> RequestOutput:
             async with turn:
@@ -333,9 +333,9 @@ def _cancel(futures: Iterable[Future[Any]]) -> None:
             future.cancel()
 
 
-async def _transcribe(intake: Intake, source: AudioInput) -> Transcript | StapesError:
+async def _transcribe(bulk: BulkTranscriber, source: AudioInput) -> Transcript | StapesError:
     try:
-        return await intake.transcribe(partial(_read, source))
+        return await bulk.transcribe(partial(_read, source))
     except StapesError as error:
         if isinstance(source, str | os.PathLike):
             error.args = (f"{os.fspath(source)}: {error}",)

@@ -50,8 +50,8 @@ def test_under_steady_noise_the_detector_finds_the_pause():
 
 def test_a_pause_that_was_left_out_is_where_the_cut_falls():
     spans = [(0, 20 * SAMPLE_RATE), (40 * SAMPLE_RATE, 60 * SAMPLE_RATE)]
-    parts = cut_at_pauses(AudioChunk(marked(NOISE), 0, spans), WINDOW)
-    assert [part.spans for part in parts] == [spans[:1], spans[1:]]
+    parts = cut_at_pauses(AudioChunk(marked(NOISE), 0, tuple(spans)), WINDOW)
+    assert [list(part.spans) for part in parts] == [spans[:1], spans[1:]]
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)

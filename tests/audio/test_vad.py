@@ -81,7 +81,7 @@ def test_the_threshold_decides_about_faint_speech():
 def test_an_excerpt_and_its_parts_know_where_each_sample_came_from(bounds, start, stop):
     bounds = sorted(bounds)
     spans = list(zip(bounds[::2], bounds[1::2], strict=False))
-    part = AudioChunk(marked(np.arange(100, dtype=np.float32)), 0, spans).part(start, stop)
+    part = AudioChunk(marked(np.arange(100, dtype=np.float32)), 0, tuple(spans)).part(start, stop)
     wanted = [sample for span in spans for sample in range(*span)][start:stop]
     assert part.samples().tolist() == wanted
     assert part.on_timeline(np.arange(part.num_samples)).tolist() == wanted

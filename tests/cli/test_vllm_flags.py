@@ -213,7 +213,7 @@ def test_the_engine_follows_its_flags(saved, caching):
     with LLM(saved("qwen3")[0], dtype="float32", **flags) as llm:
         for _ in range(2):
             llm.generate([1] * 130, SamplingParams(max_tokens=1))
-        stats = llm._transcriber.engine.stats()
+        stats = llm._engine.stats()
     assert (stats["prefix_cache_queries"], stats["prefix_cache_hits"]) == (260 * caching, 128 * caching)
     assert stats.counts_up_to_bounds("iteration_tokens_total")[-1] == (4 if caching else 6)
 

@@ -14,10 +14,10 @@ from stapes.speech.live.events import Update
 from stapes.speech.live.options import make_live_options
 from stapes.speech.live.session import LiveSession
 from stapes.speech.options import make_options
-from stapes.speech.transcriber import Transcriber
 from tests.models.folders import renamed
 from tests.random_whisper import ID
-from tests.speech.scripted import assert_words_in_order, clock, counted
+from tests.speech import scripted
+from tests.speech.scripted import clock, counted, transcriber_of
 
 ENGLISH = "The original content of this audio is: '{}'"
 
@@ -50,15 +50,9 @@ class Speaker:
 
 def transcribe(family, said, recording=None, *, streamed=False, no_speech=0.0, **options):
     engine = Speaker(family, said if callable(said) else lambda _: said, no_speech)
-    stream = Transcriber(engine, family).stream(recording or clock(5), make_options(**options), live=streamed)
-
-    async def gather():
-        return [event async for event in stream]
-
-    *deltas, transcript = asyncio.run(gather())
-    if streamed:
-        assert "".join(delta.text for delta in deltas) == transcript.text
-    assert_words_in_order(transcript, transcript.duration)
+    deltas, transcript = scripted.transcribe(
+        transcriber_of(engine, family), recording or clock(5), make_options(**options), streamed=streamed
+    )
     return SimpleNamespace(transcript=transcript, deltas=deltas, requests=engine.requests, **vars(transcript))
 
 
@@ -152,7 +146,7 @@ def test_the_wrapper_is_in_no_live_update(instruct, monkeypatch):
         return ENGLISH.format(counted((0, len(audio.samples) // 8000 / 2)))
 
     async def listen(recording):
-        session = await LiveSession.open(Transcriber(engine, instruct), make_live_options())
+        session = await LiveSession.open(transcriber_of(engine, instruct), make_live_options())
         events = []
         for start in range(0, recording.num_samples, 1600):
             session.feed(recording.read(start, start + 1600))

@@ -1,4 +1,3 @@
-import asyncio
 from types import SimpleNamespace
 
 import pytest
@@ -6,39 +5,39 @@ import pytest
 from stapes.models.files import ModelFiles
 from stapes.models.registry import open_family
 from stapes.speech.options import make_options
-from stapes.speech.transcriber import Transcriber
-from tests.random_whisper import save_random_whisper
-from tests.speech.scripted import Heard, ScriptedEngine, assert_words_in_order, clock
+from tests.speech.scripted import Heard, ScriptedEngine, clock, transcribe, transcriber_of
 
 
-@pytest.fixture(scope="package")
-def make(tmp_path_factory):
-    save_random_whisper(folder := tmp_path_factory.mktemp("model"))
-    family = open_family(ModelFiles(str(folder)))
+@pytest.fixture(scope="session")
+def make(saved):
+    """Make a scripted engine with a random Whisper's prompts, and return a transcriber over it, and it."""
+    family = open_family(ModelFiles(str(saved("whisper")[0])))
     prompts = family.prompts()
-    return lambda script, recording, **engine: Transcriber(
-        ScriptedEngine(script, recording, prompts, **engine), family
-    )
+
+    def make(script, recording, **settings):
+        engine = ScriptedEngine(script, recording, prompts, **settings)
+        return transcriber_of(engine, family), engine
+
+    return make
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def run(make):
-    """Transcribes on a scripted engine, and checks what must hold for any transcript."""
+    """Transcribe on a scripted engine."""
 
-    def run(script=Heard.words, audio=5, *, streamed=False, engine=None, **options):
+    def run(script=Heard.words, audio=5, *, streamed=False, engine=None, **fields):
         recording = clock(audio) if isinstance(audio, int | float) else audio
-        transcriber = make(script, recording, **engine or {})
-        stream = transcriber.stream(recording, make_options(**{"language": "en", **options}), live=streamed)
-
-        async def gather():
-            return [event async for event in stream]
-
-        *deltas, transcript = asyncio.run(gather())
-        assert "".join(delta.text for delta in deltas) == transcript.text * streamed
-        assert_words_in_order(transcript, recording.duration)
-        assert transcriber.engine.open == 0
+        transcriber, scripted = make(script, recording, **engine or {})
+        options = make_options(**{"language": "en", **fields})
+        deltas, transcript = transcribe(transcriber, recording, options, streamed=streamed)
+        assert scripted.open == 0
         return SimpleNamespace(
-            deltas=deltas, heard=transcriber.engine.heard, words=transcript.words, **vars(transcript)
+            deltas=deltas,
+            heard=scripted.heard,
+            words=transcript.words,
+            transcript=transcript,
+            stats=transcriber.stats,
+            **vars(transcript),
         )
 
     return run

@@ -6,9 +6,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from stapes.engine.decoder.repetition import repeating_tails
 from stapes.engine.messages import EngineInfo, EngineOutput
 from stapes.models.prompt import Choice, Tokens
+from stapes.speech.recognizers.registry import make_recognizer
+from stapes.speech.recognizers.speakers import EngineSpeakerEmbedder
+from stapes.speech.transcriber import Transcriber
+from stapes.utils.repetition import repeating_tails
 from tests.audio.media import marked
 from tests.random_whisper import ID
 
@@ -138,6 +141,25 @@ class ScriptedEngine:
                     return
         finally:
             self.open -= 1
+
+
+def transcriber_of(engine, family):
+    return Transcriber(make_recognizer(engine, family), EngineSpeakerEmbedder(engine, family))
+
+
+def transcribe(transcriber, recording, options, *, streamed):
+    """Return the deltas and the transcript, after checking what must hold for any."""
+
+    async def main():
+        if streamed:
+            return [event async for event in transcriber.stream(recording, options)]
+        return [await transcriber.transcribe(recording, options)]
+
+    *deltas, transcript = asyncio.run(main())
+    if streamed:
+        assert "".join(delta.text for delta in deltas) == transcript.text
+    assert_words_in_order(transcript, recording.duration)
+    return deltas, transcript
 
 
 def assert_words_in_order(transcript, duration):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stapes import Transcript, render
+from stapes import render
 from stapes.speech.words import split_words
 from tests.speech.scripted import clock
 
@@ -22,8 +22,7 @@ SPEECH = (
 @pytest.fixture(scope="module")
 def transcript_of(run):
     def transcript_of(script, seconds, **options):
-        result = run(lambda _: script, clock(seconds, []), vad_filter=False, **options)
-        return Transcript(**{name: getattr(result, name) for name in Transcript.__dataclass_fields__})
+        return run(lambda _: script, clock(seconds, []), vad_filter=False, **options).transcript
 
     return transcript_of
 

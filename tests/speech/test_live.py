@@ -21,8 +21,9 @@ def live(make):
 
     def live(script=Heard.words, audio=5, *, frame=1600, untimed=False, **options):
         recording = clock(audio) if isinstance(audio, int | float) else audio
-        transcriber, marks = make(script, recording), iter(recording.speech[0])
-        transcriber.engine.timed = not untimed
+        transcriber, engine = make(script, recording)
+        marks = iter(recording.speech[0])
+        engine.timed = not untimed
 
         async def main():
             session = await LiveSession.open(transcriber, make_live_options(**{"language": "en", **options}))
@@ -42,10 +43,10 @@ def live(make):
         assert "".join(update.text for _, update in updates).lstrip() == transcript.text
         assert [word for _, update in updates for word in update.words] == transcript.words
         assert_words_in_order(transcript, recording.duration)
-        assert transcriber.engine.open == 0
+        assert engine.open == 0
         delays = [now - word.end for now, update in updates for word in update.words]
         return SimpleNamespace(
-            events=events, updates=updates, delays=delays, heard=transcriber.engine.heard, **vars(transcript)
+            events=events, updates=updates, delays=delays, heard=engine.heard, **vars(transcript)
         )
 
     return live

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stapes.speech.options import make_options
-from stapes.speech.transcriber import Intake
+from stapes.speech.transcriber import BulkTranscriber
 from tests.audio.media import marked
 from tests.speech.scripted import Heard, clock, counted, name_of
 
@@ -175,27 +176,27 @@ def test_characters_stay_whole_and_chinese_windows_join_without_a_space(run, str
 
 
 def test_closing_a_stream_stops_every_window(make):
-    transcriber = make(Heard.words, recording := clock(500))
+    transcriber, engine = make(Heard.words, recording := clock(500))
 
     async def leave_early():
         stream = transcriber.stream(recording, make_options(language="en"))
         await anext(stream)
-        running = transcriber.engine.open
+        running = engine.open
         await stream.aclose()
         return running
 
-    assert asyncio.run(leave_early()) == len(transcriber.engine.heard) == 8
-    assert transcriber.engine.open == 0
+    assert asyncio.run(leave_early()) == len(engine.heard) == 8
+    assert engine.open == 0
 
 
 @pytest.mark.parametrize(("seconds", "together"), [(5, 4), (400, 1)])
 def test_short_recordings_are_taken_in_together_and_long_ones_in_turn(make, seconds, together):
-    transcriber = make(Heard.words, clock(seconds))
+    transcriber, engine = make(Heard.words, clock(seconds))
     opened, opened_at_first_progress = [], []
-    intake = Intake(
+    bulk = BulkTranscriber(
         transcriber, make_options(language="en"), lambda *_: opened_at_first_progress.append(len(opened))
     )
-    generate = transcriber.engine.generate
+    generate = engine.generate
 
     async def slowly(request):
         for _ in range(100):  # Long enough for all that may be opened to be opened.
@@ -209,9 +210,9 @@ def test_short_recordings_are_taken_in_together_and_long_ones_in_turn(make, seco
         return opened[-1]
 
     async def all_four():
-        return await asyncio.gather(*(intake.transcribe(read) for _ in range(4)))
+        return await asyncio.gather(*(bulk.transcribe(read) for _ in range(4)))
 
-    transcriber.engine.generate = slowly
+    engine.generate = slowly
     assert [result.text for result in asyncio.run(all_four())] == [counted((0, seconds))] * 4
     assert opened_at_first_progress[0] == together
 
@@ -228,18 +229,18 @@ def test_a_quiet_end_after_the_token_limit_is_heard_or_declared(run, vad_filter)
 
 
 def test_many_long_recordings_hold_only_so_many_windows_at_once(make):
-    most_open = 0
+    max_open = 0
 
     def script(heard):
-        nonlocal most_open
-        most_open = max(most_open, transcriber.engine.open)
+        nonlocal max_open
+        max_open = max(max_open, engine.open)
         return heard.words()
 
     async def all_at_once():
         options = make_options(language="en")
         return await asyncio.gather(*(transcriber.transcribe(recording, options) for _ in range(6)))
 
-    transcriber = make(script, recording := clock(70))
-    transcriber.engine.info.max_num_seqs = 2
+    transcriber, engine = make(script, recording := clock(70))
+    engine.info = replace(engine.info, max_num_seqs=2)
     assert {transcript.text for transcript in asyncio.run(all_at_once())} == {counted((0, 70))}
-    assert most_open == 4
+    assert max_open == 4

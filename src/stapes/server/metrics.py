@@ -80,7 +80,7 @@ class _EngineCollector(Collector):
             CounterMetricFamily,
             "stapes:fallbacks",
             "Further attempts at doubtful or missing text",
-            [([model.name, "0"], model.transcriber.tally.fallbacks) for model in self._models],
+            [([model.name, "0"], model.transcriber.stats.fallbacks) for model in self._models],
         )
         yield _family(
             CounterMetricFamily,

@@ -41,7 +41,7 @@ class ServedModel:
     @property
     def audio_seconds(self) -> float:
         """All the audio that it has transcribed, or taken into prompts."""
-        return self.transcriber.tally.audio_seconds + self.generator.prompts.audio_seconds
+        return self.transcriber.stats.audio_seconds + self.generator.prompts.audio_seconds
 
 
 class ModelRegistry:

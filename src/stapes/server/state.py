@@ -16,6 +16,8 @@ from stapes.models.interfaces import Family
 from stapes.server.realtime.session_limit import SessionLimit
 from stapes.server.registry import ModelRegistry, ServedModel
 from stapes.speech.options import make_options
+from stapes.speech.recognizers.registry import make_recognizer
+from stapes.speech.recognizers.speakers import EngineSpeakerEmbedder
 from stapes.speech.transcriber import Transcriber
 from stapes.utils.resources import usable_cores
 
@@ -58,7 +60,7 @@ async def open_state(
             path=settings.model,
             names=tuple(options.names) or (settings.model,),
             engine=engine,
-            transcriber=Transcriber(engine, family),
+            transcriber=Transcriber(make_recognizer(engine, family), EngineSpeakerEmbedder(engine, family)),
             generator=Generator(engine, family, settings, options.limits, decoders.decode),
             language=options.language,
             can_profile=settings.profiler_config is not None,

@@ -1,21 +1,48 @@
-"""Whether a passage's words account for all of its speech, and where its audio can be cut."""
+"""Pure functions that find speech which has no words, and the places where a chunk can be cut."""
 
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stapes.audio.chunking import best_pause
+from stapes.audio.chunking import AudioChunk, Span, best_pause
 from stapes.audio.recording import SAMPLE_RATE
 from stapes.speech.recognizers.base import Hypothesis
-from stapes.speech.words import TokenWord, ends_sentence
+from stapes.speech.words import TokenWord, ends_sentence, letters_of
 
-# Speech beyond what the words need. Less may be a hesitation, a laugh or an error in the times.
-_SHORTEST_GAP_SECONDS = 1.0
-# The longest that saying a word takes: this, and more for each byte and each digit.
-_WORD_SECONDS, _BYTE_SECONDS, _DIGIT_SECONDS = 0.4, 0.1, 0.4
-_NEIGHBOURS = 3
-_SQUEEZED_SAMPLES = SAMPLE_RATE // 20
-# Times are looser than pauses are, so a cut is moved to the quietest point within this.
-_LEEWAY_SAMPLES = SAMPLE_RATE // 8
+
+@dataclass(frozen=True)
+class GapPolicy:
+    """When speech counts as having no words."""
+
+    # Speech beyond what the words need. Less may be a hesitation, a laugh or an error in the times.
+    min_gap_seconds: float = 1.0
+    # The longest that saying a word takes: a base, and more for each byte and each digit.
+    word_seconds: float = 0.4
+    byte_seconds: float = 0.1
+    digit_seconds: float = 0.4
+    # The words on each side of a stretched one that are decoded again with it, as they may be misplaced too.
+    neighbour_words: int = 3
+    # A shorter word was given no real time, so it may belong in a gap beside it.
+    squeezed_samples: int = SAMPLE_RATE // 20
+    # A gap over this share of its chunk is decoded in halves, since whole it would give the same again.
+    whole_share: float = 0.9
+
+
+@dataclass(frozen=True)
+class CutPolicy:
+    """Where a chunk may be cut, in samples."""
+
+    # Times are looser than pauses are, so a cut moves to the quietest point within this.
+    leeway: int = SAMPLE_RATE // 8
+    # After punctuation there is a pause to be found, even if the word was timed as ending early.
+    leeway_after_punctuation: int = SAMPLE_RATE // 2
+    # The rest trade a few more requests against a word that is lost.
+    min_part: int = SAMPLE_RATE // 2  # a cut nearer to the start gains no ground
+    min_speech: int = SAMPLE_RATE // 10  # audio with no more speech than this counts as quiet
+    min_to_halve: int = 4 * SAMPLE_RATE
+
+
+GAPS = GapPolicy()
+CUTS = CutPolicy()
 
 
 @dataclass(frozen=True)
@@ -24,89 +51,116 @@ class Gap:
 
     start: int
     stop: int
-    # The words before it, and the first after it. Any between are stretched over it.
+    # The number of words before it, and the index of the first after it. Any between are stretched over it.
     words_before: int
     next_word: int
 
 
-def find_gaps(passage: Hypothesis, fixed_words: int, *, in_order: bool) -> list[Gap]:
-    """No gap is widened to take in the first `fixed_words`.
+def find_gaps(hypothesis: Hypothesis, fixed_words: int, *, in_order: bool) -> list[Gap]:
+    """Find the speech that the words do not account for. No gap is widened into the first `fixed_words`.
 
-    A translation's words are not `in_order` with the speech, so only an early stop can be told.
+    A translation's words are not `in_order` with the speech, so there only an early stop can be told.
     """
-    words, times, end = passage.words, passage.times, passage.excerpt.num_samples
+    words, chunk = hypothesis.words, hypothesis.chunk
+    end = chunk.num_samples
     if not words:
-        return [Gap(0, end, 0, 0)] if passage.speech_seconds(0, end) > _SHORTEST_GAP_SECONDS else []
-    if not times:
+        return [Gap(0, end, 0, 0)] if chunk.speech_seconds(0, end) > GAPS.min_gap_seconds else []
+    if not hypothesis.timed:
         return []
     if not in_order:
-        stopped_early = passage.speech_seconds(times[-1], end) > _SHORTEST_GAP_SECONDS
-        return [Gap(position_after(passage, len(words)), end, len(words), len(words))] * stopped_early
-    starts = [*(times[word.first] for word in words), end]
+        if chunk.speech_seconds(hypothesis.token_span(-1)[1], end) <= GAPS.min_gap_seconds:
+            return []
+        return [Gap(position_after(hypothesis, len(words)), end, len(words), len(words))]
+
+    starts = [*map(hypothesis.word_start, words), end]
     gaps: list[Gap] = []
     for index, word in enumerate(words):
-        own, longest = passage.speech_seconds(starts[index], times[word.spoken_stop]), _longest_seconds(word)
-        if (
-            passage.speech_seconds(starts[index], starts[index + 1]) - min(own, longest)
-            <= _SHORTEST_GAP_SECONDS
-        ):
+        spoken = chunk.speech_seconds(starts[index], hypothesis.word_end(word))
+        needed = min(spoken, _max_seconds(word))
+        if chunk.speech_seconds(starts[index], starts[index + 1]) - needed <= GAPS.min_gap_seconds:
             continue
-        before, after = (index + 1, index + 1) if own <= longest else _neighbours(words, index, fixed_words)
-        # Words that were given no time may belong in the gap.
-        while before > fixed_words and _is_squeezed(passage, before - 1):
+        is_stretched = spoken > needed
+        before, after = (
+            _with_neighbours(words, index, fixed_words) if is_stretched else (index + 1, index + 1)
+        )
+        while before > fixed_words and _is_squeezed(hypothesis, words[before - 1]):
             before -= 1
-        while after < len(words) and _is_squeezed(passage, after):
+        while after < len(words) and _is_squeezed(hypothesis, words[after]):
             after += 1
         if gaps and before <= gaps[-1].next_word:
             earlier = gaps.pop()
             before, after = min(before, earlier.words_before), max(after, earlier.next_word)
-        stop = end if after == len(words) else _nearest_pause(passage, starts[after])
-        gaps.append(Gap(position_after(passage, before), stop, before, after))
+        stop = end if after == len(words) else _nearest_pause(chunk, starts[after], CUTS.leeway)
+        gaps.append(Gap(position_after(hypothesis, before), stop, before, after))
     return gaps
 
 
-def _neighbours(words: list[TokenWord], index: int, fixed_words: int) -> tuple[int, int]:
-    """A stretched word may lie at either end of its gap, and the words beside it may be misplaced too."""
+def _with_neighbours(words: Sequence[TokenWord], index: int, fixed_words: int) -> tuple[int, int]:
+    """Return the range of a word and its neighbours in the same sentence.
+
+    A stretched word may lie at either end of its gap, and the words beside it may be misplaced too.
+    """
     first, stop = index, index + 1
-    while first > max(index - _NEIGHBOURS, fixed_words) and not ends_sentence(words[first - 1].text):
+    while first > max(index - GAPS.neighbour_words, fixed_words) and not ends_sentence(words[first - 1].text):
         first -= 1
-    while stop < min(index + 1 + _NEIGHBOURS, len(words)) and not ends_sentence(words[stop - 1].text):
+    while stop < min(index + 1 + GAPS.neighbour_words, len(words)) and not ends_sentence(
+        words[stop - 1].text
+    ):
         stop += 1
     return first, stop
 
 
-def _is_squeezed(passage: Hypothesis, index: int) -> bool:
-    word = passage.words[index]
-    return passage.times[word.spoken_stop] - passage.times[word.first] < _SQUEEZED_SAMPLES
+def _is_squeezed(hypothesis: Hypothesis, word: TokenWord) -> bool:
+    return hypothesis.word_end(word) - hypothesis.word_start(word) < GAPS.squeezed_samples
 
 
-def _longest_seconds(word: TokenWord) -> float:
-    digits = sum(map(str.isdigit, word.text))
-    return _WORD_SECONDS + _BYTE_SECONDS * len(word.text.strip().encode()) + _DIGIT_SECONDS * digits
+def _max_seconds(word: TokenWord) -> float:
+    digits = sum(1 for character in word.text if character.isdigit())
+    return (
+        GAPS.word_seconds + GAPS.byte_seconds * len(word.text.strip().encode()) + GAPS.digit_seconds * digits
+    )
+
+
+def spans_to_retry(chunk: AudioChunk, gap: Gap) -> list[Span]:
+    """Return the stretches to decode for a gap: itself, or its halves if it is nearly the whole chunk."""
+    if gap.stop - gap.start > GAPS.whole_share * chunk.num_samples:
+        return halves(chunk, gap.start, gap.stop)
+    return [(gap.start, gap.stop)]
+
+
+def halves(chunk: AudioChunk, start: int, stop: int) -> list[Span]:
+    """Cut a stretch at the best pause of its middle third. One that is too short gives nothing."""
+    if stop - start < CUTS.min_to_halve:
+        return []
+    third = (stop - start) // 3
+    cut = best_pause(chunk, start + third, stop - third)
+    return [(start, cut), (cut, stop)]
+
+
+def has_speech(chunk: AudioChunk, start: int, stop: int) -> bool:
+    return chunk.speech_seconds(start, stop) * SAMPLE_RATE > CUTS.min_speech
 
 
 def splits_a_word(before: Hypothesis, after: Hypothesis) -> bool:
-    """Whether the cut between two passages fell inside a word, so that both have it."""
-    if not (before.words and after.words and before.times and after.times):
+    """Say whether the cut between two consecutive chunks fell inside a word, so that both texts have it."""
+    if not (before.words and after.words and before.timed and after.timed):
         return False
     last, first = before.words[-1], after.words[0]
-    if re.sub(r"\W", "", last.text).lower() != re.sub(r"\W", "", first.text).lower():
+    if letters_of(last.text) != letters_of(first.text):
         return False
-    samples = before.excerpt.num_samples - before.times[last.first] + after.times[first.spoken_stop]
-    in_speech = before.is_speech[-1] and after.is_speech[0]
-    return bool(in_speech and samples < _longest_seconds(first) * SAMPLE_RATE)
+    samples = before.chunk.num_samples - before.word_start(last) + after.word_end(first)
+    in_speech = before.chunk.is_speech[-1] and after.chunk.is_speech[0]
+    return bool(in_speech and samples < _max_seconds(first) * SAMPLE_RATE)
 
 
-def position_after(passage: Hypothesis, words: int) -> int:
-    """Where to cut the excerpt, so that just the first `words` lie before the cut. 0 if that is unknown."""
-    if words < 1 or not passage.times:
+def position_after(hypothesis: Hypothesis, num_words: int) -> int:
+    """Return where to cut so that just the first `num_words` lie before the cut, or 0 if that is unknown."""
+    if num_words < 1 or not hypothesis.timed:
         return 0
-    word = passage.words[words - 1]
-    # After punctuation there is a pause to be found, even if the word was timed as ending early.
-    leeway = _LEEWAY_SAMPLES * (4 if word.spoken_stop < word.stop else 1)
-    return _nearest_pause(passage, passage.times[word.spoken_stop], leeway)
+    word = hypothesis.words[num_words - 1]
+    leeway = CUTS.leeway_after_punctuation if word.has_punctuation_after else CUTS.leeway
+    return _nearest_pause(hypothesis.chunk, hypothesis.word_end(word), leeway)
 
 
-def _nearest_pause(passage: Hypothesis, position: int, leeway_after: int = _LEEWAY_SAMPLES) -> int:
-    latest = min(position + leeway_after, passage.excerpt.num_samples)
-    return best_pause(passage.excerpt, max(position - _LEEWAY_SAMPLES, 0), latest)
+def _nearest_pause(chunk: AudioChunk, position: int, leeway_after: int) -> int:
+    return best_pause(chunk, max(position - CUTS.leeway, 0), min(position + leeway_after, chunk.num_samples))

@@ -8,9 +8,8 @@ from itertools import groupby
 from typing import Any
 
 from stapes.errors import InvalidRequestError
-from stapes.speech.labels import label, speaker_letter
 from stapes.speech.subtitles import to_srt, to_vtt
-from stapes.speech.transcript import Segment, TokenLogprob, Transcript, Word
+from stapes.speech.transcript import Segment, TokenLogprob, Transcript, Word, speaker_label, speaker_letter
 
 FORMATS = ("json", "text", "verbose_json", "diarized_json", "srt", "vtt")
 _SEGMENT_FIELDS = (
@@ -20,7 +19,10 @@ _SEGMENT_FIELDS = (
 
 
 def render(transcript: Transcript, name: str, extras: Collection[str] = ()) -> str:
-    """`extras` are what the JSON formats should also hold: `segment`, `word`, `logprobs`, `srt` or `vtt`."""
+    """Write the transcript in the format `name`, which is one of FORMATS.
+
+    `extras` are what the JSON formats should also hold: `segment`, `word`, `logprobs`, `srt` or `vtt`.
+    """
     match name:
         case "text":
             return _plain_text(transcript)
@@ -41,14 +43,16 @@ def render(transcript: Transcript, name: str, extras: Collection[str] = ()) -> s
 
 
 def warnings_for(transcript: Transcript, name: str, extras: Collection[str] = ()) -> list[str]:
-    """Its warnings, and one about estimated times if this format would rest on them."""
+    """Return the transcript's warnings, and one about estimated times if this format rests on them."""
     rests_on_times = (
         name not in ("json", "text")
         or {"segment", "word", "srt", "vtt"} & {*extras}
-        or any(map(label, transcript.segments))
+        or any(map(speaker_label, transcript.segments))
     )
-    estimated = ["this model gives no times, so they are estimated from the length of the text"]
-    return transcript.warnings + estimated * bool(rests_on_times and not transcript.timed)
+    warnings = list(transcript.warnings)
+    if rests_on_times and not transcript.timed:
+        warnings.append("this model gives no times, so they are estimated from the length of the text")
+    return warnings
 
 
 def _description(transcript: Transcript) -> dict[str, Any]:
@@ -56,8 +60,8 @@ def _description(transcript: Transcript) -> dict[str, Any]:
 
 
 def turns(transcript: Transcript) -> list[dict[str, Any]]:
-    """The segments as OpenAI's diarized_json has them."""
-    if not all(map(label, transcript.segments)):
+    """Return the segments as OpenAI's diarized_json has them."""
+    if not all(map(speaker_label, transcript.segments)):
         raise InvalidRequestError(
             "diarized_json needs a transcript made with spk or separate channels", "spk"
         )
@@ -73,6 +77,7 @@ def turns(transcript: Transcript) -> list[dict[str, Any]]:
 
 
 def summary(transcript: Transcript, extras: Collection[str]) -> dict[str, Any]:
+    """Return the body of the `json` format, on which the other JSON formats build."""
     segments = transcript.segments
     languages = dict.fromkeys([transcript.language, *(segment.language for segment in segments)])
     body: dict[str, Any] = {
@@ -86,7 +91,7 @@ def summary(transcript: Transcript, extras: Collection[str]) -> dict[str, Any]:
         ]
     words = [[_word(word, segment) for word in segment.words] for segment in segments if "word" in extras]
     # Only segments can say who said what.
-    if "segment" in extras or any(map(label, segments)):
+    if "segment" in extras or any(map(speaker_label, segments)):
         body["segments"] = [
             {"id": index, **{name: getattr(segment, name) for name in _SEGMENT_FIELDS}, **_source(segment)}
             for index, segment in enumerate(segments)
@@ -101,7 +106,7 @@ def summary(transcript: Transcript, extras: Collection[str]) -> dict[str, Any]:
 
 
 def logprob_entries(tokens: Iterable[TokenLogprob]) -> list[dict[str, Any]]:
-    """Part of a character is written as its escaped bytes."""
+    """List tokens as OpenAI's `logprobs` does. Part of a character is written as its escaped bytes."""
     return [
         {"token": data.decode(errors="backslashreplace"), "bytes": list(data), "logprob": logprob}
         for data, logprob in tokens
@@ -120,7 +125,7 @@ def _source(segment: Segment) -> dict[str, Any]:
 
 
 def _plain_text(transcript: Transcript) -> str:
-    if not any(map(label, transcript.segments)):
+    if not any(map(speaker_label, transcript.segments)):
         return transcript.text + "\n"
-    said = ((who, "".join(s.text for s in turn)) for who, turn in groupby(transcript.segments, label))
+    said = ((who, "".join(s.text for s in turn)) for who, turn in groupby(transcript.segments, speaker_label))
     return "".join(f"{who}: {' '.join(text.split())}\n" for who, text in said)

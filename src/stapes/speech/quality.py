@@ -1,153 +1,208 @@
-"""Signs that a passage's text should not be trusted."""
+"""Pure functions that say how far the text of a hypothesis can be trusted."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import fmean
+
+import numpy as np
 
 from stapes.audio.chunking import STEP_SAMPLES, AudioChunk
 from stapes.audio.recording import SAMPLE_RATE
-from stapes.engine.decoder.repetition import repeating_tails
 from stapes.speech.recognizers.base import Hypothesis
-
-# These three are Whisper's own.
-_LOW_LOGPROB = -1.0
-_HIGH_COMPRESSION_RATIO = 2.4
-_LIKELY_SILENCE = 0.6
-
-_CONVINCING_LOGPROB = -0.5
-
-# Some models give no probability of silence, and whisper-large-v3-turbo gives 1e-10 whatever it hears. Where
-# the detector is unsure, whisper-base never gave less than 0.08.
-_LEAST_REPORTED_SILENCE = 1e-6
-# Of the phrases that turbo invented for noise, most began less likely than this, and few single words did.
-_GUESSED_LOGPROB, _STOCK_PHRASE_TOKENS = math.log(0.25), 12
-# Most of the noise that still gave text never reached this probability of speech, so more is asked there.
-_WEAK_PROBABILITY, _WEAK_GUESSED_LOGPROB, _WEAK_PHRASE_TOKENS = 0.7, math.log(0.5), 24
-
-# People rarely say the same thing four times over this many tokens, and nobody says it this fast.
-_LONG_REPEAT_TOKENS = 32
-_FASTEST_TOKENS_PER_SECOND = 8
-_FASTEST_WORDS_PER_SECOND = 12
-_DENSEST_TOKENS_PER_SECOND = 40
-_RUSHED_WORDS = 8
-
-# Music and noise pass the detector's threshold at times, but seldom get this high, or nearly so for long.
-_CERTAIN_PROBABILITY, _FAINT_PROBABILITY = 0.97, 0.2
-_HIGH_PROBABILITY, _HIGH_SECONDS = 0.95, 0.5
-
-# Streams stay this many tokens behind, so that a retry can still take back a bad ending.
-_HELD_TOKENS = 3
-_RECENT_TOKENS = 6
+from stapes.utils.repetition import repeating_tails
 
 
-def longest_repeat(excerpt: AudioChunk) -> int:
-    """More tokens of one thing than the excerpt has time for."""
-    return max(_LONG_REPEAT_TOKENS, round(excerpt.seconds * _FASTEST_TOKENS_PER_SECOND))
+@dataclass(frozen=True)
+class ConfidencePolicy:
+    """Bounds on the mean log probability of a text's tokens."""
+
+    unsure_logprob: float = -1.0  # Whisper's own `logprob_threshold`
+    # Asked of text for a gap, which is often a murmur or a laugh, unless the text around it is less sure.
+    convincing_logprob: float = -0.5
 
 
-def most_tokens(samples: int) -> int:
-    """More than so much audio can hold, even in a script that takes three tokens to a letter."""
-    return _LONG_REPEAT_TOKENS + samples * _DENSEST_TOKENS_PER_SECOND // SAMPLE_RATE
+@dataclass(frozen=True)
+class LoopPolicy:
+    """How a model's loop is told from a speaker who repeats something."""
+
+    max_compression_ratio: float = 2.4  # Whisper's own `compression_ratio_threshold`
+    # Text repeats itself if fewer than this share of its word triples are distinct. Compression alone is no
+    # proof, since scripts with three bytes to a letter compress that well without any repetition.
+    min_distinct_share: float = 0.7
+    # A loop begins where more than this share of the next so many triples have been said before.
+    onset_share: float = 0.7
+    onset_triples: int = 12
+    # Nobody keeps up this rate over so many words.
+    max_words_per_second: int = 12
+    rushed_words: int = 8
 
 
-def repeats(passage: Hypothesis) -> bool:
-    """Which the speaker may well have done."""
-    if passage.compression_ratio <= _HIGH_COMPRESSION_RATIO:
-        return False
-    # Three bytes to a letter compress that well without any repetition.
-    triples = list(zip(*([word.text for word in passage.words[i:]] for i in range(3)), strict=False))
-    return len(set(triples)) < 0.7 * len(triples)
+@dataclass(frozen=True)
+class SpeechPolicy:
+    """Bounds on the speech detector's probability.
+
+    Music and noise pass its threshold at times, but seldom reach `certain`, or stay at `high` for long.
+    """
+
+    certain: float = 0.97
+    high: float = 0.95
+    high_seconds: float = 0.5
+    weak: float = 0.7  # most of the noise that still gave text never reached this
+    faint: float = 0.2  # words for audio that never reaches this get a warning
 
 
-def loops(passage: Hypothesis) -> bool:
-    """Whether it repeats itself more than the audio can account for."""
-    if passage.finish == "repetition":
+@dataclass(frozen=True)
+class SilencePolicy:
+    """How a model shows that it heard no speech. docs/transcription.md has the measurements."""
+
+    no_speech_prob: float = 0.6  # Whisper's own `no_speech_threshold`
+    # Under this, the model counts as unable to report silence: whisper-large-v3-turbo gives 1e-10 whatever
+    # it hears, while whisper-base never gave less than 0.08 where the detector was unsure.
+    min_reported_prob: float = 1e-6
+    # Such a model writes a stock phrase instead. Most of turbo's were this short and began less likely than
+    # this, and few real single words did.
+    stock_phrase_tokens: int = 12
+    guessed_logprob: float = math.log(0.25)
+    # The same where the detector's probability stays weak, and noise is likelier.
+    weak_stock_phrase_tokens: int = 24
+    weak_guessed_logprob: float = math.log(0.5)
+
+
+@dataclass(frozen=True)
+class StreamPolicy:
+    """How far a stream stays behind the model, in tokens. What has been sent cannot be taken back."""
+
+    held_tokens: int = 3  # so that a retry can still replace a bad ending
+    recent_tokens: int = 6  # judged alone too, since the mean of a long good start would hide them
+
+
+CONFIDENCE = ConfidencePolicy()
+LOOPS = LoopPolicy()
+SPEECH = SpeechPolicy()
+SILENCE = SilencePolicy()
+STREAM = StreamPolicy()
+
+
+def is_unsure(logprobs: Sequence[float]) -> bool:
+    return bool(logprobs) and fmean(logprobs) < CONFIDENCE.unsure_logprob
+
+
+def is_doubtful(hypothesis: Hypothesis) -> bool:
+    """Say whether the text is unsure or loops, and so deserves a retry."""
+    return is_unsure(hypothesis.logprobs) or loops(hypothesis)
+
+
+def loops(hypothesis: Hypothesis) -> bool:
+    """Say whether the text repeats itself more than the audio can account for."""
+    if hypothesis.finish_reason == "repetition":
         return True
-    return repeats(passage) and (passage.finish == "length" or is_rushed(passage))
+    return repeats(hypothesis) and (hypothesis.finish_reason == "length" or is_rushed(hypothesis))
 
 
-def is_rushed(passage: Hypothesis) -> bool:
-    starts = [passage.times[word.first] for word in passage.words] if passage.times else []
-    shortest = _RUSHED_WORDS * SAMPLE_RATE / _FASTEST_WORDS_PER_SECOND
-    return any(end - start < shortest for start, end in zip(starts, starts[_RUSHED_WORDS:], strict=False))
+def repeats(hypothesis: Hypothesis) -> bool:
+    """Say whether the text repeats itself, which the speaker may well have done."""
+    if hypothesis.compression_ratio <= LOOPS.max_compression_ratio:
+        return False
+    triples = _triples([word.text for word in hypothesis.words])
+    return len(set(triples)) < LOOPS.min_distinct_share * len(triples)
 
 
-def words_before_loop(passage: Hypothesis) -> int:
-    """How many words a looping passage has up to the end of the first round."""
-    texts = [word.text.strip() for word in passage.words]
-    # The first word from which the text mostly says what it has said before.
-    seen: set[tuple[str, ...]] = set()
-    old = []
-    for triple in zip(texts, texts[1:], texts[2:], strict=False):
-        old.append(triple in seen)
+def is_rushed(hypothesis: Hypothesis) -> bool:
+    """Say whether some words come faster than anyone speaks."""
+    if not hypothesis.timed:
+        return False
+    starts = [hypothesis.word_start(word) for word in hypothesis.words]
+    min_samples = LOOPS.rushed_words * SAMPLE_RATE / LOOPS.max_words_per_second
+    runs = zip(starts, starts[LOOPS.rushed_words :], strict=False)
+    return any(last - first < min_samples for first, last in runs)
+
+
+def words_before_loop(hypothesis: Hypothesis) -> int:
+    """Count the words of a looping text up to the end of the loop's first round."""
+    texts = [word.text.strip() for word in hypothesis.words]
+    seen: set[tuple[str, str, str]] = set()
+    said_before = []
+    for triple in _triples(texts):
+        said_before.append(triple in seen)
         seen.add(triple)
-    return next((i for i in range(len(old)) if old[i] and fmean(old[i : i + 12]) > 0.7), len(texts) - 1)
+    for index, is_repeat in enumerate(said_before):
+        following = said_before[index : index + LOOPS.onset_triples]
+        if is_repeat and following.count(True) / len(following) > LOOPS.onset_share:
+            return index
+    return len(texts) - 1
 
 
-def is_unsure(logprobs: list[float]) -> bool:
-    return bool(logprobs) and fmean(logprobs) < _LOW_LOGPROB
+def _triples(texts: list[str]) -> list[tuple[str, str, str]]:
+    return list(zip(texts, texts[1:], texts[2:], strict=False))
 
 
-def is_doubtful(passage: Hypothesis) -> bool:
-    return is_unsure(passage.logprobs) or loops(passage)
-
-
-def remaining_doubt(passage: Hypothesis) -> str | None:
-    """What to say of a passage that is kept."""
-    if not passage.words:
+def warning_for(hypothesis: Hypothesis) -> str | None:
+    """Return the doubt that remains about text that is kept, if any."""
+    if not hypothesis.words:
         return None
-    if is_unsure(passage.logprobs):
+    if is_unsure(hypothesis.logprobs):
         return "the model was unsure of its words"
-    if repeats(passage):
+    if repeats(hypothesis):
         return "the text repeats itself; check that the speaker did"
-    if is_rushed(passage):
+    if is_rushed(hypothesis):
         return "some words come faster than speech, so they may be invented"
-    if passage.excerpt.speech().max() < _FAINT_PROBABILITY:
+    if hypothesis.chunk.speech().max() < SPEECH.faint:
         return "no speech was detected here, so the words may be invented"
     return None
 
 
-def earns_its_place(found: Hypothesis, original: Hypothesis) -> bool:
-    """What the model passed over once is often a murmur or a laugh, for which it would invent words."""
-    lowest = max(min(_CONVINCING_LOGPROB, original.avg_logprob), _LOW_LOGPROB)
-    return bool(found.words) and not loops(found) and found.avg_logprob >= lowest
+def should_accept_gap_text(retry: Hypothesis, original: Hypothesis) -> bool:
+    """Accept text for a gap in `original` only if it is confident, does not loop and is no recital.
+
+    Such gaps are often murmurs or laughter, for which the model invents words or rushes through its prompt.
+    """
+    if not retry.words or loops(retry) or (retry.had_context and is_rushed(retry)):
+        return False
+    min_logprob = max(min(CONFIDENCE.convincing_logprob, original.avg_logprob), CONFIDENCE.unsure_logprob)
+    return retry.avg_logprob >= min_logprob
 
 
-def has_clear_speech(excerpt: AudioChunk) -> bool:
-    speech = excerpt.speech()
-    high_seconds = int((speech >= _HIGH_PROBABILITY).sum()) * STEP_SAMPLES / SAMPLE_RATE
-    return high_seconds >= _HIGH_SECONDS or float(speech.max()) >= _CERTAIN_PROBABILITY
+def has_clear_speech(chunk: AudioChunk) -> bool:
+    """Say whether the detector is so sure of speech that no text for the chunk is taken for noise."""
+    speech = chunk.speech()
+    high_seconds = int(np.count_nonzero(speech >= SPEECH.high)) * STEP_SAMPLES / SAMPLE_RATE
+    return high_seconds >= SPEECH.high_seconds or float(speech.max()) >= SPEECH.certain
 
 
-def says_no_speech(passage: Hypothesis) -> bool:
-    return passage.no_speech > _LIKELY_SILENCE
+def says_no_speech(hypothesis: Hypothesis) -> bool:
+    return hypothesis.no_speech_prob > SILENCE.no_speech_prob
 
 
-def is_noise(passage: Hypothesis, *, filtered: bool) -> bool:
-    """Whether the model, too, doubts that there is speech in an excerpt where none is clear."""
-    doubtful = is_doubtful(passage)
-    if passage.no_speech > _LEAST_REPORTED_SILENCE:
-        silent = says_no_speech(passage)
-    else:
-        silent = _looks_invented(passage)
-    return (doubtful or silent or not passage.words) if filtered else (doubtful and silent)
+def is_noise(hypothesis: Hypothesis, *, vad_filter: bool) -> bool:
+    """Say whether the model, too, doubts that there is speech in a chunk where none is clear.
+
+    A caller who turned `vad_filter` off wants doubtful audio heard, so then both signs are needed.
+    """
+    reports_silence = hypothesis.no_speech_prob > SILENCE.min_reported_prob
+    silent = says_no_speech(hypothesis) if reports_silence else _looks_invented(hypothesis)
+    if vad_filter:
+        return silent or is_doubtful(hypothesis) or not hypothesis.words
+    return silent and is_doubtful(hypothesis)
 
 
-def _looks_invented(passage: Hypothesis) -> bool:
-    """Whether the text is what a model writes for noise when it has no way to report silence.
+def _looks_invented(hypothesis: Hypothesis) -> bool:
+    """Say whether the text is what a model writes for noise when it has no way to report silence.
 
     That is a few signs, or a stock phrase whose first token is a guess. The rest of the phrase follows with
     certainty, which hides the guess in the mean log probability.
     """
-    if not any(character.isalnum() for word in passage.words for character in word.text):
+    if not any(character.isalnum() for word in hypothesis.words for character in word.text):
         return True
-    if passage.excerpt.speech().max() < _WEAK_PROBABILITY:
-        return len(passage.tokens) <= _WEAK_PHRASE_TOKENS and passage.logprobs[0] < _WEAK_GUESSED_LOGPROB
-    return len(passage.tokens) <= _STOCK_PHRASE_TOKENS and passage.logprobs[0] < _GUESSED_LOGPROB
+    length, first_logprob = len(hypothesis.tokens), hypothesis.logprobs[0]
+    if hypothesis.chunk.speech().max() < SPEECH.weak:
+        return length <= SILENCE.weak_stock_phrase_tokens and first_logprob < SILENCE.weak_guessed_logprob
+    return length <= SILENCE.stock_phrase_tokens and first_logprob < SILENCE.guessed_logprob
 
 
-def trusted_length(tokens: list[int], logprobs: list[float]) -> int:
-    """How many tokens of an unfinished passage may be delivered."""
-    if is_unsure(logprobs) or is_unsure(logprobs[-_RECENT_TOKENS:]):
+def num_trusted_tokens(partial: Hypothesis) -> int:
+    """Count the tokens of an unfinished text that may be streamed. A possible loop is held back."""
+    if is_unsure(partial.logprobs) or is_unsure(partial.logprobs[-STREAM.recent_tokens :]):
         return 0
-    repeated = max((length - period for period, length in repeating_tails(tokens)), default=0)
-    return max(len(tokens) - max(_HELD_TOKENS, repeated), 0)
+    repeated = max((length - period for period, length in repeating_tails(partial.token_ids)), default=0)
+    return max(len(partial.tokens) - max(STREAM.held_tokens, repeated), 0)

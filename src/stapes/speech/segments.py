@@ -1,122 +1,171 @@
-"""A passage as timed words and sentences, on the recording's own timeline."""
+"""Turning a hypothesis into timed words and sentences, on the recording's own timeline."""
 
 import math
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import fmean
 
 import numpy as np
 
-from stapes.audio.chunking import STEP_SAMPLES, Span
+from stapes.audio.chunking import STEP_SAMPLES, AudioChunk, Span
 from stapes.audio.recording import SAMPLE_RATE
-from stapes.speech.recognizers.base import Hypothesis
-from stapes.speech.transcript import Segment, TokenLogprob, Word
+from stapes.speech.recognizers.base import Hypothesis, Token
+from stapes.speech.transcript import Segment, TokenLogprob, Word, to_seconds
 from stapes.speech.words import ends_sentence
 
-# Alignment gives each pause to a word beside it. A pause longer than this is taken off the word again.
-_LONGEST_PAUSE_IN_WORD = SAMPLE_RATE
-_MARGIN_SAMPLES = SAMPLE_RATE // 10
-_PAUSE_BETWEEN_SEGMENTS = 1.0
+
+@dataclass(frozen=True)
+class PausePolicy:
+    """What becomes of pauses. A decoder's token ends where the next starts, so its words include them."""
+
+    # A longer word is cut down to its speech. A shorter one is left alone, as the detector's edges are loose.
+    max_word_samples: int = SAMPLE_RATE
+    # Within such a word, a pause this long separates two stretches of speech, of which the longer is kept.
+    pause_samples: int = SAMPLE_RATE // 2
+    margin_samples: int = SAMPLE_RATE // 10  # kept on each side of that stretch
+    segment_break_seconds: float = 1.0  # a pause this long ends a segment, even within a sentence
 
 
-def seconds(samples: int) -> float:
-    """Rounded down, so that no time can pass the end of the recording."""
-    return samples * 1000 // SAMPLE_RATE / 1000
+PAUSES = PausePolicy()
 
 
-def make_segments(passage: Hypothesis, channel: int | None) -> list[Segment]:
-    if not passage.words:
-        return []
-    words = _timed_words(passage)
-    breaks = [
-        index for index, (before, after) in enumerate(pairwise(words), start=1) if _is_break(before, after)
-    ]
+@dataclass(frozen=True, kw_only=True)
+class TextPiece:
+    """Final text from one hypothesis, as plain data that no longer refers to the audio."""
+
+    tokens: tuple[Token, ...]
+    language: str | None
+    prompt_tokens: int
+    finished: bool  # if not, the next piece begins with the same tokens, and this one has no segments yet
+    segments: tuple[Segment, ...] = ()
+    timed: bool = True  # False if the times in its segments are estimates
+    continues: bool = False  # it goes on from an earlier piece of the same hypothesis, so needs no space
+
+
+def unfinished_piece(hypothesis: Hypothesis) -> TextPiece:
+    return TextPiece(
+        tokens=hypothesis.tokens,
+        language=hypothesis.language.code,
+        prompt_tokens=hypothesis.prompt_tokens,
+        finished=False,
+    )
+
+
+def finished_piece(
+    hypothesis: Hypothesis, first: int = 0, stop: int | None = None, *, channel: int | None = None
+) -> TextPiece:
+    """Make `tokens[first:stop]` into timed words and segments."""
+    needs_estimates = bool(hypothesis.words) and not hypothesis.timed
+    part = (_with_estimated_spans(hypothesis) if needs_estimates else hypothesis).part(first, stop)
+    segments = _make_segments(part, channel)
+    return TextPiece(
+        tokens=hypothesis.tokens[first:stop],
+        language=hypothesis.language.code,
+        prompt_tokens=hypothesis.prompt_tokens,
+        finished=True,
+        segments=segments,
+        timed=not (needs_estimates and segments),
+        continues=first > 0,
+    )
+
+
+def _with_estimated_spans(hypothesis: Hypothesis) -> Hypothesis:
+    """Spread the text's bytes evenly over the speech, for a model that gives no times."""
+    is_speech = hypothesis.chunk.is_speech
+    steps = np.flatnonzero(is_speech) if is_speech.any() else np.arange(len(is_speech))
+    offsets = np.cumsum([0, *(len(token.bytes) for token in hypothesis.tokens)])
+    edges = (steps[offsets * (len(steps) - 1) // offsets[-1]] * STEP_SAMPLES).tolist()
+    spans = zip(hypothesis.tokens, pairwise(edges), strict=True)
+    return replace(hypothesis, tokens=tuple(token._replace(span=span) for token, span in spans))
+
+
+def _make_segments(hypothesis: Hypothesis, channel: int | None) -> tuple[Segment, ...]:
+    if not hypothesis.words:
+        return ()
+    words = _timed_words(hypothesis)
+    breaks = [index for index, pair in enumerate(pairwise(words), start=1) if _is_break(*pair)]
     segments = []
     for first, stop in pairwise([0, *breaks, len(words)]):
-        tokens = range(passage.words[first].first, passage.words[stop - 1].stop)
+        tokens = hypothesis.tokens[hypothesis.words[first].first : hypothesis.words[stop - 1].stop]
         segments.append(
             Segment(
                 text="".join(word.word for word in words[first:stop]),
                 start=words[first].start,
                 end=words[stop - 1].end,
                 channel=channel,
-                language=passage.language,
+                language=hypothesis.language.code,
                 words=words[first:stop],
-                tokens=[passage.tokens[i] for i in tokens],
-                logprobs=[TokenLogprob(passage.token_bytes[i], passage.logprobs[i]) for i in tokens],
-                seek=passage.excerpt.spans[0][0] // STEP_SAMPLES,
-                temperature=passage.temperature,
-                avg_logprob=passage.avg_logprob,
-                compression_ratio=passage.compression_ratio,
-                no_speech_prob=passage.no_speech,
+                tokens=[token.id for token in tokens],
+                logprobs=[TokenLogprob(token.bytes, token.logprob) for token in tokens],
+                seek=hypothesis.chunk.spans[0][0] // STEP_SAMPLES,
+                temperature=hypothesis.temperature,
+                avg_logprob=hypothesis.avg_logprob,
+                compression_ratio=hypothesis.compression_ratio,
+                no_speech_prob=hypothesis.no_speech_prob,
             )
         )
-    return segments
+    return tuple(segments)
 
 
 def _is_break(before: Word, after: Word) -> bool:
-    return ends_sentence(before.word) or after.start - before.end >= _PAUSE_BETWEEN_SEGMENTS
+    return ends_sentence(before.word) or after.start - before.end >= PAUSES.segment_break_seconds
 
 
-def merged(pieces: list[Segment]) -> list[Segment]:
-    """Sentences that were committed a few words at a time, whole again."""
-    segments: list[Segment] = []
-    for piece in pieces:
-        if not segments or _is_break(segments[-1].words[-1], piece.words[0]):
-            segments.append(piece)
-            continue
-        last = segments.pop()
-        joined = {
-            name: getattr(last, name) + getattr(piece, name)
-            for name in ("text", "words", "tokens", "logprobs")
-        }
-        average = fmean(token.logprob for token in joined["logprobs"])
-        segments.append(replace(last, **joined, end=piece.end, avg_logprob=average))
-    return segments
-
-
-def _timed_words(passage: Hypothesis) -> list[Word]:
-    times = passage.times or estimated_times(passage)
-    edges = passage.excerpt.edges.tolist()
+def _timed_words(hypothesis: Hypothesis) -> list[Word]:
+    chunk = hypothesis.chunk
     spans = [
-        _spoken_span(passage, edges, times[word.first], times[word.spoken_stop]) for word in passage.words
+        _spoken_span(chunk, hypothesis.word_start(word), hypothesis.word_end(word))
+        for word in hypothesis.words
     ]
-    starts = passage.excerpt.on_timeline(np.array([start for start, _ in spans])).tolist()
+    origins = chunk.on_timeline(np.array([start for start, _ in spans])).tolist()
     return [
         Word(
             word=word.text,
-            start=seconds(origin),
-            end=seconds(origin + stop - start),
-            probability=fmean(map(math.exp, passage.logprobs[word.first : word.spoken_stop])),
+            start=to_seconds(origin),
+            end=to_seconds(origin + stop - start),
+            probability=fmean(map(math.exp, hypothesis.logprobs[word.first : word.spoken_stop])),
             token_count=word.stop - word.first,
         )
-        for word, origin, (start, stop) in zip(passage.words, starts, spans, strict=True)
+        for word, origin, (start, stop) in zip(hypothesis.words, origins, spans, strict=True)
     ]
 
 
-def estimated_times(passage: Hypothesis) -> list[int]:
-    """The text's bytes, spread evenly over the speech."""
-    steps = (
-        np.flatnonzero(passage.is_speech) if passage.is_speech.any() else np.arange(len(passage.is_speech))
-    )
-    written = np.cumsum([0, *map(len, passage.token_bytes)])
-    times: list[int] = (steps[written * (len(steps) - 1) // written[-1]] * STEP_SAMPLES).tolist()
-    return times
-
-
-def _spoken_span(passage: Hypothesis, edges: list[int], start: int, stop: int) -> Span:
-    """The part of a word's positions that is speech. It never crosses a place where audio was left out."""
-    if joints := [edge for edge in edges if start < edge < stop]:
+def _spoken_span(chunk: AudioChunk, start: int, stop: int) -> Span:
+    """Narrow a word's positions to its speech. The result never crosses a place where audio was left out."""
+    if joints := [edge for edge in chunk.edges if start < edge < stop]:
         parts = list(pairwise([start, *joints, stop]))
-        start, stop = max(reversed(parts), key=lambda part: passage.speech_seconds(*part))
-    if stop - start <= _LONGEST_PAUSE_IN_WORD and not joints:
+        start, stop = max(reversed(parts), key=lambda part: chunk.speech_seconds(*part))
+    elif stop - start <= PAUSES.max_word_samples:
         return start, stop
     first = start // STEP_SAMPLES
-    speech = (np.flatnonzero(passage.is_speech[first : stop // STEP_SAMPLES]) + first) * STEP_SAMPLES
+    speech = (np.flatnonzero(chunk.is_speech[first : stop // STEP_SAMPLES]) + first) * STEP_SAMPLES
     if not len(speech):
         return start, stop
-    # The last word's end may reach into this one, so of several stretches of speech the longest counts.
-    stretch = max(
-        reversed(np.split(speech, np.flatnonzero(np.diff(speech) > _LONGEST_PAUSE_IN_WORD // 2) + 1)), key=len
+    # The end of the word before may reach into this one, so of several stretches the longest counts.
+    stretches = np.split(speech, np.flatnonzero(np.diff(speech) > PAUSES.pause_samples) + 1)
+    longest = max(reversed(stretches), key=len)
+    return max(start, int(longest[0]) - PAUSES.margin_samples), min(
+        stop, int(longest[-1]) + PAUSES.margin_samples
     )
-    return max(start, int(stretch[0]) - _MARGIN_SAMPLES), min(stop, int(stretch[-1]) + _MARGIN_SAMPLES)
+
+
+def join_sentences(parts: Iterable[Segment]) -> list[Segment]:
+    """Make whole again the sentences that a live session committed a few words at a time."""
+    segments: list[Segment] = []
+    for part in parts:
+        if not segments or _is_break(segments[-1].words[-1], part.words[0]):
+            segments.append(part)
+            continue
+        last = segments[-1]
+        logprobs = last.logprobs + part.logprobs
+        segments[-1] = replace(
+            last,
+            text=last.text + part.text,
+            end=part.end,
+            words=last.words + part.words,
+            tokens=last.tokens + part.tokens,
+            logprobs=logprobs,
+            avg_logprob=fmean(token.logprob for token in logprobs),
+        )
+    return segments

@@ -6,15 +6,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from unicodedata import category, east_asian_width
 
-from stapes.speech.labels import label
-from stapes.speech.transcript import Segment, Transcript, Word
+from stapes.speech.transcript import Segment, Transcript, Word, speaker_label
 from stapes.speech.words import takes_space
 
-_LINE_COLUMNS = 42
-_LONGEST_SECONDS, _SHORTEST_SECONDS = 7.0, 1.0
 _CLAUSE_END = re.compile("[,;:\u3001\uff0c\u060c]\\W*$")
-# What a cut between words is worth, against having both sides equally long, in columns.
-_CLAUSE_BONUS, _PAUSE_BONUS_PER_SECOND = 24, 40
+
+
+@dataclass(frozen=True)
+class CuePolicy:
+    """The shape of a cue, after common subtitling practice. A cue has at most two lines."""
+
+    line_columns: int = 42
+    max_seconds: float = 7.0
+    min_seconds: float = 1.0  # a shorter cue is gone before it can be read
+    # What a cut at a comma or a pause is worth, in columns, against having both sides equally long.
+    clause_bonus: int = 24
+    pause_bonus_per_second: int = 40
+    max_pause_seconds: float = 0.5  # a longer pause is worth no more
+
+
+CUES = CuePolicy()
 
 
 @dataclass
@@ -51,7 +62,7 @@ def _clock(milliseconds: int, point: str) -> str:
 
 
 def _cues(transcript: Transcript) -> list[_Cue]:
-    """Only cues of different channels overlap. A short one stays up longer where there is room."""
+    """Make the cues. Only those of different channels overlap, and a short one stays up longer if it can."""
     cues = sorted(
         (cue for first, words in _sentences(transcript) for cue in _split(words, first)),
         key=lambda cue: cue.start,
@@ -61,7 +72,7 @@ def _cues(transcript: Transcript) -> list[_Cue]:
     for cue in reversed(cues):
         after = following.get(cue.channel)
         limit = after.start if after else int(transcript.duration * 1000)
-        cue.end = min(max(cue.end, cue.start + round(_SHORTEST_SECONDS * 1000)), limit)
+        cue.end = min(max(cue.end, cue.start + round(CUES.min_seconds * 1000)), limit)
         if cue.end <= cue.start and after:  # Players drop a cue that has no length.
             after.lines[:0] = cue.lines
             continue
@@ -72,7 +83,7 @@ def _cues(transcript: Transcript) -> list[_Cue]:
 
 
 def _sentences(transcript: Transcript) -> list[tuple[Segment, list[Word]]]:
-    """Each segment with its words. One that would be gone too soon shares a cue with the next."""
+    """Pair each segment with its words. One that would be gone too soon takes the next one's too."""
     sentences: list[tuple[Segment, list[Word]]] = []
     latest: dict[int | None, tuple[Segment, list[Word]]] = {}
     for segment in transcript.segments:
@@ -80,11 +91,11 @@ def _sentences(transcript: Transcript) -> list[tuple[Segment, list[Word]]]:
         if (
             before
             and opening.speaker == segment.speaker
-            and segment.start - before[0].start < _SHORTEST_SECONDS
+            and segment.start - before[0].start < CUES.min_seconds
         ):
             first = segment.words[0]
             # A window's first word need not begin with a space.
-            space = " " * takes_space(before[-1].word, segment.language)
+            space = " " if takes_space(before[-1].word, segment.language) else ""
             before += [replace(first, word=space + first.word), *segment.words[1:]]
         else:
             latest[segment.channel] = segment, list(segment.words)
@@ -93,12 +104,14 @@ def _sentences(transcript: Transcript) -> list[tuple[Segment, list[Word]]]:
 
 
 def _split(sentence: list[Word], segment: Segment) -> Iterator[_Cue]:
+    """Cut a sentence in two again and again, until each part fits a cue."""
     pending = [sentence]
     while pending:
         words = pending.pop()
         lines = _lines(words)
         fits = (
-            max(map(_columns, lines)) <= _LINE_COLUMNS and words[-1].end - words[0].start <= _LONGEST_SECONDS
+            max(map(_columns, lines)) <= CUES.line_columns
+            and words[-1].end - words[0].start <= CUES.max_seconds
         )
         if not fits and len(words) > 1:
             cut = _best_cut(words)
@@ -109,13 +122,13 @@ def _split(sentence: list[Word], segment: Segment) -> Iterator[_Cue]:
                 round(words[-1].end * 1000),
                 list(filter(None, lines)),
                 segment.channel,
-                label(segment),
+                speaker_label(segment),
             )
 
 
 def _lines(words: list[Word]) -> list[str]:
-    """One line, or two that are as even as they can be."""
-    if len(words) == 1 or _columns(_text(words)) <= _LINE_COLUMNS:
+    """Lay words out in one line, or in two that are as even as they can be."""
+    if len(words) == 1 or _columns(_text(words)) <= CUES.line_columns:
         return [_text(words)]
     widths = [_columns(word.word) for word in words]
     cut = min(range(1, len(words)), key=lambda i: abs(2 * sum(widths[:i]) - sum(widths)))
@@ -123,14 +136,14 @@ def _lines(words: list[Word]) -> list[str]:
 
 
 def _best_cut(words: list[Word]) -> int:
-    """Near the middle, and at a comma or a pause if there is one."""
+    """Choose the word before which to cut: near the middle, and at a comma or a pause if there is one."""
     widths = [_columns(word.word) for word in words]
 
     def cost(index: int) -> float:
-        pause = min(words[index].start - words[index - 1].end, 0.5)
-        bonus = (
-            _CLAUSE_BONUS * bool(_CLAUSE_END.search(words[index - 1].word)) + _PAUSE_BONUS_PER_SECOND * pause
-        )
+        pause = min(words[index].start - words[index - 1].end, CUES.max_pause_seconds)
+        bonus = CUES.pause_bonus_per_second * pause
+        if _CLAUSE_END.search(words[index - 1].word):
+            bonus += CUES.clause_bonus
         return abs(sum(widths[:index]) - sum(widths) / 2) - bonus
 
     return min(range(1, len(words)), key=cost)
@@ -142,6 +155,7 @@ def _text(words: list[Word]) -> str:
 
 
 def _columns(text: str) -> int:
+    """Measure text on a screen, where a wide character takes two columns and a combining mark none."""
     if text.isascii():
         return len(text)
-    return sum(1 + (east_asian_width(c) in "WF") for c in text if category(c) != "Mn")
+    return sum(2 if east_asian_width(c) in "WF" else 1 for c in text if category(c) != "Mn")

@@ -1,175 +1,280 @@
-"""From a recording to its transcript: the one way in for every route and command."""
+"""From a recording to its transcript: the one way in for every route and command.
+
+The transcriber finds the language, cuts the speech into windows, keeps a bounded number of them decoding,
+and hands their text to a `TranscriptBuilder` in order.
+"""
 
 import asyncio
 import itertools
-from collections.abc import AsyncGenerator, Callable
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import replace
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from typing import Any
 
-from stapes.audio.recording import Recording
-from stapes.engine.client.async_engine import AsyncEngine
+from stapes.audio.chunking import AudioChunk, SpeechFilter, cut_at_pauses
+from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.errors import InvalidRequestError
-from stapes.models.interfaces import Family, PromptContext, SpeechPrompts, is_decoder, positions_taken
-from stapes.models.prompt import Audio
-from stapes.models.speaker.weights import weights_path
-from stapes.speech.diarization import with_speakers
+from stapes.speech.diarization import SpeakerEmbedder, with_speakers
 from stapes.speech.options import TranscriptionOptions
-from stapes.speech.prompt_context import Context
-from stapes.speech.recognizers.decoder import Job, Tally
+from stapes.speech.recognizers.base import MAX_CONTEXT_TOKENS, Language, PromptBuilder, Recognizer, Token
+from stapes.speech.recognizers.limits import BoundedRecognizer, refuse_unsupported
+from stapes.speech.segments import TextPiece
 from stapes.speech.transcript import Delta, Transcript
-from stapes.speech.transcript_builder import ChannelReader, TextJoiner
+from stapes.speech.transcript_builder import TranscriptBuilder, merge_channels
+from stapes.speech.window import Emit, WindowResult, WindowTask, decode_window
 
 # Given the seconds just finished and the duration of the recording that they belong to.
 OnProgress = Callable[[float, float], None]
 
+# The language is detected on the first speech that the detector is sure of, so that music cannot decide it.
+_SURE_SPEECH = SpeechFilter(threshold=0.98, padding_ms=200, silence_ms=600)
+_DETECTION_SAMPLES = 15 * SAMPLE_RATE  # more would cost more, in a pass that gives no text
+# A `BulkTranscriber` keeps this much audio decoded for each window of a full batch: the window, and half
+# of the next, at Whisper's 30 s.
+_SECONDS_AHEAD_PER_WINDOW = 45
+
+
+@dataclass
+class TranscriberStats:
+    """Totals over all recordings and live sessions."""
+
+    audio_seconds: float = 0
+    fallbacks: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Transcription:
+    """What all channels and windows of one recording have in common."""
+
+    recording: Recording
+    options: TranscriptionOptions
+    prompt_builder: PromptBuilder
+    group: int
+    on_progress: OnProgress | None
+
+
+@dataclass(frozen=True)
+class _RunningWindow:
+    end: int  # the recording's sample at which it ends
+    pieces: asyncio.Queue[TextPiece | None]  # what it has emitted, and None once it has ended
+    result: asyncio.Task[WindowResult]
+
 
 class Transcriber:
-    def __init__(self, engine: AsyncEngine, family: Family) -> None:
-        self.engine = engine
-        assert is_decoder(family)
-        self._spec = family.spec
-        self._load_format = family.files.load_format
-        self.window_samples = family.spec.window_samples
-        self._speech = family.prompts()
+    """Transcribes any number of recordings at once. `recognizer` is None for a model that takes no audio."""
+
+    def __init__(self, recognizer: Recognizer | None, speakers: SpeakerEmbedder) -> None:
+        self._recognizer = None if recognizer is None else BoundedRecognizer(recognizer)
+        self.speakers = speakers
+        self.stats = TranscriberStats()
         self._groups = itertools.count()
-        self.tally = Tally()
-        self._channels = 0  # that are being read
+        self._active_channels = 0
 
     @property
-    def _windows_in_memory(self) -> int:
-        return 2 * self.engine.info.max_concurrency
-
-    @cached_property
-    def _turns(self) -> asyncio.Semaphore:
-        return asyncio.Semaphore(self._windows_in_memory)
-
-    @property
-    def _prompts(self) -> SpeechPrompts:
-        if self._speech is None:
+    def recognizer(self) -> BoundedRecognizer:
+        if self._recognizer is None:
             raise InvalidRequestError("this model takes no audio, so it cannot transcribe", param="model")
-        return self._speech
-
-    @property
-    def most_windows(self) -> int:
-        """Enough to fill a batch, while the memory held stays the same for any length of recording."""
-        return self.engine.info.target_concurrency
-
-    def _text_length(self, options: TranscriptionOptions) -> int:
-        """The positions that a full window leaves for context and output."""
-        spec, length = self._spec, self.engine.info.max_model_len
-        if spec.cross_attention:
-            return length
-        # One token of each kind of context brings in the words that introduce it.
-        token = self._prompts.encode("a")
-        hints = PromptContext(("a",), token, token, options.itn)
-        window = Audio(bytes(4 * spec.window_samples))
-        prompt = self._prompts.build(window, options.task, options.languages, hints)
-        return length - positions_taken(prompt, spec)
+        return self._recognizer
 
     def check(self, options: TranscriptionOptions) -> list[str]:
-        """Refuse what this model cannot do, before any audio is decoded. Returns warnings."""
-        if not (options.itn or self._prompts.normalises_on_request):
-            raise InvalidRequestError("this model has no way to turn itn off", param="itn")
-        if options.spk:
-            weights_path(self._load_format)
+        """Refuse what this model cannot do, before any audio is decoded. Return warnings."""
         try:
-            return self._prompts.check(options.task, options.languages)
+            warnings = self.recognizer.validate(options)
         except InvalidRequestError as error:
             if error.param == "language" and len(options.languages) > 1:
                 error.param = "languages"
             raise
-
-    async def context_for(self, options: TranscriptionOptions) -> Context:
-        """Its warnings include those of `check`."""
-        warnings = self.check(options)
-        make = partial(Context, options, self._prompts, self._text_length(options))
-        context = await asyncio.to_thread(make) if options.prompt or options.hotwords else make()
-        context.warnings[:0] = warnings
-        return context
-
-    def new_group(self) -> int:
-        return next(self._groups)
-
-    def new_job(self, options: TranscriptionOptions, group: int) -> Job:
-        language = options.languages[0] if len(options.languages) == 1 else None
-        return Job(
-            tally=self.tally,
-            engine=self.engine,
-            turns=self._turns,
-            spec=self._spec,
-            prompts=self._prompts,
-            options=options,
-            group=group,
-            language=language if options.languages else self._prompts.default_language,
-        )
+        refuse_unsupported(self.recognizer.capabilities, options)
+        if options.spk:
+            self.speakers.check()
+        return warnings
 
     async def transcribe(
         self, recording: Recording, options: TranscriptionOptions, on_progress: OnProgress | None = None
     ) -> Transcript:
-        return await _transcript_of(self.stream(recording, options, on_progress, live=False))
+        return await _final_transcript(self._run(recording, options, on_progress, streaming=False))
 
-    async def stream(
+    def stream(
+        self, recording: Recording, options: TranscriptionOptions, on_progress: OnProgress | None = None
+    ) -> AsyncGenerator[Delta | Transcript]:
+        """Yield text as it becomes final, then the whole transcript. Closing the generator stops its work."""
+        return self._run(recording, options, on_progress, streaming=True)
+
+    # Live sessions use the next five too.
+
+    def count_audio(self, seconds: float) -> None:
+        self.stats.audio_seconds += seconds
+
+    async def prompt_builder(self, options: TranscriptionOptions) -> PromptBuilder:
+        if options.prompt or options.hotwords:  # Tokenising a long one would hold up the event loop.
+            return await asyncio.to_thread(self.recognizer.prompt_builder, options)
+        return self.recognizer.prompt_builder(options)
+
+    def new_group(self) -> int:
+        """Return the number by which the engine knows the requests of one recording or session."""
+        return next(self._groups)
+
+    def given_language(self, options: TranscriptionOptions) -> Language:
+        """Return the language as far as it is known without listening."""
+        if not options.languages:
+            return Language(self.recognizer.capabilities.default_language)
+        return Language(options.languages[0] if len(options.languages) == 1 else None)
+
+    async def run_window(self, task: WindowTask, emit: Emit | None = None) -> WindowResult:
+        result = await decode_window(self.recognizer, task, emit)
+        self.stats.fallbacks += result.num_fallbacks
+        return result
+
+    async def _run(
         self,
         recording: Recording,
         options: TranscriptionOptions,
-        on_progress: OnProgress | None = None,
+        on_progress: OnProgress | None,
         *,
-        live: bool = True,
+        streaming: bool,
     ) -> AsyncGenerator[Delta | Transcript]:
-        """Deltas if `live`, then the whole transcript. Closing the generator stops all of its work."""
-        context = await self.context_for(options)
-        warnings, group = context.warnings + recording.warnings, self.new_group()
+        warnings = self.check(options)
+        transcription = _Transcription(
+            recording=recording,
+            options=options,
+            prompt_builder=await self.prompt_builder(options),
+            group=self.new_group(),
+            on_progress=on_progress,
+        )
+        warnings = [*warnings, *transcription.prompt_builder.warnings, *recording.warnings]
 
-        def most_windows() -> int:
-            """Fewer when many share the turns, so that a newcomer waits for one window of each at most."""
-            return max(
-                min(self.most_windows // recording.channels, self._windows_in_memory // self._channels), 1
-            )
-
-        def advance(seconds: float) -> None:
-            self.tally.audio_seconds += seconds / recording.channels
-            if on_progress is not None:
-                on_progress(seconds / recording.channels, recording.duration)
-
-        async def read(channel: int, *, live: bool) -> AsyncGenerator[Delta | Transcript]:
-            job = self.new_job(options, group)
-            reader = ChannelReader(job, context, recording, channel, most_windows)
-            self._channels += 1
-            try:
-                async with aclosing(reader.read(advance, live=live)) as events:
-                    async for event in events:
-                        yield event
-            finally:
-                self._channels -= 1
-
-        if options.channels == "mix":
-            async with aclosing(read(0, live=live)) as events:
+        if options.channels == "separate":
+            # The channels' segments can be put in order only once all are known.
+            deltas, transcript = merge_channels(await self._transcribe_channels(transcription), options)
+            if streaming:
+                for delta in deltas:
+                    yield delta
+        else:
+            async with aclosing(self._stream_channel(transcription, 0, streaming=streaming)) as events:
                 async for event in events:
                     if isinstance(event, Transcript):
-                        event = replace(event, warnings=warnings + event.warnings)
-                        if options.spk:
-                            event = await with_speakers(event, recording, self.engine, options.num_speakers)
-                    yield event
-            return
+                        transcript = event
+                    else:
+                        yield event
+        if options.spk:
+            transcript = await with_speakers(transcript, recording, self.speakers, options.num_speakers)
+        yield replace(transcript, warnings=warnings + transcript.warnings)
 
+    async def _transcribe_channels(self, transcription: _Transcription) -> list[Transcript]:
         tasks = [
-            asyncio.create_task(_transcript_of(read(channel, live=False)))
-            for channel in range(recording.channels)
+            asyncio.create_task(
+                _final_transcript(self._stream_channel(transcription, channel, streaming=False))
+            )
+            for channel in range(transcription.recording.channels)
         ]
         try:
-            sides = await asyncio.gather(*tasks)
+            return await asyncio.gather(*tasks)
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-        deltas, transcript = _interleave(sides, options, warnings)
-        for delta in deltas if live else ():
-            yield delta
-        yield transcript
+            await _cancel(tasks)
+
+    async def _stream_channel(
+        self, transcription: _Transcription, channel: int, *, streaming: bool
+    ) -> AsyncGenerator[Delta | Transcript]:
+        """Decode a channel's windows side by side. Yield deltas if `streaming`, then its transcript."""
+        recording, options = transcription.recording, transcription.options
+        if options.speech_filter:
+            speech = AudioChunk.spoken(recording, channel, options.speech_filter)
+        else:
+            speech = AudioChunk.whole(recording, channel)
+        chunks = enumerate(cut_at_pauses(speech, self.recognizer.capabilities.max_window_samples))
+        running: deque[_RunningWindow] = deque()
+        earlier: tuple[Token, ...] = ()
+        position = 0  # the recording's sample up to which progress has been reported
+        self._active_channels += 1
+        try:
+            builder = TranscriptBuilder(options, speech, await self._find_language(transcription, speech))
+            while True:
+                vacancies = max(self._max_running_windows(transcription) - len(running), 0)
+                for index, chunk in itertools.islice(chunks, vacancies):
+                    task = WindowTask(
+                        index=index,
+                        chunk=chunk,
+                        options=options,
+                        context=transcription.prompt_builder.build(earlier),
+                        language=builder.language,
+                        group=transcription.group,
+                        # A window that must wait for others gains nothing by streaming its tokens, and would
+                        # lose the freedom to retry from its start.
+                        streaming=streaming and (index == 0 or options.condition_on_previous_text),
+                    )
+                    running.append(self._start_window(task))
+                if not running:
+                    break
+                window = running[0]
+                if streaming:
+                    while piece := await window.pieces.get():
+                        for delta in builder.add_piece(piece):
+                            yield delta
+                result = await window.result
+                running.popleft()
+                builder.add_window(result)
+                if options.condition_on_previous_text:
+                    earlier = _earlier_text(earlier, result)
+                self._report_progress(transcription, window.end - position)
+                position = window.end
+        finally:
+            self._active_channels -= 1
+            await _cancel([window.result for window in running])
+        self._report_progress(transcription, recording.num_samples - position)
+        yield builder.build(self.given_language(options).code)
+
+    async def _find_language(self, transcription: _Transcription, speech: AudioChunk) -> Language:
+        """Return the given language, or detect it in a pass of its own if one is needed.
+
+        It is needed if a prompt would sway the choice, or several windows must agree. A lone window without
+        a prompt finds its language as it decodes.
+        """
+        options, capabilities = transcription.options, self.recognizer.capabilities
+        given, window_samples = self.given_language(options), capabilities.max_window_samples
+        needs_pass = transcription.prompt_builder.build().has_text or speech.num_samples > window_samples
+        if given.code or not (capabilities.language_detection and speech.spans and needs_pass):
+            return given
+        sure = AudioChunk.spoken(speech.recording, speech.channel, _SURE_SPEECH)
+        sample = (sure if sure.spans else speech).part(0, min(_DETECTION_SAMPLES, window_samples))
+        return await self.recognizer.detect_language(sample, options.languages, transcription.group)
+
+    def _max_running_windows(self, transcription: _Transcription) -> int:
+        """Return how many windows of one channel may be under way.
+
+        That is enough to fill a batch, so memory does not grow with the recording's length. It is fewer
+        when many channels are active, so that a newcomer waits for one window of each at most.
+        """
+        if transcription.options.condition_on_previous_text:  # Each needs the text of the one before it.
+            return 1
+        batch_share = self.recognizer.full_batch_size // transcription.recording.channels
+        fair_share = self.recognizer.max_requests // self._active_channels
+        return max(min(batch_share, fair_share), 1)
+
+    def _start_window(self, task: WindowTask) -> _RunningWindow:
+        pieces: asyncio.Queue[TextPiece | None] = asyncio.Queue()
+        result = asyncio.create_task(self.run_window(task, pieces.put_nowait))
+        result.add_done_callback(lambda _: pieces.put_nowait(None))
+        return _RunningWindow(task.chunk.spans[-1][1], pieces, result)
+
+    def _report_progress(self, transcription: _Transcription, samples: int) -> None:
+        """Count samples of one channel as finished. The channels together add up to the duration."""
+        recording = transcription.recording
+        seconds = samples / SAMPLE_RATE / recording.channels
+        self.count_audio(seconds)
+        if transcription.on_progress is not None:
+            transcription.on_progress(seconds, recording.duration)
 
 
-async def _transcript_of(stream: AsyncGenerator[Delta | Transcript]) -> Transcript:
+def _earlier_text(earlier: tuple[Token, ...], result: WindowResult) -> tuple[Token, ...]:
+    """Return the text that precedes the next window. Doubt erases it, or a loop would spread to all."""
+    if result.doubtful:
+        return ()
+    added = (token for piece in result.pieces for token in piece.tokens if not token.special)
+    return (*earlier, *added)[-MAX_CONTEXT_TOKENS:]
+
+
+async def _final_transcript(stream: AsyncGenerator[Delta | Transcript]) -> Transcript:
     async with aclosing(stream) as events:
         async for event in events:
             if isinstance(event, Transcript):
@@ -177,41 +282,18 @@ async def _transcript_of(stream: AsyncGenerator[Delta | Transcript]) -> Transcri
     raise AssertionError("a stream ends with its transcript")
 
 
-def _interleave(
-    sides: list[Transcript], options: TranscriptionOptions, warnings: list[str]
-) -> tuple[list[Delta], Transcript]:
-    """The channels' segments, in the order in which they begin."""
-    segments = sorted((segment for side in sides for segment in side.segments), key=lambda s: s.start)
-    prompt_tokens = sum(side.prompt_tokens for side in sides)
-    joiner = TextJoiner()
-    deltas: list[Delta] = []
-    count = 0
-    for segment in segments:
-        count += len(segment.tokens)
-        text = "".join(joiner.add(token)[0] for token in segment.logprobs)
-        joiner.end_passage("en" if options.task == "translate" else segment.language)
-        deltas.append(Delta(text, segment.logprobs, prompt_tokens, count))
-    return deltas, Transcript(
-        text=joiner.text,
-        language=segments[0].language if segments else sides[0].language,
-        duration=sides[0].duration,
-        task=options.task,
-        segments=segments,
-        timed=all(side.timed for side in sides),
-        skipped=sorted((gap for side in sides for gap in side.skipped), key=lambda gap: gap.start),
-        tokens=[token for side in sides for token in side.tokens],
-        prompt_tokens=prompt_tokens,
-        warnings=warnings
-        + [f"channel {i}: {warning}" for i, side in enumerate(sides) for warning in side.warnings],
-        finish_reason="length" if any(side.finish_reason == "length" for side in sides) else "stop",
-    )
+async def _cancel(tasks: Sequence[asyncio.Task[Any]]) -> None:
+    """Cancel the tasks and wait for them, so that none goes on reading a recording that is then closed."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
-_SECONDS_AHEAD_PER_WINDOW = 45
+class BulkTranscriber:
+    """Transcribes many recordings with the same options, and opens each only when there is work for it.
 
-
-class Intake:
-    """Short recordings share batches, while a folder of long ones is not all decoded to disk at once."""
+    So short recordings share batches, while a folder of long ones is not all decoded to disk at once.
+    """
 
     def __init__(
         self, transcriber: Transcriber, options: TranscriptionOptions, on_progress: OnProgress | None
@@ -219,35 +301,35 @@ class Intake:
         self._transcriber = transcriber
         self._options = options
         self._on_progress = on_progress
-        self._turn = asyncio.Lock()
-        self._eased = asyncio.Event()
-        self._unfinished: dict[Recording, float] = {}  # seconds
+        self._opening = asyncio.Lock()
+        self._progressed = asyncio.Event()
+        self._seconds_left: dict[Recording, float] = {}
 
-    async def transcribe(self, read: Callable[[TranscriptionOptions], Recording]) -> Transcript:
-        """`read` runs on a thread, and is given the options, which choose the track and channels."""
-        async with self._turn:
-            while self._is_full():
-                self._eased.clear()
-                await self._eased.wait()
-            recording = await asyncio.to_thread(read, self._options)
-            self._unfinished[recording] = recording.duration
+    async def transcribe(self, open_recording: Callable[[TranscriptionOptions], Recording]) -> Transcript:
+        """`open_recording` runs on a thread, and is given the options, which choose track and channels."""
+        async with self._opening:
+            while self._has_enough_work():
+                self._progressed.clear()
+                await self._progressed.wait()
+            recording = await asyncio.to_thread(open_recording, self._options)
+            self._seconds_left[recording] = recording.duration
 
-        def advance(seconds: float, duration: float) -> None:
-            self._unfinished[recording] -= seconds
-            self._eased.set()
+        def on_progress(seconds: float, duration: float) -> None:
+            self._seconds_left[recording] -= seconds
+            self._progressed.set()
             if self._on_progress is not None:
                 self._on_progress(seconds, duration)
 
         try:
             with recording:
-                return await self._transcriber.transcribe(recording, self._options, advance)
+                return await self._transcriber.transcribe(recording, self._options, on_progress)
         finally:
-            del self._unfinished[recording]
-            self._eased.set()
+            del self._seconds_left[recording]
+            self._progressed.set()
 
-    def _is_full(self) -> bool:
-        windows = self._transcriber.most_windows
+    def _has_enough_work(self) -> bool:
+        batch_size = self._transcriber.recognizer.full_batch_size
         # Conditioned windows run one at a time, so only several recordings can fill a batch.
-        if self._options.condition_on_previous_text and len(self._unfinished) < windows:
+        if self._options.condition_on_previous_text and len(self._seconds_left) < batch_size:
             return False
-        return sum(self._unfinished.values()) > windows * _SECONDS_AHEAD_PER_WINDOW
+        return sum(self._seconds_left.values()) > batch_size * _SECONDS_AHEAD_PER_WINDOW

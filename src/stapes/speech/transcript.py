@@ -1,11 +1,17 @@
 """What a transcription gives. Times are seconds from the start of the recording."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
+from stapes.audio.recording import SAMPLE_RATE
 from stapes.models.interfaces import Task
 
-_LISTED_SKIPS = 3
+_LISTED_SKIPS = 3  # in the warning, which must stay one readable line; `Transcript.skipped` has them all
+
+
+def to_seconds(samples: int) -> float:
+    """Convert to seconds, rounded down to a millisecond so that no time can pass the recording's end."""
+    return samples * 1000 // SAMPLE_RATE / 1000
 
 
 class TokenLogprob(NamedTuple):
@@ -51,6 +57,10 @@ class Skipped:
     end: float
     channel: int | None
 
+    @classmethod
+    def of_samples(cls, start: int, stop: int, channel: int | None = None) -> Self:
+        return cls(start=to_seconds(start), end=to_seconds(stop), channel=channel)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Transcript:
@@ -84,7 +94,21 @@ class Delta:
     output_tokens: int
 
 
+def speaker_letter(segment: Segment) -> str:
+    """Name the speaker as OpenAI does. Separate channels count as speakers, and after Z comes AA, then BB."""
+    rounds, letter = divmod(segment.speaker or segment.channel or 0, 26)
+    return chr(ord("A") + letter) * (rounds + 1)
+
+
+def speaker_label(segment: Segment) -> str | None:
+    """Name the channel or the speaker for people to read, if the segment has either."""
+    if segment.channel is not None:
+        return f"Channel {segment.channel}"
+    return None if segment.speaker is None else f"Speaker {speaker_letter(segment)}"
+
+
 def describe_skipped(gaps: list[Skipped]) -> list[str]:
+    """Return one warning that sums up the gaps, or none."""
     if not gaps:
         return []
     places = ", ".join(f"{gap.start:.1f} s to {gap.end:.1f} s" for gap in gaps[:_LISTED_SKIPS])

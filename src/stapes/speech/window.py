@@ -1,158 +1,345 @@
-"""Decoding one window: onward for as long as speech remains, and again wherever the model left some out."""
+"""Decoding one window: with retries, onward while speech remains, and again where the model left some out.
 
-import asyncio
-import itertools
+`quality`, `coverage` and `fallback` make the judgements. This module makes the requests that they call for.
+"""
 
-from stapes.audio.chunking import AudioChunk, Span, best_pause
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stapes.audio.chunking import AudioChunk, Span
 from stapes.audio.recording import SAMPLE_RATE
 from stapes.models.interfaces import PromptContext
-from stapes.speech import quality
-from stapes.speech.coverage import Gap, find_gaps, position_after
-from stapes.speech.delivery import Delivery
-from stapes.speech.fallback import Fallback
-from stapes.speech.recognizers.base import Hypothesis
-from stapes.speech.recognizers.decoder import Job
+from stapes.speech import coverage, fallback, quality
+from stapes.speech.coverage import CUTS, Gap
+from stapes.speech.fallback import FALLBACK
+from stapes.speech.options import TranscriptionOptions
+from stapes.speech.recognizers.base import (
+    UNKNOWN_LANGUAGE,
+    Hypothesis,
+    Language,
+    Recognizer,
+    RecognizeRequest,
+)
+from stapes.speech.segments import TextPiece, finished_piece, unfinished_piece
 
-# Going on after the token limit is not counted, since that always gains ground.
-_MOST_RESUMPTIONS = 6
-_SHORTEST_PART, _SHORTEST_SPEECH = SAMPLE_RATE // 2, SAMPLE_RATE // 10
-_SHORTEST_TO_HALVE = 4 * SAMPLE_RATE
-_MISSING = "there is more speech than text, so words may be missing"
+_MISSING_WORDS = "there is more speech than text, so words may be missing"
+
+Emit = Callable[[TextPiece], None]
 
 
-class Window:
-    """Starts decoding when it is made. A `live` one delivers its tokens as they come, after any `begun`."""
+@dataclass(frozen=True, kw_only=True)
+class WindowTask:
+    index: int  # unique within its channel; random draws depend on it
+    chunk: AudioChunk
+    options: TranscriptionOptions
+    context: PromptContext
+    language: Language  # if it is unknown, the window finds it as it decodes
+    group: int
+    # Whether tokens become final as soon as they can be trusted. Retries must then go on from them.
+    streaming: bool = False
+    # Text at the start of the chunk that is final already, and is left out of the result. Needs `streaming`.
+    prefix: Hypothesis | None = None
 
-    def __init__(
-        self,
-        job: Job,
-        index: int,
-        excerpt: AudioChunk,
-        hints: PromptContext,
-        *,
-        live: bool,
-        begun: Hypothesis | None = None,
-    ) -> None:
-        self._job = job
-        self.excerpt = excerpt
-        self.delivery = Delivery(job, has_context=hints.has_text)
-        self.delivery.streamed = begun
-        self._fallback = Fallback(job, index, hints, self.delivery if live else None)
-        self._resumptions = itertools.repeat(True, _MOST_RESUMPTIONS)
-        self.cut_off = False
-        self.skipped: list[Span] = []
-        self.task = asyncio.create_task(self._decode(excerpt))
-        self.task.add_done_callback(lambda _: self.delivery.close())
 
-    async def _decode(self, excerpt: AudioChunk) -> None:
-        hear = self._fallback.best_passage if self.delivery.streamed else self._fallback.speech_in
-        if passage := await hear(excerpt):
-            await self._keep(passage)
+@dataclass(frozen=True, kw_only=True)
+class WindowResult:
+    """All that a window adds to a transcript. It is plain data, and does not refer to the recording."""
+
+    pieces: tuple[TextPiece, ...]  # one for each hypothesis that was kept, in order
+    language: Language
+    skipped: tuple[Span, ...]  # samples of the recording that were judged to hold no speech
+    warnings: tuple[str, ...]
+    doubtful: bool  # its text should not become the context of later windows
+    cut_off: bool  # a token limit ended its text early
+    num_fallbacks: int
+
+
+async def decode_window(recognizer: Recognizer, task: WindowTask, emit: Emit | None = None) -> WindowResult:
+    """Transcribe one window.
+
+    `emit` is given each piece of the result as soon as it is final. If the task is streaming, it is also
+    given the trusted beginning of a piece, each time that this grows.
+    """
+    return await _WindowDecoder(recognizer, task, emit).run()
+
+
+class _WindowDecoder:
+    """The local state of one call of `decode_window`."""
+
+    def __init__(self, recognizer: Recognizer, task: WindowTask, emit: Emit | None) -> None:
+        self._recognizer = recognizer
+        self._task = task
+        self._options = task.options
+        self._emit = emit
+        self._no_text = PromptContext(itn=task.context.itn)
+        self._language = task.language
+        self._streamed = task.prefix  # the final beginning of the hypothesis in hand
+        self._last_committed: Hypothesis | None = None
+        self._num_requests = 0
+        self._num_fallbacks = 0
+        self._retries_left = FALLBACK.max_retries
+        self._resumptions_left = FALLBACK.max_resumptions
+        self._pieces: list[TextPiece] = []
+        self._skipped: list[Span] = []
+        self._warnings: list[tuple[int, str]] = []  # each with the sample at which it begins
+        self._doubtful = False
+        self._cut_off = False
+
+    async def run(self) -> WindowResult:
+        if self._task.prefix:
+            await self._keep(await self._decode_with_fallback(self._task.chunk))
         else:
-            self.skipped += excerpt.spans
+            await self._decode_unless_noise(self._task.chunk)
+        return WindowResult(
+            pieces=tuple(self._pieces),
+            language=self._language,
+            skipped=tuple(self._skipped),
+            warnings=tuple(text for _, text in sorted(self._warnings, key=lambda warning: warning[0])),
+            doubtful=self._doubtful,
+            cut_off=self._cut_off,
+            num_fallbacks=self._num_fallbacks,
+        )
 
-    async def _keep(self, passage: Hypothesis) -> None:
-        """Deliver the passage as far as it holds, and decode the audio that it leaves."""
-        if quality.loops(passage):
-            await self._end_loop(passage)
-        elif passage.finish != "length":
-            await self._fill_gaps(passage)
-        elif self._job.at_callers_limit(passage):
-            self._cut_off(passage, f"max_completion_tokens ({passage.tokens_written})")
-        # The last word may be unfinished.
-        elif not await self._go_on(passage, self._at_least_streamed(passage, len(passage.words) - 1)):
-            self._cut_off(passage, f"the model's limit ({passage.tokens_written} tokens)")
+    # Getting the best hypothesis for a chunk.
 
-    async def _end_loop(self, passage: Hypothesis) -> None:
-        self.delivery.doubt(passage, "the model repeated itself, so words may be invented or missing")
-        words = self._at_least_streamed(passage, quality.words_before_loop(passage))
-        if not (next(self._resumptions, False) and await self._go_on(passage, words)):
-            end = passage.excerpt.num_samples
-            self.delivery.warn(
-                passage, "not transcribed, because of that loop", (position_after(passage, words), end)
-            )
-            self.delivery.give(self._head(passage, words, end))
+    async def _decode_unless_noise(self, chunk: AudioChunk) -> None:
+        if quality.has_clear_speech(chunk):
+            hypothesis: Hypothesis | None = await self._decode_with_fallback(chunk)
+        else:
+            hypothesis = await self._decode_unclear_audio(chunk)
+        if hypothesis is None:
+            self._skipped += chunk.spans
+        else:
+            await self._keep(hypothesis)
 
-    def _at_least_streamed(self, passage: Hypothesis, words: int) -> int:
-        return max(words, self.delivery.streamed_words(passage))
+    async def _decode_with_fallback(self, chunk: AudioChunk) -> Hypothesis:
+        return await self._retry_if_doubtful(await self._recognize(self._request(chunk)))
 
-    def _cut_off(self, passage: Hypothesis, limit: str) -> None:
-        self.cut_off = True
-        self.delivery.warn(passage, f"the text was cut off at {limit}")
-        self.delivery.give(passage)
+    async def _decode_unclear_audio(self, chunk: AudioChunk) -> Hypothesis | None:
+        """Decode audio that may be noise, and return None if it is. The first attempt is never streamed."""
+        if not chunk.samples().any():
+            return None
+        first = await self._recognizer.recognize(self._request(chunk))
+        if self._recognizer.capabilities.writes_after_no_speech and quality.says_no_speech(first):
+            return first if await self._is_speech_after_all(first) else None
+        if quality.is_noise(first, vad_filter=self._options.speech_filter is not None):
+            return None
+        return await self._retry_if_doubtful(first)
 
-    async def _go_on(self, passage: Hypothesis, words: int) -> bool:
-        """Deliver the first `words` and decode the audio after them, or else start afresh on each half.
-
-        False if neither would gain ground.
-        """
-        excerpt, end = passage.excerpt, passage.excerpt.num_samples
-        cut = position_after(passage, words)
-        if self.delivery.streamed and passage.times:  # There is no starting afresh.
-            cut = min(max(cut, _SHORTEST_PART), end)
-        if cut >= _SHORTEST_PART:
-            self.delivery.give(self._head(passage, words, cut))
-            rest = [(cut, end)] * _has_speech(passage, (cut, end))
-            if not rest and cut < end:
-                await self._pass_quiet_end(excerpt.part(cut, end))
-        elif self.delivery.streamed or not (rest := _halves(passage, 0, end)):
+    async def _is_speech_after_all(self, first: Hypothesis) -> bool:
+        """Judge the text that a model wrote after it had said that there is no speech."""
+        if not first.words:
             return False
-        for span in rest:
-            await self._keep(await self._fallback.best_passage(excerpt.part(*span)))
+        # A language in the prompt makes it write, so it is asked again without one.
+        if self._language.code or self._options.languages:
+            options = replace(self._options, languages=())
+            request = replace(self._request(first.chunk), options=options, language=UNKNOWN_LANGUAGE)
+            if not (await self._recognizer.recognize(request)).words:
+                return False
+        return not quality.is_doubtful(first)
+
+    async def _retry_if_doubtful(self, first: Hypothesis) -> Hypothesis:
+        """Climb the retry ladder. Return the first text that raises no doubt, or else the least doubtful."""
+        folded = self._recognizer.can_fold(first.chunk)
+        if not fallback.needs_retry(first, self._options, folded=folded):
+            return first
+        attempts = [first]
+        can_sample = self._recognizer.capabilities.sampling
+        for retry in fallback.retry_ladder(self._options, folded=folded, can_sample=can_sample):
+            if not (self._retries_left and fallback.is_worth_trying(retry, attempts)):
+                break
+            self._retries_left -= 1
+            self._num_fallbacks += 1
+            request = self._request(first.chunk, with_context=not retry.only_for_loops)
+            # The retries at higher temperatures share one encoding. The one at full size has its own.
+            retry_key = self._task.index if retry.fold == folded else None
+            request = replace(request, fold=retry.fold, temperature=retry.temperature, retry_key=retry_key)
+            attempt = await self._recognize(request)
+            if not quality.is_doubtful(attempt):
+                return attempt
+            attempts.append(attempt)
+        return fallback.least_doubtful(attempts, self._streamed.token_ids if self._streamed else ())
+
+    def _request(self, chunk: AudioChunk, *, with_context: bool = True) -> RecognizeRequest:
+        """Make a first attempt's request, with a seed key that no other request of this window has."""
+        task, fold = self._task, self._recognizer.can_fold(chunk)
+        seed_key = (task.index, self._num_requests)
+        self._num_requests += 1
+        return RecognizeRequest(
+            chunk=chunk,
+            options=self._options,
+            context=task.context if with_context else self._no_text,
+            language=self._language,
+            temperature=self._options.sampling.temperature,
+            fold=fold,
+            max_tokens=self._options.max_completion_tokens,
+            seed_key=seed_key,
+            group=task.group,
+            # A folded chunk is cheap to encode, and its first retry is at full size anyway.
+            retry_key=task.index if self._options.fallback and not fold else None,
+        )
+
+    async def _recognize(self, request: RecognizeRequest) -> Hypothesis:
+        if not self._task.streaming:
+            return await self._recognizer.recognize(request)
+        return await self._recognizer.recognize(request.continuing(self._streamed), self._stream)
+
+    # Keeping what holds of a hypothesis, and decoding the audio that it leaves.
+
+    async def _keep(self, hypothesis: Hypothesis) -> None:
+        if quality.loops(hypothesis):
+            await self._resume_after_loop(hypothesis)
+        elif hypothesis.finish_reason != "length":
+            await self._fill_gaps(hypothesis)
+        elif fallback.reached_callers_limit(hypothesis, self._options):
+            self._commit_cut_off(hypothesis, f"max_completion_tokens ({hypothesis.num_generated})")
+        else:
+            whole_words = len(hypothesis.words) - 1  # The last may be unfinished.
+            if not await self._resume(hypothesis, max(whole_words, self._streamed_words(hypothesis))):
+                self._commit_cut_off(hypothesis, f"the model's limit ({hypothesis.num_generated} tokens)")
+
+    async def _resume_after_loop(self, hypothesis: Hypothesis) -> None:
+        self._doubt(hypothesis, "the model repeated itself, so words may be invented or missing")
+        num_words = max(quality.words_before_loop(hypothesis), self._streamed_words(hypothesis))
+        if self._take_resumption() and await self._resume(hypothesis, num_words):
+            return
+        start, end = coverage.position_after(hypothesis, num_words), hypothesis.chunk.num_samples
+        self._warn(hypothesis, "not transcribed, because of that loop", (start, end))
+        self._commit(self._beginning(hypothesis, num_words, end))
+
+    async def _resume(self, hypothesis: Hypothesis, num_words: int) -> bool:
+        """Commit the first words and decode the audio after them, or else start afresh on each half.
+
+        Returns False, having done nothing, if neither would gain ground.
+        """
+        chunk, end = hypothesis.chunk, hypothesis.chunk.num_samples
+        cut = coverage.position_after(hypothesis, num_words)
+        if self._streamed and hypothesis.timed:  # Streamed text rules out a fresh start.
+            cut = min(max(cut, CUTS.min_part), end)
+        if cut < CUTS.min_part:
+            halves = [] if self._streamed else coverage.halves(chunk, 0, end)
+            for half in halves:
+                await self._keep(await self._decode_with_fallback(chunk.part(*half)))
+            return bool(halves)
+
+        self._commit(self._beginning(hypothesis, num_words, cut))
+        rest = chunk.part(cut, end)
+        if coverage.has_speech(chunk, cut, end):
+            await self._keep(await self._decode_with_fallback(rest))
+        elif self._options.speech_filter or rest.num_samples < CUTS.min_part:
+            self._skipped += rest.spans
+        else:
+            await self._decode_unless_noise(rest)
         return True
 
-    async def _pass_quiet_end(self, end: AudioChunk) -> None:
-        if self._job.options.speech_filter or end.num_samples < _SHORTEST_PART:
-            self.skipped += end.spans
-        else:
-            await self._decode(end)
+    def _beginning(self, hypothesis: Hypothesis, num_words: int, num_samples: int) -> Hypothesis:
+        num_tokens = max(hypothesis.tokens_in_words(num_words), self._streamed_tokens)
+        return hypothesis.part(0, num_tokens, (0, num_samples))
 
-    def _head(self, passage: Hypothesis, words: int, samples: int) -> Hypothesis:
-        return passage.part((0, max(passage.tokens_in(words), self.delivery.streamed_tokens)), (0, samples))
-
-    async def _fill_gaps(self, passage: Hypothesis) -> None:
-        """Deliver the passage, with the text of any speech that it passed over put in its place."""
-        end = passage.excerpt.num_samples
-        in_order = self._job.options.task == "transcribe"
-        token = position = 0
-        for gap in find_gaps(passage, self.delivery.streamed_words(passage), in_order=in_order):
-            first = passage.tokens_in(gap.words_before)
-            found = await self._look_again(passage, gap) if first >= self.delivery.streamed_tokens else []
-            if not found:
-                self.delivery.warn(passage, _MISSING, (gap.start, gap.stop))
+    async def _fill_gaps(self, hypothesis: Hypothesis) -> None:
+        """Commit the hypothesis, with the text of any speech that it passed over put in its place."""
+        end = hypothesis.chunk.num_samples
+        in_order = self._options.task == "transcribe"
+        token = position = 0  # the first of each that is not committed yet
+        for gap in coverage.find_gaps(hypothesis, self._streamed_words(hypothesis), in_order=in_order):
+            gap_token = hypothesis.tokens_in_words(gap.words_before)
+            fills = await self._decode_gap(hypothesis, gap) if gap_token >= self._streamed_tokens else []
+            if not fills:
+                self._warn(hypothesis, _MISSING_WORDS, (gap.start, gap.stop))
                 continue
-            self.delivery.give(passage.part((token, first), (position, max(gap.start, position + 1))))
-            for span, replacement in found:
-                if replacement:
-                    await self._keep(replacement)
-                elif _has_speech(passage, span):
-                    self.delivery.warn(passage, _MISSING, span)
+            self._commit(hypothesis.part(token, gap_token, (position, max(gap.start, position + 1))))
+            for span, fill in fills:
+                if fill:
+                    await self._keep(fill)
+                elif coverage.has_speech(hypothesis.chunk, *span):
+                    self._warn(hypothesis, _MISSING_WORDS, span)
                 else:
-                    self.skipped += passage.excerpt.part(*span).spans
-            if gap.next_word == len(passage.words):
+                    self._skipped += hypothesis.chunk.part(*span).spans
+            if gap.next_word == len(hypothesis.words):
                 return
-            token, position = passage.tokens_in(gap.next_word), min(gap.stop, end - 1)
-        self.delivery.give(passage.part((token, len(passage.tokens)), (position, end)))
+            token, position = hypothesis.tokens_in_words(gap.next_word), min(gap.stop, end - 1)
+        self._commit(hypothesis.part(token, None, (position, end)))
 
-    async def _look_again(self, passage: Hypothesis, gap: Gap) -> list[tuple[Span, Hypothesis | None]]:
-        """Convincing text for the gap or for parts of it, if that is no less than what it would replace."""
-        if not (self._job.options.fallback and next(self._resumptions, False)):
+    async def _decode_gap(self, original: Hypothesis, gap: Gap) -> list[tuple[Span, Hypothesis | None]]:
+        """Return convincing text for the gap's parts, unless it has fewer words than it would replace."""
+        if not (self._options.fallback and self._take_resumption()):
             return []
-        # Nearly all of the audio would only give the same again.
-        is_whole = gap.stop - gap.start > 0.9 * passage.excerpt.num_samples
-        spans = _halves(passage, gap.start, gap.stop) if is_whole else [(gap.start, gap.stop)]
-        found = [(span, await self._fallback.second_look(passage, span)) for span in spans]
-        words = sum(len(replacement.words) for _, replacement in found if replacement)
-        return found if words >= max(gap.next_word - gap.words_before, 1) else []
+        spans = coverage.spans_to_retry(original.chunk, gap)
+        fills = [(span, await self._decode_gap_part(original, span)) for span in spans]
+        num_words = sum(len(fill.words) for _, fill in fills if fill)
+        return fills if num_words >= max(gap.next_word - gap.words_before, 1) else []
 
+    async def _decode_gap_part(self, original: Hypothesis, span: Span) -> Hypothesis | None:
+        chunk = original.chunk.part(*span)
+        self._settle_language(original)
+        # A context that does not fit the speech is a common reason for passing over it.
+        for with_context in (True, False) if self._task.context.has_text else (True,):
+            self._num_fallbacks += 1
+            retry = await self._recognizer.recognize(self._request(chunk, with_context=with_context))
+            if quality.should_accept_gap_text(retry, original):
+                return retry
+        return None
 
-def _has_speech(passage: Hypothesis, span: Span) -> bool:
-    return passage.speech_seconds(*span) * SAMPLE_RATE > _SHORTEST_SPEECH
+    def _take_resumption(self) -> bool:
+        if not self._resumptions_left:
+            return False
+        self._resumptions_left -= 1
+        return True
 
+    # Making text final.
 
-def _halves(passage: Hypothesis, start: int, stop: int) -> list[Span]:
-    if stop - start < _SHORTEST_TO_HALVE:
-        return []
-    third = (stop - start) // 3
-    cut = best_pause(passage.excerpt, start + third, stop - third)
-    return [(start, cut), (cut, stop)]
+    @property
+    def _streamed_tokens(self) -> int:
+        return len(self._streamed.tokens) if self._streamed else 0
+
+    def _streamed_words(self, hypothesis: Hypothesis) -> int:
+        return hypothesis.words_in_tokens(self._streamed_tokens)
+
+    def _stream(self, partial: Hypothesis) -> None:
+        num_trusted = quality.num_trusted_tokens(partial)
+        if num_trusted > self._streamed_tokens:
+            self._streamed = partial.part(0, num_trusted)
+            if self._emit:
+                self._emit(unfinished_piece(self._streamed))
+
+    def _commit(self, hypothesis: Hypothesis) -> None:
+        previous = self._last_committed
+        if previous and not self._streamed and coverage.splits_a_word(previous, hypothesis):
+            hypothesis = hypothesis.part(hypothesis.tokens_in_words(1))
+        if reason := quality.warning_for(hypothesis):
+            self._doubt(hypothesis, reason)
+        if self._task.context.has_text and not hypothesis.had_context:
+            self._warn(
+                hypothesis, "decoded without the prompt, hotwords and earlier text, as it failed with them"
+            )
+        self._settle_language(hypothesis)
+        self._last_committed, self._streamed = hypothesis, None
+
+        prefix = self._task.prefix
+        first_token = len(prefix.tokens) if prefix and previous is None else 0
+        channel = hypothesis.chunk.channel if self._options.channels == "separate" else None
+        self._pieces.append(finished_piece(hypothesis, first_token, channel=channel))
+        if self._emit:
+            self._emit(self._pieces[-1])
+
+    def _commit_cut_off(self, hypothesis: Hypothesis, limit: str) -> None:
+        self._cut_off = True
+        self._warn(hypothesis, f"the text was cut off at {limit}")
+        self._commit(hypothesis)
+
+    def _settle_language(self, hypothesis: Hypothesis) -> None:
+        if self._language.code is None:
+            self._language = hypothesis.language
+
+    def _doubt(self, hypothesis: Hypothesis, message: str) -> None:
+        self._doubtful = True
+        self._warn(hypothesis, message)
+
+    def _warn(self, hypothesis: Hypothesis, message: str, positions: Span | None = None) -> None:
+        chunk = hypothesis.chunk
+        start, stop = chunk.on_timeline(np.array(positions or (0, chunk.num_samples))).tolist()
+        self._warnings.append(
+            (start, f"{start / SAMPLE_RATE:.1f} s to {stop / SAMPLE_RATE:.1f} s: {message}")
+        )

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from stapes.engine.decoder.repetition import repeating_tails
 from stapes.engine.messages import EngineOutput, FinishReason, GenerateRequest
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import DecoderSpec
 from stapes.models.prompt import Audio, Choice, Embeddings, TokenProbe, Tokens
 from stapes.ops.pages import PAGE_TOKENS
+from stapes.utils.repetition import repeating_tails
 
 Candidate = tuple[int, float]  # a token and its log probability
 

@@ -43,7 +43,7 @@ class SessionLimit:
     def admit(self, session: LiveSession) -> Iterator[None]:
         """Counts a session while it lasts. Refuses it if the server is closing, full or falling behind."""
         limits = self._limits
-        latencies = [seconds for each in self._sessions if (seconds := each.reading_seconds)]
+        latencies = [seconds for each in self._sessions if (seconds := each.pass_seconds)]
         if self.closing.is_set():
             raise UnavailableError("the server is shutting down")
         if len(self._sessions) >= limits.max_live_sessions:

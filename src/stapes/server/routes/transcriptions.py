@@ -73,7 +73,7 @@ async def _answer(
             return
         transcript = await model.transcriber.transcribe(recording, form.options)
         if known:
-            transcript = await with_names(transcript, recording, model.engine, known)
+            transcript = await with_names(transcript, recording, model.transcriber.speakers, known)
     # The subtitles of a long recording would hold up the event loop.
     await connection.reply(await asyncio.to_thread(whole_reply, transcript, form, time.monotonic() - start))
 
@@ -84,7 +84,7 @@ async def _stream(
     async with aclosing(model.transcriber.stream(recording, form.options)) as events:
         async for event in events:
             if known and isinstance(event, Transcript):
-                event = await with_names(event, recording, model.engine, known)
+                event = await with_names(event, recording, model.transcriber.speakers, known)
             yield event
 
 
@@ -93,7 +93,7 @@ async def _known_voices(state: ServerState, model: ServedModel, form: SpeechForm
     for name, data in form.known_speakers.items():
         try:
             with await state.decoders.decode(io.BytesIO(data)) as reference:
-                voices[name] = await known_voice(reference, model.engine)
+                voices[name] = await known_voice(reference, model.transcriber.speakers)
         except InvalidRequestError as error:
             message = f"the reference for {name[:40]!r} cannot be used: {error}"
             raise InvalidRequestError(message, "known_speaker_references[]") from None

@@ -1,116 +1,80 @@
-"""What a session has committed: its text as it goes out, and the utterance in hand as a transcript."""
+"""The text that a live session has committed, as far as later text depends on it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from stapes.models.interfaces import PromptContext
-from stapes.speech import quality
 from stapes.speech.live.events import Update
-from stapes.speech.prompt_context import Context
-from stapes.speech.recognizers.base import Hypothesis
-from stapes.speech.recognizers.decoder import Job
-from stapes.speech.segments import estimated_times, make_segments, merged, seconds
-from stapes.speech.transcript import Segment, Skipped, TokenLogprob, Transcript
+from stapes.speech.recognizers.base import PromptBuilder, Token
+from stapes.speech.segments import TextPiece
+from stapes.speech.transcript import Segment, TokenLogprob
 from stapes.speech.transcript_builder import TextJoiner
-from stapes.speech.window import Window
 from stapes.speech.words import takes_space
 
-# More costs time at every reading, and spreads mistakes.
-_EARLIER_TOKENS = 64
-_REMEMBERED_TOKENS = 512
+# The earlier text in a prompt. More costs time at every pass, and spreads mistakes.
+_CONTEXT_TOKENS = 64
+# Kept to take that from, since the latest tokens are a pass's prefix and no part of its prompt.
+_KEPT_TOKENS = 512
 
 
-class Record:
-    def __init__(self, context: Context) -> None:
-        self.context = context
+class CommittedText:
+    """Joins pieces into one text across utterances, keeps word times in order, and gives prompt contexts."""
+
+    def __init__(self, prompt_builder: PromptBuilder) -> None:
+        self._prompt_builder = prompt_builder
         self._joiner = TextJoiner()
-        self._language: str | None = None
-        self._earlier: list[int] = []
-        self._reached = 0.0  # the end of the last word
-        self._begin_utterance()
+        self._language: str | None = None  # of the last piece
+        self._earlier: tuple[Token, ...] = ()
+        self._last_word_end = 0.0
 
-    def _begin_utterance(self) -> None:
-        self._segments: list[Segment] = []
-        self._pieces: list[str] = []
-        self._skipped: list[Skipped] = []
-        self._timed = True
-        self.warnings: list[str] = []
-        self.prompt_tokens = 0
+    def set_prompt_builder(self, prompt_builder: PromptBuilder) -> None:
+        self._prompt_builder = prompt_builder
 
-    def hints(self, forced: int) -> PromptContext:
-        """For a reading whose audio holds the last `forced` tokens."""
-        earlier = self._earlier[: max(len(self._earlier) - forced, 0)]
-        return self.context.hints(earlier[max(len(earlier) - _EARLIER_TOKENS, 0) :])
+    def prompt_context(self, prefix_length: int) -> PromptContext:
+        """Return the context for a pass whose own audio holds the last `prefix_length` tokens."""
+        earlier = self._earlier[: max(len(self._earlier) - prefix_length, 0)]
+        return self._prompt_builder.build(earlier[-_CONTEXT_TOKENS:])
 
-    def add(self, whole: Hypothesis, first: int, stop: int) -> Update:
-        """Commit some of a reading's tokens."""
-        timed = bool(whole.times)
-        if whole.words and not timed:
-            whole = replace(whole, times=estimated_times(whole))
-        passage = whole.part((first, stop), (0, whole.excerpt.num_samples))
-        if not first:  # The model started afresh, and may have written no space.
-            self._joiner.end_passage(self._language)
-        self._language = passage.language
-        said = [i for i, data in enumerate(passage.token_bytes) if data]
-        shown = [self._joiner.add(TokenLogprob(passage.token_bytes[i], passage.logprobs[i])) for i in said]
-        self._joiner.forget()
-        self._earlier = [*self._earlier, *passage.tokens[: said[-1] + 1 if said else 0]][-_REMEMBERED_TOKENS:]
-        self._pieces.append(text := "".join(piece for piece, _ in shown))
-        segments = [*map(self._in_order, make_segments(passage, None))]
-        self._segments += segments
-        self._timed &= timed or not segments
+    def prompt_context_without_earlier_text(self) -> PromptContext:
+        return self._prompt_builder.build()
+
+    def forget_earlier_text(self) -> None:
+        self._earlier = ()
+
+    def add(self, piece: TextPiece) -> tuple[Update, list[Segment]]:
+        """Commit a piece. Return it as an update, and as segments."""
+        if not piece.continues:  # The model started afresh, and may have written no space.
+            self._joiner.end_piece(self._language)
+        self._language = piece.language
+        text = ""
+        logprobs: list[TokenLogprob] = []
+        text_length = 0  # in tokens, without a stop token at the end
+        for count, token in enumerate(piece.tokens, start=1):
+            if token.bytes:
+                more_text, more_logprobs = self._joiner.add(token.bytes, token.logprob)
+                text += more_text
+                logprobs += more_logprobs
+                text_length = count
+        self._earlier = (*self._earlier, *piece.tokens[:text_length])[-_KEPT_TOKENS:]
+        segments = [self._in_order(segment) for segment in piece.segments]
         words = [word for segment in segments for word in segment.words]
-        return Update(text=text, words=words, logprobs=[token for _, tokens in shown for token in tokens])
+        return Update(text=text, words=words, logprobs=logprobs), segments
 
     def _in_order(self, segment: Segment) -> Segment:
-        """Each reading has its own times, which must not reach back before those already given."""
+        """Move words that begin before the last one ended, since each pass has its own times."""
         words = []
         for word in segment.words:
-            start = max(word.start, self._reached)
-            self._reached = max(word.end, start)
-            words.append(replace(word, start=start, end=self._reached))
+            start = max(word.start, self._last_word_end)
+            self._last_word_end = max(word.end, start)
+            words.append(replace(word, start=start, end=self._last_word_end))
         return replace(segment, words=words, start=words[0].start, end=words[-1].end)
 
-    def tail_text(self, tail: Hypothesis | None) -> str:
-        text = b"".join(tail.token_bytes if tail else ()).decode(errors="ignore").rstrip()
-        if not (last := self._joiner.text):
+    def tail_text(self, tail: Sequence[Token], *, starts_utterance: bool) -> str:
+        """Return the text of uncommitted tokens, spaced to follow what is committed."""
+        text = b"".join(token.bytes for token in tail).decode(errors="ignore").rstrip()
+        if not self._joiner.last_text:
             return text.lstrip()
-        if any(self._pieces) or not text:
+        if not (starts_utterance and text):
             return text
-        return " " * takes_space(last, self._language) + text.lstrip()
-
-    def note_doubt(self, passage: Hypothesis, first: int, stop: int) -> None:
-        if (
-            passage.words
-            and quality.is_unsure(passage.logprobs)
-            and quality.is_unsure(passage.logprobs[first:stop])
-        ):
-            start = passage.excerpt.spans[0][0]
-            warning = f"{seconds(start):.1f} s onward: the model was unsure of its words"
-            self.warnings += [warning] * (warning not in self.warnings[-1:])
-
-    def note_window(self, window: Window) -> None:
-        self.warnings += window.delivery.warnings
-        self._skipped += [Skipped(start=seconds(a), end=seconds(b), channel=None) for a, b in window.skipped]
-        if window.delivery.doubtful:  # Or one loop would spread to all that follows.
-            self.forget_earlier()
-
-    def forget_earlier(self) -> None:
-        self._earlier = []
-
-    def end_utterance(self, job: Job, position: int) -> Transcript:
-        segments = merged(self._segments)
-        transcript = Transcript(
-            text="".join(self._pieces),
-            language=job.language,
-            duration=seconds(position),
-            task=job.options.task,
-            segments=segments,
-            timed=self._timed,
-            skipped=self._skipped,
-            tokens=[token for segment in segments for token in segment.tokens],
-            prompt_tokens=self.prompt_tokens,
-            warnings=self.warnings,
-            finish_reason="stop",
-        )
-        self._begin_utterance()
-        return transcript
+        space = " " if takes_space(self._joiner.last_text, self._language) else ""
+        return space + text.lstrip()

@@ -1,222 +1,256 @@
-"""The one live session that every protocol and command is an adapter over."""
+"""The live session: audio goes in, and events come out. Every live protocol and command adapts this one."""
 
-import sys
 import time
 from collections.abc import AsyncGenerator
+from dataclasses import dataclass, replace
 from typing import Self
 
 from stapes.audio.growing import GrowingRecording
 from stapes.audio.recording import FRAME_SAMPLES, SAMPLE_RATE, Samples
 from stapes.speech.diarization import with_speakers
-from stapes.speech.live.committed_text import Record
-from stapes.speech.live.endpointing import Endpoints
+from stapes.speech.live.committed_text import CommittedText
+from stapes.speech.live.endpointing import Endpointer
 from stapes.speech.live.events import Event, SpeechStarted, SpeechStopped, Update, UtteranceEnded
 from stapes.speech.live.options import LiveOptions
-from stapes.speech.live.utterance import SURE_LANGUAGE, Utterance
-from stapes.speech.prompt_context import Context
-from stapes.speech.segments import seconds
+from stapes.speech.live.stability import COMMITS
+from stapes.speech.live.utterance import Utterance
+from stapes.speech.recognizers.base import Language, PromptBuilder
 from stapes.speech.transcriber import Transcriber
-from stapes.speech.transcript import Skipped, Transcript, describe_skipped
+from stapes.speech.transcript import Skipped, Transcript, describe_skipped, to_seconds
 
-# No reading is longer, however much audio waits.
-_LONGEST_READING = 24 * SAMPLE_RATE
-_SHORTEST_FOR_LANGUAGE = _NOTABLE_SKIP = 2 * SAMPLE_RATE
-# A longer pause is not read even within an utterance, as the model would invent words for it.
-_LONGEST_PAUSE_READ = 2 * SAMPLE_RATE
+
+@dataclass(frozen=True)
+class SessionPolicy:
+    """Lengths of audio, in samples."""
+
+    # No pass hears more, however much audio waits, so that a session which has fallen behind still commits.
+    max_pass: int = 24 * SAMPLE_RATE
+    # A longer pause is not decoded even within an utterance, as the model would invent words for it.
+    max_pause: int = 2 * SAMPLE_RATE
+    min_reported_skip: int = 2 * SAMPLE_RATE  # a file's default `vad_silence_ms`
+    # A shorter utterance is too little evidence to fix the language of those that follow.
+    min_for_language: int = 2 * SAMPLE_RATE
+
+
+SESSION = SessionPolicy()
 
 
 class LiveSession:
-    """`feed` may be called at any time. The other methods must take turns."""
+    """Made by `open`. `feed` may be called at any time, but no two of the other methods may overlap."""
 
-    def __init__(self, transcriber: Transcriber, options: LiveOptions, context: Context) -> None:
+    def __init__(
+        self,
+        transcriber: Transcriber,
+        options: LiveOptions,
+        prompt_builder: PromptBuilder,
+        warnings: list[str],
+    ) -> None:
         self._transcriber = transcriber
         self._group = transcriber.new_group()
         self.options = options
+        self._option_warnings = warnings  # until a transcript has taken them
         self._audio = GrowingRecording()
-        self._endpoints = Endpoints(self._audio, options.endpoints)
-        self._record = Record(context)
+        self._endpointer = Endpointer(self._audio, options.endpoints)
+        self._committed_text = CommittedText(prompt_builder)
         self._utterance: Utterance | None = None
-        self._resumes_until: int | None = None  # while the utterance is in such a pause
-        self._voices_from = 0.0
+        # Set while the utterance is in a pause that is not decoded: speech before this belongs to it still.
+        self._resume_deadline: int | None = None
+        self._speakers_since = 0.0  # the time from which audio has been kept to tell speakers apart
         self._language: str | None = None  # once an utterance has left no doubt of it
         self._ended: list[Transcript] = []
         self._skipped: list[Skipped] = []
-        self._reading_since: float | None = None
-        self._last_reading = 0.0
-        self.is_ending = False  # set while a flush waits its turn, to spare it a reading of the same audio
+        self._pass_started: float | None = None  # on the monotonic clock
+        self._last_pass_seconds = 0.0
+        self.is_ending = False  # set while a flush is waiting, to spare it a pass over the same audio
 
     @classmethod
     async def open(cls, transcriber: Transcriber, options: LiveOptions) -> Self:
-        return cls(transcriber, options, await transcriber.context_for(options.decoding))
+        return cls(transcriber, options, *await _prepare(transcriber, options))
 
     @property
     def seconds(self) -> float:
-        return seconds(self._audio.num_samples)
+        """The audio that has been fed."""
+        return to_seconds(self._audio.num_samples)
 
     @property
     def held_seconds(self) -> float:
-        """Of audio that may still have to be read."""
-        return seconds(self._audio.num_samples - self._needed_from)
+        """The audio that may still have to be decoded."""
+        return to_seconds(self._audio.num_samples - self._needed_from)
 
     @property
-    def reading_seconds(self) -> float:
-        """How long its readings take at present. 0 while nobody speaks."""
-        under_way = time.monotonic() - self._reading_since if self._reading_since else 0
-        return max(self._last_reading, under_way) if self._utterance else 0
+    def pass_seconds(self) -> float:
+        """How long a pass of the model takes at present. It is 0 while nobody speaks."""
+        if self._utterance is None:
+            return 0
+        under_way = time.monotonic() - self._pass_started if self._pass_started else 0
+        return max(self._last_pass_seconds, under_way)
 
     @property
-    def _skips(self) -> bool:
+    def _skips_silence(self) -> bool:
         return self.options.speech.speech_filter is not None
 
     @property
     def _needed_from(self) -> int:
-        if self._utterance and not self._resumes_until:
+        if self._utterance and not self._resume_deadline:
             return self._utterance.start
-        return self._endpoints.earliest_start if self._skips else self._endpoints.floor
+        return self._endpointer.earliest_start if self._skips_silence else self._endpointer.floor
 
     def feed(self, samples: Samples) -> None:
         self._audio.append(samples, archive=self.options.speech.spk)
-        self._transcriber.tally.audio_seconds += len(samples) / SAMPLE_RATE
+        self._transcriber.count_audio(len(samples) / SAMPLE_RATE)
 
     def catch_up(self) -> AsyncGenerator[Event]:
-        """Whatever is due. Under load a reading takes longer, and the next then takes in more audio."""
-        return self._advance(to_the_end=False)
+        """Decode whatever is due. Under load a pass takes longer, and the next then takes in more audio."""
+        return self._advance(flushing=False)
 
     def flush(self) -> AsyncGenerator[Event]:
-        """All that has been fed, ending any utterance in hand. The session can go on afterwards."""
-        return self._advance(to_the_end=True)
+        """Decode all that has been fed, and end any utterance. The session can go on afterwards."""
+        return self._advance(flushing=True)
 
     def discard(self) -> None:
-        """Forget the utterance in hand, and those that have not been taken."""
+        """Forget the utterance in progress, and those that no transcript has taken."""
         self._audio.rate()
-        if self._utterance:
-            self._record.end_utterance(self._utterance.job, 0)
-        self._utterance, self._ended, self._skipped = None, [], []
-        self._resumes_until = None
-        self._record.forget_earlier()
+        self._utterance = self._resume_deadline = None
+        self._ended, self._skipped = [], []
+        self._committed_text.forget_earlier_text()
         self._break_at(self._audio.num_samples)
 
     async def configure(self, options: LiveOptions) -> None:
-        """From the next utterance on."""
-        self._record.context = await self._transcriber.context_for(options.decoding)
+        """Change the options, from the next utterance on."""
+        prompt_builder, self._option_warnings = await _prepare(self._transcriber, options)
+        self._committed_text.set_prompt_builder(prompt_builder)
+        self._endpointer.set_filter(options.endpoints)
         if not self.options.speech.spk:
-            self._voices_from = self.seconds
-        self.options, self._endpoints.keep, self._language = options, options.endpoints, None
+            self._speakers_since = self.seconds
+        self.options, self._language = options, None
 
-    async def _advance(self, *, to_the_end: bool) -> AsyncGenerator[Event]:
+    async def take_transcript(self) -> Transcript:
+        """Return the utterances that have ended since the last call, with speakers if they were asked for."""
+        utterances, options = self._ended, self.options.speech
+        skipped = [*self._skipped, *(gap for each in utterances for gap in each.skipped)]
+        skipped.sort(key=lambda gap: gap.start)
+        warnings = [*self._option_warnings, *describe_skipped(skipped)]
+        warnings += [warning for each in utterances for warning in each.warnings]
+        self._ended, self._skipped, self._option_warnings = [], [], []
+        transcript = Transcript(
+            text="".join(each.text for each in utterances).lstrip(),
+            language=next((each.language for each in reversed(utterances) if each.text), None),
+            duration=to_seconds(self._endpointer.floor),
+            task=options.task,
+            segments=[segment for each in utterances for segment in each.segments],
+            timed=all(each.timed for each in utterances),
+            skipped=skipped,
+            tokens=[token for each in utterances for token in each.tokens],
+            prompt_tokens=sum(each.prompt_tokens for each in utterances),
+            warnings=warnings,
+            finish_reason="stop",
+        )
+        if not (options.spk and (recording := self._audio.archived())):
+            return transcript
+        if (words := transcript.words) and words[0].end < self._speakers_since:
+            warning = f"spk was off until {self._speakers_since:.1f} s, so earlier speakers are guesses"
+            transcript = replace(transcript, warnings=[*warnings, warning])
+        return await with_speakers(transcript, recording, self._transcriber.speakers, options.num_speakers)
+
+    def close(self) -> None:
+        self._audio.close()
+
+    async def _advance(self, *, flushing: bool) -> AsyncGenerator[Event]:
+        """Step through the audio. The session is between utterances, in a pause within one, or in speech."""
         while True:
             self._audio.rate()
             self._audio.forget(self._needed_from)
-            limit = self._audio.num_samples if to_the_end else self._audio.rated_frames * FRAME_SAMPLES
+            limit = self._audio.num_samples if flushing else self._audio.rated_frames * FRAME_SAMPLES
             utterance = self._utterance
             if utterance is None:
-                if not (begun := self._begin(limit)):
+                if not (utterance := self._begin_utterance(limit)):
                     break
-                yield SpeechStarted(seconds(begun.start))
-            elif self._resumes_until:
-                if self._resume(utterance, min(limit, self._resumes_until)):
+                yield SpeechStarted(to_seconds(utterance.start))
+            elif self._resume_deadline:
+                if self._resume(utterance, min(limit, self._resume_deadline)):
                     continue
-                if not (to_the_end or limit >= self._resumes_until):
+                if not flushing and limit < self._resume_deadline:
                     break
-                yield SpeechStopped(seconds(utterance.start))
-                yield self._end(utterance, utterance.start)
+                yield SpeechStopped(to_seconds(utterance.start))
+                yield self._end_utterance(utterance, utterance.start)
             else:
-                horizon = min(
-                    limit, utterance.start + min(_LONGEST_READING, self._transcriber.window_samples)
-                )
-                pause = self._endpoints.find_end(horizon, _LONGEST_PAUSE_READ if self._skips else sys.maxsize)
-                stop = pause or (limit if to_the_end and horizon == limit else None)
-                is_due = (horizon - utterance.heard) * 1000 >= self.options.chunk_ms * SAMPLE_RATE
-                if pause and (deadline := self._endpoints.resumes_until):
+                window_samples = self._transcriber.recognizer.capabilities.max_window_samples
+                horizon = min(limit, utterance.start + min(SESSION.max_pass, window_samples))
+                pause = self._endpointer.find_end(horizon, SESSION.max_pause if self._skips_silence else None)
+                is_due = (horizon - utterance.decoded_to) * 1000 >= self.options.chunk_ms * SAMPLE_RATE
+                if pause and (deadline := self._endpointer.resume_deadline):
                     yield await utterance.finish(pause)
-                    self._endpoints.restart(utterance.start)
-                    self._resumes_until = deadline
-                elif stop is not None:
-                    yield SpeechStopped(seconds(stop))
+                    self._endpointer.restart(utterance.start)
+                    self._resume_deadline = deadline
+                elif pause or (flushing and horizon == limit):
+                    stop = pause or limit
+                    yield SpeechStopped(to_seconds(stop))
                     yield await utterance.finish(stop)
-                    yield self._end(utterance, stop)
+                    yield self._end_utterance(utterance, stop)
                 elif horizon < limit or (is_due and not self.is_ending):
-                    yield await self._read(utterance, horizon)
+                    yield await self._timed_pass(utterance, horizon)
                 else:
                     break
-        if to_the_end:
+        if flushing:
             self._skip_to(limit)
             self._break_at(limit)
         self._audio.forget(self._needed_from)
 
-    def _begin(self, limit: int) -> Utterance | None:
-        endpoints, speech = self._endpoints, self.options.decoding
-        start = endpoints.find_start(limit) if self._skips else endpoints.floor
-        if start is not None and start < limit:
-            self._skip_to(start)
-            job = self._transcriber.new_job(speech, self._group)
-            job.language = job.language or self._language
-            self._utterance = Utterance(job, self._record, self._audio, start)
+    def _begin_utterance(self, limit: int) -> Utterance | None:
+        start = self._endpointer.find_start(limit) if self._skips_silence else self._endpointer.floor
+        if start is None or start >= limit:
+            return None
+        self._skip_to(start)
+        options = self.options.decoding
+        self._utterance = Utterance(
+            self._transcriber,
+            self._audio,
+            self._committed_text,
+            options=options,
+            language=Language(self._transcriber.given_language(options).code or self._language),
+            group=self._group,
+            start=start,
+        )
         return self._utterance
 
     def _resume(self, utterance: Utterance, limit: int) -> bool:
-        if (start := self._endpoints.find_start(limit)) is not None:
-            self._skip_to(start)
-            utterance.begin_again(start)
-            self._resumes_until = None
-        return start is not None
+        """Go on with a paused utterance if speech begins before `limit`, and say whether it does."""
+        start = self._endpointer.find_start(limit)
+        if start is None:
+            return False
+        self._skip_to(start)
+        utterance.restart(start)
+        self._resume_deadline = None
+        return True
 
-    def _break_at(self, position: int) -> None:
-        self._endpoints.restart(position)
-        self._audio.detect_afresh()
-
-    async def _read(self, utterance: Utterance, stop: int) -> Update:
-        self._reading_since = start = time.monotonic()
-        update = await utterance.read(stop)
-        self._last_reading, self._reading_since = time.monotonic() - start, None
+    async def _timed_pass(self, utterance: Utterance, stop: int) -> Update:
+        self._pass_started = started = time.monotonic()
+        update = await utterance.advance(stop)
+        self._last_pass_seconds, self._pass_started = time.monotonic() - started, None
         return update
 
-    def _end(self, utterance: Utterance, stop: int) -> UtteranceEnded:
-        job, length = utterance.job, stop - utterance.began
-        self._ended.append(transcript := self._record.end_utterance(job, stop))
-        if transcript.text and job.language_probability >= SURE_LANGUAGE and length >= _SHORTEST_FOR_LANGUAGE:
-            self._language = job.language
-        self._utterance = self._resumes_until = None
-        self._endpoints.restart(max(stop, utterance.start))
+    def _end_utterance(self, utterance: Utterance, stop: int) -> UtteranceEnded:
+        transcript = utterance.transcript(stop)
+        self._ended.append(transcript)
+        is_sure = utterance.language.probability >= COMMITS.sure_language
+        if transcript.text and is_sure and stop - utterance.began >= SESSION.min_for_language:
+            self._language = utterance.language.code
+        self._utterance = self._resume_deadline = None
+        self._endpointer.restart(max(stop, utterance.start))
         return UtteranceEnded(transcript)
 
     def _skip_to(self, position: int) -> None:
-        if position - self._endpoints.floor >= _NOTABLE_SKIP:
-            self._skipped.append(
-                Skipped(start=seconds(self._endpoints.floor), end=seconds(position), channel=None)
-            )
+        if position - self._endpointer.floor >= SESSION.min_reported_skip:
+            self._skipped.append(Skipped.of_samples(self._endpointer.floor, position))
 
-    async def take_transcript(self) -> Transcript:
-        """The utterances that have ended since the last call, with speakers if they were asked for."""
-        parts, skipped, speech = self._ended, self._skipped, self.options.decoding
-        self._ended, self._skipped = [], []
-        skipped = sorted(
-            [*skipped, *(gap for part in parts for gap in part.skipped)], key=lambda gap: gap.start
-        )
-        transcript = Transcript(
-            text="".join(part.text for part in parts).lstrip(),
-            language=next((part.language for part in reversed(parts) if part.text), None),
-            duration=seconds(self._endpoints.floor),
-            task=speech.task,
-            segments=[segment for part in parts for segment in part.segments],
-            timed=all(part.timed for part in parts),
-            skipped=skipped,
-            tokens=[token for part in parts for token in part.tokens],
-            prompt_tokens=sum(part.prompt_tokens for part in parts),
-            warnings=[
-                *self._record.context.take_warnings(),
-                *describe_skipped(skipped),
-                *(warning for part in parts for warning in part.warnings),
-            ],
-            finish_reason="stop",
-        )
-        if not (speech.spk and (recording := self._audio.archived())):
-            return transcript
-        if any(word.end < self._voices_from for word in transcript.words[:1]):
-            transcript.warnings.append(
-                f"spk was off until {self._voices_from:.1f} s, so earlier speakers are guesses"
-            )
-        return await with_speakers(transcript, recording, self._transcriber.engine, speech.num_speakers)
+    def _break_at(self, position: int) -> None:
+        """Treat what follows `position` as unrelated to the audio before it."""
+        self._endpointer.restart(position)
+        self._audio.detect_afresh()
 
-    def close(self) -> None:
-        self._audio.close()
+
+async def _prepare(transcriber: Transcriber, options: LiveOptions) -> tuple[PromptBuilder, list[str]]:
+    """Check the options, and return their prompt builder and their warnings."""
+    warnings = transcriber.check(options.speech)
+    prompt_builder = await transcriber.prompt_builder(options.decoding)
+    return prompt_builder, [*warnings, *prompt_builder.warnings]

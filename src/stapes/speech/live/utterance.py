@@ -1,228 +1,267 @@
-"""One utterance, read again and again as it grows. Words are committed once they have stopped changing.
+"""One utterance, decoded again and again as it grows. Words are committed once they have stopped changing.
 
-Each reading forces the committed words that its audio holds, and offers the rest of the last reading as a
-draft. Audio is let go only well inside the committed words, where a cut can neither lose nor repeat one.
+Each pass has the committed words that its audio holds as its prefix, and the rest of the last pass as its
+draft. When the passes go wrong, that stretch is decoded as a window of a file, with all of its remedies.
+Positions here count samples from the start of the session.
 """
 
-import re
-import sys
-from dataclasses import replace
-from statistics import fmean
+from dataclasses import dataclass, replace
 
 from stapes.audio.chunking import AudioChunk, best_pause
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.speech import quality
-from stapes.speech.coverage import find_gaps, position_after
-from stapes.speech.live.committed_text import Record
+from stapes.speech.coverage import position_after
+from stapes.speech.live import stability
+from stapes.speech.live.committed_text import CommittedText
 from stapes.speech.live.events import Update
-from stapes.speech.recognizers.base import Hypothesis
-from stapes.speech.recognizers.decoder import Job, RecognizeRequest
-from stapes.speech.window import Window
-from stapes.speech.words import ends_sentence
+from stapes.speech.live.stability import COMMITS
+from stapes.speech.options import TranscriptionOptions
+from stapes.speech.recognizers.base import Hypothesis, Language, RecognizeRequest
+from stapes.speech.segments import TextPiece, finished_piece, join_sentences
+from stapes.speech.transcriber import Transcriber
+from stapes.speech.transcript import Segment, Skipped, Transcript, to_seconds
+from stapes.speech.window import WindowTask
 
-# How long ago a word must have ended, by how sure the model is of it, and if readings disagree.
-_AGES_BY_LOGPROB = ((-0.5, 0.4), (-1.0, 1.5))
-_ANY_AGE = 3.0
-# A model without times keeps so many words back instead.
-_UNTIMED_HELD_WORDS = 3
-SURE_LANGUAGE, _SECONDS_FOR_LANGUAGE = 0.8, 4
 
-# Once the committed audio is longer than the second, it is cut to about the first.
-_SHORTEST_KEPT, _LONGEST_KEPT = 3 * SAMPLE_RATE, 7 * SAMPLE_RATE
-# Audio that no reading accounts for goes to the file pipeline after this long, or after the first if it is
-# plain that the readings have gone wrong.
-_TROUBLED_SAMPLES, _OVERDUE_SAMPLES = 3 * SAMPLE_RATE, 8 * SAMPLE_RATE
-# Without times, audio can only be cut after all that was heard at the last commit. So commits stop at the
-# first length, and the best pause before the second ends the stretch.
-_UNTIMED_COMMITTING, _UNTIMED_LONGEST = 10 * SAMPLE_RATE, 12 * SAMPLE_RATE
+@dataclass(frozen=True)
+class PassPolicy:
+    """Bounds on the passes over an utterance."""
+
+    # Audio with no committed words is decoded as a window after this long, so that text cannot stall.
+    overdue_samples: int = 8 * SAMPLE_RATE
+    # The same, once it is plain that the passes have gone wrong. Until then, more audio may put them right.
+    gone_wrong_samples: int = 3 * SAMPLE_RATE
+    # A stretch that cannot go on ends at the best pause within this much of its end.
+    pause_search_samples: int = 2 * SAMPLE_RATE
+    # A pass may write more tokens than its audio can hold, even in a script that takes three to a letter.
+    base_tokens: int = 32
+    tokens_per_second: int = 40
+
+
+PASSES = PassPolicy()
 
 
 class Utterance:
-    def __init__(self, job: Job, record: Record, audio: Recording, start: int) -> None:
-        self.job = job
-        self._record = record
+    def __init__(
+        self,
+        transcriber: Transcriber,
+        audio: Recording,
+        committed_text: CommittedText,
+        *,
+        options: TranscriptionOptions,
+        language: Language,
+        group: int,
+        start: int,
+    ) -> None:
+        self._transcriber = transcriber
         self._audio = audio
+        self._committed_text = committed_text
+        self._options = options
+        self._group = group
+        self.language = language  # fixed by the first commit, if it is not known
         self.began = start
-        self.start = start  # of the audio that is read
-        self.heard = start  # the end of the last reading
-        self._settled = start  # the committed words end about here
-        self._forced: Hypothesis | None = None
-        self._tail: Hypothesis | None = None
+        self.start = start  # of the audio that a pass hears
+        self.decoded_to = start  # the end of the last pass
+        self._committed_to = start  # the committed words end about here
+        self._prefix: Hypothesis | None = None  # the committed words from `start` on
+        self._tail: Hypothesis | None = None  # what followed them in the last pass
+        # For the transcript.
+        self._text = ""
+        self._segments: list[Segment] = []
+        self._skipped: list[Skipped] = []
+        self._warnings: list[str] = []
+        self._prompt_tokens = 0
+        self._timed = True
 
-    async def read(self, stop: int) -> Update:
-        if stop <= self.heard:  # It is as long as a reading can be, and the last one shortened nothing.
-            return await self._conclude(self._late_pause())
-        self.heard, excerpt = stop, self._excerpt(stop)
-        waiting = stop - self._settled
-        if not quality.has_clear_speech(excerpt) and not self._forced:
-            return await self._read_carefully(self._late_pause()) if waiting > _OVERDUE_SAMPLES else Update()
-        before, passage = self._tail, await self._decode(excerpt)
-        if not passage.times and excerpt.num_samples > _UNTIMED_LONGEST:
-            self._commit(passage, self._forced_tokens)  # None of it, but it becomes the draft.
-            return await self._conclude(self._late_pause())
-        if self._is_troubled(passage):
+    async def advance(self, stop: int) -> Update:
+        """Decode the audio up to `stop`, and commit the words that are stable."""
+        if stop <= self.decoded_to:  # It is as long as a pass can be, and the last one trimmed nothing.
+            return await self._commit_all(self._late_pause())
+        self.decoded_to, chunk = stop, self._chunk(stop)
+        uncommitted = stop - self._committed_to
+        if not self._prefix and not quality.has_clear_speech(chunk):
+            if uncommitted > PASSES.overdue_samples:
+                return await self._decode_as_window(self._late_pause())
+            return Update()
+
+        hypothesis = await self._recognize(chunk)
+        if not hypothesis.timed and chunk.num_samples > COMMITS.untimed_max_samples:
+            self._tail = hypothesis.part(self._prefix_length)
+            return await self._commit_all(self._late_pause())
+        if self._has_gone_wrong(hypothesis):
             self._tail = None
-            is_due = waiting > _TROUBLED_SAMPLES
-            return await self._read_carefully(self._late_pause()) if is_due else Update()
-        update = self._commit(passage, self._stable_tokens(passage, before))
+            if uncommitted > PASSES.gone_wrong_samples:
+                return await self._decode_as_window(self._late_pause())
+            return Update()
+
+        last_tail = self._tail.words if self._tail else ()
+        update = self._commit(
+            hypothesis, stability.num_stable_tokens(hypothesis, self._prefix_length, last_tail)
+        )
         self._trim()
-        if passage.times and stop - self._settled > _OVERDUE_SAMPLES:
-            return _both(update, await self._read_carefully(self._late_pause()))
-        return replace(update, tail=self._record.tail_text(self._tail))
+        if hypothesis.timed and stop - self._committed_to > PASSES.overdue_samples:
+            return _joined(update, await self._decode_as_window(self._late_pause()))
+        tail = self._tail.tokens if self._tail else ()
+        return replace(update, tail=self._committed_text.tail_text(tail, starts_utterance=not self._text))
 
     async def finish(self, stop: int) -> Update:
-        self.heard = stop
-        return await self._conclude(stop)
+        """Commit all words up to `stop`, where the speech has ended."""
+        self.decoded_to = stop
+        return await self._commit_all(stop)
 
-    async def _conclude(self, stop: int) -> Update:
-        """Commit everything up to `stop`, and go on afresh from there."""
-        if stop <= self.start:
-            return Update()
-        excerpt = self._excerpt(stop)
-        if not quality.has_clear_speech(excerpt) and not self._forced:
-            return await self._read_carefully(stop)
-        passage = await self._decode(excerpt)
-        if self._is_troubled(passage) or (quality.is_doubtful(passage) and not self._forced):
-            return await self._read_carefully(stop)
-        update = self._commit(passage, len(passage.tokens))
-        self.begin_again(stop)
-        return update
+    def restart(self, position: int) -> None:
+        """Go on from `position`, with no prefix and no draft."""
+        self.start = self._committed_to = position
+        self.decoded_to = max(self.decoded_to, position)
+        self._prefix = self._tail = None
 
-    async def _decode(self, excerpt: AudioChunk) -> Hypothesis:
-        job = self.job
-        attempt = RecognizeRequest(
-            fold=job.folds(excerpt),
-            temperature=job.options.sampling.temperature,
-            hints=self._record.hints(self._forced_tokens),
-            draw_key=(self.start,),
-            draft=tuple(self._tail.tokens) if self._tail else (),
-            token_limit=self._forced_tokens + quality.most_tokens(excerpt.num_samples),
+    def transcript(self, end: int) -> Transcript:
+        """Return what it has committed. The duration is that of the session up to `end`."""
+        segments = join_sentences(self._segments)
+        return Transcript(
+            text=self._text,
+            language=self.language.code,
+            duration=to_seconds(end),
+            task=self._options.task,
+            segments=segments,
+            timed=self._timed,
+            skipped=list(self._skipped),
+            tokens=[token for segment in segments for token in segment.tokens],
+            prompt_tokens=self._prompt_tokens,
+            warnings=list(self._warnings),
+            finish_reason="stop",
         )
-        passage = await job.decode(excerpt, attempt, self._forced, None)
-        self._record.prompt_tokens = max(self._record.prompt_tokens, passage.prompt_tokens)
-        return passage
 
     @property
-    def _forced_tokens(self) -> int:
-        return len(self._forced.tokens) if self._forced else 0
+    def _prefix_length(self) -> int:
+        return len(self._prefix.tokens) if self._prefix else 0
 
-    def _is_troubled(self, passage: Hypothesis) -> bool:
-        if passage.finish != "stop" or quality.loops(passage):
-            return True
-        fixed = sum(word.first < self._forced_tokens for word in passage.words)
-        gaps = find_gaps(passage, fixed, in_order=self.job.options.task == "transcribe")
-        return any(
-            passage.speech_seconds(max(gap.start, self._settled - self.start), gap.stop) > 1 for gap in gaps
+    def _chunk(self, stop: int) -> AudioChunk:
+        return AudioChunk(self._audio, 0, ((self.start, stop),))
+
+    async def _recognize(self, chunk: AudioChunk) -> Hypothesis:
+        recognizer = self._transcriber.recognizer
+        new_tokens = PASSES.base_tokens + chunk.num_samples * PASSES.tokens_per_second // SAMPLE_RATE
+        request = RecognizeRequest(
+            chunk=chunk,
+            options=self._options,
+            context=self._committed_text.prompt_context(self._prefix_length),
+            language=Language(self.language.code),  # Once it is fixed, its doubt delays no more commits.
+            temperature=self._options.sampling.temperature,
+            fold=recognizer.can_fold(chunk),
+            max_tokens=self._prefix_length + new_tokens,
+            draft=self._tail.tokens if self._tail else (),
+            seed_key=(self.start,),
+            group=self._group,
         )
+        hypothesis = await recognizer.recognize(request.continuing(self._prefix))
+        self._prompt_tokens = max(self._prompt_tokens, hypothesis.prompt_tokens)
+        return hypothesis
 
-    def _stable_tokens(self, passage: Hypothesis, before: Hypothesis | None) -> int:
-        """How many of its tokens can be final. The last word never is, as it may be unfinished."""
-        forced, end = self._forced_tokens, passage.excerpt.num_samples
-        if passage.language_probability < SURE_LANGUAGE and end < _SECONDS_FOR_LANGUAGE * SAMPLE_RATE:
-            return forced
-        fresh = passage.part((forced, len(passage.tokens)), (0, end))
-        words = fresh.words[: -1 if passage.times else -_UNTIMED_HELD_WORDS]
-        earlier = [_bare(word.text) for word in before.words] if before else []
-        stable = 0
-        for index, word in enumerate(words):
-            agrees = [_bare(word.text)] == earlier[index : index + 1]
-            if passage.times:
-                # One likely word among unlikely ones is a guess too.
-                logprob = min(
-                    *fresh.logprobs[word.first : word.spoken_stop],
-                    fmean(passage.logprobs[: forced + words[-1].stop]),
-                )
-                needed = next(
-                    (age for least, age in _AGES_BY_LOGPROB if agrees and logprob > least), _ANY_AGE
-                )
-                if end - fresh.times[word.spoken_stop] < needed * SAMPLE_RATE:
-                    break
-            elif not agrees or end > _UNTIMED_COMMITTING:
-                break
-            stable = word.stop
-        return forced + stable
+    def _has_gone_wrong(self, hypothesis: Hypothesis) -> bool:
+        committed_end, in_order = self._committed_to - self.start, self._options.task == "transcribe"
+        return stability.has_gone_wrong(hypothesis, self._prefix_length, committed_end, in_order=in_order)
 
-    def _commit(self, passage: Hypothesis, tokens: int) -> Update:
-        forced, whole = self._forced_tokens, (0, passage.excerpt.num_samples)
-        self._tail = passage.part((tokens, len(passage.tokens)), whole)
-        if tokens == forced:
+    async def _commit_all(self, stop: int) -> Update:
+        """Commit everything up to `stop`, and restart there."""
+        if stop <= self.start:
             return Update()
-        self.job.settle_language(passage)
-        self._forced = passage.part((0, tokens), whole)
-        if passage.times and self._forced.words:
-            self._settled = self.start + position_after(self._forced, len(self._forced.words))
-        elif not passage.times:
-            self._settled = self.heard
-        self._record.note_doubt(passage, forced, tokens)
-        return self._record.add(passage, forced, tokens)
+        chunk = self._chunk(stop)
+        if not self._prefix and not quality.has_clear_speech(chunk):
+            return await self._decode_as_window(stop)
+        hypothesis = await self._recognize(chunk)
+        if self._has_gone_wrong(hypothesis) or (not self._prefix and quality.is_doubtful(hypothesis)):
+            return await self._decode_as_window(stop)
+        update = self._commit(hypothesis, len(hypothesis.tokens))
+        self.restart(stop)
+        return update
+
+    def _commit(self, hypothesis: Hypothesis, num_tokens: int) -> Update:
+        """Make the first `num_tokens` final, and keep the rest as the tail."""
+        first = self._prefix_length
+        self._tail = hypothesis.part(num_tokens)
+        if num_tokens == first:
+            return Update()
+        self._settle_language(hypothesis.language)
+        self._prefix = hypothesis.part(0, num_tokens)
+        if not hypothesis.timed:
+            self._committed_to = self.decoded_to
+        elif self._prefix.words:
+            self._committed_to = self.start + position_after(self._prefix, len(self._prefix.words))
+        logprobs = hypothesis.logprobs
+        if hypothesis.words and quality.is_unsure(logprobs) and quality.is_unsure(logprobs[first:num_tokens]):
+            warning = f"{to_seconds(self.start):.1f} s onward: the model was unsure of its words"
+            if warning not in self._warnings[-1:]:
+                self._warnings.append(warning)
+        return self._add(finished_piece(hypothesis, first, num_tokens))
+
+    def _add(self, piece: TextPiece) -> Update:
+        update, segments = self._committed_text.add(piece)
+        self._text += update.text
+        self._segments += segments
+        self._timed = self._timed and piece.timed
+        return update
+
+    def _settle_language(self, language: Language) -> None:
+        if self.language.code is None:
+            self.language = language
 
     def _trim(self) -> None:
-        forced, settled = self._forced, self._settled - self.start
-        if not (forced and forced.times and settled > _LONGEST_KEPT):
+        """Let go of early committed audio, so that the cost of a pass does not grow with the utterance."""
+        if (prefix := self._prefix) is None:
             return
-        words, times = forced.words, forced.times
-
-        def cut_rank(count: int) -> tuple[bool, bool, int]:
-            before = words[count - 1]
-            return ends_sentence(before.text), before.spoken_stop < before.stop, count
-
-        ends = {count: times[words[count - 1].spoken_stop] for count in range(1, len(words) - 1)}
-        early = [count for count, end in ends.items() if settled - end >= _SHORTEST_KEPT]
-        late = [count for count in early if settled - ends[count] < _LONGEST_KEPT - SAMPLE_RATE]
-        if early and (cut := position_after(forced, count := max(late or early[-1:], key=cut_rank))):
-            self._forced = forced.part(
-                (forced.tokens_in(count), len(forced.tokens)), (cut, forced.excerpt.num_samples)
+        num_words = stability.words_to_trim(prefix, self._committed_to - self.start)
+        if cut := position_after(prefix, num_words):
+            self._prefix = prefix.part(
+                prefix.tokens_in_words(num_words), None, (cut, prefix.chunk.num_samples)
             )
             self.start += cut
 
     def _late_pause(self) -> int:
-        """Where to end a stretch that cannot go on, after its committed words."""
-        earliest = max(self._settled, self.heard - min(2 * SAMPLE_RATE, (self.heard - self.start) // 2))
-        return self.start + best_pause(
-            self._excerpt(self.heard), earliest - self.start, self.heard - self.start
+        """Return where to end a stretch that cannot go on: at a pause near its end, after its commits."""
+        length = self.decoded_to - self.start
+        earliest = max(
+            self._committed_to - self.start, length - min(PASSES.pause_search_samples, length // 2)
         )
+        return self.start + best_pause(self._chunk(self.decoded_to), earliest, length)
 
-    async def _read_carefully(self, stop: int) -> Update:
-        """With all of the file pipeline's remedies and warnings.
-
-        Without times the committed words cannot be cut off, so they are forced as a stream's would be.
-        """
-        forced = self._forced if self._forced and not self._forced.times else None
-        start, given = (self.start, len(forced.tokens)) if forced else (self._settled, 0)
+    async def _decode_as_window(self, stop: int) -> Update:
+        """Commit everything up to `stop` with a file's retries and warnings, and restart there."""
+        # Without times the committed words cannot be cut off, so they stay as the window's prefix.
+        prefix = self._prefix if self._prefix and not self._prefix.timed else None
+        start = self.start if prefix else self._committed_to
         update = Update()
         if stop > start:
-            excerpt = AudioChunk(self._audio, 0, [(start, stop)])
-            # For mere noise, the model would say the earlier text again.
-            hints = self._record.hints(given if quality.has_clear_speech(excerpt) else sys.maxsize)
-            window = Window(self.job, start, excerpt, hints, begun=forced, live=bool(forced))
-            try:
-                async for passage, complete in window.delivery.passages():
-                    if complete:
-                        update, given = (
-                            _both(update, self._record.add(passage, given, len(passage.tokens))),
-                            0,
-                        )
-                window.task.result()
-            finally:
-                window.task.cancel()
-            self._record.note_window(window)
-        self.begin_again(stop)
+            result = await self._transcriber.run_window(self._window_task(start, stop, prefix))
+            for piece in result.pieces:
+                update = _joined(update, self._add(piece))
+            self._settle_language(result.language)
+            self._warnings += result.warnings
+            self._skipped += [Skipped.of_samples(*span) for span in result.skipped]
+            if result.doubtful:  # Or one loop would spread to all that follows.
+                self._committed_text.forget_earlier_text()
+        self.restart(stop)
         return update
 
-    def begin_again(self, position: int) -> None:
-        self.start = self._settled = position
-        self.heard = max(self.heard, position)
-        self._forced = self._tail = None
+    def _window_task(self, start: int, stop: int, prefix: Hypothesis | None) -> WindowTask:
+        chunk = AudioChunk(self._audio, 0, ((start, stop),))
+        if quality.has_clear_speech(chunk):
+            context = self._committed_text.prompt_context(len(prefix.tokens) if prefix else 0)
+        else:  # For mere noise, the model would say the earlier text again.
+            context = self._committed_text.prompt_context_without_earlier_text()
+        return WindowTask(
+            index=start,
+            chunk=chunk,
+            options=self._options,
+            context=context,
+            language=self.language,
+            group=self._group,
+            streaming=prefix is not None,
+            prefix=prefix,
+        )
 
-    def _excerpt(self, stop: int) -> AudioChunk:
-        return AudioChunk(self._audio, 0, [(self.start, stop)])
 
-
-def _bare(word: str) -> str:
-    return re.sub(r"\W", "", word).lower()
-
-
-def _both(first: Update, second: Update) -> Update:
+def _joined(first: Update, second: Update) -> Update:
     return Update(
         text=first.text + second.text,
         words=first.words + second.words,

@@ -1,8 +1,6 @@
-"""What the windows of one channel share, and how each of them asks the engine for a passage."""
+"""The recognizer of models that write the next token after a prompt: Whisper and the audio LLMs."""
 
-import asyncio
 import math
-from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
@@ -11,148 +9,166 @@ import numpy as np
 from stapes.audio.chunking import AudioChunk
 from stapes.engine.client.async_engine import AsyncEngine
 from stapes.engine.messages import EngineOutput, GenerateRequest
+from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import DecoderSpec, PromptContext, SpeechPrompts, positions_taken
 from stapes.models.prompt import Audio
-from stapes.speech import quality
 from stapes.speech.options import TranscriptionOptions
-from stapes.speech.recognizers.base import Hypothesis
-from stapes.speech.recognizers.unwrap import Unwrapper
-
-# The models' features depend on level. Audio whose peak is outside the range is scaled to the usual one.
-_LEVEL_RANGE, _USUAL_PEAK = (0.02, 4.0), 0.5
-_QUIETEST_PEAK = 1e-6
-
-
-@dataclass(frozen=True, kw_only=True)
-class RecognizeRequest:
-    """One way of decoding an excerpt."""
-
-    fold: bool
-    temperature: float
-    hints: PromptContext
-    draw_key: tuple[int, ...]
-    draft: tuple[int, ...] = ()
-    token_limit: int | None = None
-    any_language: bool = False  # whether to let the model choose, even if the language is known
+from stapes.speech.recognizers.answer import Answer
+from stapes.speech.recognizers.base import (
+    Capabilities,
+    Hypothesis,
+    Language,
+    OnPartial,
+    RecognizeRequest,
+)
+from stapes.speech.recognizers.prompt_builder import DecoderPromptBuilder
 
 
-@dataclass
-class Tally:
-    """Over all recordings."""
+@dataclass(frozen=True)
+class LevelPolicy:
+    """When a chunk is rescaled, since the models' features depend on its level. All are peak amplitudes."""
 
-    audio_seconds: float = 0
-    fallbacks: int = 0
+    min_peak: float = 0.02
+    max_peak: float = 4.0
+    target_peak: float = 0.5  # what a chunk outside that range is brought to
+    silent_peak: float = 1e-6  # under this, there is only rounding noise to amplify
 
 
-@dataclass(kw_only=True)
-class Job:
-    tally: Tally
-    engine: AsyncEngine
-    turns: asyncio.Semaphore  # for holding a window's samples in memory
-    spec: DecoderSpec
-    prompts: SpeechPrompts
-    options: TranscriptionOptions
-    group: int
-    # None for a lone window without context, which finds its language as it decodes, and for a model that
-    # does not report one.
-    language: str | None
-    language_probability: float = 1.0
+@dataclass(frozen=True)
+class RepetitionPolicy:
+    """When the engine stops a loop. People rarely repeat one thing for so long, and never so fast."""
 
-    def folds(self, excerpt: AudioChunk) -> bool:
-        folded, full = (self.spec.audio_rows(excerpt.num_samples, fold) for fold in (True, False))
-        return self.engine.info.fold and folded < full
+    min_tokens: int = 32
+    tokens_per_second: int = 8  # of the chunk
 
-    def at_callers_limit(self, passage: Hypothesis) -> bool:
-        return passage.finish == "length" and passage.tokens_written == self.options.max_completion_tokens
 
-    def settle_language(self, passage: Hypothesis) -> None:
-        if self.language is None:
-            self.language, self.language_probability = passage.language, passage.language_probability
+LEVEL = LevelPolicy()
+REPETITION = RepetitionPolicy()
 
-    async def detect_language(self, excerpt: AudioChunk) -> None:
-        async with self.turns:
-            audio = _audio(excerpt, self.engine.info.fold)
-            prompt = self.prompts.build(audio, "transcribe", self.options.languages, PromptContext())
-            request = GenerateRequest(prompt, max_tokens=1, group=self.group)
-            async with aclosing(self.engine.generate(request)) as reports:
-                self.language, self.language_probability = self._chosen_language(await anext(reports))
 
-    def _chosen_language(self, progress: EngineOutput) -> tuple[str | None, float]:
-        return self.prompts.language_of(progress.choices[0]), math.exp(progress.choice_logprobs[0])
+class DecoderRecognizer:
+    """Turns a `RecognizeRequest` into a `GenerateRequest`, and the engine's outputs into a `Hypothesis`."""
 
-    async def decode(
-        self,
-        excerpt: AudioChunk,
-        attempt: RecognizeRequest,
-        delivered: Hypothesis | None,
-        on_tokens: Callable[[Hypothesis], None] | None,
-    ) -> Hypothesis:
-        """Go on from the `delivered` tokens, calling `on_tokens` while the passage grows."""
-        async with self.turns:
-            options, prompts = self.options, self.prompts
-            language = delivered.language if delivered else self.language
-            languages = [language] if language else options.languages
-            if attempt.any_language:
-                languages = []
-            prompt = prompts.build(_audio(excerpt, attempt.fold), options.task, languages, attempt.hints)
-            passage = Hypothesis(
-                excerpt=excerpt,
+    def __init__(self, engine: AsyncEngine, spec: DecoderSpec, prompts: SpeechPrompts) -> None:
+        self._engine = engine
+        self._spec = spec
+        self._prompts = prompts
+        self.capabilities = Capabilities(
+            max_window_samples=spec.window_samples,
+            prompts=True,
+            sampling=True,
+            beams=True,
+            translation=_translates(prompts),
+            itn=prompts.normalises_on_request,
+            language_detection=prompts.detects_language,
+            default_language=prompts.default_language,
+            writes_after_no_speech=prompts.writes_after_no_speech,
+        )
+
+    @property
+    def max_concurrency(self) -> int:
+        return self._engine.info.max_concurrency
+
+    @property
+    def full_batch_size(self) -> int:
+        return self._engine.info.target_concurrency
+
+    def validate(self, options: TranscriptionOptions) -> list[str]:
+        return self._prompts.check(options.task, options.languages)
+
+    def prompt_builder(self, options: TranscriptionOptions) -> DecoderPromptBuilder:
+        return DecoderPromptBuilder(options, self._prompts, self._text_positions(options))
+
+    def _text_positions(self, options: TranscriptionOptions) -> int:
+        """Count the positions that a full window leaves for context and output."""
+        max_length = self._engine.info.max_model_len
+        if self._spec.cross_attention:
+            return max_length
+        # One token of each kind of context brings in the words that introduce it.
+        token = tuple(self._prompts.encode("a"))
+        context = PromptContext(("a",), token, token, options.itn)
+        window = Audio(np.zeros(self._spec.window_samples, np.float32).tobytes())
+        prompt = self._prompts.build(window, options.task, options.languages, context)
+        return max_length - positions_taken(prompt, self._spec)
+
+    def can_fold(self, chunk: AudioChunk) -> bool:
+        rows, samples = self._spec.audio_rows, chunk.num_samples
+        return self._engine.info.fold and rows(samples, fold=True) < rows(samples, fold=False)
+
+    async def detect_language(self, chunk: AudioChunk, candidates: tuple[str, ...], group: int) -> Language:
+        audio = _audio(chunk, self._engine.info.fold)
+        prompt = self._prompts.build(audio, "transcribe", candidates, PromptContext())
+        request = GenerateRequest(tuple(prompt), max_tokens=1, group=group)
+        async with aclosing(self._engine.generate(request)) as outputs:
+            return self._chosen_language(await anext(outputs))
+
+    async def recognize(self, request: RecognizeRequest, on_partial: OnPartial | None = None) -> Hypothesis:
+        engine_request = self._engine_request(request, streaming=on_partial is not None)
+        prompt_tokens = positions_taken(engine_request.prompt, self._spec)
+        answer = Answer(self._prompts, request.prefix, request.preamble)
+        language, no_speech_prob = request.language, 0.0
+
+        def hypothesis(output: EngineOutput) -> Hypothesis:
+            return Hypothesis.for_request(
+                request,
+                answer.tokens(),
                 language=language,
-                temperature=attempt.temperature,
-                prompt_tokens=positions_taken(prompt, self.spec),
-                had_context=attempt.hints.has_text,
+                finish_reason=output.finish_reason,
+                no_speech_prob=no_speech_prob,
+                prompt_tokens=prompt_tokens,
+                preamble=answer.preamble,
             )
-            if delivered:
-                passage.language_probability = delivered.language_probability
-                self._extend(passage, delivered.tokens, delivered.logprobs)
-            unwrapper = Unwrapper(prompts, passage, delivered) if prompts.wrapper else None
-            most = min(
-                attempt.token_limit or options.max_completion_tokens or prompts.max_output_tokens,
-                prompts.max_output_tokens,
-            )
-            request = GenerateRequest(
-                prompt,
-                max_tokens=most,
-                sampling=replace(options.sampling, temperature=attempt.temperature),
-                stop_tokens=prompts.stop_tokens,
-                suppressed=prompts.suppressed,
-                suppressed_first=prompts.suppressed_first,
-                forced=(*passage.opening_tokens, *passage.tokens),
-                draft=attempt.draft,
-                beams=1 if attempt.temperature else options.beam_size,
-                length_penalty=options.length_penalty,
-                max_repeat_tokens=quality.longest_repeat(excerpt),
-                timed=True,
-                seed_key=attempt.draw_key,
-                group=self.group,
-                tokens_per_report=1 if on_tokens else most,
-            )
-            async with aclosing(self.engine.generate(request)) as reports:
-                async for progress in reports:
-                    if progress.choices:
-                        passage.language, passage.language_probability = self._chosen_language(progress)
-                    if progress.probe_prob is not None:
-                        passage.no_speech = progress.probe_prob
-                    self._extend(passage, progress.tokens, progress.logprobs)
-                    passage.finish = progress.finish_reason
-                    if spans := progress.spans:
-                        passage.times = [*(start for start, _ in spans), spans[-1][1]]
-                    is_unwrapped = unwrapper is None or unwrapper.update()
-                    if on_tokens and is_unwrapped and not progress.finish_reason:
-                        on_tokens(passage)
-        return passage
 
-    def _extend(self, passage: Hypothesis, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
-        passage.tokens += tokens
-        for token in tokens:
-            passage.token_bytes.append(self.prompts.token_bytes(token))
-            self.prompts.tidy(passage.token_bytes)
-        passage.logprobs += logprobs
+        async with aclosing(self._engine.generate(engine_request)) as outputs:
+            async for output in outputs:
+                if output.choices:
+                    language = self._chosen_language(output)
+                if output.probe_prob is not None:
+                    no_speech_prob = output.probe_prob
+                answer.add(output)
+                if on_partial and answer.can_show and not output.finish_reason:
+                    on_partial(hypothesis(output))
+        return hypothesis(output)
+
+    def _engine_request(self, request: RecognizeRequest, *, streaming: bool) -> GenerateRequest:
+        options, prompts, chunk = request.options, self._prompts, request.chunk
+        languages = (request.language.code,) if request.language.code else options.languages
+        prompt = prompts.build(_audio(chunk, request.fold), options.task, languages, request.context)
+        max_tokens = min(request.max_tokens or prompts.max_output_tokens, prompts.max_output_tokens)
+        return GenerateRequest(
+            tuple(prompt),
+            max_tokens=max_tokens,
+            sampling=replace(options.sampling, temperature=request.temperature),
+            stop_tokens=prompts.stop_tokens,
+            suppressed=prompts.suppressed,
+            suppressed_first=prompts.suppressed_first,
+            forced=(*request.preamble.token_ids, *(token.id for token in request.prefix)),
+            draft=tuple(token.id for token in request.draft),
+            beams=1 if request.temperature else options.beam_size,
+            length_penalty=options.length_penalty,
+            max_repeat_tokens=max(REPETITION.min_tokens, round(chunk.seconds * REPETITION.tokens_per_second)),
+            timed=True,
+            seed_key=request.seed_key,
+            group=request.group,
+            retry_key=request.retry_key,
+            tokens_per_report=1 if streaming else max_tokens,
+        )
+
+    def _chosen_language(self, output: EngineOutput) -> Language:
+        return Language(self._prompts.language_of(output.choices[0]), math.exp(output.choice_logprobs[0]))
 
 
-def _audio(excerpt: AudioChunk, fold: bool) -> Audio:
-    samples = excerpt.samples()
+def _translates(prompts: SpeechPrompts) -> bool:
+    try:
+        prompts.check("translate", ())
+    except InvalidRequestError:
+        return False
+    return True
+
+
+def _audio(chunk: AudioChunk, fold: bool) -> Audio:
+    samples = chunk.samples()
     peak = float(np.abs(samples).max())
-    if peak > _QUIETEST_PEAK and not _LEVEL_RANGE[0] <= peak <= _LEVEL_RANGE[1]:
-        samples *= _USUAL_PEAK / peak
+    if peak > LEVEL.silent_peak and not LEVEL.min_peak <= peak <= LEVEL.max_peak:
+        samples *= LEVEL.target_peak / peak
     return Audio(samples.tobytes(), fold)

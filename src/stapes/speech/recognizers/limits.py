@@ -1,0 +1,87 @@
+"""What holds for every recognizer: options beyond its capabilities are refused, and its load is bounded."""
+
+import asyncio
+from dataclasses import fields
+from functools import cached_property
+
+from stapes.audio.chunking import AudioChunk
+from stapes.errors import InvalidRequestError
+from stapes.speech.options import TranscriptionOptions
+from stapes.speech.recognizers.base import (
+    Capabilities,
+    Hypothesis,
+    Language,
+    OnPartial,
+    PromptBuilder,
+    Recognizer,
+    RecognizeRequest,
+)
+
+# For each request that can run, one more may wait in the engine, so that a free place is filled at once.
+_REQUESTS_PER_PLACE = 2
+
+
+def refuse_unsupported(capabilities: Capabilities, options: TranscriptionOptions) -> None:
+    """Raise InvalidRequestError for the first option that needs a capability which the model lacks."""
+    if not options.itn and not capabilities.itn:
+        raise InvalidRequestError("this model has no way to turn itn off", param="itn")
+    if options.task == "translate" and not capabilities.translation:
+        raise InvalidRequestError("this model cannot translate", param="task")
+    if options.beam_size > 1 and not capabilities.beams:
+        raise InvalidRequestError("this model has no beam search, so beam_size must be 1", param="beam_size")
+    if not capabilities.prompts:
+        for name in ("prompt", "hotwords", "condition_on_previous_text"):
+            if getattr(options, name):
+                raise InvalidRequestError(f"this model takes no prompt, so it cannot honour {name}", name)
+    if not capabilities.sampling:
+        for field in fields(options.sampling):
+            value = getattr(options.sampling, field.name)
+            # A seed changes nothing where nothing is drawn, and a top_k of -1 means the same as its default.
+            if value != field.default and field.name != "seed" and (field.name, value) != ("top_k", -1):
+                message = f"this model does not sample, so it cannot honour {field.name}"
+                raise InvalidRequestError(message, param=field.name)
+
+
+class BoundedRecognizer:
+    """A recognizer that passes on only so many requests at once. The others wait, first come first served.
+
+    A chunk's samples are read only once its request is passed on, so this bounds the audio in memory.
+    """
+
+    def __init__(self, inner: Recognizer) -> None:
+        self._inner = inner
+        self.capabilities = inner.capabilities
+
+    @property
+    def max_requests(self) -> int:
+        return _REQUESTS_PER_PLACE * self.max_concurrency
+
+    @cached_property
+    def _semaphore(self) -> asyncio.Semaphore:
+        # Made at first use, since the size is not known until the model has loaded.
+        return asyncio.Semaphore(self.max_requests)
+
+    @property
+    def max_concurrency(self) -> int:
+        return self._inner.max_concurrency
+
+    @property
+    def full_batch_size(self) -> int:
+        return self._inner.full_batch_size
+
+    def validate(self, options: TranscriptionOptions) -> list[str]:
+        return self._inner.validate(options)
+
+    def prompt_builder(self, options: TranscriptionOptions) -> PromptBuilder:
+        return self._inner.prompt_builder(options)
+
+    def can_fold(self, chunk: AudioChunk) -> bool:
+        return self._inner.can_fold(chunk)
+
+    async def detect_language(self, chunk: AudioChunk, candidates: tuple[str, ...], group: int) -> Language:
+        async with self._semaphore:
+            return await self._inner.detect_language(chunk, candidates, group)
+
+    async def recognize(self, request: RecognizeRequest, on_partial: OnPartial | None = None) -> Hypothesis:
+        async with self._semaphore:
+            return await self._inner.recognize(request, on_partial)
