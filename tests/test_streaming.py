@@ -5,34 +5,22 @@ import signal
 import subprocess
 import sys
 import tracemalloc
-from itertools import pairwise
 
 import numpy as np
 import pytest
 
-from stapes import LLM, InvalidRequestError
+from stapes import InvalidRequestError
 from stapes.audio.manifest import Clip
 from stapes.bench.scoring import error_rate
 from tests.shared_speech import manifest, needs_speech
+from tests.speech.checks import final_answer
 from tests.spoken import DOOR, KEYS, RIVER, long_speech, samples_of, wav_bytes, words
-
-
-def final_of(answers):
-    """What must hold for any model."""
-    *earlier, last = answers
-    assert all(b["fixed_text"].startswith(a["fixed_text"]) for a, b in pairwise([*earlier, last]))
-    assert all(a["text"].startswith(a["fixed_text"]) and not a["is_final"] for a in earlier)
-    assert last["is_final"]
-    assert last["text"] == last["fixed_text"] == last["transcript"].text
-    assert [word for answer in answers for word in answer["words"]] == last["transcript"].words
-    assert last["text"].encode().decode() == last["text"]
-    return last
 
 
 def test_english_is_fixed_while_it_goes_on(tiny):
     answers = list(tiny.streaming_generate(RIVER.path, chunk_ms=720))
     assert [(a["chunk_idx"], a["audio_duration_ms"]) for a in answers[:2]] == [(1, 720), (2, 1440)]
-    assert words(final_of(answers)["text"]) == words(RIVER.text)
+    assert words(final_answer(answers)["text"]) == words(RIVER.text)
     assert len(words(answers[-3]["fixed_text"])) > 10
     assert answers[-1]["transcript"].language == "en"
 
@@ -45,8 +33,8 @@ def test_chunks_of_any_kind_and_rate(tiny):
         b"",
         (high[50000:] * 32767).astype("<i2").tobytes(),
     ]
-    assert final_of(list(tiny.streaming_generate(iter(kinds), rate=48000)))["text"] == DOOR.text
-    assert final_of(list(tiny.streaming_generate([])))["text"] == ""
+    assert final_answer(list(tiny.streaming_generate(iter(kinds), rate=48000)))["text"] == DOOR.text
+    assert final_answer(list(tiny.streaming_generate([])))["text"] == ""
     for bad in (np.ones((2, 9)), "a.wav", np.array([np.nan])):
         with pytest.raises(InvalidRequestError):
             list(tiny.streaming_generate([bad]))
@@ -54,27 +42,17 @@ def test_chunks_of_any_kind_and_rate(tiny):
 
 @needs_speech
 @pytest.mark.parametrize("language", ["zh", "ja"])
-def test_chinese_and_japanese_are_nearly_as_in_a_file(language):
+def test_chinese_and_japanese_are_nearly_as_in_a_file(base, language):
     rows = [row for row in manifest("multilingual/manifest.jsonl") if row["language"] == language][:3]
-    with LLM("openai/whisper-base") as llm:
-        sessions = [list(llm.streaming_generate(row["audio"], language=language)) for row in rows]
-        files = [llm.transcribe(row["audio"], language=language).text for row in rows]
+    sessions = [list(base.streaming_generate(row["audio"], language=language)) for row in rows]
+    files = [base.transcribe(row["audio"], language=language).text for row in rows]
     clips, texts = (
         [Clip(None, row["text"], language=language) for row in rows],
-        [final_of(s)["text"] for s in sessions],
+        [final_answer(s)["text"] for s in sessions],
     )
     assert "\ufffd" not in "".join(answer["text"] for session in sessions for answer in session)
     assert all(session[-2]["fixed_text"] for session in sessions)
     assert error_rate(clips, texts) < error_rate(clips, files) + 15
-
-
-@pytest.mark.parametrize("name", ["qwen2-audio", "qwen3-asr", "fun-asr", "fun-asr-ctc"])
-def test_the_audio_language_models(saved, name):
-    with LLM(saved(name)[0], quantization="int8", max_model_len=1200) as llm:
-        options = {"fallback": False, "hotwords": "Stapes", "repetition_penalty": 1.3}
-        last = final_of(list(llm.streaming_generate(samples_of(KEYS), chunk_ms=1500, **options)))
-    assert last["text"]
-    assert last["warnings"]
 
 
 @pytest.mark.slow

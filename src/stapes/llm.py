@@ -54,17 +54,18 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
-        chosen = make_settings(model=os.fspath(model), **settings)
-        chosen, family = open_model(chosen)
+        engine_settings, family = open_model(make_settings(model=os.fspath(model), **settings))
         load_silero()
         # A loop of its own, so that this also works where one is already running, as in a notebook.
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, name="stapes-requests", daemon=True)
         thread.start()
-        engine = self._engine = asyncio.run_coroutine_threadsafe(_launch(chosen), self._loop).result()
-        self._process = os.getpid()
-        self._can_profile = chosen.profiler_config is not None
-        shut_down = partial(_shut_down, self._process, self._loop, thread, engine)
+        engine = self._engine = asyncio.run_coroutine_threadsafe(
+            _launch(engine_settings), self._loop
+        ).result()
+        self._pid = os.getpid()
+        self._can_profile = engine_settings.profiler_config is not None
+        shut_down = partial(_shut_down, self._pid, self._loop, thread, engine)
         self._close = weakref.finalize(self, shut_down)
         try:
             self._transcriber = Transcriber(
@@ -73,9 +74,9 @@ class LLM:
             self._generator = TextGenerator(
                 engine,
                 family,
-                chosen,
+                engine_settings,
                 RequestLimits(),
-                lambda clip: asyncio.to_thread(_read, clip, TranscriptionOptions()),
+                lambda clip: asyncio.to_thread(_open_recording, clip, TranscriptionOptions()),
             )
             asyncio.run_coroutine_threadsafe(engine.start(), self._loop).result()
         except BaseException as error:
@@ -117,9 +118,9 @@ class LLM:
             raise InvalidRequestError(
                 "transcribe_each takes several recordings; use transcribe for one", "file"
             )
-        chosen = make_options(**options)
-        self._transcriber.check(chosen)
-        bulk = BulkTranscriber(self._transcriber, chosen, _on_progress)
+        checked = make_options(**options)
+        self._transcriber.check(checked)
+        bulk = BulkTranscriber(self._transcriber, checked, _on_progress)
         running: deque[Future[Transcript | StapesError]] = deque()
         try:
             for source in audio:
@@ -146,21 +147,19 @@ class LLM:
         `audio` is a recording, or an iterable of chunks at `rate`: arrays, or bytes of 16-bit PCM.
         """
         self._check_usable()
-        is_whole = isinstance(audio, str | os.PathLike | bytes | tuple) or any(
-            hasattr(audio, a) for a in ("read", "ndim")
-        )
+        is_whole = _is_whole_recording(audio)
         audio_track = options.pop("audio_track", None) if is_whole else None
-        chosen = make_live_options(chunk_ms=chunk_ms, **options)
+        checked = make_live_options(chunk_ms=chunk_ms, **options)
         if is_whole and rate is not None:
             raise InvalidRequestError("rate is for chunks; give an array as (samples, rate)", "rate")
         with ExitStack() as stack:
             session = stack.enter_context(
-                closing(self._wait_for(LiveSession.open(self._transcriber, chosen)))
+                closing(self._wait_for(LiveSession.open(self._transcriber, checked)))
             )
             warnings = []
             if is_whole:
-                reading = make_options(audio_track=audio_track, languages=chosen.speech.languages)
-                recording = stack.enter_context(_read(audio, reading))
+                track_options = make_options(audio_track=audio_track, languages=checked.speech.languages)
+                recording = stack.enter_context(_open_recording(audio, track_options))
                 chunks, warnings = recording_chunks(recording, chunk_ms), recording.warnings
             else:
                 chunks = resampled_chunks(cast(Iterable[Any], audio), rate or SAMPLE_RATE)
@@ -171,6 +170,7 @@ class LLM:
             yield self._wait_for(chunked.finish(warnings))
 
     def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the LLM's loop. It is cancelled if the wait is interrupted, as by Ctrl-C."""
         if not self._close.alive:
             work.close()
             self._check_usable()
@@ -243,7 +243,7 @@ class LLM:
         delay_iterations: int | None = None,
         max_iterations: int | None = None,
     ) -> None:
-        """Needs `profiler_config`."""
+        """Start to record a trace of the engine. The LLM must have been made with `profiler_config`."""
         start = ProfileStartFields.parse(
             {
                 "profile_prefix": profile_prefix,
@@ -251,20 +251,19 @@ class LLM:
                 "max_iterations": max_iterations,
             }
         )
-        self._tell_profiler(
-            ProfileRequest(True, start.profile_prefix, start.delay_iterations, start.max_iterations)
-        )
+        self._check_can_profile()
+        request = ProfileRequest(True, start.profile_prefix, start.delay_iterations, start.max_iterations)
+        self._wait_for(self._engine.start_profile(request))
 
     def stop_profile(self) -> None:
-        """Returns once the trace has been written."""
-        self._tell_profiler(ProfileRequest(start=False))
+        """Stop recording, and return once the trace has been written."""
+        self._check_can_profile()
+        self._wait_for(self._engine.stop_profile())
 
-    def _tell_profiler(self, request: ProfileRequest) -> None:
+    def _check_can_profile(self) -> None:
         self._check_usable()
         if not self._can_profile:
             raise InvalidRequestError("profiling needs an LLM that was made with profiler_config")
-        engine = self._engine
-        self._wait_for(engine.start_profile(request) if request.start else engine.stop_profile())
 
     def _generate_all(
         self,
@@ -284,10 +283,10 @@ class LLM:
         if len(each) != len(builds) or not all(isinstance(own, SamplingParams) for own in each):
             raise InvalidRequestError("give one SamplingParams, or one for each prompt", "sampling_params")
         # Enough to keep the batch full, without holding every prompt's audio at once.
-        turn = asyncio.Semaphore(2 * self._engine.info.max_concurrency)
+        in_progress = asyncio.Semaphore(2 * self._engine.info.max_concurrency)
 
         async def run(build: Callable[[], Awaitable[Prompt]], own: SamplingParams) -> RequestOutput:
-            async with turn:
+            async with in_progress:
                 return await self._generator.generate(await build(), replace(own))
 
         futures = [
@@ -307,7 +306,7 @@ class LLM:
     def _check_usable(self) -> None:
         if not self._close.alive:
             raise EngineError("this LLM has been closed")
-        if os.getpid() != self._process:
+        if os.getpid() != self._pid:
             raise EngineError("an LLM does not survive a fork; make a new one in a spawned process")
 
     def close(self) -> None:
@@ -322,9 +321,15 @@ class LLM:
 
 
 async def _launch(settings: EngineSettings) -> AsyncEngine:
-    """On the loop's thread, since a child process ends with the thread that started it."""
+    """Launch the engine from the loop's thread, as a child process ends with the thread that started it."""
     needs_processes = settings.processes > 1 or settings.may_use_gpu
     return AsyncEngine(settings, RequestLimits().step_timeout if needs_processes else None)
+
+
+def _is_whole_recording(audio: object) -> bool:
+    """Tell an `AudioInput` from an iterable of chunks. Files and arrays are iterable too."""
+    is_file_or_array = hasattr(audio, "read") or hasattr(audio, "ndim")
+    return is_file_or_array or isinstance(audio, str | os.PathLike | bytes | tuple)
 
 
 def _cancel(futures: Iterable[Future[Any]]) -> None:
@@ -335,14 +340,14 @@ def _cancel(futures: Iterable[Future[Any]]) -> None:
 
 async def _transcribe(bulk: BulkTranscriber, source: AudioInput) -> Transcript | StapesError:
     try:
-        return await bulk.transcribe(partial(_read, source))
+        return await bulk.transcribe(partial(_open_recording, source))
     except StapesError as error:
         if isinstance(source, str | os.PathLike):
             error.args = (f"{os.fspath(source)}: {error}",)
         return error
 
 
-def _read(source: Any, options: TranscriptionOptions) -> Recording:
+def _open_recording(source: Any, options: TranscriptionOptions) -> Recording:
     separate = options.channels == "separate"
     if hasattr(source, "__array__") and getattr(source, "ndim", 1) > 0:
         source = (source, SAMPLE_RATE)
@@ -362,13 +367,14 @@ def _read(source: Any, options: TranscriptionOptions) -> Recording:
 
 
 def _shut_down(
-    process: int,
+    pid: int,
     loop: asyncio.AbstractEventLoop,
     thread: threading.Thread,
     engine: AsyncEngine,
     wait: bool = True,
 ) -> None:
-    if os.getpid() != process:
+    """Close the engine and stop the loop, unless this is a forked child, which owns neither."""
+    if os.getpid() != pid:
         return
 
     async def finish() -> None:

@@ -6,6 +6,13 @@ from stapes.models.files import ModelFiles
 from stapes.models.registry import open_family
 from stapes.speech.options import make_options
 from tests.speech.scripted import Heard, ScriptedEngine, clock, transcribe, transcriber_of
+from tests.speech.transducer import save_transducer
+
+
+@pytest.fixture(scope="session")
+def transducer(tmp_path_factory):
+    """The folder of the fake transducer."""
+    return save_transducer(tmp_path_factory.mktemp("transducer"))
 
 
 @pytest.fixture(scope="session")

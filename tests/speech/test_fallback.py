@@ -41,6 +41,16 @@ def test_then_at_higher_temperatures_with_a_fixed_seed_and_no_beams(run, fault):
         (0.4, 1, 0),
     ]
     assert len({request.seed_key for request in requests}) == 4
+    assert result.stats.fallbacks == 3
+
+
+@pytest.mark.parametrize(
+    ("fold", "fallback", "keys"),
+    [(False, True, [0, 0, 0]), (True, True, [None, None, 0, 0]), (False, False, [None])],
+)
+def test_the_attempts_that_can_share_an_encoding_have_the_same_key(run, fold, fallback, keys):
+    result = run(lambda _: DOUBTFUL["is unsure"], 2, fallback=fallback, engine={"fold": fold})
+    assert [heard.request.retry_key for heard in result.heard] == keys
 
 
 @pytest.mark.parametrize("fault", ["loops", "is unsure"])
@@ -52,7 +62,7 @@ def test_a_stream_holds_back_the_doubtful_tail_and_goes_on_from_what_it_sent(run
 
 @pytest.mark.parametrize(("fallback", "count"), [(True, 4), (False, 2)])
 def test_the_likeliest_unsure_text_is_kept_and_declared(run, fallback, count):
-    result = run(lambda heard: "One way ????" + "??" * heard.fold, 2, fallback=fallback)
+    result = run(lambda heard: "One way ??????" if heard.fold else "One way ????", 2, fallback=fallback)
     assert (result.text, len(result.heard)) == ("One way ????", count)
     assert result.warnings == ["0.0 s to 2.0 s: the model was unsure of its words"]
 
@@ -93,11 +103,12 @@ def test_words_with_no_time_to_be_said_in_are_declared(run):
     assert ["faster than speech" in warning for warning in result.warnings] == [True]
 
 
-def test_a_second_look_that_recites_its_context_is_made_again_without_it(run):
+def test_text_for_a_gap_that_recites_its_context_is_decoded_again_without_it(run):
     def script(heard):
         if heard.start == 0:
             return heard.words(lambda seconds: seconds < 6)
-        return [(" " + counted((0, 6)), 0, 0)] * bool(heard.context) + heard.words()
+        recital = [(" " + counted((0, 6)), 0, 0)] if heard.context else []
+        return recital + heard.words()
 
     result = run(script, 10, prompt=counted((0, 6)))
     assert result.text == counted((0, 10))

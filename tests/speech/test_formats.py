@@ -1,16 +1,15 @@
 """Words, sentences and subtitles. FFmpeg reads the subtitles back."""
 
-import io
 import json
 from itertools import pairwise
 
-import av
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stapes import render
 from stapes.speech.words import split_words
+from tests.speech.checks import cues
 from tests.speech.scripted import clock
 
 SPEECH = (
@@ -25,14 +24,6 @@ def transcript_of(run):
         return run(lambda _: script, clock(seconds, []), vad_filter=False, **options).transcript
 
     return transcript_of
-
-
-def cues(text):
-    """(start, end, text) in milliseconds."""
-    with av.open(
-        io.BytesIO(text.encode()), format="webvtt" if text.startswith("WEBVTT") else "srt"
-    ) as container:
-        return [(p.pts, p.pts + p.duration, bytes(p).decode().strip()) for p in container.demux() if p.size]
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_words_come_soon_with_their_times_and_a_tail_after_them(live):
         assert update.tail
 
 
-def test_each_reading_is_short_and_checks_the_last_one_as_its_draft(live):
+def test_each_pass_is_short_and_checks_the_last_one_as_its_draft(live):
     heard = live(audio=90).heard
     assert max(len(each.timeline) for each in heard) < 10 * 16000
     assert all(each.request.draft and each.request.forced for each in heard[4:])
@@ -113,9 +113,9 @@ def test_a_model_that_goes_wrong_after_forced_words_loses_none(live, fault):
     def script(heard):
         if heard.request.forced and heard.start < 4:
             before = heard.words(lambda seconds: seconds < 4)
-            return before + [(" la", before[-1][2], before[-1][2])] * 200 * int(
-                fault == "loops" and heard.timeline[-1] > 6 * 16000
-            )
+            if fault == "loops" and heard.timeline[-1] > 6 * 16000:
+                return before + [(" la", before[-1][2], before[-1][2])] * 200
+            return before
         return heard.words()
 
     assert live(script, 14).text == counted((0, 14))
@@ -139,7 +139,7 @@ def test_characters_that_span_tokens_come_whole(live, first, untimed):
     assert not any(set(update.tail) & {" ", "\ufffd"} for _, update in result.updates)
 
 
-def test_hotwords_and_penalties_reach_every_reading(live):
+def test_hotwords_and_penalties_reach_every_pass(live):
     heard = live(audio=12, hotwords="Stapes", repetition_penalty=1.3, condition_on_previous_text=False).heard
     assert {(each.context, each.request.sampling.repetition_penalty) for each in heard} == {
         (b" Stapes.", 1.3)

@@ -12,12 +12,6 @@ from tests.shared_speech import manifest, needs_speech
 from tests.spoken import DOOR, KEYS, RIVER, long_speech, samples_of, words
 
 
-@pytest.fixture(scope="module")
-def base():
-    with LLM("openai/whisper-base") as llm:
-        yield llm
-
-
 def silence(seconds):
     return np.zeros(round(seconds * 16000), np.float32)
 

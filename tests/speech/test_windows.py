@@ -1,6 +1,7 @@
 """Every word once, in order and at its time, whatever the decoder leaves out."""
 
 import asyncio
+import pickle
 import re
 from dataclasses import replace
 
@@ -9,8 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stapes.audio.chunking import AudioChunk, cut_at_pauses
+from stapes.models.interfaces import PromptContext
 from stapes.speech.options import make_options
+from stapes.speech.recognizers.base import Language
 from stapes.speech.transcriber import BulkTranscriber
+from stapes.speech.transcript_builder import TranscriptBuilder
+from stapes.speech.window import WindowTask, decode_window
 from tests.audio.media import marked
 from tests.speech.scripted import Heard, clock, counted, name_of
 
@@ -64,7 +70,7 @@ def test_speech_that_never_gets_words_is_declared(run, streamed):
     assert re.match(r"(20.9|21.[01]) s to 29.0 s: there is more speech than text", warning)
 
 
-def test_a_second_look_adds_only_text_that_the_model_is_sure_of(run):
+def test_a_gap_gets_only_text_that_the_model_is_sure_of(run):
     result = run(lambda heard: " Mumble, mumble?" if heard.start else heard.words(lambda at: at < 21), 29)
     assert (result.text, len(result.heard), len(result.warnings)) == (counted((0, 21)), 2, 1)
 
@@ -175,6 +181,24 @@ def test_characters_stay_whole_and_chinese_windows_join_without_a_space(run, str
     assert [word.word for word in result.words] == ["你", "好,", "世"] * 3
 
 
+def test_stored_window_results_give_the_same_transcript_without_the_audio(make):
+    def script(heard):
+        return heard.words(lambda at: at < heard.start + 12)  # So each window has several pieces.
+
+    transcriber, _ = make(script, recording := clock(50))
+    options, speech, english = make_options(language="en"), AudioChunk.whole(recording), Language("en")
+    builder = TranscriptBuilder(options, speech, english)
+    for index, chunk in enumerate(cut_at_pauses(speech, 30 * 16000)):
+        task = WindowTask(
+            index=index, chunk=chunk, options=options, context=PromptContext(), language=english, group=0
+        )
+        stored = pickle.dumps(asyncio.run(decode_window(transcriber.recognizer, task)))
+        assert b"stapes.audio" not in stored
+        builder.add_window(pickle.loads(stored))
+    assert builder.build("en") == asyncio.run(transcriber.transcribe(recording, options))
+    assert builder.build("en").text == counted((0, 50))
+
+
 def test_closing_a_stream_stops_every_window(make):
     transcriber, engine = make(Heard.words, recording := clock(500))
 
@@ -199,11 +223,12 @@ def test_short_recordings_are_taken_in_together_and_long_ones_in_turn(make, seco
     generate = engine.generate
 
     async def slowly(request):
-        for _ in range(100):  # Long enough for all that may be opened to be opened.
-            if len(opened) < together + 1:
-                await asyncio.sleep(0.01)
-        async for progress in generate(request):
-            yield progress
+        while len(opened) < together:
+            await asyncio.sleep(0.001)
+        if not opened_at_first_progress:
+            await asyncio.sleep(0.2)  # Time for one recording too many to be opened.
+        async for output in generate(request):
+            yield output
 
     def read(_):
         opened.append(clock(seconds))
