@@ -19,7 +19,7 @@ from stapes.speech.words import ends_sentence
 class PausePolicy:
     """What becomes of pauses. A decoder's token ends where the next starts, so its words include them."""
 
-    # A longer word is cut down to its speech. A shorter one is left alone, as the detector's edges are loose.
+    # A longer word is taken to hold a pause, and is cut down to its speech. Others keep the model's times.
     max_word_samples: int = SAMPLE_RATE
     # Within such a word, a pause this long separates two stretches of speech, of which the longer is kept.
     pause_samples: int = SAMPLE_RATE // 2

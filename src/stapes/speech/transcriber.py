@@ -27,7 +27,7 @@ from stapes.speech.window import Emit, WindowResult, WindowTask, decode_window
 # Given the seconds just finished and the duration of the recording that they belong to.
 OnProgress = Callable[[float, float], None]
 
-# The language is detected on the first speech that the detector is sure of, so that music cannot decide it.
+# The language is detected on the first speech that the detector is sure of. Noise would mislead it.
 _SURE_SPEECH = SpeechFilter(threshold=0.98, padding_ms=200, silence_ms=600)
 _DETECTION_SAMPLES = 15 * SAMPLE_RATE  # more would cost more, in a pass that gives no text
 # A `BulkTranscriber` keeps this much audio decoded for each window of a full batch: the window, and half

@@ -23,7 +23,7 @@ from stapes.speech.transcript import Skipped, Transcript, describe_skipped, to_s
 class SessionPolicy:
     """Lengths of audio, in samples."""
 
-    # No pass hears more, however much audio waits, so that a session which has fallen behind still commits.
+    # No pass hears more, however much audio waits. Longer passes catch up sooner, and give text less often.
     max_pass: int = 24 * SAMPLE_RATE
     # A longer pause is not decoded even within an utterance, as the model would invent words for it.
     max_pause: int = 2 * SAMPLE_RATE
