@@ -78,7 +78,7 @@ def test_the_threshold_decides_about_faint_speech():
 
 
 @given(st.sets(st.integers(0, 99), min_size=2), st.integers(0, 100), st.integers(0, 100))
-def test_an_excerpt_and_its_parts_know_where_each_sample_came_from(bounds, start, stop):
+def test_a_chunk_and_its_parts_know_where_each_sample_came_from(bounds, start, stop):
     bounds = sorted(bounds)
     spans = list(zip(bounds[::2], bounds[1::2], strict=False))
     part = AudioChunk(marked(np.arange(100, dtype=np.float32)), 0, tuple(spans)).part(start, stop)

@@ -27,7 +27,8 @@ def cluster(request):
                 found = []
                 for child in process.children(recursive=True):
                     try:
-                        found += [child] * ("stapes.engine.worker" in child.cmdline())
+                        if "stapes.engine.worker" in child.cmdline():
+                            found.append(child)
                     except psutil.Error:
                         continue
                 return found

@@ -73,7 +73,7 @@ def test_a_manifests_own_fields_win_and_a_repeated_file_counts_once(tasks, caplo
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
-def test_a_ledger_outlasts_a_torn_line_and_a_finished_job(tasks, tmp_path, tiny, name):
+def test_a_checkpoint_outlasts_a_torn_line_and_a_finished_job(tasks, tmp_path, tiny, name):
     output, (first, second) = tmp_path / name, tasks
     said = replace(tiny.transcribe(DOOR.path), text="=1+1\n\u2028 é")
     with open_checkpoint(output) as checkpoint:

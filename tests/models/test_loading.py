@@ -72,27 +72,30 @@ DAMAGE = {
 }
 
 
+@pytest.fixture
+def folder(saved, tmp_path):
+    """A copy of the random Whisper, to be changed."""
+    return shutil.copytree(saved("whisper")[0], tmp_path / "model")
+
+
 @pytest.mark.parametrize("complaint", DAMAGE)
-def test_a_damaged_folder_names_the_fault(tmp_path, complaint):
-    save_random_whisper(tmp_path)
-    DAMAGE[complaint](tmp_path)
+def test_a_damaged_folder_names_the_fault(folder, complaint):
+    DAMAGE[complaint](folder)
     with pytest.raises(StartupError, match=complaint):
-        LLM(tmp_path)
+        LLM(folder)
 
 
-def test_weights_that_give_nan_fail_at_start_up(tmp_path):
-    save_random_whisper(tmp_path)
-    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+def test_weights_that_give_nan_fail_at_start_up(folder):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     tensors["model.encoder.conv1.bias"][0] = torch.nan
-    save_file(tensors, tmp_path / "model.safetensors")
+    save_file(tensors, folder / "model.safetensors")
     with pytest.raises(StartupError, match=r"first inference failed.*not finite"):
-        LLM(tmp_path, quantization="int8", fold="on")
+        LLM(folder, quantization="int8", fold="on")
 
 
-def test_dummy_weights_need_no_weight_file(tmp_path):
-    save_random_whisper(tmp_path)
-    (tmp_path / "model.safetensors").unlink()
-    with LLM(tmp_path, load_format="dummy") as llm:
+def test_dummy_weights_need_no_weight_file(folder):
+    (folder / "model.safetensors").unlink()
+    with LLM(folder, load_format="dummy") as llm:
         assert len(llm.transcribe(DOOR.path, max_completion_tokens=5).tokens) == 5
 
 
@@ -102,9 +105,8 @@ def no_unpickling(monkeypatch):
 
 
 @pytest.fixture
-def pickled(saved, tmp_path):
+def pickled(folder):
     """A Whisper that has only pytorch_model.bin."""
-    folder = shutil.copytree(saved("whisper")[0], tmp_path / "pickled")
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
     return folder

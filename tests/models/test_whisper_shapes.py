@@ -69,15 +69,22 @@ def test_logits_match_transformers(tmp_path, shape):
     assert (fast - wanted).norm() / wanted.norm() < 0.09
 
 
+@pytest.fixture(scope="module")
+def plain(saved):
+    """The usual random Whisper's folder, and its logits in transformers."""
+    folder, model = saved("whisper")
+    return folder, reference_logits(model)
+
+
 @pytest.mark.parametrize("make", [make_backend, ReferenceBackend])
 @pytest.mark.parametrize(
     ("dtype", "error"), [(torch.float32, 1e-5), (torch.float16, 3e-3), (torch.bfloat16, 3e-2)]
 )
 @pytest.mark.parametrize("narrow_products", [False, True])
-def test_each_precision_on_each_back_end(tmp_path, monkeypatch, make, dtype, error, narrow_products):
+def test_each_precision_on_each_back_end(plain, monkeypatch, make, dtype, error, narrow_products):
     monkeypatch.setattr("stapes.ops.devices.multiplies_natively", lambda _: narrow_products)
-    wanted = reference_logits(save_random_whisper(tmp_path))
-    found = forced_logits(tmp_path, make(Precision(dtype)), CLIPS, TOKENS)
+    folder, wanted = plain
+    found = forced_logits(folder, make(Precision(dtype)), CLIPS, TOKENS)
     assert (found - wanted).norm() / wanted.norm() < error
 
 

@@ -20,15 +20,15 @@ def random_weights(inputs, outputs, *, norm=True, gelu=False):
     return LinearWeights(weight, torch.randn(outputs), before, gelu, many_rows=True)
 
 
-def int8_layer(kernels, weights, race=None):
-    return NativeInt8Linear(kernels, round_to_int8(kernels, weights), Arena(), race)
+def int8_layer(kernels, weights, selector=None):
+    return NativeInt8Linear(kernels, round_to_int8(kernels, weights), Arena(), selector)
 
 
 def relative_error(found, wanted):
     return float((found - wanted).norm() / wanted.norm())
 
 
-class Rigged:
+class AlwaysOneDnn:
     def prefers_onednn(self, *_):
         return True
 
@@ -131,7 +131,7 @@ def test_zeros_give_the_bias(kernels):
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(40, 201, 40), (1100, 256, 72)])
 def test_onednn_gives_the_same_bits(kernels, rows, inputs, outputs):
     weights = random_weights(inputs, outputs, gelu=True)
-    layer = int8_layer(kernels, weights, Rigged())
+    layer = int8_layer(kernels, weights, AlwaysOneDnn())
     x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
     assert layer.uses_onednn
     assert torch.equal(layer(x, residual), int8_layer(kernels, weights)(x, residual))
