@@ -12,6 +12,7 @@ import pytest
 
 from stapes.cli.main import main
 from stapes.server.middleware.auth import AuthenticationMiddleware
+from stapes.server.routes.page import PAGE_FILES
 from tests.server.realtime_client import pcm
 from tests.server.running import MODEL, every_route, post, serving_in_process
 from tests.spoken import DOOR, samples_of
@@ -28,12 +29,12 @@ def server(tmp_path_factory):
         yield running
 
 
-@pytest.mark.filterwarnings("ignore:Duplicate Operation ID")
-def test_only_health_version_and_metrics_are_open(server):
+def test_only_the_probes_the_description_and_the_page_are_open(server):
     routes = [*every_route(), ("POST", "/health"), ("OPTIONS", "/asr"), ("GET", "/health/../v1/models")]
     assert len(routes) > 12
     opened = {route for route in routes if server.http.request(*route).status_code != 401}
-    assert opened == {("GET", "/health"), ("HEAD", "/health"), ("GET", "/version"), ("GET", "/metrics")}
+    paths = ["/health", "/version", "/metrics", "/openapi.json", *PAGE_FILES]
+    assert opened == {("HEAD", "/health"), *(("GET", path) for path in paths)}
 
 
 @pytest.mark.parametrize(

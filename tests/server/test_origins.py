@@ -25,7 +25,6 @@ def client_of(address="127.0.0.1", origins=(), **options):
     return TestClient(app, f"http://{address}:8000", raise_server_exceptions=False)
 
 
-@pytest.mark.filterwarnings("ignore:Duplicate Operation ID")
 @pytest.mark.parametrize(
     ("headers", "remedy"),
     [
@@ -35,7 +34,7 @@ def client_of(address="127.0.0.1", origins=(), **options):
     ],
 )
 def test_every_route_and_websocket_refuses_a_foreign_page(server, headers, remedy):
-    for route in [*every_route(), ("GET", "/"), ("GET", "/page/app.js"), ("OPTIONS", "/asr")]:
+    for route in [*every_route(), ("OPTIONS", "/asr")]:
         assert server.http.request(*route, headers=headers).status_code == 403, route
     refused = server.http.post("/asr", files={"file": DOOR.path.read_bytes()}, headers=headers)
     assert remedy in refused.json()["error"]["message"]

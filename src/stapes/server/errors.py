@@ -1,29 +1,31 @@
-"""Errors in the shape that OpenAI's and vLLM's clients read."""
+"""Turning exceptions into statuses and error bodies."""
 
 import json
 import logging
 from http import HTTPStatus
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.status import WS_1008_POLICY_VIOLATION
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stapes.errors import InvalidRequestError, StapesError, UnavailableError
+from stapes.server.protocol.errors import ErrorResponse
 from stapes.server.request_context import request_id
 
 log = logging.getLogger(__name__)
 
-_RETRY_AFTER_SECONDS = "2"
-POLICY_VIOLATION = 1008  # a WebSocket's close code
+# A shorter wait would have refused clients add to the overload; a longer one would leave the engine idle.
+_RETRY_AFTER_SECONDS = 2
 
 
 class UnknownModelError(StapesError):
-    pass
+    """The request names a model that is not served."""
 
 
-def error_body(error: Exception) -> dict[str, Any]:
+def error_body(error: Exception) -> ErrorResponse:
+    """Describes an error for the client. If it is the server's fault, it is logged too."""
     message, param = str(error), None
     match error:
         case InvalidRequestError():
@@ -49,23 +51,30 @@ def error_body(error: Exception) -> dict[str, Any]:
 
 def error_response(error: Exception) -> Response:
     body = error_body(error)
-    headers = {"Retry-After": _RETRY_AFTER_SECONDS} if body["error"]["code"] == 503 else None
+    status = body["error"]["code"]
+    if isinstance(error, HTTPException):
+        headers = error.headers
+    else:
+        headers = {"Retry-After": str(_RETRY_AFTER_SECONDS)} if status == 503 else None
     # As ASCII, since a message may quote text that is not valid Unicode.
-    return Response(
-        json.dumps(body), body["error"]["code"], getattr(error, "headers", headers), "application/json"
-    )
+    return Response(json.dumps(body), status, headers, "application/json")
 
 
 async def refuse(error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
     """Answers a request, or a WebSocket's handshake, that is not to reach its route."""
     if scope["type"] == "websocket" and "websocket.http.response" not in scope.get("extensions", {}):
-        await send({"type": "websocket.close", "code": POLICY_VIOLATION})  # The client gets a bare 403.
+        await send(
+            {"type": "websocket.close", "code": WS_1008_POLICY_VIOLATION}
+        )  # The client gets a bare 403.
     else:
         await error_response(error)(scope, receive, send)
 
 
 class UnexpectedErrorMiddleware:
-    """Starlette's handler for them lies outside all middleware, so its reply has no id or CORS headers."""
+    """Answers 500 for an exception that nothing has handled.
+
+    Starlette's own handler lies outside all middleware, so its reply would have no id and no CORS headers.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -87,6 +96,8 @@ class UnexpectedErrorMiddleware:
 
 
 def add_error_handlers(app: FastAPI) -> None:
+    """Answers the errors that routes raise on purpose, in place of FastAPI's own handlers."""
+
     async def respond(request: Request, error: Exception) -> Response:
         return error_response(error)
 

@@ -1,4 +1,4 @@
-"""A JSON body, measured as it arrives, so that none is parsed that would cost too much."""
+"""Reading JSON. It is measured as it arrives, and refused before it is parsed if that would cost too much."""
 
 import json
 from functools import partial
@@ -13,14 +13,23 @@ from stapes.errors import InvalidRequestError
 from stapes.server.request_context import share_of
 from stapes.utils.threads import off_loop
 
-# The bytes, their text and the clip that the text encodes; and Python's object for each value.
-_COPIES, _VALUE_BYTES = 3, 100
-# The standard parser also reads NaN and broken surrogates, whose fields can then be named. It is slower.
-_LENIENT_BYTES = 1 << 20
+# Each byte of a body is held three times: as it came, as text, and as the clip that the text encodes.
+_BODY_COPIES = 3
+# About what Python's object takes for each value, with its place in a list or a dictionary.
+_BYTES_PER_VALUE = 100
+# A body up to this size that msgspec refuses is tried with the standard parser. That one is slower, but also
+# reads NaN and broken surrogates, so that the refusal can name their field.
+_MAX_LENIENT_BYTES = 1 << 20
+# A large frame is measured in slices, since measuring needs several times a slice's size in memory.
+_GAUGE_SLICE_BYTES = 1 << 20
+# Where a message holds base64, which does not count as text.
 _MEDIA_KEYS = ("data", "url", "audio_url", "audio_embeds")
-# Parsing and base64 take so much less time for a byte than tokenising does.
-_MEDIA_DISCOUNT = 64
-SMALL_FRAME = 1 << 16
+# In choosing a thread for a body's work, this many bytes count as one character of text. Parsing and base64
+# take far less time for a byte than tokenizing does.
+_BYTES_PER_WORK_UNIT = 64
+# A shorter frame is decoded on the event loop. Most are a fraction of a second of audio, and come too often
+# to be worth a thread.
+MAX_INLINE_FRAME_CHARS = 1 << 16
 
 
 class JsonGauge:
@@ -32,6 +41,7 @@ class JsonGauge:
         self._escape = b""  # a backslash at the end of the last piece
 
     def feed(self, piece: bytes) -> None:
+        # Without escaped backslashes and quotes, every quote that is left opens or closes a string.
         plain = (self._escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._escape = b"\\" if plain.endswith(b"\\") else b""
         if self._in_string and b'"' not in plain:
@@ -52,45 +62,48 @@ class JsonGauge:
         limits.check("max_json_values", self.values, "the body has more than the limit of {} values")
 
 
-async def read_json(request: Request, limits: RequestLimits) -> tuple[Any, int]:
-    """The value, and its size as `off_loop` takes it."""
+async def read_json_object(request: Request, limits: RequestLimits) -> tuple[dict[str, Any], int]:
+    """Returns the body's fields, and its size as `off_loop` takes it. An empty body has no fields."""
     too_large = "the body is larger than the limit of {} bytes"
     limits.check("max_json_bytes", int(request.headers.get("content-length", 0)), too_large)
     body, gauge, share = bytearray(), JsonGauge(), share_of(request)
     async for chunk in request.stream():
         limits.check("max_json_bytes", len(body) + len(chunk), too_large)
-        values = gauge.values
+        values_before = gauge.values
         gauge.feed(chunk)
         gauge.check(limits)
-        share.take(_COPIES * len(chunk) + _VALUE_BYTES * (gauge.values - values))
+        share.take(_BODY_COPIES * len(chunk) + _BYTES_PER_VALUE * (gauge.values - values_before))
         body += chunk
-    size = len(body) // _MEDIA_DISCOUNT + gauge.values
+    size = len(body) // _BYTES_PER_WORK_UNIT + gauge.values
     value, text_length = await off_loop(size, partial(_parse, body, limits))
+    if not isinstance(value, dict):
+        raise InvalidRequestError("the body must be a JSON object")
     return value, size + text_length
 
 
 async def parse_frame(text: str, limits: RequestLimits) -> Any:
-    """A WebSocket's message. Most are small, and come many times a second."""
+    """Parses a WebSocket's text frame, within the same limits on nesting and values as a body."""
 
     def parse() -> Any:
         data, gauge = text.encode(), JsonGauge()
-        for start in range(0, len(data), _LENIENT_BYTES):
-            gauge.feed(data[start : start + _LENIENT_BYTES])
+        for start in range(0, len(data), _GAUGE_SLICE_BYTES):
+            gauge.feed(data[start : start + _GAUGE_SLICE_BYTES])
             gauge.check(limits)
         try:
             return msgspec.json.decode(data)
         except ValueError:
             raise InvalidRequestError("the frame is not valid JSON") from None
 
-    return parse() if len(text) < SMALL_FRAME else await off_loop(len(text), parse)
+    return parse() if len(text) < MAX_INLINE_FRAME_CHARS else await off_loop(len(text), parse)
 
 
 def _parse(body: bytearray, limits: RequestLimits) -> tuple[Any, int]:
+    """Returns the body's value, and the length of the text in it."""
     try:
         try:
             value = msgspec.json.decode(body) if body else {}
         except ValueError:
-            if len(body) > _LENIENT_BYTES:
+            if len(body) > _MAX_LENIENT_BYTES:
                 raise
             value = json.loads(body.decode("utf-8-sig"))
         length = sum(

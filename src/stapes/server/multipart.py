@@ -1,114 +1,197 @@
-"""A multipart form, with its file spooled to disk and its size checked as it arrives."""
+"""Reading a multipart form. Its files are spooled to disk, and its size is checked as it arrives."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager, closing
 from tempfile import SpooledTemporaryFile
-from typing import BinaryIO, cast
+from typing import BinaryIO, TypeVar, cast
 
-from fastapi import Request
-from starlette.datastructures import FormData
-from starlette.formparsers import MultiPartException, MultiPartParser
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
 
-from stapes.config.limits import RequestLimits
+from stapes.config.limits import RequestLimits, Share
+from stapes.config.validation import MAX_PARAM_CHARS
 from stapes.errors import InvalidRequestError, no_room
-from stapes.server.query import field_text, query_fields
+from stapes.server.protocol.form import FormItem, missing_file
+from stapes.server.query import decode_field, query_fields
 from stapes.server.request_context import share_of
 from stapes.utils.resources import check_disk
 from stapes.utils.threads import close_quickly
 
-# Only one is served. A few more are read, so that the refusal can name their fields.
-_MOST_FILES = 8
-_MOST_FIELDS = 2048
-_FRAMING_BYTES = 256 * _MOST_FIELDS
+T = TypeVar("T")
+
+# Only one file is served. A few more are read, so that the refusal can name their fields.
+_MAX_FILES = 8
+# Clients send each hotword as a field of its own. Each field costs memory, even an empty one.
+_MAX_FIELDS = 2048
+# Room for the boundary and the headers of every field.
+_FRAMING_BYTES = 256 * _MAX_FIELDS
+# A larger file goes to disk, since the queue may hold thousands of uploads.
+_MAX_BYTES_IN_MEMORY = 1 << 16
 # A text field is held as bytes, as text and as its terms.
 _TEXT_COPIES = 4
 
 
-class _Spool(SpooledTemporaryFile[bytes]):
-    def close(self) -> None:
-        close_quickly(self._file)
-
-
-class _Parser(MultiPartParser):
-    spool_max_size = 1 << 16  # The queue may hold thousands of uploads.
-
-    def __init__(self, request: Request, limits: RequestLimits, chunks: AsyncGenerator[bytes]) -> None:
-        super().__init__(
-            request.headers, chunks, max_files=_MOST_FILES, max_fields=_MOST_FIELDS, max_part_size=1 << 62
-        )
-        self._limits = limits
-        self._share = share_of(request)
-        self._file_bytes = self._text_bytes = 0
-        self.spools: list[_Spool] = []
-
-    def on_header_value(self, data: bytes, start: int, end: int) -> None:
-        self._share.take(end - start)
-        super().on_header_value(data, start, end)
-
-    def on_headers_finished(self) -> None:
-        super().on_headers_finished()
-        if upload := self._current_part.file:
-            self.spools.append(spool := _Spool(self.spool_max_size))
-            upload.file = cast(BinaryIO, spool)
-
-    def on_part_data(self, data: bytes, start: int, end: int) -> None:
-        if self._current_part.file is None:
-            self._text_bytes += end - start
-            what = "the form's fields are longer than the limit of {} bytes"
-            self._limits.check("max_text_length", self._text_bytes, what, self._current_part.field_name[:40])
-            self._share.take(_TEXT_COPIES * (end - start))
-        else:
-            self._file_bytes += end - start
-            _check_file(self._file_bytes, self._limits)
-            check_disk(self._current_part.file.file, self._file_bytes)
-        super().on_part_data(data, start, end)
-
-    def on_part_end(self) -> None:
-        part = self._current_part
-        if part.file is None:  # Starlette would take whatever is not UTF-8 for Latin-1.
-            self.items.append((part.field_name, field_text(part.field_name, part.data)))
-        else:
-            super().on_part_end()
-
-
 @asynccontextmanager
-async def read_upload(request: Request, limits: RequestLimits) -> AsyncIterator[FormData]:
-    """Fields in the query string count as the form's."""
+async def read_form(request: Request, limits: RequestLimits) -> AsyncIterator[list[FormItem]]:
+    """Gives the fields of the query string and then those of the form, and closes the files at the end."""
     query = query_fields(request)
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise InvalidRequestError("send exactly one audio file, as the multipart upload `file`", param="file")
-    async with aclosing(_chunks(request, limits)) as chunks:
-        parser = _Parser(request, limits, chunks)
+    content_type = request.headers.get("content-type", "")
+    if not content_type.lower().startswith("multipart/form-data"):
+        raise missing_file()
+    with closing(_FormReader(limits, share_of(request))) as reader:
         try:
-            yield FormData([*query, *(await _parse(parser)).multi_items()])
-        finally:
-            for spool in parser.spools:
-                spool.close()
+            await reader.read(request)
+        except InvalidRequestError:
+            raise
+        except FormParserError:  # Its message would quote the upload.
+            raise _unreadable("it is not valid multipart data") from None
+        except ValueError as error:
+            raise _unreadable(str(error)) from None
+        except OSError as error:
+            raise no_room("the upload", error) from error
+        yield [*query, *reader.items]
 
 
-async def _parse(parser: _Parser) -> FormData:
+class _Spool(SpooledTemporaryFile[bytes]):
+    """An uploaded file. The parser's callbacks cannot wait for the disk, so they only queue its data."""
+
+    def __init__(self) -> None:
+        super().__init__(_MAX_BYTES_IN_MEMORY)
+        self.queued: list[bytes] = []
+        self._size = 0
+
+    async def write_queued(self) -> None:
+        for data in self.queued:
+            self._size += len(data)
+            await self._run(self.write, data)
+        self.queued.clear()
+
+    async def rewind(self) -> None:
+        await self._run(self.seek, 0)
+
+    async def _run(self, operation: Callable[[T], int], argument: T) -> None:
+        if self._size > _MAX_BYTES_IN_MEMORY:
+            await run_in_threadpool(operation, argument)
+        else:
+            operation(argument)
+
+    def close(self) -> None:
+        close_quickly(self._file)  # `tempfile` documents this attribute.
+
+
+class _FormReader:
+    """Collects the parts that python-multipart reports, and enforces the limits on them."""
+
+    def __init__(self, limits: RequestLimits, share: Share) -> None:
+        self.items: list[FormItem] = []
+        self._limits = limits
+        self._share = share
+        self._files: list[_Spool] = []
+        self._num_fields = self._file_bytes = self._text_bytes = 0
+        # Of the part that is being read.
+        self._header_name = self._header_value = self._disposition = b""
+        self._name = ""
+        self._content: _Spool | bytearray = bytearray()
+
+    async def read(self, request: Request) -> None:
+        parser = self._make_parser(request.headers["content-type"])
+        besides_file = self._limits.max_text_length + _FRAMING_BYTES
+        self._check_file_size(int(request.headers.get("content-length", 0)) - besides_file)
+        received = 0
+        async with aclosing(request.stream()) as chunks:
+            async for chunk in chunks:
+                received += len(chunk)
+                self._check_file_size(received - besides_file)
+                parser.write(chunk)
+                for file in self._files:
+                    await file.write_queued()
+        parser.finalize()
+        for file in self._files:
+            await file.rewind()
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
+
+    def _make_parser(self, content_type: str) -> MultipartParser:
+        _, parameters = parse_options_header(content_type)
+        if b"boundary" not in parameters:
+            raise _unreadable("its Content-Type names no boundary")
+        return MultipartParser(
+            parameters[b"boundary"],
+            {
+                "on_header_field": self._on_header_name,
+                "on_header_value": self._on_header_value,
+                "on_header_end": self._on_header_end,
+                "on_headers_finished": self._on_headers_finished,
+                "on_part_data": self._on_part_data,
+                "on_part_end": self._on_part_end,
+            },
+        )
+
+    def _on_header_name(self, data: bytes, start: int, end: int) -> None:
+        self._header_name += data[start:end]
+
+    def _on_header_value(self, data: bytes, start: int, end: int) -> None:
+        self._share.take(end - start)
+        self._header_value += data[start:end]
+
+    def _on_header_end(self) -> None:
+        if self._header_name.lower() == b"content-disposition":
+            self._disposition = self._header_value
+        self._header_name = self._header_value = b""
+
+    def _on_headers_finished(self) -> None:
+        _, parameters = parse_options_header(self._disposition)
+        self._disposition = b""
+        if b"name" not in parameters:
+            raise _unreadable("a part has no name in its Content-Disposition")
+        self._name = _decode_name(parameters[b"name"])
+        if b"filename" in parameters:
+            if len(self._files) == _MAX_FILES:
+                raise _unreadable(f"it has more than {_MAX_FILES} files")
+            self._content = _Spool()
+            self._files.append(self._content)
+        else:
+            if self._num_fields == _MAX_FIELDS:
+                raise _unreadable(f"it has more than {_MAX_FIELDS} fields")
+            self._num_fields += 1
+            self._content = bytearray()
+
+    def _on_part_data(self, data: bytes, start: int, end: int) -> None:
+        if isinstance(self._content, _Spool):
+            self._file_bytes += end - start
+            self._check_file_size(self._file_bytes)
+            check_disk(self._content, self._file_bytes)
+            self._content.queued.append(data[start:end])
+        else:
+            self._text_bytes += end - start
+            message = "the form's fields are longer than the limit of {} bytes"
+            self._limits.check("max_text_length", self._text_bytes, message, self._name[:MAX_PARAM_CHARS])
+            self._share.take(_TEXT_COPIES * (end - start))
+            self._content += data[start:end]
+
+    def _on_part_end(self) -> None:
+        if isinstance(self._content, _Spool):
+            self.items.append((self._name, cast(BinaryIO, self._content)))
+        else:
+            self.items.append((self._name, decode_field(self._name, self._content)))
+
+    def _check_file_size(self, size: float) -> None:
+        message = "the file is larger than the limit of {} bytes"
+        # The `param` is the one that vLLM's clients know.
+        self._limits.check("max_upload_bytes", size, message, "audio_filesize_mb")
+
+
+def _decode_name(name: bytes) -> str:
+    """Decodes any bytes, so that even a broken name can be quoted in a refusal."""
     try:
-        return await parser.parse()
-    except InvalidRequestError:
-        raise
-    except (MultiPartException, ValueError) as error:
-        raise InvalidRequestError(f"the form cannot be read: {error}") from None
-    except OSError as error:
-        raise no_room("the upload", error) from error
+        return name.decode()
+    except UnicodeDecodeError:
+        return name.decode("latin-1")
 
 
-async def _chunks(request: Request, limits: RequestLimits) -> AsyncGenerator[bytes]:
-    besides_file = limits.max_text_length + _FRAMING_BYTES
-    _check_file(int(request.headers.get("content-length", 0)) - besides_file, limits)
-    received = 0
-    async for chunk in request.stream():
-        received += len(chunk)
-        _check_file(received - besides_file, limits)
-        yield chunk
-
-
-def _check_file(size: float, limits: RequestLimits) -> None:
-    # Under the name that vLLM's clients know.
-    limits.check(
-        "max_upload_bytes", size, "the file is larger than the limit of {} bytes", "audio_filesize_mb"
-    )
+def _unreadable(reason: str) -> InvalidRequestError:
+    return InvalidRequestError(f"the form cannot be read: {reason}")

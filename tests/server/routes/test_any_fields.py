@@ -7,10 +7,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stapes.generation.messages import ChatOptions
-from stapes.generation.params import SamplingParams
 from stapes.server.json_body import JsonGauge
-from stapes.server.protocol import body, transcriptions
+from stapes.server.protocol.completions import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeTextRequest,
+)
+from stapes.server.protocol.funasr import AsrRequest
+from stapes.server.protocol.transcriptions import TranscriptionRequest
 from tests.audio.media import tone
 from tests.server.chat_parts import audio, saved_tensor, user
 from tests.server.faults import engine_hooks
@@ -68,14 +73,14 @@ MESSAGES = st.lists(
     max_size=2,
 )
 
-FORM_NAMES = [*transcriptions._PARSERS, *(f"{name}[]" for name in transcriptions._LISTS), "timestamp"]
-JSON_NAMES = [
-    *SamplingParams.__dataclass_fields__,
-    *ChatOptions.model_fields,
-    *body._ONLY_VALUES,
-    *"model stream stream_options top_logprobs max_completion_tokens add_special_tokens".split(),  # noqa: SIM905
-    *"prompt prompt_embeds messages tokens return_token_strs".split(),  # noqa: SIM905
-]
+
+def field_names(*schemas):
+    return sorted({name for schema in schemas for name in schema.model_json_schema()["properties"]})
+
+
+LISTS = ["languages[]", "hotwords[]", "keywords[]", "include[]", "timestamp_granularities[]"]
+FORM_NAMES = [name for name in [*field_names(TranscriptionRequest, AsrRequest), *LISTS] if name != "file"]
+JSON_NAMES = field_names(ChatCompletionRequest, CompletionRequest, TokenizeTextRequest, DetokenizeRequest)
 BASES = {
     "/v1/chat/completions": {"messages": user(audio(tone(0.5))), "max_tokens": 3},
     "/v1/completions": {"prompt": "a", "max_tokens": 3},

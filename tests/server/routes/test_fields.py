@@ -1,11 +1,12 @@
 """Fields as people really send them: with commas, in the query string, and straight from a saved file."""
 
+import io
 import json
 
 import pytest
-from starlette.datastructures import FormData, UploadFile
 
-from stapes.server.protocol.transcriptions import read_form
+from stapes.server.protocol.transcriptions import TranscriptionRequest
+from stapes.server.routes.page import PAGE_FILES
 from tests.server.running import every_route
 from tests.spoken import DOOR
 
@@ -13,8 +14,10 @@ ROUTE = "/v1/audio/transcriptions"
 TERMS = "Zoë Müller\nfront door\nCafé\n"
 
 
-def form_of(*fields, **options):
-    return read_form(FormData([("file", UploadFile(None)), *fields]), "transcribe", **options)
+def form_of(*fields):
+    return TranscriptionRequest.parse(
+        TranscriptionRequest.decode([("file", io.BytesIO()), *fields])
+    ).to_params()
 
 
 def send(server, address=ROUTE, **fields):
@@ -77,14 +80,13 @@ def test_a_query_that_cannot_be_honoured_is_refused_by_name(server, address, par
     assert send(server, address, language="en").json()["error"]["param"] == param
 
 
-@pytest.mark.filterwarnings("ignore:Duplicate Operation ID")
-def test_only_the_routes_for_probes_let_a_query_pass(server):
+def test_only_the_routes_for_probes_and_the_page_let_a_query_pass(server):
     passed = set()
     for method, path in every_route():
         reply = server.http.request(method, f"{path}?colour=red", files={"file": b"a"})
         if reply.status_code != 400 or reply.json()["error"]["param"] != "colour":
             passed.add(path)
-    assert passed == {"/health", "/version", "/metrics"}
+    assert passed == {"/health", "/version", "/metrics", "/openapi.json", *PAGE_FILES}
 
 
 @pytest.mark.parametrize("name", ["hotwords", "keywords[]", "prompt"])

@@ -6,9 +6,10 @@ from urllib.parse import unquote
 
 from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
+from starlette.status import WS_1008_POLICY_VIOLATION
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stapes.server.errors import POLICY_VIOLATION
+from stapes.server.protocol.errors import UnauthorizedResponse
 
 # A browser cannot set a WebSocket's headers, so OpenAI has it offer the key as a subprotocol.
 _KEY_PROTOCOL = "openai-insecure-api-key."
@@ -31,11 +32,12 @@ class AuthenticationMiddleware:
         if is_open or self._has_key(scope):
             await self._app(scope, receive, send)
         elif scope["type"] == "websocket":
-            await send({"type": "websocket.close", "code": POLICY_VIOLATION, "reason": "Unauthorized"})
-        else:
-            await JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})(
-                scope, receive, send
+            await send(
+                {"type": "websocket.close", "code": WS_1008_POLICY_VIOLATION, "reason": "Unauthorized"}
             )
+        else:
+            body = UnauthorizedResponse(error="Unauthorized")
+            await JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
         scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")

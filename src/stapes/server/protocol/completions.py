@@ -1,112 +1,163 @@
-"""A sample as a choice of a chat completion or of a text completion."""
+"""The bodies of chat completions, text completions, /tokenize and /detokenize.
 
-import time
-from abc import ABC, abstractmethod
-from collections import Counter
-from typing import Any
+The replies of the first two are in completion_replies.py.
+"""
 
-from stapes.generation.outputs import CompletionOutput, Logprob
-from stapes.generation.params import SamplingParams
-from stapes.models.text_tokenizer import TextTokenizer
-from stapes.server.request_context import request_id
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Self
 
-# JSON has no infinity. OpenAI writes this for a token that cannot come.
-_LOWEST_LOGPROB = -9999.0
+from pydantic import Field, SkipValidation, model_validator
+from typing_extensions import TypedDict
 
+from stapes.config.validation import Range, Text, TokenId, TokenIds
+from stapes.errors import InvalidRequestError
+from stapes.generation.messages import ChatOptions, Messages
+from stapes.generation.params import MAX_LOGPROBS, GenerationFields
+from stapes.server.protocol.base import JsonRequest, ModelRequest, NoOpFields, doc, reported_as
 
-class Shape(ABC):
-    """One for each reply, since a stream's frames depend on those before them."""
-
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
-
-    def __init__(self, model: str, tokenizer: TextTokenizer, params: SamplingParams) -> None:
-        self._skips_special = params.skip_special_tokens
-        self._tokenizer = tokenizer
-        self._sent: Counter[int] = Counter()  # for each sample: frames of a chat, or characters of a text
-        self.head = {
-            "id": f"{self.id_prefix}-{request_id.get()}",
-            "object": self.whole_object,
-            "created": int(time.time()),
-            "model": model,
-        }
-
-    @abstractmethod
-    def whole(self, output: CompletionOutput) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def part(self, output: CompletionOutput) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def _logprobs(self, index: int, entries: list[dict[int, Logprob]]) -> dict[str, Any]: ...
-
-    def _common(self, output: CompletionOutput) -> dict[str, Any]:
-        return {
-            "index": output.index,
-            "logprobs": None if output.logprobs is None else self._logprobs(output.index, output.logprobs),
-            "finish_reason": output.finish_reason,
-            "stop_reason": output.stop_reason,
-        }
+_ADD_SPECIAL_TOKENS = "let the tokenizer add its own tokens, such as one that begins a text"
+_MESSAGES = "the conversation, with its text, audio and embeddings"
 
 
-class ChatShape(Shape):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def whole(self, output: CompletionOutput) -> dict[str, Any]:
-        return {**self._common(output), "message": {"role": "assistant", "content": output.text}}
-
-    def part(self, output: CompletionOutput) -> dict[str, Any]:
-        role = {} if self._sent[output.index] else {"role": "assistant"}
-        self._sent[output.index] += 1
-        return {**self._common(output), "delta": {**role, "content": output.text}}
-
-    def _logprobs(self, index: int, entries: list[dict[int, Logprob]]) -> dict[str, Any]:
-        return {
-            "content": [
-                {
-                    **self._entry(*next(iter(entry.items()))),
-                    "top_logprobs": [self._entry(*pair) for pair in _ranked(entry)],
-                }
-                for entry in entries
-            ]
-        }
-
-    def _entry(self, token: int, found: Logprob) -> dict[str, Any]:
-        return {
-            "token": found.decoded_token,
-            "logprob": _finite(found),
-            "bytes": list(self._tokenizer.token_bytes(token)),
-        }
+class StreamOptions(JsonRequest):
+    include_usage: Annotated[bool, reported_as("include_usage")] = Field(
+        False, description="end with an event that has the usage and no choices"
+    )
+    continuous_usage_stats: Annotated[bool, reported_as("continuous_usage_stats")] = Field(
+        False, description="put the usage so far in every event"
+    )
 
 
-class CompletionShape(Shape):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+class GenerationRequest(ModelRequest, NoOpFields, GenerationFields):
+    """What chat and text completions share."""
 
-    def whole(self, output: CompletionOutput) -> dict[str, Any]:
-        return {**self._common(output), "text": output.text}
+    stream: bool = Field(False, description="send the text as it is generated")
+    stream_options: StreamOptions = Field(default_factory=StreamOptions, description="only with stream")
 
-    part = whole
+    @model_validator(mode="after")
+    def _check_stream_options(self) -> Self:
+        options = self.stream_options
+        if (options.include_usage or options.continuous_usage_stats) and not self.stream:
+            raise InvalidRequestError("stream_options needs stream=true", "stream_options")
+        return self
 
-    def _logprobs(self, index: int, entries: list[dict[int, Logprob]]) -> dict[str, Any]:
-        chosen = [next(iter(entry.values())) for entry in entries]
-        offsets = []
-        for entry in entries:
-            offsets.append(self._sent[index])
-            self._sent[index] += len(self._tokenizer.token_text(next(iter(entry)), self._skips_special))
-        return {
-            "tokens": [found.decoded_token for found in chosen],
-            "token_logprobs": [_finite(found) for found in chosen],
-            "top_logprobs": [
-                {found.decoded_token: _finite(found) for found in entry.values()} for entry in entries
-            ],
-            "text_offset": offsets,
+    def sampling_fields(self) -> dict[str, Any]:
+        """Returns the sampling fields that the caller set. The checkpoint has defaults for the rest."""
+        return self.given(GenerationFields)
+
+
+class ChatCompletionRequest(GenerationRequest, ChatOptions):
+    """A conversation to continue. A null counts as not set.
+
+    The checkpoint's generation_config.json can change the defaults of temperature, top_p, top_k, min_p and
+    repetition_penalty.
+    """
+
+    max_tokens: Annotated[int, Range(1)] | None = Field(
+        None, description="the most tokens to generate (default: as many as fit)"
+    )
+    max_completion_tokens: Annotated[int, Range(1)] | None = Field(None, description="replaces max_tokens")
+    logprobs: bool = Field(False, description="report each token's log probability")
+    top_logprobs: Annotated[int, Range(0, MAX_LOGPROBS)] = Field(
+        0, description="report this many alternatives for each token too; it needs logprobs"
+    )
+    add_special_tokens: bool = Field(False, description=_ADD_SPECIAL_TOKENS)
+    messages: Messages = Field(description=_MESSAGES)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_replaced_max_tokens(cls, data: Any) -> Any:
+        """A client that sends both may have left a placeholder, such as 0, in the older field."""
+        if isinstance(data, dict) and data.get("max_completion_tokens") is not None:
+            return data | {"max_tokens": None}
+        return data
+
+    @model_validator(mode="after")
+    def _check_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs needs logprobs=true", "top_logprobs")
+        return self
+
+    def sampling_fields(self) -> dict[str, Any]:
+        return super().sampling_fields() | {
+            "max_tokens": self.max_completion_tokens or self.max_tokens,
+            "logprobs": self.top_logprobs if self.logprobs else None,
         }
 
 
-def _ranked(entry: dict[int, Logprob]) -> list[tuple[int, Logprob]]:
-    return sorted((pair for pair in entry.items() if pair[1].rank), key=lambda pair: pair[1].rank or 0)
+class CompletionRequest(GenerationRequest):
+    """One prompt or several to continue. A null counts as not set.
+
+    The checkpoint's generation_config.json can change the defaults of temperature, top_p, top_k, min_p and
+    repetition_penalty.
+    """
+
+    # `PromptBuilder.from_input` validates each prompt, as it does for the Python API.
+    prompt: SkipValidation[str | list[TokenId] | list[str | list[TokenId]] | None] = Field(
+        None, description="text, token ids, or a list of either"
+    )
+    prompt_embeds: SkipValidation[str | list[str] | None] = Field(
+        None,
+        description="a tensor of (tokens, hidden size), saved by torch.save and in base64, or a list of "
+        "them; it needs --enable-prompt-embeds",
+    )
+    add_special_tokens: bool = Field(True, description=_ADD_SPECIAL_TOKENS)
+
+    @property
+    def num_prompts(self) -> int:
+        return len(self._tensors()) + len(self._prompts())
+
+    def inputs(self) -> Iterator[dict[str, Any]]:
+        """Gives the prompts as `LLM.generate` takes them, with the embeddings first."""
+        for tensor in self._tensors():
+            yield {"prompt_embeds": tensor}
+        for prompt in self._prompts():
+            yield {"prompt_token_ids" if isinstance(prompt, list) else "prompt": prompt}
+
+    def _tensors(self) -> Sequence[object]:
+        tensors = self.prompt_embeds or []
+        return tensors if isinstance(tensors, list) else [tensors]
+
+    def _prompts(self) -> Sequence[object]:
+        prompts = self.prompt or []
+        is_one = not isinstance(prompts, list) or (prompts and isinstance(prompts[0], int))
+        return [prompts] if is_one else prompts
 
 
-def _finite(found: Logprob) -> float:
-    return max(found.logprob, _LOWEST_LOGPROB)
+class TokenizeTextRequest(ModelRequest):
+    """A text to tokenize."""
+
+    return_token_strs: bool = Field(False, description="give each token's text too")
+    add_special_tokens: bool = Field(True, description=_ADD_SPECIAL_TOKENS)
+    prompt: Text = Field(description="the text")
+
+
+class TokenizeChatRequest(ModelRequest, ChatOptions):
+    """A conversation to write in the model's chat format, and tokenize."""
+
+    return_token_strs: bool = Field(False, description="give each token's text too")
+    add_special_tokens: bool = Field(False, description=_ADD_SPECIAL_TOKENS)
+    messages: Messages = Field(description=_MESSAGES)
+
+
+def parse_tokenize_request(fields: dict[str, Any]) -> TokenizeTextRequest | TokenizeChatRequest:
+    if fields.get("prompt") is not None:
+        return TokenizeTextRequest.parse(fields)
+    return TokenizeChatRequest.parse(fields)
+
+
+class TokenizeResponse(TypedDict):
+    count: Annotated[int, doc("the prompt's positions; those of audio and embeddings have no token")]
+    max_model_len: int
+    tokens: list[int]
+    token_strs: Annotated[list[str] | None, doc("with return_token_strs")]
+
+
+class DetokenizeRequest(ModelRequest):
+    """Tokens to turn into text."""
+
+    tokens: TokenIds = Field(description="ids in the model's vocabulary")
+
+
+class DetokenizeResponse(TypedDict):
+    prompt: str

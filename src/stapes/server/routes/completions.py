@@ -1,225 +1,212 @@
 """POST /v1/chat/completions, /v1/completions, /tokenize and /detokenize."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
-from contextlib import aclosing
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-import msgspec
 from fastapi import APIRouter, Depends, Request, Response
 
 from stapes.config.limits import RequestLimits
+from stapes.config.validation import Text, validate
 from stapes.errors import InvalidRequestError
-from stapes.generation.messages import ChatOptions
-from stapes.generation.outputs import CompletionOutput
-from stapes.generation.params import MAX_LOGPROBS, SamplingParams
-from stapes.generation.prompts import TOKEN_BYTES, Prompt, check_ids, check_size
-from stapes.server.protocol.body import Body
-from stapes.server.protocol.completions import ChatShape, CompletionShape, Shape
+from stapes.generation.params import SamplingParams
+from stapes.generation.prompts import TOKEN_BYTES, Caller, Prompt, check_ids, check_size
+from stapes.server import openapi
+from stapes.server.json_body import read_json_object
+from stapes.server.protocol import completion_replies as replies
+from stapes.server.protocol.completions import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    DetokenizeResponse,
+    GenerationRequest,
+    TokenizeChatRequest,
+    TokenizeResponse,
+    TokenizeTextRequest,
+    parse_tokenize_request,
+)
 from stapes.server.query import refuse_query
 from stapes.server.registry import ServedModel
-from stapes.server.responses import Connection, Exchange
+from stapes.server.request_context import share_of
+from stapes.server.responses import DeferredResponse, Responder, json_response
 from stapes.server.state import state_of
-from stapes.utils import checks
 from stapes.utils.threads import off_loop
 
-Handler = Callable[[ServedModel, RequestLimits, Body, Connection], Coroutine[Any, Any, None]]
+T = TypeVar("T")
 
-router = APIRouter(dependencies=[Depends(refuse_query)])
-
-
-async def _respond(request: Request, handle: Handler) -> Response:
-    state = state_of(request)
-    body = await Body.of(request, state.limits)
-    model = state.registry.get(body.take("model", checks.text))
-    return Exchange(lambda connection: connection.while_open(handle(model, state.limits, body, connection)))
+router = APIRouter(tags=["Text"], dependencies=[Depends(refuse_query)])
 
 
-@router.post("/v1/chat/completions")
+@router.post(
+    "/v1/chat/completions",
+    openapi_extra=openapi.operation(
+        "The model's answers, or with `stream` their events.",
+        openapi.json_content(replies.ChatCompletionResponse)
+        | openapi.event_content(replies.ChatCompletionChunk),
+        body=openapi.json_content(ChatCompletionRequest),
+        errors=openapi.POST_ERRORS,
+    ),
+)
 async def create_chat_completion(request: Request) -> Response:
-    return await _respond(request, _chat)
+    """Answers a conversation, which may hold audio. Whisper cannot chat."""
+    return await _handle(request, ChatCompletionRequest.parse, _chat)
 
 
-@router.post("/v1/completions")
+@router.post(
+    "/v1/completions",
+    openapi_extra=openapi.operation(
+        "The continuations, or with `stream` their events.",
+        openapi.json_content(replies.CompletionResponse) | openapi.event_content(replies.CompletionChunk),
+        body=openapi.json_content(CompletionRequest),
+        errors=openapi.POST_ERRORS,
+    ),
+)
 async def create_completion(request: Request) -> Response:
-    return await _respond(request, _complete)
+    """Continues text, token ids or embeddings."""
+    return await _handle(request, CompletionRequest.parse, _complete)
 
 
-@router.post("/tokenize")
+@router.post(
+    "/tokenize",
+    openapi_extra=openapi.operation(
+        "The tokens.",
+        openapi.json_content(TokenizeResponse),
+        body=openapi.json_content(TokenizeTextRequest, TokenizeChatRequest),
+        errors=openapi.POST_ERRORS,
+    ),
+)
 async def tokenize(request: Request) -> Response:
-    return await _respond(request, _tokenize)
+    """Turns a text or a conversation into the model's tokens."""
+    return await _handle(request, parse_tokenize_request, _tokenize)
 
 
-@router.post("/detokenize")
+@router.post(
+    "/detokenize",
+    openapi_extra=openapi.operation(
+        "The text.",
+        openapi.json_content(DetokenizeResponse),
+        body=openapi.json_content(DetokenizeRequest),
+        errors=openapi.POST_ERRORS,
+    ),
+)
 async def detokenize(request: Request) -> Response:
-    return await _respond(request, _detokenize)
+    """Turns the model's tokens into text."""
+    return await _handle(request, DetokenizeRequest.parse, _detokenize)
 
 
 @dataclass(frozen=True)
-class _Streaming:
-    final_usage: bool
-    running_usage: bool
+class _Context:
+    """What a handler works with, besides the body."""
+
+    model: ServedModel
+    limits: RequestLimits
+    caller: Caller
+    responder: Responder
+
+    async def off_loop(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Runs work that grows with the body on a thread."""
+        return await off_loop(self.caller.size, partial(function, *args, **kwargs))
+
+    def check_num_choices(self, count: int, param: str) -> None:
+        self.limits.check("max_choices", count, "a request may ask for at most {} choices", param)
 
 
-def _take_streaming(body: Body) -> _Streaming | None:
-    options = body.take("stream_options", default={})
-    if not isinstance(options, dict):
-        raise checks.refusal("stream_options", "an object", options)
-    inner = Body(options)
-    usage = [inner.take(name, checks.boolean, False) for name in ("include_usage", "continuous_usage_stats")]
-    inner.finish()
-    if body.take("stream", checks.boolean):
-        return _Streaming(*usage)
-    if any(usage):
-        raise InvalidRequestError("stream_options needs stream=true", param="stream_options")
-    return None
+async def _handle(
+    request: Request,
+    parse: Callable[[dict[str, Any]], T],
+    handler: Callable[[_Context, T], Coroutine[Any, Any, None]],
+) -> Response:
+    """Reads and validates the body, and then runs the handler for as long as the client stays."""
+    state = state_of(request)
+    fields, size = await read_json_object(request, state.limits)
+    model = state.registry.get(validate(Text | None, "model", fields.get("model")))
+    caller = Caller(share_of(request), size)
 
+    async def run(context: _Context) -> None:
+        await handler(context, await context.off_loop(parse, fields))
 
-def _take_conversation(model: ServedModel, body: Body) -> Callable[[], Awaitable[Prompt]]:
-    messages, options = body.take("messages"), ChatOptions.parse(body.take_all(ChatOptions.model_fields))
-    special = body.take("add_special_tokens", checks.boolean, False)
-    return partial(
-        model.generator.prompts.from_messages, messages, options, body.caller, add_special_tokens=special
+    return DeferredResponse(
+        lambda responder: responder.run_until_disconnect(
+            run(_Context(model, state.limits, caller, responder))
+        )
     )
 
 
-async def _chat(model: ServedModel, limits: RequestLimits, body: Body, connection: Connection) -> None:
-    listed, likeliest = (
-        body.take("logprobs", checks.boolean),
-        body.take("top_logprobs", checks.number(int, 0, MAX_LOGPROBS), 0),
+async def _chat(context: _Context, body: ChatCompletionRequest) -> None:
+    generator = context.model.generator
+    params = await context.off_loop(generator.default_params, **body.sampling_fields())
+    context.check_num_choices(params.n, "n")
+    prompt = await generator.prompts.from_messages(
+        body.messages, body, context.caller, add_special_tokens=body.add_special_tokens
     )
-    if likeliest and not listed:
-        raise InvalidRequestError("top_logprobs needs logprobs=true", param="top_logprobs")
-    chosen = {"max_tokens": None, "logprobs": likeliest if listed else None} | body.take_all(
-        SamplingParams.__dataclass_fields__
-    )
-    chosen["max_tokens"] = body.take("max_completion_tokens", checks.number(int, 1), chosen["max_tokens"])
-    params = await body.off_loop(partial(model.generator.default_params, **chosen))
-    streaming = _take_streaming(body)
-    _check_choices(limits, params.n, "n")
-    build = _take_conversation(model, body)
-    body.finish()
-    shape = ChatShape(model.name, model.generator.prompts.model.tokenizer, params)
-    await _answer(model, body, [await build()], "messages", params, shape, streaming, connection)
+    await _generate(context, body, [prompt], "messages", params, replies.ChatReplyBuilder)
 
 
-async def _complete(model: ServedModel, limits: RequestLimits, body: Body, connection: Connection) -> None:
-    params = await body.off_loop(
-        partial(model.generator.default_params, **body.take_all(SamplingParams.__dataclass_fields__))
-    )
-    streaming = _take_streaming(body)
-    texts, tensors = body.take("prompt") or [], body.take("prompt_embeds") or []
-    special = body.take("add_special_tokens", checks.boolean, True)
-    body.finish()
-    is_one = not isinstance(texts, list) or (texts and isinstance(texts[0], int))
-    texts, tensors = [texts] if is_one else texts, tensors if isinstance(tensors, list) else [tensors]
-    _check_choices(limits, (len(texts) + len(tensors)) * params.n, "prompt")
-    inputs = [{"prompt_embeds": saved} for saved in tensors]
-    inputs += [{"prompt_token_ids" if isinstance(p, list) else "prompt": p} for p in texts]
-    if not inputs:
-        raise InvalidRequestError("give a prompt or prompt_embeds", param="prompt")
+async def _complete(context: _Context, body: CompletionRequest) -> None:
+    generator = context.model.generator
+    params = await context.off_loop(generator.default_params, **body.sampling_fields())
+    if not body.num_prompts:
+        raise InvalidRequestError("give a prompt or prompt_embeds", "prompt")
+    context.check_num_choices(body.num_prompts * params.n, "prompt")
     prompts = []
-    for given in inputs:
+    for given in body.inputs():
         prompts.append(
-            await model.generator.prompts.from_input(given, body.caller, add_special_tokens=special)
+            await generator.prompts.from_input(
+                given, context.caller, add_special_tokens=body.add_special_tokens
+            )
         )
-        if "prompt_embeds" in given:
-            check_size(prompts, params.n, "prompt_embeds", limits)
-    shape = CompletionShape(model.name, model.generator.prompts.model.tokenizer, params)
-    await _answer(model, body, prompts, "prompt", params, shape, streaming, connection)
+        if "prompt_embeds" in given:  # Checked after each, so that too many are never all in memory.
+            check_size(prompts, params.n, "prompt_embeds", context.limits)
+    await _generate(context, body, prompts, "prompt", params, replies.CompletionReplyBuilder)
 
 
-def _check_choices(limits: RequestLimits, count: int, param: str) -> None:
-    limits.check("max_choices", count, "a request may ask for at most {} choices", param)
-
-
-async def _answer(
-    model: ServedModel,
-    body: Body,
+async def _generate(
+    context: _Context,
+    body: GenerationRequest,
     prompts: list[Prompt],
-    param: str,
+    prompt_param: str,
     params: SamplingParams,
-    shape: Shape,
-    streaming: _Streaming | None,
-    connection: Connection,
+    builder_type: type[replies.ReplyBuilder],
 ) -> None:
-    share = body.caller.share
-    requests = await body.off_loop(partial(model.generator.requests, prompts, params, param, share))
-    if streaming:
-        await connection.stream(
-            _frames(model.generator.stream(requests, params, share), prompts, shape, streaming)
-        )
+    """Samples from the prompts, and sends the reply. `prompt_param` is the field that they came from."""
+    generator, share = context.model.generator, context.caller.share
+    builder = builder_type(context.model.name, generator.prompts.model.tokenizer, prompts, params)
+    requests = await context.off_loop(generator.requests, prompts, params, prompt_param, share)
+    if body.stream:
+        events = builder.events(generator.stream(requests, params, share), body.stream_options)
+        await context.responder.stream(events)
         return
-    outputs = await model.generator.samples(requests, params, share)
-    tokens = sum(len(output.token_ids) for output in outputs)
-    rest = {"usage": _usage(prompts, tokens), "warnings": _warnings(prompts)}
-
-    def reply() -> Response:
-        # A choice at a time, since each call holds the interpreter lock.
-        choices = [msgspec.Raw(msgspec.json.encode(shape.whole(output))) for output in outputs]
-        return _json_reply({**shape.head, "choices": choices, **rest})
-
-    await connection.reply(await off_loop(tokens * (1 + (params.logprobs or 0)), reply))
+    outputs = await generator.samples(requests, params, share)
+    num_entries = sum(len(output.token_ids) for output in outputs) * (1 + (params.logprobs or 0))
+    await context.responder.send(await off_loop(num_entries, partial(builder.response, outputs)))
 
 
-def _json_reply(value: dict[str, Any]) -> Response:
-    return Response(msgspec.json.encode(value), media_type="application/json")
-
-
-async def _frames(
-    parts: AsyncGenerator[CompletionOutput], prompts: list[Prompt], shape: Shape, streaming: _Streaming
-) -> AsyncGenerator[dict[str, Any]]:
-    head, tokens = shape.head | {"object": shape.chunk_object}, 0
-    first = {"warnings": _warnings(prompts)}
-    async with aclosing(parts):
-        async for part in parts:
-            tokens += len(part.token_ids)
-            usage = {"usage": _usage(prompts, tokens)} if streaming.running_usage else {}
-            yield {**head, "choices": [shape.part(part)], **usage, **first}
-            first = {}
-    if streaming.final_usage:
-        yield {**head, "choices": [], "usage": _usage(prompts, tokens)}
-
-
-def _usage(prompts: list[Prompt], generated: int) -> dict[str, Any]:
-    given = sum(prompt.positions for prompt in prompts)
-    return {
-        "prompt_tokens": given,
-        "completion_tokens": generated,
-        "total_tokens": given + generated,
-        "prompt_tokens_details": {"audio_tokens": sum(prompt.audio_positions for prompt in prompts)},
-    }
-
-
-def _warnings(prompts: list[Prompt]) -> list[str]:
-    return [warning for prompt in prompts for warning in prompt.warnings]
-
-
-async def _tokenize(model: ServedModel, limits: RequestLimits, body: Body, connection: Connection) -> None:
-    tokenizer = model.generator.prompts.model.tokenizer
-    as_text = body.take("return_token_strs", checks.boolean)
-    if (text := body.take("prompt", checks.text)) is not None:
-        special = body.take("add_special_tokens", checks.boolean, True)
-        body.finish()
-        tokens = await body.off_loop(partial(tokenizer.encode, text, special))
+async def _tokenize(context: _Context, body: TokenizeTextRequest | TokenizeChatRequest) -> None:
+    prompts = context.model.generator.prompts
+    tokenizer = prompts.model.tokenizer
+    if isinstance(body, TokenizeTextRequest):
+        tokens = await context.off_loop(tokenizer.encode, body.prompt, body.add_special_tokens)
         count = len(tokens)
     else:
-        build = _take_conversation(model, body)
-        body.finish()
-        prompt = await build()
+        prompt = await prompts.from_messages(
+            body.messages, body, context.caller, add_special_tokens=body.add_special_tokens
+        )
         tokens, count = prompt.token_ids, prompt.positions
-    body.caller.share.take(TOKEN_BYTES * len(tokens))
-    strings = await body.off_loop(partial(tokenizer.convert_ids_to_tokens, tokens)) if as_text else None
-    limit = model.engine.info.max_model_len
-    await connection.reply(
-        _json_reply({"count": count, "max_model_len": limit, "tokens": tokens, "token_strs": strings})
-    )
+    context.caller.share.take(TOKEN_BYTES * len(tokens))
+    reply: TokenizeResponse = {
+        "count": count,
+        "max_model_len": context.model.engine.info.max_model_len,
+        "tokens": tokens,
+        "token_strs": None,
+    }
+    if body.return_token_strs:
+        reply["token_strs"] = await context.off_loop(tokenizer.convert_ids_to_tokens, tokens)
+    await context.responder.send(json_response(reply))
 
 
-async def _detokenize(model: ServedModel, limits: RequestLimits, body: Body, connection: Connection) -> None:
-    tokens = await body.off_loop(partial(checks.token_ids, "tokens", body.take("tokens")))
-    body.finish()
-    check_ids(tokens, model.generator.vocab_size, "tokens")
-    text = await body.off_loop(partial(model.generator.prompts.model.tokenizer.decode, tokens))
-    await connection.reply(_json_reply({"prompt": text}))
+async def _detokenize(context: _Context, body: DetokenizeRequest) -> None:
+    generator = context.model.generator
+    check_ids(body.tokens, generator.vocab_size, "tokens")
+    text = await context.off_loop(generator.prompts.model.tokenizer.decode, body.tokens)
+    await context.responder.send(json_response(DetokenizeResponse(prompt=text)))

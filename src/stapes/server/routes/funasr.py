@@ -1,24 +1,28 @@
 """WebSocket /ws: FunASR's text commands, and frames of audio that are each answered with all text so far."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 from fastapi import APIRouter, WebSocket
 
-from stapes.errors import InvalidRequestError
-from stapes.server.protocol.realtime import merged_options
-from stapes.server.query import take_query
+from stapes.errors import InvalidRequestError, shown
+from stapes.server.protocol.errors import ErrorInfo
+from stapes.server.protocol.form import BOOLEANS
+from stapes.server.protocol.funasr import (
+    LiveResult,
+    Sentence,
+    parse_command,
+    parse_options,
+    parse_replacements,
+)
+from stapes.server.protocol.realtime import merge_options
+from stapes.server.query import read_query
 from stapes.server.realtime.connection import QUERY_OPTIONS, LiveConnection
 from stapes.server.state import ServerState, state_of
 from stapes.speech.live.events import Event, SpeechStarted, Update, UtteranceEnded
 from stapes.speech.transcript import Segment
-from stapes.utils import checks
-
-_LONGEST_COMMAND = 1 << 16
-_MOST_REPLACEMENTS, _LONGEST_REPLACEMENT = 256, 100
-_SWITCH = {"true": True, "1": True, "false": False, "0": False}
-
 
 router = APIRouter()
 
@@ -35,149 +39,126 @@ class FunAsrConnection(LiveConnection):
 
     def __init__(self, socket: WebSocket, state: ServerState) -> None:
         super().__init__(socket, state.registry, state.budget, state.sessions)
-        self._fields: dict[str, Any] = {}
+        self._fields: dict[str, Any] = {}  # the options that the client has set
         self._replacements: dict[str, str] = {}
-        self._is_started = self._has_complained = False
-        self._begin(0)
+        self._is_started = False
+        self._has_refused_audio = False  # Audio before START gets one error, and not one for each frame.
+        self._start_seconds = 0.0  # the session's time at START, from which results count
+        self._clear_result()
 
-    def _begin(self, origin: float) -> None:
-        self._origin = self._partial_start = origin
-        # Written once, as each is sent again with every answer.
+    def _clear_result(self) -> None:
+        # Encoded once, as each is sent again with every result.
         self._sentences: list[msgspec.Raw] = []
-        self._fixed = self._tail = ""
         self._warnings: list[str] = []
+        # Of the current utterance.
+        self._committed_text = self._tail = ""
+        self._partial_start = self._start_seconds
 
-    async def greet(self) -> None:
-        await self._set(**take_query(self.socket, QUERY_OPTIONS, "send it in an OPTIONS command"))
+    async def on_open(self) -> None:
+        await self._set_options(read_query(self.socket, QUERY_OPTIONS, "send it in an OPTIONS command"))
 
     async def on_frame(self, frame: str | bytes) -> None:
         if isinstance(frame, str):
-            return await self._obey(frame.strip())
-        if self._is_started:
+            await self._run_command(*parse_command(frame))
+        elif self._is_started:
             await self.feed(frame)
             await self._send_result(self._sentences, self._warnings, is_final=False)
-        elif not self._has_complained:
-            self._has_complained = True
+        elif not self._has_refused_audio:
+            self._has_refused_audio = True
             raise InvalidRequestError("audio is not heard before START")
 
-    async def _obey(self, command: str) -> None:
-        if len(command) > _LONGEST_COMMAND:
-            raise InvalidRequestError(f"a command may have {_LONGEST_COMMAND} characters")
-        name, _, value = command.partition(":")
-        match name.upper(), value.strip():
-            case "START", _:
-                await self.conclude()
-                self._is_started = True
-                self._begin(self.session.seconds)
+    async def _run_command(self, name: str, argument: str) -> None:
+        match name.upper():
+            case "START":
+                await self.finalize()
+                self._is_started, self._start_seconds = True, self.session.seconds
+                self._clear_result()
                 await self.send({"event": "started"})
-            case "STOP", _:
-                await self.conclude()
-                self._is_started = self._has_complained = False
+            case "STOP":
+                await self.finalize()
+                self._is_started = self._has_refused_audio = False
                 await self.send({"event": "stopped"})
-            case "COMMIT", _:
+            case "COMMIT":
                 if not self.has_audio:
                     raise InvalidRequestError("there is no audio to commit")
-                await self.conclude()
-            case "LANGUAGE", language:
-                await self._set(language=language)
-                await self.send({"event": "language_set", "language": language or None})
-            case "HOTWORDS", terms:
-                await self._set(hotwords=terms)
+                await self.finalize()
+            case "LANGUAGE":
+                await self._set_options({"language": argument})
+                await self.send({"event": "language_set", "language": argument or None})
+            case "HOTWORDS":
+                await self._set_options({"hotwords": argument})
                 await self.send({"event": "hotwords_set", "hotwords": self.session.options.speech.hotwords})
-            case "SPK", switch:
-                await self._set(spk=_SWITCH.get(switch.lower(), switch))
+            case "SPK":
+                await self._set_options({"spk": BOOLEANS.get(argument.lower(), argument)})
                 await self.send({"event": "spk_set", "spk": self.session.options.speech.spk})
-            case "POSTPROCESS_HOTWORDS", pairs:
-                self._replacements = _replacements(pairs)
+            case "POSTPROCESS_HOTWORDS":
+                self._replacements = parse_replacements(argument)
                 await self.send(
                     {"event": "postprocess_hotwords_set", "postprocess_hotwords": self._replacements}
                 )
-            case "OPTIONS", options:
-                await self._set(**_options(options))
+            case "OPTIONS":
+                await self._set_options(parse_options(argument))
                 await self.send({"event": "options_set"})
             case _:
-                raise InvalidRequestError(f"the command {checks.shown(name)} is not known")
+                raise InvalidRequestError(f"the command {shown(name)} is not known")
 
-    async def _set(self, /, **fields: Any) -> None:
-        merged = merged_options(self._fields, fields)
-        await self.configure(await self.read_options(merged))
+    async def _set_options(self, fields: dict[str, Any]) -> None:
+        merged = merge_options(self._fields, fields)
+        await self.configure(await self.make_options(merged))
         self._fields = merged
 
-    async def conclude(self) -> None:
+    async def finalize(self) -> None:
         if self.has_audio:
             await self.flush()
             transcript = await self.take_transcript()
-            await self._send_result(
-                [*map(self._sentence, transcript.segments)], transcript.warnings, is_final=True
-            )
-            self._begin(self._origin)
+            sentences = [self._encode_sentence(segment) for segment in transcript.segments]
+            await self._send_result(sentences, transcript.warnings, is_final=True)
+            self._clear_result()
 
     async def on_event(self, event: Event) -> None:
         match event:
             case SpeechStarted(seconds):
                 self._partial_start = seconds
             case Update(text=text, tail=tail):
-                self._fixed, self._tail = self._fixed + text, tail
+                self._committed_text += text
+                self._tail = tail
             case UtteranceEnded(transcript):
-                self._sentences += map(self._sentence, transcript.segments)
+                self._sentences += map(self._encode_sentence, transcript.segments)
                 self._warnings += transcript.warnings
-                self._fixed = self._tail = ""
+                self._committed_text = self._tail = ""
 
     async def _send_result(
         self, sentences: list[msgspec.Raw], warnings: list[str], *, is_final: bool
     ) -> None:
-        await self.send(
-            {
-                "sentences": sentences,
-                "partial": self._replaced(self._fixed + self._tail),
-                "partial_start_ms": self._ms(self._partial_start),
-                "is_final": is_final,
-                "duration_ms": self._ms(self.session.seconds),
-                "warnings": warnings,
-            }
-        )
-
-    def _sentence(self, segment: Segment) -> msgspec.Raw:
-        sentence = {
-            "text": self._replaced(segment.text),
-            "start": self._ms(segment.start),
-            "end": self._ms(segment.end),
+        result: LiveResult = {
+            "sentences": sentences,
+            "partial": self._postprocess(self._committed_text + self._tail),
+            "partial_start_ms": self._ms_since_start(self._partial_start),
+            "is_final": is_final,
+            "duration_ms": self._ms_since_start(self.session.seconds),
+            "warnings": warnings,
         }
-        return msgspec.Raw(
-            msgspec.json.encode(sentence | ({} if segment.speaker is None else {"spk": segment.speaker}))
-        )
+        await self.send(result)
 
-    def _ms(self, seconds: float) -> int:
-        return round((seconds - self._origin) * 1000)
+    def _encode_sentence(self, segment: Segment) -> msgspec.Raw:
+        sentence: Sentence = {
+            "text": self._postprocess(segment.text),
+            "start": self._ms_since_start(segment.start),
+            "end": self._ms_since_start(segment.end),
+        }
+        if segment.speaker is not None:
+            sentence["spk"] = segment.speaker
+        return msgspec.Raw(msgspec.json.encode(sentence))
 
-    def _replaced(self, text: str) -> str:
-        """In one pass, so that no replacement is replaced in its turn."""
+    def _ms_since_start(self, seconds: float) -> int:
+        return round((seconds - self._start_seconds) * 1000)
+
+    def _postprocess(self, text: str) -> str:
+        """Applies the replacements in one pass, so that none is applied to another's result."""
         if self._replacements:
-            wrong = "|".join(map(re.escape, self._replacements))
-            text = re.sub(wrong, lambda found: self._replacements[found[0]], text)
+            pattern = "|".join(map(re.escape, self._replacements))
+            text = re.sub(pattern, lambda match: self._replacements[match[0]], text)
         return text.strip()
 
-    def error_frame(self, error: Exception, body: dict[str, Any]) -> dict[str, Any]:
-        return {"event": "error", "error": body["message"]}
-
-
-def _replacements(text: str) -> dict[str, str]:
-    text = text.removeprefix("\N{BYTE ORDER MARK}")  # from a file that Notepad saved
-    pairs = [
-        [part.strip() for part in pair.split("=>")] for pair in re.split("[,\r\n]", text) if pair.strip()
-    ]
-    if len(pairs) > _MOST_REPLACEMENTS or not all(
-        len(p) == 2 and p[0] and len(p[1]) <= _LONGEST_REPLACEMENT for p in pairs
-    ):
-        raise InvalidRequestError(
-            f"POSTPROCESS_HOTWORDS takes up to {_MOST_REPLACEMENTS} pairs like wrong=>right, "
-            f"with commas between, and up to {_LONGEST_REPLACEMENT} characters on the right"
-        )
-    return {pair[0]: pair[1] for pair in sorted(pairs, key=lambda pair: -len(pair[0]))}
-
-
-def _options(text: str) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except (ValueError, RecursionError):
-        raise InvalidRequestError("OPTIONS takes a JSON object") from None
+    def error_frame(self, error: Exception, info: ErrorInfo) -> Mapping[str, object]:
+        return {"event": "error", "error": info["message"]}

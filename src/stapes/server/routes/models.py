@@ -1,28 +1,42 @@
 """GET /v1/models and /v1/models/{name}."""
 
-from typing import Any
+from typing import Annotated
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Depends, Path, Request, Response
 
+from stapes.server import openapi
+from stapes.server.protocol.base import MODEL_DESCRIPTION
+from stapes.server.protocol.models import ModelCard, ModelList
 from stapes.server.query import refuse_query
 from stapes.server.registry import ServedModel
+from stapes.server.responses import json_response
 from stapes.server.state import state_of
 
-router = APIRouter(dependencies=[Depends(refuse_query)])
+router = APIRouter(tags=["Models"], dependencies=[Depends(refuse_query)])
 
 
-@router.get("/v1/models")
-async def list_models(request: Request) -> dict[str, Any]:
+@router.get(
+    "/v1/models",
+    openapi_extra=openapi.operation("A card for each name.", openapi.json_content(ModelList), errors=(400,)),
+)
+async def list_models(request: Request) -> Response:
+    """Lists the served names."""
     cards = [_card(model, name) for model in state_of(request).registry for name in model.names]
-    return {"object": "list", "data": cards}
+    return json_response(ModelList(object="list", data=cards))
 
 
-@router.get("/v1/models/{name:path}")
-async def retrieve_model(request: Request, name: str) -> dict[str, Any]:
-    return _card(state_of(request).registry.get(name), name)
+@router.get(
+    "/v1/models/{name:path}",
+    openapi_extra=openapi.operation("The model's card.", openapi.json_content(ModelCard), errors=(400, 404)),
+)
+async def retrieve_model(
+    request: Request, name: Annotated[str, Path(description=MODEL_DESCRIPTION)]
+) -> Response:
+    """Describes the model that a name stands for."""
+    return json_response(_card(state_of(request).registry.get(name), name))
 
 
-def _card(model: ServedModel, name: str) -> dict[str, Any]:
+def _card(model: ServedModel, name: str) -> ModelCard:
     return {
         "id": name,
         "object": "model",

@@ -1,39 +1,39 @@
 """WebSocket /v1/realtime, in OpenAI's dialect or, after a first update with `model` at its top, in vLLM's."""
 
 import asyncio
+import secrets
 import time
-import uuid
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from fastapi import APIRouter, WebSocket
 
 from stapes.audio.pcm import PcmReader
-from stapes.errors import InvalidRequestError
+from stapes.config.validation import Text, validate
+from stapes.errors import InvalidRequestError, shown
 from stapes.generation.messages import from_base64
 from stapes.server.errors import UnknownModelError
-from stapes.server.json_body import SMALL_FRAME, parse_frame
-from stapes.server.protocol.realtime import LOGPROBS, RealtimeSettings, merged_options
-from stapes.server.query import take_query
+from stapes.server.json_body import MAX_INLINE_FRAME_CHARS, parse_frame
+from stapes.server.protocol import realtime as protocol
+from stapes.server.protocol.errors import ErrorInfo
+from stapes.server.protocol.realtime import LOGPROBS, SessionConfig, SessionUpdate, merge_options
+from stapes.server.query import read_query
 from stapes.server.realtime.connection import QUERY_OPTIONS, LiveConnection
 from stapes.server.state import ServerState, state_of
 from stapes.speech.formats import logprob_entries, summary
 from stapes.speech.live.events import Event, SpeechStarted, SpeechStopped, Update, UtteranceEnded
 from stapes.speech.transcript import Transcript
-from stapes.utils import checks
 from stapes.utils.threads import off_loop
 
-_TEXT = "conversation.item.input_audio_transcription"
+# The extras of `speech.formats.summary`, by their names in the session's `include`.
 _SUMMARY_EXTRAS = {LOGPROBS: "logprobs", "words": "word", "segments": "segment", "srt": "srt", "vtt": "vtt"}
-
-
-class _EventError(InvalidRequestError):
-    def __init__(self, code: str, message: str, param: str | None = None) -> None:
-        super().__init__(message, param)
-        self.code = code
-
+# An error repeats the id of the client's event, so only this much of it is kept.
+_MAX_EVENT_ID_CHARS = 512
+# Enough random bytes that no two ids are the same.
+_ID_BYTES = 12
 
 router = APIRouter()
 
@@ -43,54 +43,78 @@ async def realtime(socket: WebSocket) -> None:
     await RealtimeConnection(socket, state_of(socket)).run()
 
 
+class _EventError(InvalidRequestError):
+    """A refusal with one of the protocol's own error codes."""
+
+    def __init__(self, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message, param)
+        self.code = code
+
+
 class RealtimeConnection(LiveConnection):
+    """A transcription session. An item is the audio of one turn, which a pause or a commit ends."""
+
     subprotocols = ("realtime",)
 
     def __init__(self, socket: WebSocket, state: ServerState) -> None:
         super().__init__(socket, state.registry, state.budget, state.sessions)
-        self._id = _new_id("sess")
-        self._settings = RealtimeSettings()
-        self._is_vllm: bool | None = False if "intent" in socket.query_params else None
-        self._event_id: str | None = None  # of the client's event in hand
-        self._item = _new_id("item")
-        self._previous_item: str | None = None
-        self._has_text = False  # whether the item has
-        self._tail = ""
-        self._item_start = 0.0
+        self._session_id = _new_id("sess")
+        self._config = SessionConfig()
+        # Only OpenAI's clients send an intent. Otherwise the first update decides.
+        self._dialect: Literal["openai", "vllm"] | None = (
+            "openai" if "intent" in socket.query_params else None
+        )
+        self._client_event_id: str | None = None  # of the event that is being handled
+        self._item_id = _new_id("item")
+        self._previous_item_id: str | None = None
+        self._item_has_text = False
+        self._item_start = 0.0  # in seconds of audio
+        self._tail = ""  # as last sent
         self._idle_since_ms: int | None = 0  # in the audio; None while somebody speaks
 
-    async def greet(self) -> None:
-        query = take_query(self.socket, ("intent", "model", *QUERY_OPTIONS), "send it in a session.update")
-        checks.one_of("transcription")("intent", query.pop("intent", "transcription"))
-        await self._apply(self._settings.with_transcription(query))
-        session = self._settings.described(self._id)
-        await self._say("session.created", id=self._id, created=int(time.time()), session=session)
+    @property
+    def _is_vllm(self) -> bool:
+        return self._dialect == "vllm"
+
+    async def on_open(self) -> None:
+        query = read_query(self.socket, ("intent", "model", *QUERY_OPTIONS), "send it in a session.update")
+        validate(Literal["transcription"], "intent", query.pop("intent", "transcription"))
+        await self._apply(self._config.with_transcription(query))
+        session = self._config.info(self._session_id)
+        await self._emit(
+            {
+                "type": "session.created",
+                "id": self._session_id,
+                "created": int(time.time()),
+                "session": session,
+            }
+        )
 
     async def on_frame(self, frame: str | bytes) -> None:
-        self._event_id = None
-        event = await self._parsed(frame)
-        self._event_id = checks.text("event_id", event.pop("event_id", None) or "")[:512] or None
+        self._client_event_id = None
+        event = await self._parse_event(frame)
+        if event_id := event.pop("event_id", None):
+            self._client_event_id = validate(Text, "event_id", event_id)[:_MAX_EVENT_ID_CHARS]
         match event.pop("type", None):
             case "input_audio_buffer.append":
-                await self.feed(await _audio_of(event.get("audio")))
+                await self.feed(await _decode_audio(event.get("audio")))
             case "input_audio_buffer.commit":
-                await self._commit(is_final=checks.boolean("final", event.get("final", False)))
+                await self._commit(is_final=validate(bool, "final", event.get("final", False)))
             case "input_audio_buffer.clear":
                 await self.discard()
-                self._begin_item(None)
+                self._begin_item(self.session.seconds)
                 self._idle_since_ms = _ms(self.session.seconds)
-                await self._say("input_audio_buffer.cleared")
-            case "session.update" if self._is_vllm or (self._is_vllm is None and _is_vllms(event)):
-                await self._update_as_vllm(event)
-            case "session.update" | "transcription_session.update" as kind if not self._is_vllm:
-                await self._apply(self._settings.updated(event.get("session")))
-                self._is_vllm = False
-                session = self._settings.described(self._id)
-                await self._say(f"{kind}d", session=session, warnings=self._settings.warnings)
+                await self._emit({"type": "input_audio_buffer.cleared"})
+            case "session.update" if self._is_vllm or (self._dialect is None and _is_vllm_update(event)):
+                await self._update_vllm_session(event)
+            case "session.update":
+                await self._update_session(event, "session.updated")
+            case "transcription_session.update" if not self._is_vllm:
+                await self._update_session(event, "transcription_session.updated")
             case kind:
-                raise _EventError("unknown_event", f"the event {checks.shown(kind)} is not supported", "type")
+                raise _EventError("unknown_event", f"the event {shown(kind)} is not supported", "type")
 
-    async def _parsed(self, frame: str | bytes) -> dict[str, Any]:
+    async def _parse_event(self, frame: str | bytes) -> dict[str, Any]:
         if isinstance(frame, bytes):
             raise _EventError("invalid_event", "events are JSON in text frames, with their audio in base64")
         try:
@@ -101,164 +125,215 @@ class RealtimeConnection(LiveConnection):
             raise _EventError("invalid_event", "an event must be a JSON object")
         return event
 
-    async def _update_as_vllm(self, event: dict[str, Any]) -> None:
-        """Any option of a live session may stand beside `model`."""
-        if not self._is_vllm:
-            self._is_vllm, self.reader = True, PcmReader()
-            self._settings = replace(self._settings, detection=None)
-        fields = merged_options(self._settings.transcription, event)  # The first are from the query string.
-        self.registry.get(fields.pop("model", None))
-        await self.configure(await self.read_options(fields))
+    async def _update_session(
+        self, event: dict[str, Any], reply_type: Literal["session.updated", "transcription_session.updated"]
+    ) -> None:
+        # On a thread, as the session may have a great many keys.
+        update = await asyncio.to_thread(SessionUpdate.parse, event.get("session"))
+        await self._apply(self._config.updated(update))
+        self._dialect = "openai"
+        session = self._config.info(self._session_id)
+        await self._emit({"type": reply_type, "session": session, "warnings": update.warnings()})
 
-    async def _apply(self, settings: RealtimeSettings) -> None:
-        self.registry.get(settings.transcription.get("model"))
-        self.limits.check(
-            "max_text_length",
-            len(msgspec.json.encode(settings.transcription)),
-            "the settings pass the limit of {} bytes",
-        )
-        options = await self.read_options(await asyncio.to_thread(settings.option_fields))
-        if options.speech.spk and settings.detection:
-            raise InvalidRequestError(
-                "spk needs turn_detection to be null, as it goes by all of an item", "spk"
-            )
-        if settings.idle_timeout_ms and options.speech.speech_filter is None:
+    async def _update_vllm_session(self, event: dict[str, Any]) -> None:
+        """Applies vLLM's flat update. Any option of a live session may stand beside `model`."""
+        if not self._is_vllm:
+            self._dialect, self.reader = "vllm", PcmReader()
+            self._config = replace(self._config, turn_detection=None)
+        fields = merge_options(self._config.transcription, event)  # The first are from the query string.
+        self.registry.get(fields.pop("model", None))
+        await self.configure(await self.make_options(fields))
+
+    async def _apply(self, config: SessionConfig) -> None:
+        """Checks a new configuration as a whole, and only then changes the session."""
+        self.registry.get(config.transcription.get("model"))
+        size = len(msgspec.json.encode(config.transcription))
+        self.limits.check("max_text_length", size, "the settings pass the limit of {} bytes")
+        options = await self.make_options(await asyncio.to_thread(config.live_fields))
+        if options.speech.spk and config.turn_detection:
+            message = "spk needs turn_detection to be null, as it goes by all of an item"
+            raise InvalidRequestError(message, "spk")
+        if config.idle_timeout_ms and options.speech.speech_filter is None:
             raise InvalidRequestError("idle_timeout_ms needs vad_filter, to find silence", "idle_timeout_ms")
         self.model.transcriber.check(options.speech)
-        if settings.detection and not self._settings.detection and self.has_audio:
+
+        if config.turn_detection and not self._config.turn_detection and self.has_audio:
             await self._commit(is_final=True)  # No turn's end would ever complete that item.
         await self.configure(options)
-        if (settings.encoding, settings.rate) != (self.reader.encoding, self.reader.rate):
+        if (config.encoding, config.rate) != (self.reader.encoding, self.reader.rate):
             self.session.feed(self.reader.drain())
-            self.reader = PcmReader(settings.encoding, settings.rate)
-        if settings.idle_timeout_ms != self._settings.idle_timeout_ms and self._idle_since_ms is not None:
+            self.reader = PcmReader(config.encoding, config.rate)
+        if config.idle_timeout_ms != self._config.idle_timeout_ms and self._idle_since_ms is not None:
             self._idle_since_ms = _ms(self.session.seconds)
-        self._settings = settings
+        self._config = config
 
     async def _commit(self, *, is_final: bool) -> None:
-        if self._is_vllm and not is_final:  # It asks for decoding to begin, which it does by itself.
+        if self._is_vllm and not is_final:  # It asks for decoding to begin, which happens by itself here.
             return
         if not self.has_audio:
             code = "invalid_audio" if self._is_vllm else "input_audio_buffer_commit_empty"
             raise _EventError(code, "there is no audio to commit")
-        if not self._settings.detection:
-            await self._say_committed()
+        if not self._config.turn_detection:
+            await self._emit_committed()
             await self.flush()
-            return await self._complete()
-        item = self._item
+            return await self._complete_item()
+        item_id = self._item_id
         await self.flush()
-        if item == self._item:  # No turn was open, but the client waits for an answer.
-            await self._say_committed()
-            await self._complete()
+        if item_id == self._item_id:  # No turn was open, but the client waits for an answer.
+            await self._emit_committed()
+            await self._complete_item()
 
-    async def conclude(self) -> None:
+    async def finalize(self) -> None:
         if self.has_audio:
             await self._commit(is_final=True)
 
     async def on_event(self, event: Event) -> None:
         match event:
             case Update():
-                await self._say_update(event)
+                await self._emit_update(event)
             case SpeechStarted(seconds):
-                await self._say_timeouts(_ms(seconds))
+                await self._emit_timeouts(_ms(seconds))
                 self._idle_since_ms = None
-                if self._settings.detection:
-                    await self._say(
-                        "input_audio_buffer.speech_started", item_id=self._item, audio_start_ms=_ms(seconds)
+                if self._config.turn_detection:
+                    await self._emit(
+                        {
+                            "type": "input_audio_buffer.speech_started",
+                            "item_id": self._item_id,
+                            "audio_start_ms": _ms(seconds),
+                        }
                     )
             case SpeechStopped(seconds):
                 self._idle_since_ms = _ms(seconds)
-                if self._settings.detection:
-                    await self._say(
-                        "input_audio_buffer.speech_stopped", item_id=self._item, audio_end_ms=_ms(seconds)
+                if self._config.turn_detection:
+                    await self._emit(
+                        {
+                            "type": "input_audio_buffer.speech_stopped",
+                            "item_id": self._item_id,
+                            "audio_end_ms": _ms(seconds),
+                        }
                     )
-                    await self._say_committed()
-            case UtteranceEnded() if self._settings.detection:
-                await self._complete()
+                    await self._emit_committed()
+            case UtteranceEnded() if self._config.turn_detection:
+                await self._complete_item()
 
     async def on_caught_up(self) -> None:
-        await self._say_timeouts(_ms(self.session.seconds))
+        await self._emit_timeouts(_ms(self.session.seconds))
 
-    async def _say_timeouts(self, now_ms: int) -> None:
+    async def _emit_timeouts(self, now_ms: int) -> None:
         """Sends one event for each full `idle_timeout_ms` of audio in which nobody has spoken."""
-        timeout = self._settings.idle_timeout_ms
+        timeout = self._config.idle_timeout_ms
         while timeout and (start := self._idle_since_ms) is not None and start + timeout <= now_ms:
             self._idle_since_ms = start + timeout
-            await self._say(
-                "input_audio_buffer.timeout_triggered",
-                item_id=self._item,
-                audio_start_ms=start,
-                audio_end_ms=start + timeout,
+            await self._emit(
+                {
+                    "type": "input_audio_buffer.timeout_triggered",
+                    "item_id": self._item_id,
+                    "audio_start_ms": start,
+                    "audio_end_ms": start + timeout,
+                }
             )
 
-    async def _say_update(self, update: Update) -> None:
-        include, place = self._settings.include, {"item_id": self._item, "content_index": 0}
+    async def _emit_update(self, update: Update) -> None:
+        """Sends the text that has become final and, if the client asked for it, the tail that follows."""
+        include = self._config.include
         if update.text:
-            delta, self._has_text = update.text if self._has_text else update.text.lstrip(), True
-            extras: dict[str, Any] = (
-                {"logprobs": logprob_entries(update.logprobs)} if LOGPROBS in include else {}
-            )
-            if "words" in include:
-                extras["words"] = [
-                    {"word": w.word.strip(), "start": w.start, "end": w.end} for w in update.words
-                ]
+            text = self._without_leading_space(update.text)
+            self._item_has_text = True
             if self._is_vllm:
-                await self.send({"type": "transcription.delta", "delta": delta})
+                await self.send({"type": "transcription.delta", "delta": text})
             else:
-                await self._say(f"{_TEXT}.delta", **place, delta=delta, **extras)
+                await self._emit(self._delta_event(text, update, include))
         if "tail" in include and (update.text or update.tail != self._tail):
             self._tail = update.tail
-            await self._say(
-                f"{_TEXT}.tail", **place, tail=update.tail if self._has_text else update.tail.lstrip()
+            await self._emit(
+                {
+                    "type": "conversation.item.input_audio_transcription.tail",
+                    "item_id": self._item_id,
+                    "content_index": 0,
+                    "tail": self._without_leading_space(update.tail),
+                }
             )
 
-    async def _say_committed(self) -> None:
+    def _without_leading_space(self, text: str) -> str:
+        """Strips the space before an item's first word. Later pieces keep theirs, so that they join."""
+        return text if self._item_has_text else text.lstrip()
+
+    def _delta_event(self, text: str, update: Update, include: tuple[str, ...]) -> protocol.TranscriptDelta:
+        event: protocol.TranscriptDelta = {
+            "type": "conversation.item.input_audio_transcription.delta",
+            "item_id": self._item_id,
+            "content_index": 0,
+            "delta": text,
+        }
+        if LOGPROBS in include:
+            event["logprobs"] = logprob_entries(update.logprobs)
+        if "words" in include:
+            event["words"] = [
+                {"word": word.word.strip(), "start": word.start, "end": word.end} for word in update.words
+            ]
+        return event
+
+    async def _emit_committed(self) -> None:
         if not self._is_vllm:
-            await self._say(
-                "input_audio_buffer.committed", item_id=self._item, previous_item_id=self._previous_item
+            await self._emit(
+                {
+                    "type": "input_audio_buffer.committed",
+                    "item_id": self._item_id,
+                    "previous_item_id": self._previous_item_id,
+                }
             )
 
-    async def _complete(self) -> None:
+    async def _complete_item(self) -> None:
+        """Sends the item's whole transcript, and begins the next item."""
         transcript = await self.take_transcript()
-        extras = [_SUMMARY_EXTRAS[name] for name in self._settings.include if name in _SUMMARY_EXTRAS]
+        extras = [_SUMMARY_EXTRAS[name] for name in self._config.include if name in _SUMMARY_EXTRAS]
         body = await off_loop(len(transcript.text), partial(summary, transcript, extras))
         if self._is_vllm:
             await self.send({"type": "transcription.done", **body, "usage": _token_usage(transcript)})
         else:
-            usage = {"type": "duration", "seconds": round(transcript.duration - self._item_start, 3)}
-            place = {"item_id": self._item, "content_index": 0}
-            await self._say(f"{_TEXT}.completed", **place, transcript=body.pop("text"), usage=usage, **body)
-        self._begin_item(transcript)
+            completed: protocol.TranscriptCompleted = {
+                "type": "conversation.item.input_audio_transcription.completed",
+                "item_id": self._item_id,
+                "content_index": 0,
+                "transcript": body.pop("text"),
+                "usage": {"type": "duration", "seconds": round(transcript.duration - self._item_start, 3)},
+            }
+            await self._emit(completed, **body)
+        self._previous_item_id = self._item_id
+        self._begin_item(transcript.duration)
 
-    def _begin_item(self, completed: Transcript | None) -> None:
-        self._previous_item = self._item if completed else self._previous_item
-        self._item, self._has_text, self._tail = _new_id("item"), False, ""
-        self._item_start = completed.duration if completed else self.session.seconds
+    def _begin_item(self, start: float) -> None:
+        self._item_id, self._item_start = _new_id("item"), start
+        self._item_has_text, self._tail = False, ""
 
-    async def _say(self, kind: str, **fields: Any) -> None:
-        await self.send({"type": kind, "event_id": _new_id("event"), **fields})
+    async def _emit(self, event: protocol.ServerEvent, /, **more: object) -> None:
+        """Sends one of OpenAI's events, with a new id."""
+        await self.send({"type": event["type"], "event_id": _new_id("event"), **event, **more})
 
-    def error_frame(self, error: Exception, body: dict[str, Any]) -> dict[str, Any]:
-        code = "invalid_event" if body["code"] == 400 else "processing_error"
-        if isinstance(error, UnknownModelError | _EventError):
-            code = getattr(error, "code", "model_not_found")
+    def error_frame(self, error: Exception, info: ErrorInfo) -> Mapping[str, object]:
+        if isinstance(error, _EventError):
+            code = error.code
+        elif isinstance(error, UnknownModelError):
+            code = "model_not_found"
+        else:
+            code = "invalid_event" if info["code"] == 400 else "processing_error"
         if self._is_vllm:
-            return {"type": "error", "error": body["message"], "code": code}
-        kind = "invalid_request_error" if body["code"] < 500 else "server_error"
-        details = body | {"type": kind, "code": code, "event_id": self._event_id}
+            return {"type": "error", "error": info["message"], "code": code}
+        kind = "invalid_request_error" if info["code"] < 500 else "server_error"
+        details = {**info, "type": kind, "code": code, "event_id": self._client_event_id}
         return {"type": "error", "event_id": _new_id("event"), "error": details, "code": code}
 
 
-def _is_vllms(update: dict[str, Any]) -> bool:
-    return "model" in update and "session" not in update
+def _is_vllm_update(event: dict[str, Any]) -> bool:
+    return "model" in event and "session" not in event
 
 
-async def _audio_of(encoded: Any) -> bytes:
+async def _decode_audio(encoded: object) -> bytes:
+    if not isinstance(encoded, str):
+        raise _EventError("invalid_audio", "audio must be text in base64", "audio")
     try:
-        if not isinstance(encoded, str):
-            raise InvalidRequestError("audio must be text in base64")
         decode = partial(from_base64, encoded, "audio")
-        return decode() if len(encoded) < SMALL_FRAME else await asyncio.to_thread(decode)
+        return decode() if len(encoded) < MAX_INLINE_FRAME_CHARS else await asyncio.to_thread(decode)
     except InvalidRequestError as error:
         raise _EventError("invalid_audio", str(error), "audio") from None
 
@@ -267,10 +342,14 @@ def _ms(seconds: float) -> int:
     return round(seconds * 1000)
 
 
-def _new_id(kind: str) -> str:
-    return f"{kind}_{uuid.uuid4().hex[:24]}"
+def _new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(_ID_BYTES)}"
 
 
 def _token_usage(transcript: Transcript) -> dict[str, int]:
-    given, generated = transcript.prompt_tokens, len(transcript.tokens)
-    return {"prompt_tokens": given, "completion_tokens": generated, "total_tokens": given + generated}
+    prompt_tokens, completion_tokens = transcript.prompt_tokens, len(transcript.tokens)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }

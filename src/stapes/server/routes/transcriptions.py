@@ -3,98 +3,152 @@
 import asyncio
 import io
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
+from stapes.audio.decoder_pool import DecoderPool
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.config.limits import TRANSCRIPT_BYTES_PER_SECOND, Share
-from stapes.errors import InvalidRequestError
-from stapes.server.multipart import read_upload
+from stapes.errors import InvalidRequestError, shown
+from stapes.models.interfaces import Task
+from stapes.server import openapi
+from stapes.server.multipart import read_form
+from stapes.server.protocol import transcription_replies as replies
+from stapes.server.protocol.form import FormItem
+from stapes.server.protocol.funasr import AsrRequest, AsrResponse, asr_response
 from stapes.server.protocol.transcriptions import (
-    SpeechForm,
-    event_frames,
-    read_form,
-    read_funasr_form,
-    whole_reply,
+    AudioRequest,
+    TranscriptionParams,
+    TranscriptionRequest,
+    with_default_language,
 )
-from stapes.server.registry import ServedModel
+from stapes.server.registry import ModelRegistry, ServedModel
 from stapes.server.request_context import share_of
-from stapes.server.responses import Connection, Exchange
-from stapes.server.state import ServerState, state_of
+from stapes.server.responses import DeferredResponse, Responder
+from stapes.server.state import state_of
 from stapes.speech.diarization import Vectors
 from stapes.speech.known_speakers import known_voice, with_names
 from stapes.speech.transcript import Delta, Transcript
 from stapes.utils.threads import off_loop
 
-router = APIRouter()
+router = APIRouter(tags=["Audio"])
+
+_OPENAI_OPERATION = openapi.operation(
+    "The transcript in the chosen `response_format`, or with `stream` its events.",
+    openapi.json_content(
+        replies.TranscriptionResponse,
+        replies.VerboseTranscriptionResponse,
+        replies.DiarizedTranscriptionResponse,
+    )
+    | openapi.text_content(*replies.TEXT_MEDIA_TYPES.values())
+    | openapi.event_content(
+        replies.TranscriptionDeltaEvent, replies.TranscriptionSegmentEvent, replies.TranscriptionDoneEvent
+    ),
+    headers={replies.WARNINGS_HEADER: "for text, srt and vtt: any warnings, as a JSON list"},
+    body=openapi.form_content(TranscriptionRequest),
+    errors=openapi.POST_ERRORS,
+)
 
 
-@router.post("/v1/audio/transcriptions")
+@router.post("/v1/audio/transcriptions", openapi_extra=_OPENAI_OPERATION)
 async def create_transcription(request: Request) -> Response:
-    return Exchange(partial(_receive, request, partial(read_form, task="transcribe")))
+    """Transcribes a recording of any length. Closing the connection stops the work."""
+    return DeferredResponse(partial(_handle, request, TranscriptionRequest, "transcribe"))
 
 
-@router.post("/v1/audio/translations")
+@router.post("/v1/audio/translations", openapi_extra=_OPENAI_OPERATION)
 async def create_translation(request: Request) -> Response:
-    return Exchange(partial(_receive, request, partial(read_form, task="translate")))
+    """Translates a recording into English text."""
+    return DeferredResponse(partial(_handle, request, TranscriptionRequest, "translate"))
 
 
-@router.post("/asr")
-async def funasr_transcription(request: Request) -> Response:
-    return Exchange(partial(_receive, request, read_funasr_form))
+@router.post(
+    "/asr",
+    openapi_extra=openapi.operation(
+        "The transcript.",
+        openapi.json_content(AsrResponse),
+        body=openapi.form_content(AsrRequest),
+        errors=openapi.POST_ERRORS,
+    ),
+)
+async def create_funasr_transcription(request: Request) -> Response:
+    """Transcribes a recording, and replies in the shape that FunASR's clients read."""
+    return DeferredResponse(partial(_handle, request, AsrRequest, "transcribe"))
 
 
-async def _receive(request: Request, read: Callable[..., SpeechForm], connection: Connection) -> None:
+async def _handle(request: Request, schema: type[AudioRequest], task: Task, responder: Responder) -> None:
+    """Reads and checks the form, and then transcribes for as long as the client stays."""
     state = state_of(request)
-    async with read_upload(request, state.limits) as fields:
-        size = sum(len(value) for _, value in fields.multi_items() if isinstance(value, str))
-        form = await off_loop(size, partial(read, fields, default_language=state.registry.default.language))
-        model = state.registry.get(form.model)
-        model.transcriber.check(form.options)
-        await connection.while_open(_answer(state, model, form, share_of(request), connection))
+    async with read_form(request, state.limits) as items:
+        text_length = sum(len(value) for _, value in items if isinstance(value, str))
+        model, params = await off_loop(text_length, partial(_parse, items, schema, task, state.registry))
+        model.transcriber.check(params.options)
+        await responder.run_until_disconnect(
+            _transcribe(model, state.decoders, params, share_of(request), responder, schema is AsrRequest)
+        )
 
 
-async def _answer(
-    state: ServerState, model: ServedModel, form: SpeechForm, share: Share, connection: Connection
+def _parse(
+    items: list[FormItem], schema: type[AudioRequest], task: Task, registry: ModelRegistry
+) -> tuple[ServedModel, TranscriptionParams]:
+    fields = schema.decode(items) | {"task": task}
+    model = registry.get(fields.get("model"))
+    return model, schema.parse(with_default_language(fields, model.language)).to_params()
+
+
+async def _transcribe(
+    model: ServedModel,
+    decoders: DecoderPool,
+    params: TranscriptionParams,
+    share: Share,
+    responder: Responder,
+    is_funasr: bool,
 ) -> None:
-    start = time.monotonic()
-    known = await _known_voices(state, model, form)
-    separate = form.options.channels == "separate"
-    with await state.decoders.decode(form.file, separate=separate, track=form.options.track) as recording:
-        form.file.close()  # It may be gigabytes, and its transcript hours away.
+    start, options = time.monotonic(), params.options
+    voices = await _embed_known_speakers(model, decoders, params.known_speakers)
+    separate = options.channels == "separate"
+    with await decoders.decode(params.file, separate=separate, track=options.track) as recording:
+        params.file.close()  # It may be gigabytes, and its transcript hours away.
         stored_seconds = recording.num_stored / SAMPLE_RATE  # A gap in the timeline yields no text.
         share.take(round(TRANSCRIPT_BYTES_PER_SECOND * stored_seconds * recording.channels))
-        if form.stream:
-            async with aclosing(_stream(model, recording, form, known)) as events:
-                await connection.stream(event_frames(events, form, model.name))
+        if params.stream:
+            async with aclosing(_stream(model, recording, params, voices)) as outputs:
+                await responder.stream(replies.transcription_events(outputs, params, model.name))
             return
-        transcript = await model.transcriber.transcribe(recording, form.options)
-        if known:
-            transcript = await with_names(transcript, recording, model.transcriber.speakers, known)
-    # The subtitles of a long recording would hold up the event loop.
-    await connection.reply(await asyncio.to_thread(whole_reply, transcript, form, time.monotonic() - start))
+        transcript = await model.transcriber.transcribe(recording, options)
+        if voices:
+            transcript = await with_names(transcript, recording, model.transcriber.speakers, voices)
+    # On a thread, since the reply for a long recording would hold up the event loop.
+    if is_funasr:
+        response = await asyncio.to_thread(asr_response, transcript, params, time.monotonic() - start)
+    else:
+        response = await asyncio.to_thread(replies.transcription_response, transcript, params)
+    await responder.send(response)
 
 
 async def _stream(
-    model: ServedModel, recording: Recording, form: SpeechForm, known: dict[str, Vectors]
+    model: ServedModel, recording: Recording, params: TranscriptionParams, voices: dict[str, Vectors]
 ) -> AsyncGenerator[Delta | Transcript]:
-    async with aclosing(model.transcriber.stream(recording, form.options)) as events:
-        async for event in events:
-            if known and isinstance(event, Transcript):
-                event = await with_names(event, recording, model.transcriber.speakers, known)
-            yield event
+    """Gives the transcriber's stream, with the known speakers' names in its final transcript."""
+    async with aclosing(model.transcriber.stream(recording, params.options)) as outputs:
+        async for output in outputs:
+            if voices and isinstance(output, Transcript):
+                output = await with_names(output, recording, model.transcriber.speakers, voices)
+            yield output
 
 
-async def _known_voices(state: ServerState, model: ServedModel, form: SpeechForm) -> dict[str, Vectors]:
+async def _embed_known_speakers(
+    model: ServedModel, decoders: DecoderPool, references: dict[str, bytes]
+) -> dict[str, Vectors]:
     voices = {}
-    for name, data in form.known_speakers.items():
+    for name, data in references.items():
         try:
-            with await state.decoders.decode(io.BytesIO(data)) as reference:
-                voices[name] = await known_voice(reference, model.transcriber.speakers)
+            with await decoders.decode(io.BytesIO(data)) as recording:
+                voices[name] = await known_voice(recording, model.transcriber.speakers)
         except InvalidRequestError as error:
-            message = f"the reference for {name[:40]!r} cannot be used: {error}"
+            message = f"the reference for {shown(name)} cannot be used: {error}"
             raise InvalidRequestError(message, "known_speaker_references[]") from None
     return voices

@@ -1,0 +1,115 @@
+"""Turning the text fields of a form into the typed values that a schema validates.
+
+A form has only text, and may repeat a name. How a field is read follows from its annotation in the schema.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cache
+from types import UnionType
+from typing import Annotated, Any, BinaryIO, ClassVar, Union, get_args, get_origin
+
+import msgspec
+from pydantic import Field, WithJsonSchema
+
+from stapes.config.validation import MAX_PARAM_CHARS, Schema, validate
+from stapes.errors import InvalidRequestError, shown, suggestion
+from stapes.speech.options import Terms
+
+FormItem = tuple[str, str | BinaryIO]
+
+BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+# How text becomes each type, and what to call that type in a refusal.
+_PARSERS: dict[object, tuple[Callable[[str], object], str]] = {
+    bool: (lambda text: BOOLEANS[text.lower()], "true or false"),
+    int: (int, "a whole number"),
+    float: (float, "a number"),
+}
+
+
+def missing_file() -> InvalidRequestError:
+    return InvalidRequestError("send exactly one audio file, as the multipart upload `file`", "file")
+
+
+class FormRequest(Schema):
+    """A multipart form with one file."""
+
+    # Fields that the route sets, and that a form may not.
+    reserved: ClassVar[tuple[str, ...]] = ()
+    # List fields that are not split at commas, under the very name that the client sends.
+    unsplit: ClassVar[tuple[str, ...]] = ()
+
+    file: Annotated[Any, WithJsonSchema({"type": "string", "format": "binary"})] = Field(
+        description="the recording, in any audio or video format that FFmpeg reads"
+    )
+
+    @classmethod
+    def decode(cls, items: Iterable[FormItem]) -> dict[str, Any]:
+        """Returns the form's fields as `parse` takes them. An empty field counts as not set.
+
+        A list may be repeated, with or without `[]` after its name, and may have commas between its items.
+        """
+        values: dict[str, list[str | BinaryIO]] = {}
+        for name, value in items:
+            if value != "" or name == "file":
+                values.setdefault(name, []).append(value)
+        files = values.pop("file", [])
+        if len(files) != 1 or isinstance(files[0], str):
+            raise missing_file()
+
+        fields: dict[str, Any] = {"file": files[0]}
+        types = _field_types(cls)
+        for name, given in values.items():
+            is_list = types.get(name.removesuffix("[]")) in (list, tuple)
+            if not is_list:
+                cls.check_known(name)
+            texts = [value.strip() for value in given if isinstance(value, str)]
+            if len(texts) < len(given):
+                raise InvalidRequestError(f"{name} must be text, not a file", name)
+            if is_list:
+                listed = fields.setdefault(name.removesuffix("[]"), [])
+                for text in texts:
+                    listed += cls._list_items(name, text)
+            else:
+                fields[name] = cls.decode_scalar(name, texts)
+        return fields
+
+    @classmethod
+    def check_known(cls, name: str) -> None:
+        if name not in (types := _field_types(cls)):
+            message = f"the field {shown(name)} is not supported{suggestion(name, types)}"
+            raise InvalidRequestError(message, name[:MAX_PARAM_CHARS])
+
+    @classmethod
+    def decode_scalar(cls, name: str, texts: Sequence[str]) -> object:
+        """Returns the one value of a field, which may have been sent several times."""
+        if len(set(texts)) > 1:
+            raise InvalidRequestError(f"{name} must be given once", name)
+        parse, expected = _PARSERS.get(_field_types(cls)[name], (str, "text"))
+        try:
+            return parse(texts[0])
+        except (ValueError, KeyError):
+            raise InvalidRequestError(f"{name} must be {expected}, not {shown(texts[0])}", name) from None
+
+    @classmethod
+    def _list_items(cls, name: str, text: str) -> Sequence[str]:
+        with suppress(ValueError):  # Some clients write a list as JSON.
+            return msgspec.json.decode(text, type=list[str])
+        return [text] if name in cls.unsplit else validate(Terms, name, text)
+
+
+@cache
+def _field_types(schema: type[FormRequest]) -> dict[str, object]:
+    return {
+        field.alias or name: _plain_type(field.annotation)
+        for name, field in schema.model_fields.items()
+        if name not in schema.reserved
+    }
+
+
+def _plain_type(annotation: object) -> object:
+    """Returns `int` for `Annotated[int, ...] | None`, `list` for `list[str]`, and so on."""
+    origin = get_origin(annotation)
+    if origin in (Annotated, Union, UnionType):
+        return _plain_type(get_args(annotation)[0])
+    return origin or annotation

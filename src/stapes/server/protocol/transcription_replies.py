@@ -1,0 +1,270 @@
+"""A transcript as a reply: JSON, text, subtitles or a stream of events.
+
+`speech.formats` writes the bodies, since the command and the Python API give the same ones. The schemas here
+describe them, and tests/server/test_openapi.py checks that they agree.
+"""
+
+import json
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from typing import Annotated, Literal, NotRequired, cast
+
+from fastapi import Response
+from typing_extensions import TypedDict
+
+from stapes.models.interfaces import Task
+from stapes.server.protocol.base import doc
+from stapes.server.protocol.transcriptions import TranscriptionParams
+from stapes.server.request_context import request_id
+from stapes.speech.formats import logprob_entries, render, summary, turns, warnings_for
+from stapes.speech.transcript import Delta, Transcript
+
+WARNINGS_HEADER = "X-Stapes-Warnings"
+TEXT_MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
+# Proxies refuse a reply whose headers pass a few kilobytes.
+_MAX_WARNINGS_HEADER_BYTES = 2000
+
+Seconds = Annotated[float, doc("in seconds")]
+_Channel = Annotated[int, doc("counted from 0; with channels=separate")]
+_Speaker = Annotated[str, doc("SPK0, SPK1 and so on; with spk")]
+
+
+class TranscriptionLanguage(TypedDict):
+    code: str
+
+
+class TranscriptionLogprob(TypedDict):
+    token: Annotated[str, doc("part of a character is written as its escaped bytes")]
+    bytes: list[int]
+    logprob: float
+
+
+class TranscriptionWord(TypedDict):
+    word: str
+    start: Seconds
+    end: Seconds
+    probability: float
+    channel: NotRequired[_Channel]
+    speaker: NotRequired[_Speaker]
+
+
+class TranscriptionSegment(TypedDict):
+    """A sentence, or a stretch between pauses."""
+
+    id: int
+    start: Seconds
+    end: Seconds
+    text: str
+    tokens: list[int]
+    seek: Annotated[int, doc("the start of its window, in hundredths of a second")]
+    temperature: Annotated[float, doc("at which its window was decoded")]
+    avg_logprob: Annotated[float, doc("of its window")]
+    compression_ratio: Annotated[float, doc("of its window")]
+    no_speech_prob: Annotated[float, doc("of its window")]
+    channel: NotRequired[_Channel]
+    speaker: NotRequired[_Speaker]
+    words: NotRequired[list[TranscriptionWord]]
+
+
+class DiarizedSegment(TypedDict):
+    type: Literal["transcript.text.segment"]
+    id: str
+    start: Seconds
+    end: Seconds
+    text: str
+    speaker: Annotated[str, doc("A, B and so on, or a known speaker's name")]
+
+
+class SkippedAudio(TypedDict):
+    """A stretch in which no speech was detected."""
+
+    start: Seconds
+    end: Seconds
+    channel: NotRequired[_Channel]
+
+
+class DurationUsage(TypedDict):
+    type: Literal["duration"]
+    seconds: Annotated[float, doc("the length of the audio")]
+
+
+class TokenUsage(TypedDict):
+    """Counts of tokens, under both OpenAI's names and vLLM's."""
+
+    type: Literal["tokens"]
+    input_tokens: int
+    prompt_tokens: int
+    output_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class TranscriptKeys(TypedDict):
+    """What every JSON form of a transcript may hold, besides its segments."""
+
+    text: str
+    languages: Annotated[list[TranscriptionLanguage], doc("given or detected; empty if not known")]
+    warnings: Annotated[list[str], doc("whatever was skipped, trimmed or doubtful")]
+    skipped: NotRequired[list[SkippedAudio]]
+    words: NotRequired[Annotated[list[TranscriptionWord], doc("with timestamp_granularities=word")]]
+    logprobs: NotRequired[Annotated[list[TranscriptionLogprob], doc("with include=logprobs")]]
+    srt: NotRequired[Annotated[str, doc("with include=srt")]]
+    vtt: NotRequired[Annotated[str, doc("with include=vtt")]]
+
+
+_OptionalSegments = Annotated[
+    list[TranscriptionSegment], doc("with timestamp_granularities=segment, spk or separate channels")
+]
+
+
+class TranscriptionResponse(TranscriptKeys):
+    """The reply for response_format=json."""
+
+    segments: NotRequired[_OptionalSegments]
+    usage: DurationUsage
+
+
+class _DescribedTranscript(TranscriptKeys):
+    task: Task
+    language: Annotated[str, doc("its code; empty if not known")]
+    duration: Seconds
+    usage: DurationUsage
+
+
+class VerboseTranscriptionResponse(_DescribedTranscript):
+    """The reply for response_format=verbose_json."""
+
+    segments: list[TranscriptionSegment]
+
+
+class DiarizedTranscriptionResponse(_DescribedTranscript):
+    """The reply for response_format=diarized_json."""
+
+    segments: list[DiarizedSegment]
+
+
+class _EventHeader(TypedDict):
+    id: str
+    object: Literal["transcription.chunk", "translation.chunk"]
+    created: Annotated[int, doc("in Unix time")]
+    model: str
+
+
+class TranscriptionDeltaContent(TypedDict):
+    content: str
+
+
+class TranscriptionChoice(TypedDict):
+    """A delta once more, where vLLM's clients read it."""
+
+    index: Literal[0]
+    delta: TranscriptionDeltaContent
+    finish_reason: NotRequired[Annotated[Literal["stop", "length"], doc("in the last delta, which is empty")]]
+    stop_reason: NotRequired[None]
+
+
+_NoChoices = Annotated[list[TranscriptionChoice], doc("always empty")]
+
+
+class TranscriptionDeltaEvent(_EventHeader):
+    """Text that is final. The deltas join to the whole text."""
+
+    type: Literal["transcript.text.delta"]
+    delta: str
+    choices: list[TranscriptionChoice]
+    logprobs: NotRequired[Annotated[list[TranscriptionLogprob], doc("with include=logprobs")]]
+    usage: NotRequired[Annotated[TokenUsage, doc("so far; with stream_continuous_usage_stats")]]
+
+
+class TranscriptionSegmentEvent(DiarizedSegment):
+    """A segment of diarized_json. These follow the text, and have the segment's own `id`."""
+
+    object: Literal["transcription.chunk", "translation.chunk"]
+    created: Annotated[int, doc("in Unix time")]
+    model: str
+    choices: _NoChoices
+
+
+class TranscriptionDoneEvent(_EventHeader, TranscriptKeys):
+    """The last event, with the whole transcript."""
+
+    type: Literal["transcript.text.done"]
+    segments: NotRequired[_OptionalSegments]
+    choices: _NoChoices
+    usage: TokenUsage
+
+
+def transcription_response(transcript: Transcript, params: TranscriptionParams) -> Response:
+    """Renders a whole reply. Text and subtitles have no place for warnings, so a header carries them."""
+    body = render(transcript, params.response_format, params.extras)
+    if params.response_format not in TEXT_MEDIA_TYPES:
+        return Response(body, media_type="application/json")
+    warnings = warnings_for(transcript, params.response_format)
+    headers = {WARNINGS_HEADER: _warnings_header(warnings)} if warnings else None
+    return Response(body, headers=headers, media_type=TEXT_MEDIA_TYPES[params.response_format])
+
+
+def _warnings_header(warnings: list[str]) -> str:
+    """Returns as many warnings as fit, in JSON, and says how many were left out."""
+    listed = warnings
+    while len(json.dumps(listed)) > _MAX_WARNINGS_HEADER_BYTES:
+        listed = listed[: len(listed) // 2]
+    if num_left_out := len(warnings) - len(listed):
+        listed = [*listed, f"{num_left_out} more; response_format=json lists them all"]
+    return json.dumps(listed)
+
+
+async def transcription_events(
+    outputs: AsyncIterator[Delta | Transcript], params: TranscriptionParams, model: str
+) -> AsyncGenerator[Mapping[str, object]]:
+    """Turns the transcriber's stream into events that both OpenAI's and vLLM's clients can read."""
+    task = params.options.task
+    header: _EventHeader = {
+        "id": f"{task}-{request_id.get()}",
+        "object": "translation.chunk" if task == "translate" else "transcription.chunk",
+        "created": int(time.time()),
+        "model": model,
+    }
+    async for output in outputs:
+        if isinstance(output, Delta):
+            yield _delta_event(header, output, params)
+            continue
+        if params.response_format == "diarized_json":
+            for segment in turns(output):
+                yield {**header, **segment, "choices": []}
+        totals = Delta("", [], output.prompt_tokens, len(output.tokens))
+        last_delta = _delta_event(header, totals, params)
+        last_delta["choices"][0].update({"finish_reason": output.finish_reason, "stop_reason": None})
+        yield last_delta
+        yield {
+            **header,
+            "type": "transcript.text.done",
+            **summary(output, params.extras),
+            "choices": [],
+            "usage": _token_usage(totals),
+        }
+
+
+def _delta_event(header: _EventHeader, delta: Delta, params: TranscriptionParams) -> TranscriptionDeltaEvent:
+    event: TranscriptionDeltaEvent = {
+        **header,
+        "type": "transcript.text.delta",
+        "delta": delta.text,
+        "choices": [{"index": 0, "delta": {"content": delta.text}}],
+    }
+    if "logprobs" in params.extras:
+        event["logprobs"] = cast(list[TranscriptionLogprob], logprob_entries(delta.logprobs))
+    if params.continuous_usage:
+        event["usage"] = _token_usage(delta)
+    return event
+
+
+def _token_usage(counts: Delta) -> TokenUsage:
+    return {
+        "type": "tokens",
+        "input_tokens": counts.prompt_tokens,
+        "prompt_tokens": counts.prompt_tokens,
+        "output_tokens": counts.output_tokens,
+        "completion_tokens": counts.output_tokens,
+        "total_tokens": counts.prompt_tokens + counts.output_tokens,
+    }
