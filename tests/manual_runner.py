@@ -83,7 +83,9 @@ class Runner:
     def __init__(self, monkeypatch, load_model, get_server):
         self._monkeypatch = monkeypatch
         self._get_server = get_server
-        monkeypatch.setattr("stapes.llm.LLM", lambda *args, **kwargs: BorrowedLLM(load_model(*args, **kwargs)))
+        monkeypatch.setattr(
+            "stapes.llm.LLM", lambda *args, **kwargs: BorrowedLLM(load_model(*args, **kwargs))
+        )
 
     def run(self, example):
         if example.language == "python":
@@ -140,7 +142,9 @@ class Runner:
 def parse_stapes(words):
     """Put a `stapes` command through its parser, and `stapes serve` through its other checks too."""
     arguments = _parse(words)
-    if words[0] == "serve" and not (arguments.ray or arguments.ray_address):  # Those would look for a cluster.
+    if words[0] == "serve" and not (
+        arguments.ray or arguments.ray_address
+    ):  # Those would look for a cluster.
         parse_flags(*words[1:])
     return arguments
 

@@ -43,7 +43,7 @@ NOT_RUN = {
     r"^(\w+=\S+ )?stapes serve ": "It never ends. The examples that call a server get one, on a small model.",
     r"^stapes batch ": "Starting Ray takes longer than all other examples together. tests/cluster runs it.",
     r"^applications:": "It needs a Ray cluster.",
-    r"^(PYTHONPATH=src )?python -m benchmarks\.": "It needs a corpus, other engines or a GPU, and takes minutes.",
+    r"^(PYTHONPATH=src )?python -m benchmarks\.": "It takes minutes, and needs a corpus or a GPU.",
     r"^python tools/": "It measures large checkpoints, and rewrites files of the package.",
     r"^make ": "It installs packages, or runs these tests.",
     r"^(pip install|apt-get install|python3 -m venv|source) ": "It changes the environment.",
@@ -234,7 +234,9 @@ def resolves(name):
 
 def spans(pattern, pages=PAGES):
     """What `pattern` finds in the inline code of the pages."""
-    return {found for page in pages for span in manual.code_spans(page) for found in re.findall(pattern, span)}
+    return {
+        found for page in pages for span in manual.code_spans(page) for found in re.findall(pattern, span)
+    }
 
 
 @pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
@@ -257,7 +259,9 @@ def test_the_readme_and_the_code_point_to_the_pages():
 
 def test_paths_exist():
     """A path may leave out its leading folders, as `engine/core.py` does."""
-    paths = [path for top in ("src", "tests", "benchmarks", "tools", "csrc") for path in (ROOT / top).rglob("*")]
+    paths = [
+        path for top in ("src", "tests", "benchmarks", "tools", "csrc") for path in (ROOT / top).rglob("*")
+    ]
     known = "\n".join(f"{path}/" if path.is_dir() else str(path) for path in [*paths, *ROOT.iterdir()]) + "\n"
     named = spans(r"^[\w./-]+(?:\.py|\.pyi|\.cpp|\.h|/)$")
     made_later_or_elsewhere = {"benchmarks/.peers/", "benchmarks/results/", "Qwen3-0.6B/"}
@@ -379,13 +383,22 @@ def test_a_transcript_has_its_documented_attributes(tiny):
     of_http_segments = set(manual.table_row("docs/http-api.md", "`segments`")) - {"verbose_json", "spk"}
     documented = {
         "Transcript": (transcript, set(documented_attributes("docs/usage.md", "Transcript")) - of_skipped),
-        "Segment": (segment, {*documented_attributes("docs/usage.md", "Segment"), *of_http_segments} - {"id"}),
+        "Segment": (
+            segment,
+            {*documented_attributes("docs/usage.md", "Segment"), *of_http_segments} - {"id"},
+        ),
         "Word": (word, documented_attributes("docs/usage.md", "Word")),
     }
     for name, (value, attributes) in documented.items():
         assert isinstance(value, getattr(stapes, name))
         assert [each for each in attributes if each.isidentifier() and not hasattr(value, each)] == []
-    lists = [transcript.segments, transcript.words, transcript.skipped, transcript.warnings, transcript.tokens]
+    lists = [
+        transcript.segments,
+        transcript.words,
+        transcript.skipped,
+        transcript.warnings,
+        transcript.tokens,
+    ]
     assert {type(each) for each in [*lists, segment.words, segment.tokens, segment.logprobs]} == {list}
 
 
