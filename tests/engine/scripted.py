@@ -45,27 +45,27 @@ class ScriptedModel:
 
     def run(self, step):
         self.steps.append(step)
-        for work in step:
-            sequence = work.sequence
-            if work.start == 0:
+        for item in step:
+            sequence = item.sequence
+            if item.start == 0:
                 self.pool |= dict.fromkeys(slots_of(sequence.cross_pages, 0, sequence.cross_rows), sequence)
             for source, target, start in sequence.copies:
                 sources, targets = (
-                    slots_of(sequence.beam_pages(i), start, work.start) for i in (source, target)
+                    slots_of(sequence.beam_pages(i), start, item.start) for i in (source, target)
                 )
                 self.pool |= {to: self.pool[origin] for origin, to in zip(sources, targets, strict=True)}
             for beam, tokens in enumerate(sequence.beams):
-                slots = slots_of(sequence.beam_pages(beam), work.start, work.stop + len(work.draft))
-                self.pool |= zip(slots, [*tokens[work.start : work.stop], *work.draft], strict=True)
+                slots = slots_of(sequence.beam_pages(beam), item.start, item.stop + len(item.draft))
+                self.pool |= zip(slots, [*tokens[item.start : item.stop], *item.draft], strict=True)
         outcomes = []
-        for work in step:
-            sequence = work.sequence
+        for item in step:
+            sequence = item.sequence
             assert all(
                 self.pool[s] is sequence for s in slots_of(sequence.cross_pages, 0, sequence.cross_rows)
             )
-            beams = range(len(sequence.beams) * work.needs_token)
-            outcomes.append(Outcome([self.offer(self._read(sequence, beam, work.stop)) for beam in beams]))
-            drafted = range(work.stop + 1, work.stop + 1 + len(work.draft))
+            beams = range(len(sequence.beams) * item.needs_token)
+            outcomes.append(Outcome([self.offer(self._read(sequence, beam, item.stop)) for beam in beams]))
+            drafted = range(item.stop + 1, item.stop + 1 + len(item.draft))
             outcomes[-1].after_draft = [self.offer(self._read(sequence, 0, stop)) for stop in drafted]
         return outcomes
 

@@ -76,7 +76,7 @@ class EngineCore:
             case _ if type(message) in self._steppers:
                 self._steppers[type(message)].add(message)
             case _ if isinstance(message, Request):
-                self._send([Failure(message.id, f"this model cannot run a {type(message).__name__}")])
+                self._send([Failure(message.id, f"this model has no stepper for {type(message).__name__}")])
 
     def _step(self) -> None:
         """Each stepper's reports leave at once, so that tokens do not wait for the next stepper's work."""

@@ -1,4 +1,7 @@
-"""What the layers above know of a model family. Nothing here needs PyTorch, as the web process has none."""
+"""What the layers above know of a model family. Nothing here needs PyTorch, as the web process has none.
+
+Every family is a `Family`. The rest of this module is for next-token decoders only.
+"""
 
 import re
 from collections.abc import Sequence
@@ -21,6 +24,20 @@ Task = Literal["transcribe", "translate"]
 DECODER = "decoder"
 
 
+class Family(Protocol):
+    """One architecture's entry in the registry. Each kind of model has a protocol that extends this one."""
+
+    files: "ModelFiles"
+
+    @property
+    def kind(self) -> str:
+        """It picks the recognizer, the stepper and the start-up steps."""
+
+
+def is_decoder(family: Family) -> TypeGuard["DecoderFamily"]:
+    return family.kind == DECODER
+
+
 class DecoderSpec(Protocol):
     """The sizes by which requests are checked and scheduled."""
 
@@ -41,10 +58,12 @@ class DecoderSpec(Protocol):
     def cross_attention(self) -> bool:
         """Whether audio is attended to from the side. If not, its rows take positions in the prompt."""
 
-    def audio_rows(self, samples: int, fold: bool) -> int: ...
+    def audio_rows(self, samples: int, fold: bool) -> int:
+        """How many rows the encoder gives for a clip."""
 
 
 def positions_taken(prompt: Sequence[Part], spec: DecoderSpec) -> int:
+    """The length of a prompt, as it counts against the model's."""
     total = 0
     for part in prompt:
         match part:
@@ -114,16 +133,17 @@ class SpeechPrompts(Protocol):
         """Tokens for a transcript, as the model would write it."""
 
     def build(self, audio: Audio, task: Task, languages: Sequence[str], context: PromptContext) -> list[Part]:
-        """If it detects languages and is not given just one, the prompt holds a `Choice` among them or all.
+        """The prompt for one clip.
 
-        A `Watch` in it gives the probability that the audio has no speech.
+        If the model detects languages and is not given exactly one, the prompt holds a `Choice` among
+        `languages`, or among all. A `TokenProbe` in it gives the probability that the audio has no speech.
         """
 
     def language_of(self, chosen: int) -> str | None:
-        """None if the model named no language."""
+        """The language for the token that filled the `Choice`. None if the model named no language."""
 
     def token_bytes(self, token: int) -> bytes:
-        """Empty for a special token."""
+        """A token's text in UTF-8, which may be part of a character. Empty for a special token."""
 
     def tidy(self, token_bytes: list[bytes]) -> None:
         """Called after each token. It may rewrite the bytes of the last few."""
@@ -138,20 +158,6 @@ class TextPrompts:
     chat: "ChatFormat | None"
     audio_marker: str | None = None  # what stands for a clip in a prompt's text
     sampling_defaults: dict[str, Any] = field(default_factory=dict)  # as published with the checkpoint
-
-
-class Family(Protocol):
-    """One architecture's entry in the registry. Each kind of model has a protocol that extends this one."""
-
-    files: "ModelFiles"
-
-    @property
-    def kind(self) -> str:
-        """It picks the recognizer, the stepper and the start-up steps."""
-
-
-def is_decoder(family: Family) -> TypeGuard["DecoderFamily"]:
-    return family.kind == DECODER
 
 
 class DecoderFamily(Family, Protocol):
@@ -172,13 +178,16 @@ class DecoderFamily(Family, Protocol):
         """Whether it pads its audio, so that folding saves work."""
 
     @property
-    def overflows_float16(self) -> bool: ...
+    def overflows_float16(self) -> bool:
+        """Whether its activations exceed that type's range, so that it must run in another."""
 
     def prompts(self) -> SpeechPrompts | None:
-        """None for a model that takes no audio."""
+        """How to ask it for a transcript. None for a model that takes no audio."""
 
     def text_prompts(self) -> TextPrompts: ...
 
-    def checkpoint(self) -> "StoredCheckpoint": ...
+    def checkpoint(self) -> "StoredCheckpoint":
+        """Its weights. Only the engine calls this and `build`, so they may import PyTorch."""
 
-    def build(self, checkpoint: "Checkpoint", ops: "Backend") -> "Model": ...
+    def build(self, checkpoint: "Checkpoint", ops: "Backend") -> "Model":
+        """The forward passes, over the back end's operations."""

@@ -19,6 +19,7 @@ class Encoded:
     # If the encoder can align text, a function for each clip. It takes the transcript's tokens, and gives the
     # sample at which each begins and then where the last ends.
     timers: Sequence[Callable[[list[int]], list[int]]] = ()
+    timer_bytes: int = 0  # the memory that any one of the timers keeps alive
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Choice:
-    """One position that the model fills with the likeliest candidate. Whisper detects language so."""
+    """One position that the model fills with the likeliest candidate. Whisper detects languages this way."""
 
     candidates: tuple[int, ...]
     # If given, the tokens that follow each candidate. Only the last part of a prompt may have them.
@@ -22,7 +22,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class TokenProbe:
-    """Asks how likely `token` is to come next. It takes no position. Whisper reports silence so."""
+    """Asks how likely `token` is to come next, such as Whisper's no-speech token. It takes no position."""
 
     token: int
 
@@ -30,7 +30,7 @@ class TokenProbe:
 @dataclass(frozen=True)
 class Audio:
     pcm: bytes  # 16 kHz mono float32
-    fold: bool = False
+    fold: bool = False  # whether the encoder may merge the rows of its padding, which saves work
 
     @property
     def samples(self) -> NDArray[np.float32]:

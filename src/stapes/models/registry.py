@@ -29,7 +29,10 @@ def register_family(model_type: str, make_family: Callable[[ModelFiles], Family]
 
 
 def open_model(settings: EngineSettings) -> tuple[EngineSettings, Family]:
-    """The settings come back pinned to one commit. Give those to every process that opens the model later."""
+    """The settings pinned to one commit of the model, and its family.
+
+    Give those settings to every process that opens the model later, so that all have the same files.
+    """
     files = ModelFiles(
         settings.model,
         settings.revision,

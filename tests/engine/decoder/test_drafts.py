@@ -31,7 +31,7 @@ def test_any_draft_in_any_traffic_gives_the_same_tokens(cases, pages, tokens):
         engine.add(replace(plain, draft=(*wanted[id][:right], *[7] * wrong)))
     assert drain(engine) == wanted
     assert engine.scheduler.free_pages == pages
-    assert all(sum(work.rows for work in step) <= tokens for step in model.steps)
+    assert all(sum(item.rows for item in step) <= tokens for step in model.steps)
 
 
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=1, seed=3, repetition_penalty=1.3)])

@@ -23,12 +23,12 @@ from tests.engine.scripted import (
 class Launched:
     def __init__(self, step, outcomes, fails):
         self.step, self._fails = step, fails
-        self.by_sequence = {work.sequence: outcome for work, outcome in zip(step, outcomes, strict=True)}
+        self.by_sequence = {item.sequence: outcome for item, outcome in zip(step, outcomes, strict=True)}
 
     def outcomes(self, wanted):
         if self._fails:
             raise MemoryError
-        return [self.by_sequence[work.sequence] for work in wanted]
+        return [self.by_sequence[item.sequence] for item in wanted]
 
 
 class QueuedModel(ScriptedModel):
@@ -40,14 +40,14 @@ class QueuedModel(ScriptedModel):
 
     def launch(self, step, after=None):
         self.ahead += after is not None
-        fed = [work for work in step if after and work.sequence in after.by_sequence]
+        fed = [item for item in step if after and item.sequence in after.by_sequence]
         assert fed == step[: len(fed)]
-        for work in fed:
-            assert len(work.sequence.tokens) == work.start
-            work.sequence.tokens.append(after.by_sequence[work.sequence].candidates[0][0][0])
+        for item in fed:
+            assert len(item.sequence.tokens) == item.start
+            item.sequence.tokens.append(after.by_sequence[item.sequence].candidates[0][0][0])
         outcomes = self.run(step)
-        for work in fed:
-            work.sequence.tokens.pop()
+        for item in fed:
+            item.sequence.tokens.pop()
         return Launched(step, outcomes, len(step) > 2 and len(self.steps) in self._faults)
 
     def launch_times(self, sequences):
@@ -123,7 +123,7 @@ def test_a_lone_newcomer_to_a_crowd_waits_only_a_few_steps():
     engine.step()
     engine.add(request(20))
     drain(engine)
-    assert [n for n, step in enumerate(model.steps) for work in step if work.start == 0] == [0] * 20 + [10]
+    assert [n for n, step in enumerate(model.steps) for item in step if item.start == 0] == [0] * 20 + [10]
 
 
 def test_times_follow_a_step_later_and_fail_alone():
@@ -157,7 +157,7 @@ def test_those_that_end_together_are_timed_together_and_still_fail_alone():
 def test_a_newcomer_that_cannot_run_does_not_fail_the_sequence_whose_step_it_follows():
     class Picky(QueuedModel):
         def launch(self, step, after=None):
-            if any(work.sequence.request.id == 1 for work in step):
+            if any(item.sequence.request.id == 1 for item in step):
                 raise MemoryError
             return super().launch(step, after)
 

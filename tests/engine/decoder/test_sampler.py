@@ -16,7 +16,7 @@ LOGITS = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15]).log()
 
 
 def sample(logits, beams):
-    return Sampled(logits, beams).offers()
+    return Sampled(logits, beams).candidates()
 
 
 def sequence(prompt=None, request=None, **sampling):

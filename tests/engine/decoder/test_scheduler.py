@@ -48,10 +48,10 @@ def test_any_traffic_gives_the_solitary_output_and_returns_every_page(events, pa
 def test_faults_at_any_position_leave_the_others_whole_and_suspects_run_alone(arrivals, pages):
     class Faulty(ScriptedModel):
         def run(self, step):
-            ids = [work.sequence.request.id for work in step]
+            ids = [item.sequence.request.id for item in step]
             assert list(engine.shared_state.running) == ids
             outcomes = super().run(step)
-            if any(work.stop > faults.get(work.sequence.request.id, math.inf) for work in step):
+            if any(item.stop > faults.get(item.sequence.request.id, math.inf) for item in step):
                 raise MemoryError
             return outcomes
 
@@ -72,7 +72,7 @@ def test_faults_at_any_position_leave_the_others_whole_and_suspects_run_alone(ar
             assert results[each.id] == wanted
     assert engine.scheduler.free_pages == pages
     assert all(
-        len(step) == 1 or not any(work.sequence.request.isolated for work in step) for step in model.steps
+        len(step) == 1 or not any(item.sequence.request.isolated for item in step) for step in model.steps
     )
 
 
@@ -110,8 +110,8 @@ def test_a_failing_request_fails_alone(fault):
     class Faulty(ScriptedModel):
         def run(self, step):
             outcomes = super().run(step)
-            for work, outcome in zip(step, outcomes, strict=True):
-                if work.sequence.request.id == 3 and work.start > 3:
+            for item, outcome in zip(step, outcomes, strict=True):
+                if item.sequence.request.id == 3 and item.start > 3:
                     if fault == "exception":
                         raise MemoryError("out of luck")
                     if fault == "nan":

@@ -13,7 +13,7 @@ from stapes.config.engine_args import make_settings
 from stapes.engine.probe import probe_clips
 from stapes.engine.startup import self_check
 from stapes.engine.startup.loader import load_engine
-from stapes.engine.startup.self_check import Divergences, Forcer
+from stapes.engine.startup.self_check import Divergences, TeacherForcer
 from stapes.models.checkpoint import StoredCheckpoint
 from stapes.models.files import ModelFiles
 from stapes.models.registry import open_family
@@ -157,13 +157,13 @@ def test_a_shipped_verdict_holds_only_for_its_own_config(tmp_path, size):
 
 
 def test_a_slow_machine_hears_every_clip_too(saved, monkeypatch):
-    heard, logits, minutes = set(), Forcer.logits, itertools.count(step=60)
+    heard, logits, minutes = set(), TeacherForcer.logits, itertools.count(step=60)
 
     def slowly(self, model, clip, **options):
         heard.add(clip.text)
         return logits(self, model, clip, **options)
 
-    monkeypatch.setattr(Forcer, "logits", slowly)
+    monkeypatch.setattr(TeacherForcer, "logits", slowly)
     monkeypatch.setattr(time, "monotonic", lambda: next(minutes))
     # A fresh copy of the module, so that a clock which it binds on import is the slow one too.
     monkeypatch.setattr(self_check, "measure", runpy.run_path(self_check.__file__)["measure"])

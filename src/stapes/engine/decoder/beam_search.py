@@ -1,4 +1,4 @@
-"""Beam search. Its hypotheses are the beams of one sequence, so they share one copy of the audio."""
+"""Beam search. All beams belong to one sequence, so they share one copy of the audio."""
 
 from typing import NamedTuple
 
@@ -15,23 +15,24 @@ class _Hypothesis(NamedTuple):
 
 
 class BeamSearch(Sequence):
-    """Ends once `width` hypotheses have stopped, and reports the best of them all at once."""
+    """Ends once `beam_width` hypotheses have stopped, and reports the best of them all at once."""
 
     def __init__(self, request: GenerateRequest, spec: DecoderSpec) -> None:
         super().__init__(request, spec)
-        self.width = request.beams
+        self.beam_width = request.beams
         self._live = [_Hypothesis(0.0, [], [], 0)]  # by beam
         self._ended: list[tuple[_Hypothesis, FinishReason]] = []
         self._winner: tuple[_Hypothesis, FinishReason] | None = None
 
     @property
-    def _given(self) -> int:
+    def _prefix_length(self) -> int:
+        """The positions that all beams have in common: the prompt and the forced tokens."""
         return self.prompt_length + len(self.request.forced)
 
     @property
     def candidates_wanted(self) -> int:
-        # Enough to fill the beam from one beam, even if every stop token is among them.
-        return 0 if self.open_choices or self._winner else self.width + len(self.request.stop_tokens)
+        # Enough to fill all beams from one, even if every stop token is among them.
+        return 0 if self.open_choices or self._winner else self.beam_width + len(self.request.stop_tokens)
 
     def _extend(self, candidates: list[list[Candidate]], max_length: int) -> None:
         if self._winner is not None:
@@ -39,8 +40,8 @@ class BeamSearch(Sequence):
             return
         options = [
             (parent.score + logprob, beam, token, logprob)
-            for beam, (parent, offered) in enumerate(zip(self._live, candidates, strict=True))
-            for token, logprob in offered[1:]
+            for beam, (parent, own) in enumerate(zip(self._live, candidates, strict=True))
+            for token, logprob in own[1:]
         ]
         children: list[_Hypothesis] = []
         for rank, (score, beam, token, logprob) in enumerate(sorted(options, key=lambda o: -o[0])):
@@ -48,21 +49,21 @@ class BeamSearch(Sequence):
             child = _Hypothesis(score, [*parent.tokens, token], [*parent.logprobs, logprob], beam)
             if token not in self.request.stop_tokens:
                 children.append(child)
-            elif rank < self.width:
+            elif rank < self.beam_width:
                 self._ended.append((child, "stop"))
-            if len(children) == self.width:
+            if len(children) == self.beam_width:
                 break
-        given = self.tokens[: self._given]
-        if children and (cut := self._ending([*given, *children[0].tokens], max_length)):
-            self._ended.append((children[0], cut))
-        elif children and len(self._ended) < self.width:
+        prefix = self.tokens[: self._prefix_length]
+        if children and (reason := self._finish_reason([*prefix, *children[0].tokens], max_length)):
+            self._ended.append((children[0], reason))
+        elif children and len(self._ended) < self.beam_width:
             self._assign_beams(children)
-            self.beams = [[*given, *child.tokens] for child in self._live]
+            self.beams = [[*prefix, *child.tokens] for child in self._live]
             return
         self._conclude()
 
     def _assign_beams(self, children: list[_Hypothesis]) -> None:
-        """A beam's best child stays in it. The others take over beams that have no child."""
+        """Keep each beam's best child in its place. The others take over the beams that have no child."""
         placed: dict[int, _Hypothesis] = {}
         for child in children:
             if child.beam < len(children):
@@ -78,13 +79,14 @@ class BeamSearch(Sequence):
         self._live = [placed[beam] for beam in range(len(children))]
 
     def _conclude(self) -> None:
+        """Pick the best of the ended hypotheses by its length-normalised score."""
         penalty = self.request.length_penalty
         self._winner = max(self._ended, key=lambda ended: ended[0].score / len(ended[0].tokens) ** penalty)
         winner = self._winner[0]
-        self.beams, self.copies = [[*self.tokens[: self._given], *winner.tokens[:-1]]], []
+        self.beams, self.copies = [[*self.tokens[: self._prefix_length], *winner.tokens[:-1]]], []
         if self.request.timed:
             # Its beam may have been given away since it stopped, so it is computed once more.
-            self.computed = self._given - 1
+            self.computed = self._prefix_length - 1
         else:
             self._report(*self._winner)
 

@@ -12,8 +12,8 @@ from stapes.models.model import Batch, Model
 from stapes.ops.cache import PagedCache, PagedKeys
 from stapes.ops.pages import PAGE_TOKENS
 
-# Beyond this, a step's kernels take longer than their launches.
-_MOST_ROWS = 512
+# Beyond this many rows, a step's kernels take longer than their launches.
+_MAX_ROWS = 512
 
 
 class DecodeGraphs:
@@ -25,27 +25,28 @@ class DecodeGraphs:
 
     @torch.inference_mode()
     def __init__(
-        self, model: Model, spec: DecoderSpec, cache: PagedCache, most_rows: int, most_pages: int
+        self, model: Model, spec: DecoderSpec, cache: PagedCache, max_rows: int, max_pages: int
     ) -> None:
         self._model, self._spare_slot = model, (cache.pages - 1) * PAGE_TOKENS
-        most_rows = min(2 * most_rows, _MOST_ROWS)  # A full batch, and the prompts of some newcomers.
-        self._sizes = [*(n for n in (1, 2, 4, 8, *range(16, _MOST_ROWS, 16)) if n < most_rows), most_rows]
+        max_rows = min(2 * max_rows, _MAX_ROWS)  # A full batch, and the prompts of some new sequences.
+        self._sizes = [*(n for n in (1, 2, 4, 8, *range(16, _MAX_ROWS, 16)) if n < max_rows), max_rows]
 
-        def indices(value: int = 0, count: int = most_rows) -> Tensor:
+        def indices(value: int = 0, count: int = max_rows) -> Tensor:
             return torch.full([count], value, dtype=torch.int64, device=cache.device)
 
         def keys(biased: bool) -> PagedKeys:
-            return PagedKeys(indices(count=most_rows * most_pages), indices(), indices(1), biased)
+            return PagedKeys(indices(count=max_rows * max_pages), indices(), indices(1), biased)
 
+        # A graph reads from fixed addresses, so each batch is copied into this one.
         self._fixed = Batch(
-            inputs=cache.key_bias.new_zeros(most_rows, spec.hidden_size),
+            inputs=cache.key_bias.new_zeros(max_rows, spec.hidden_size),
             positions=indices(),
             slots=indices(self._spare_slot),
             own_keys=keys(biased=False),
             audio_keys=keys(biased=True) if spec.cross_attention else None,
             scored_rows=indices(),
         )
-        self._logits = cache.key_bias.new_empty(most_rows, spec.vocab_size)
+        self._logits = cache.key_bias.new_empty(max_rows, spec.vocab_size)
         try:
             self._graphs = self._capture(cache)
         except RuntimeError as error:
@@ -79,8 +80,9 @@ class DecodeGraphs:
                 padding.append((own.lengths, 1))
         for target, source in pairs:
             target[: len(source)].copy_(source)
-        for target, value in padding if rows < size else ():
-            target[rows:size].fill_(value)
+        if rows < size:
+            for target, value in padding:
+                target[rows:size].fill_(value)
         self._graphs[size].replay()
         return self._logits[: len(batch.scored_rows)]
 

@@ -1,20 +1,22 @@
-"""Turning a step's work into tensors and running the model on them."""
+"""Turning a step's scheduled sequences into tensors and running the model on them."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from stapes.engine.decoder.encoder_cache import CacheEntry
 from stapes.engine.decoder.overlap import Launched
-from stapes.engine.decoder.sampler import Lane, Sampled
+from stapes.engine.decoder.sampler import Sampled, SampledRow
 from stapes.engine.decoder.scheduler import ScheduledSequence
 from stapes.engine.decoder.sequence import Sequence
 from stapes.engine.decoder.stepper import Outcome
-from stapes.models.model import Batch, CrossAttending, Model, Spoken
+from stapes.models.model import Batch, CrossAttending, Encoded, Model, Spoken
 from stapes.models.prompt import Audio, Embeddings
 from stapes.ops.cache import PagedCache, PagedKeys, tile_bounds
 from stapes.ops.devices import CPU, Download, indices, upload
@@ -25,7 +27,7 @@ _UNTILED_ROWS = 4
 
 
 class _Run(NamedTuple):
-    """One beam's share of a work."""
+    """The positions of one beam in a step."""
 
     sequence: Sequence
     start: int
@@ -34,44 +36,51 @@ class _Run(NamedTuple):
     pages: list[int]
 
 
-class _Launched:
-    """A step that has been queued on the device."""
+class _Clip(NamedTuple):
+    """A clip that a step needs encoded."""
 
-    def __init__(self, step: list[ScheduledSequence], watching: list[list[int]], logits: Tensor) -> None:
+    audio: Audio
+    rows: int
+    entry: CacheEntry | None
+
+
+class _Launched:
+    """A step whose sampling has been queued on the device. `logits` are at its `_scored_positions`."""
+
+    def __init__(self, step: list[ScheduledSequence], logits: Tensor) -> None:
         self.step = step
-        self._rows: dict[Sequence, slice] = {}  # among the sampled
-        beams: list[Lane] = []
-        rows, row, watched = [], 0, {}
-        for work, positions in zip(step, watching, strict=True):
-            sequence, first = work.sequence, len(beams)
+        self._rows: dict[Sequence, slice] = {}  # among the sampled rows
+        contexts: list[SampledRow] = []
+        rows, row, probes = [], 0, {}
+        for item in step:
+            sequence, first = item.sequence, len(contexts)
             for tokens in sequence.beams:
-                if positions and sequence.watch:
-                    watched[sequence] = logits[row].softmax(0)[sequence.watch[1]]
+                if sequence.probe and _probe_position(item) is not None:
+                    probes[sequence] = logits[row].softmax(0)[sequence.probe[1]]
                     row += 1
-                if len(tokens) < work.stop:  # The step before is still choosing its last.
+                if len(tokens) < item.stop:  # The step before is still sampling its last.
                     tokens = [*tokens, None]
-                for drafted in range(work.needs_token + len(work.draft)):
-                    beams.append((sequence, _with(tokens, work.draft[:drafted])))
+                for drafted in range(_sampled_rows(item)):
+                    contexts.append((sequence, _with_draft(tokens, item.draft[:drafted])))
                     rows.append(row)
                     row += 1
-            self._rows[sequence] = slice(first, len(beams))
-        self._watchers, self._watched = list(watched), Download(list(watched.values()), logits.device)
-        self._sampled = Sampled(logits if row == len(rows) else logits[indices(rows, logits.device)], beams)
+            self._rows[sequence] = slice(first, len(contexts))
+        self._probed, self._probe_probs = list(probes), Download(list(probes.values()), logits.device)
+        self._sampled = Sampled(logits[indices(rows, logits.device)] if probes else logits, contexts)
 
     def tokens_for(self, following: list[ScheduledSequence]) -> Tensor:
+        """The sampled tokens that the next step is fed, still on the device."""
         tokens = self._sampled.tokens
-        rows = [self._rows[work.sequence].start for work in following if work.sequence in self._rows]
+        rows = [self._rows[item.sequence].start for item in following if item.sequence in self._rows]
         return tokens[indices(rows, tokens.device)]
 
     def outcomes(self, wanted: list[ScheduledSequence]) -> list[Outcome]:
-        offers, watched = (
-            self._sampled.offers(),
-            dict(zip(self._watchers, map(float, self._watched.wait()), strict=True)),
-        )
+        candidates = self._sampled.candidates()
+        probe_probs = dict(zip(self._probed, map(float, self._probe_probs.wait()), strict=True))
         outcomes = []
-        for work in wanted:
-            own, beams = offers[self._rows[work.sequence]], len(work.sequence.beams)
-            outcomes.append(Outcome(own[:beams], watched.get(work.sequence), own[beams:]))
+        for item in wanted:
+            own, beams = candidates[self._rows[item.sequence]], len(item.sequence.beams)
+            outcomes.append(Outcome(own[:beams], probe_probs.get(item.sequence), own[beams:]))
         return outcomes
 
 
@@ -95,13 +104,8 @@ class ModelRunner:
 
     @torch.inference_mode()
     def launch(self, step: list[ScheduledSequence], after: Launched | None = None) -> Launched:
-        watching = [_watched_position(work) for work in step]
-        scored = [
-            [*watched, *range(work.stop - 1, work.stop + len(work.draft) - (not work.needs_token))]
-            for work, watched in zip(step, watching, strict=True)
-        ]
-        tokens = after.tokens_for(step) if isinstance(after, _Launched) else None
-        return _Launched(step, watching, self.logits(step, scored, tokens))
+        fed = after.tokens_for(step) if isinstance(after, _Launched) else None
+        return _Launched(step, self.logits(step, map(_scored_positions, step), fed))
 
     def times(self, sequence: Sequence) -> list[int]:
         return self.launch_times([sequence])[0]()
@@ -109,7 +113,7 @@ class ModelRunner:
     @torch.inference_mode()
     def launch_times(self, sequences: list[Sequence]) -> list[Callable[[], list[int]]]:
         if self._cross is None:
-            return [self._own_times(sequence).copy for sequence in sequences]
+            return [self._encoder_times(sequence).copy for sequence in sequences]
         # The last token was never fed to the model; the position before each token is what predicted it.
         spoken = [
             Spoken(
@@ -122,28 +126,29 @@ class ModelRunner:
         ]
         return self._cross.times(spoken, self._cache)
 
-    def _own_times(self, sequence: Sequence) -> list[int]:
-        timer, said = self._timers.get(sequence), sequence.tokens[sequence.prompt_length :]
-        return timer([token for token in said if token is not None]) if timer else []
+    def _encoder_times(self, sequence: Sequence) -> list[int]:
+        """Token times from the timer that the encoder gave with the clip, such as a CTC head."""
+        timer, generated = self._timers.get(sequence), sequence.tokens[sequence.prompt_length :]
+        return timer([token for token in generated if token is not None]) if timer else []
 
     def logits(
         self, step: list[ScheduledSequence], scored: Iterable[Iterable[int]], fed: Tensor | None = None
     ) -> Tensor:
         """Logits at the positions scored[i], for each beam of each step[i].
 
-        `fed` are the tokens of the first works, which have one position each.
+        `fed` are the tokens of the first sequences, which have one position each.
         """
         self._encode(step)
         runs: list[_Run] = []
         positions: list[int] = []
         scored_rows: list[int] = []
-        for work, wanted in zip(step, scored, strict=True):
-            self._copy_beams(work)
-            for beam, tokens in enumerate(work.sequence.beams):
-                stop, pages = work.stop + len(work.draft), work.sequence.beam_pages(beam)
-                runs.append(_Run(work.sequence, work.start, stop, _with(tokens, work.draft), pages))
-                scored_rows += [len(positions) + position - work.start for position in wanted]
-                positions += range(work.start, stop)
+        for item, wanted in zip(step, scored, strict=True):
+            self._copy_beams(item)
+            for beam, tokens in enumerate(item.sequence.beams):
+                stop, pages = item.stop + len(item.draft), item.sequence.beam_pages(beam)
+                runs.append(_Run(item.sequence, item.start, stop, _with_draft(tokens, item.draft), pages))
+                scored_rows += [len(positions) + position - item.start for position in wanted]
+                positions += range(item.start, stop)
         tiles = None
         if self._cache.device != CPU and any(run.stop - run.start > _UNTILED_ROWS for run in runs):
             tiles = self._indices(tile_bounds(run.stop - run.start for run in runs))
@@ -170,41 +175,41 @@ class ModelRunner:
         listed = [page for own in pages for page in own]
         return PagedKeys(self._indices(listed), self._indices(by_row), self._indices(lengths), biased, tiles)
 
-    def _copy_beams(self, work: ScheduledSequence) -> None:
-        """No beam is both a source and a target, so doing this again changes nothing."""
-        for source, target, start in work.sequence.copies:
-            sources, targets = work.sequence.beam_pages(source), work.sequence.beam_pages(target)
-            for index in range(start // PAGE_TOKENS, pages_for(work.start)):
+    def _copy_beams(self, item: ScheduledSequence) -> None:
+        """Copy the pages of beams that changed parent.
+
+        No beam is both a source and a target, so running the step again changes nothing.
+        """
+        for source, target, start in item.sequence.copies:
+            sources, targets = item.sequence.beam_pages(source), item.sequence.beam_pages(target)
+            for index in range(start // PAGE_TOKENS, pages_for(item.start)):
                 self._cache.copy_page(sources[index], targets[index])
 
     def _encode(self, step: list[ScheduledSequence]) -> None:
         if self._cross is None:
             self._encode_inserts(step)
-        elif sequences := [work.sequence for work in step if work.start == 0]:
+        elif sequences := [item.sequence for item in step if item.start == 0]:
             slots = [slot for s in sequences for slot in slots_of(s.cross_pages, 0, s.cross_rows)]
-            self._cross.store_audio(
-                self._model.encode([s.clips[0] for s in sequences]), self._indices(slots), self._cache
-            )
+            clips = [_Clip(s.clips[0], s.cross_rows, s.encoder_entry) for s in sequences]
+            self._cross.store_audio(self._encode_clips(clips), self._indices(slots), self._cache)
 
     def _encode_inserts(self, step: list[ScheduledSequence]) -> None:
-        """Each clip when its positions come up, so that an hour of audio does not hold up one step."""
-        for work in step if self._audio_rows else ():
-            held = self._audio_rows.pop(work.sequence, {})
-            if needed := {span: rows for span, rows in held.items() if span.stop > work.start}:
-                self._audio_rows[work.sequence] = needed
+        """Encode each clip when its positions come up, so that an hour of audio does not hold up one step."""
+        if self._audio_rows:
+            self._drop_used_audio_rows(step)
         wanted = [
-            (work.sequence, span, part)
-            for work in step
-            if work.start < work.sequence.prompt_length
-            for span, part in work.sequence.inserts.items()
+            (item.sequence, span, part)
+            for item in step
+            if item.start < item.sequence.prompt_length
+            for span, part in item.sequence.inserts.items()
             if isinstance(part, Audio)
-            and work.start < span.stop
-            and span.start < work.stop
-            and span not in self._audio_rows.get(work.sequence, ())
+            and item.start < span.stop
+            and span.start < item.stop
+            and span not in self._audio_rows.get(item.sequence, ())
         ]
         if not wanted:
             return
-        encoded = self._model.encode([clip for *_, clip in wanted])
+        encoded = self._encode_clips([_Clip(clip, len(span), s.encoder_entry) for s, span, clip in wanted])
         rows = encoded.rows.split([len(span) for _, span, _ in wanted])
         for (sequence, span, _), own in zip(wanted, rows, strict=True):
             self._audio_rows.setdefault(sequence, {})[span] = own
@@ -212,11 +217,34 @@ class ModelRunner:
             if sequence.request.timed:
                 self._timers[sequence] = timer
 
+    def _drop_used_audio_rows(self, step: list[ScheduledSequence]) -> None:
+        for item in step:
+            held = self._audio_rows.pop(item.sequence, {})
+            if needed := {span: rows for span, rows in held.items() if span.stop > item.start}:
+                self._audio_rows[item.sequence] = needed
+
+    def _encode_clips(self, clips: list[_Clip]) -> Encoded:
+        """The clips' rows, end to end. Those that the encoder cache holds are not encoded again."""
+        cached = [clip.entry.encoded if clip.entry else None for clip in clips]
+        missing = [clip for clip, own in zip(clips, cached, strict=True) if own is None]
+        fresh: list[Encoded] = []
+        if missing:
+            encoded = self._model.encode([clip.audio for clip in missing])
+            if not any(clip.entry for clip in clips):
+                return encoded
+            fresh = _split(encoded, [clip.rows for clip in missing])
+            for clip, own in zip(missing, fresh, strict=True):
+                _keep(own, clip.entry)
+            if len(missing) == len(clips):
+                return encoded
+        return _join([own or fresh.pop(0) for own in cached])
+
     def _fed_inputs(self, runs: list[_Run], fed: Tensor) -> Tensor:
         embedded, others = self._model.embed(fed), runs[len(fed) :]
         return torch.cat([embedded, self._inputs(others)]) if others else embedded
 
     def _inputs(self, runs: list[_Run]) -> Tensor:
+        """The step's input rows: embedded tokens, with audio and embeddings at their positions."""
         tokens = [token for run in runs for token in run.tokens[run.start : run.stop]]
         embedded = self._model.embed(self._indices([token for token in tokens if token is not None]))
         if len(embedded) == len(tokens):
@@ -237,10 +265,54 @@ class ModelRunner:
         return pieces
 
 
-def _with(tokens: list[int | None], draft: tuple[int, ...]) -> list[int | None]:
+def _split(encoded: Encoded, sizes: list[int]) -> list[Encoded]:
+    """Each clip's part, as views. `sizes` are their rows."""
+    return [
+        Encoded(
+            encoded.rows[start:stop],
+            None if encoded.key_bias is None else encoded.key_bias[start:stop],
+            encoded.timers[index : index + 1],
+            encoded.timer_bytes,
+        )
+        for index, (start, stop) in enumerate(pairwise(accumulate(sizes, initial=0)))
+    ]
+
+
+def _join(parts: list[Encoded]) -> Encoded:
+    biases = [part.key_bias for part in parts if part.key_bias is not None]
+    return Encoded(
+        torch.cat([part.rows for part in parts]),
+        torch.cat(biases) if biases else None,
+        [timer for part in parts for timer in part.timers],
+    )
+
+
+def _keep(encoded: Encoded, entry: CacheEntry | None) -> None:
+    """Put one clip's output into its cache entry, if there is room."""
+    rows, bias = encoded.rows, encoded.key_bias
+    nbytes = rows.nbytes + (0 if bias is None else bias.nbytes) + encoded.timer_bytes
+    if entry and entry.reserve(nbytes):
+        # A view would keep the whole batch's output alive.
+        entry.encoded = replace(encoded, rows=rows.clone(), key_bias=None if bias is None else bias.clone())
+
+
+def _with_draft(tokens: list[int | None], draft: tuple[int, ...]) -> list[int | None]:
     return [*tokens, *draft] if draft else tokens
 
 
-def _watched_position(work: ScheduledSequence) -> list[int]:
-    watch = work.sequence.watch
-    return [watch[0]] if watch and work.start <= watch[0] < work.stop else []
+def _probe_position(item: ScheduledSequence) -> int | None:
+    """The position that answers the prompt's `TokenProbe`, if this step computes it."""
+    probe = item.sequence.probe
+    return probe[0] if probe and item.start <= probe[0] < item.stop else None
+
+
+def _scored_positions(item: ScheduledSequence) -> list[int]:
+    """The positions of each beam whose logits are needed: the probe's, then those that give tokens."""
+    sampled = range(item.stop - 1, item.stop - 1 + _sampled_rows(item))
+    probe = _probe_position(item)
+    return [*sampled] if probe is None else [probe, *sampled]
+
+
+def _sampled_rows(item: ScheduledSequence) -> int:
+    """For each beam. A draft is scheduled only with the end of its prompt."""
+    return 1 + len(item.draft) if item.needs_token else 0

@@ -1,4 +1,4 @@
-"""Keeping a GPU busy while its results are delivered and its next step is prepared."""
+"""Overlapped steps, which keep a GPU busy while its results are delivered and its next step is prepared."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,30 +13,34 @@ from stapes.engine.metrics.shared_state import SharedState
 from stapes.engine.stepper import ErrorHandler, failure_from
 from stapes.models.interfaces import DecoderSpec
 
-# The encoder's launches take as long for one clip as for several. So while a batch is this many times the
-# newcomers, they wait some steps for company.
-_CROWD, _MOST_STEPS_WAITED = 8, 8
+# Launching the encoder takes as long for one clip as for several. So while more than this many sequences run
+# for each one that waits, admission is put off, in the hope of more, for up to so many steps.
+_RUNNING_PER_WAITING = 8
+_MAX_STEPS_WAITED = 8
 
+# Waits for the device, and then gives what `StepRunner.times` gives.
 Timer = Callable[[], list[int]]
 
 
 class Launched(Protocol):
+    """A step that has been queued on the device."""
+
     step: list[ScheduledSequence]
 
     def outcomes(self, wanted: list[ScheduledSequence]) -> list[Outcome]:
-        """Waits for the device."""
+        """Wait for the device, and give the outcomes of the `wanted` part of the step."""
 
 
 class LaunchingRunner(StepRunner, Protocol):
     def launch(self, step: list[ScheduledSequence], after: Launched | None = None) -> Launched:
-        """The sequences of `after` are fed the tokens which that step is still choosing."""
+        """Queue a step. The sequences of `after` are fed the tokens which that step is still sampling."""
 
     def launch_times(self, sequences: list[Sequence]) -> list[Timer]:
-        """Each result waits for the device, and needs its sequence's pages no more."""
+        """Queue the timing of finished sequences, whose pages may then be given up at once."""
 
 
 class OverlappedStepper(DecoderStepper):
-    """While its sequences merely go on, it queues each step before it has the tokens of the one before.
+    """While its sequences only decode, it queues each step before it has the tokens of the one before.
 
     A sequence that has just ended then computes one position too many, on pages that it may have given up.
     That is harmless, as the device runs steps in order and their next owner writes before it reads.
@@ -53,7 +57,7 @@ class OverlappedStepper(DecoderStepper):
     ) -> None:
         super().__init__(spec, runner, limits, max_length, shared_state, on_error)
         self._launch, self._launch_times = runner.launch, runner.launch_times
-        self._ahead: Launched | None = None
+        self._ahead: Launched | None = None  # the next step, if it has been queued already
         self._scheduled: list[ScheduledSequence] = []
         self._steps_waited = 0
         # Those that ended in this step, to be timed together. Their reports follow with the next step's.
@@ -72,7 +76,7 @@ class OverlappedStepper(DecoderStepper):
 
     def _schedule(self) -> list[ScheduledSequence]:
         queued = self._ahead.step if self._ahead else []
-        step = [work for work in queued if self._sequences.get(work.sequence.request.id) is work.sequence]
+        step = [item for item in queued if self._sequences.get(item.sequence.request.id) is item.sequence]
         if not step:
             self._ahead = None
             step = super()._schedule()
@@ -83,9 +87,9 @@ class OverlappedStepper(DecoderStepper):
         try:
             return self._run_overlapped(step)
         except Exception as error:
-            self.on_error(error)
-        # The fault may lie with a newcomer in the next step, or with one that has left this step since its
-        # launch. Only a failure of the step by itself counts against its sequences.
+            self._on_error(error)
+        # The fault may lie with a new sequence in the next step, or with one that has left this step since
+        # its launch. Only a failure of the step by itself counts against its sequences.
         return self._launch(step).outcomes(step)
 
     def _run_overlapped(self, step: list[ScheduledSequence]) -> list[Outcome]:
@@ -94,9 +98,8 @@ class OverlappedStepper(DecoderStepper):
         ahead = None
         if following := self._following(step):
             # A fault on the device may now come from either step.
-            self.shared_state.set_running(
-                list({work.sequence.request.id: None for work in (*step, *following)})
-            )
+            ids = dict.fromkeys(item.sequence.request.id for item in (*step, *following))
+            self.shared_state.set_running(list(ids))
             ahead = self._launch(following, launched)
         self._reports += self._timed_reports()  # While the device has the most to do.
         outcomes = launched.outcomes(step)
@@ -104,6 +107,7 @@ class OverlappedStepper(DecoderStepper):
         return outcomes
 
     def _following(self, step: list[ScheduledSequence]) -> list[ScheduledSequence]:
+        """The step to queue behind this one. There is none while a fault is being traced."""
         is_whole = len(step) == len(self._scheduled)
         if not is_whole or any(sequence.request.isolated for sequence in self._sequences.values()):
             return []
@@ -115,8 +119,8 @@ class OverlappedStepper(DecoderStepper):
             return False
         self._steps_waited += 1
         running = self.scheduler.running
-        newcomers = min(len(self._sequences), self._limits.max_sequences) - running
-        if _CROWD * newcomers < running and self._steps_waited <= _MOST_STEPS_WAITED:
+        waiting = min(len(self._sequences), self._limits.max_sequences) - running
+        if _RUNNING_PER_WAITING * waiting < running and self._steps_waited <= _MAX_STEPS_WAITED:
             return False
         self._steps_waited = 0
         return True
@@ -131,29 +135,29 @@ class OverlappedStepper(DecoderStepper):
         self._ended.append(sequence)
 
     def _start_timing(self, ended: list[Sequence]) -> None:
-        """If that raises, each is tried alone."""
+        """Queue the timing of these sequences together or, if that raises, one by one."""
         try:
             timers = self._launch_times(ended)
         except Exception as error:
-            self.on_error(error)
+            self._on_error(error)
             if len(ended) == 1:
                 self._fail(ended[0], failure_from(ended[0].request.id, error))
                 return
         else:
             for sequence, timer in zip(ended, timers, strict=True):
                 self._being_timed.append((sequence.unreported.freeze(), timer))
-                self.abort(sequence.request.id, str(sequence.unreported.finish_reason))
+                self._remove(sequence.request.id, str(sequence.unreported.finish_reason))
             return
         for sequence in ended:
             self._start_timing([sequence])
 
     def _timed_reports(self) -> list[Report]:
         due, self._due = self._due, []
-        return [self._timed(progress, timer) for progress, timer in due]
+        return [self._timed(output, timer) for output, timer in due]
 
-    def _timed(self, progress: EngineOutput, timer: Timer) -> Report:
+    def _timed(self, output: EngineOutput, timer: Timer) -> Report:
         try:
-            return replace(progress, spans=tuple(pairwise(timer())))
+            return replace(output, spans=tuple(pairwise(timer())))
         except Exception as error:
-            self.on_error(error)
-            return failure_from(progress.id, error)
+            self._on_error(error)
+            return failure_from(output.id, error)

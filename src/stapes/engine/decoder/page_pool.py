@@ -1,4 +1,4 @@
-"""Which pages are free, and which still hold a prompt's beginning that another may share."""
+"""The paged cache's bookkeeping: which pages are free, and which hold a prefix that prompts may share."""
 
 import heapq
 from collections import Counter
@@ -6,14 +6,15 @@ from collections.abc import Iterable
 
 
 class PagePool:
-    def __init__(self, pages: int, most_idle: int) -> None:
+    def __init__(self, pages: int, max_idle: int) -> None:
+        """Up to `max_idle` published pages keep their content while nobody uses them."""
         # A heap, so that low pages are reused and the rest of the pool stays untouched.
         self._free = list(range(pages))
-        self._most_idle = most_idle
+        self._max_idle = max_idle
         self._users: Counter[int] = Counter()
         self._by_key: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
-        self._idle: dict[int, None] = {}  # known pages that nobody uses, the longest unused first
+        self._idle: dict[int, None] = {}  # published pages that nobody uses, the longest unused first
 
     @property
     def available(self) -> int:
@@ -21,13 +22,13 @@ class PagePool:
 
     def take(self, count: int) -> list[int]:
         while len(self._free) < count:
-            self._forget_oldest()
+            self._evict_oldest()
         taken = [heapq.heappop(self._free) for _ in range(count)]
         self._users.update(taken)
         return taken
 
     def share(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages for as many of the first `keys` as are known."""
+        """The pages for as many of the first `keys` as have been published."""
         pages = []
         for key in keys:
             if (page := self._by_key.get(key)) is None:
@@ -38,17 +39,18 @@ class PagePool:
         return pages
 
     def publish(self, key: bytes, page: int) -> None:
+        """Let others share a page by its `key`, a digest of the prompt up to the page's end."""
         if key not in self._by_key:
             self._by_key[key], self._key_of[page] = page, key
 
     def withdraw(self, pages: list[int]) -> None:
-        """Make pages that are in use unknown again."""
+        """Undo `publish` for pages that are in use."""
         for page in pages:
             if page in self._key_of:
                 del self._by_key[self._key_of.pop(page)]
 
     def release(self, pages: list[int]) -> None:
-        # Last first: a page is of no use once one before it has been forgotten.
+        # Last first: a page is of no use once one before it has been evicted.
         for page in reversed(pages):
             self._users[page] -= 1
             if not self._users[page]:
@@ -56,10 +58,10 @@ class PagePool:
                     self._idle[page] = None
                 else:
                     heapq.heappush(self._free, page)
-        while len(self._idle) > self._most_idle:
-            self._forget_oldest()
+        while len(self._idle) > self._max_idle:
+            self._evict_oldest()
 
-    def _forget_oldest(self) -> None:
+    def _evict_oldest(self) -> None:
         page = next(iter(self._idle))
         del self._idle[page], self._by_key[self._key_of.pop(page)]
         heapq.heappush(self._free, page)

@@ -1,4 +1,4 @@
-"""Candidates for each row of logits, each by its own request's settings."""
+"""Sampling a token from each row of logits, by the settings of the row's own request."""
 
 import hashlib
 from collections import defaultdict
@@ -15,23 +15,25 @@ from stapes.engine.sampling import Sampling
 from stapes.ops.devices import CPU, Download, indices, upload
 
 # A sequence, and the tokens that its row follows.
-Lane = tuple[Sequence, list[int | None]]
+SampledRow = tuple[Sequence, list[int | None]]
 
 # Whisper bans some 1,600 tokens, and looking those up would take longer than the rest of a row's sampling.
 _USUAL_BANS: WeakKeyDictionary[Sequence, Tensor] = WeakKeyDictionary()
+# Logits are divided by the penalty, and a smaller one could make them overflow.
+_MIN_REPETITION_PENALTY = 1e-20
 
 
 class Sampled:
     """For each row, the token chosen and then the likeliest few, if any are wanted.
 
     Log probabilities are at temperature 1, and NaN for non-finite logits. `logits` is overwritten. No row's
-    result depends on another row. The work is done on the logits' device, and only `offers` waits for it.
+    result depends on another row. The work is done on the logits' device, and only `candidates` waits for it.
     """
 
-    def __init__(self, logits: Tensor, beams: list[Lane]) -> None:
-        device, sequences = logits.device, [sequence for sequence, _ in beams]
-        generated = [len(before) - sequence.prompt_length for sequence, before in beams]
-        for row, (sequence, before) in enumerate(beams):
+    def __init__(self, logits: Tensor, contexts: list[SampledRow]) -> None:
+        device, sequences = logits.device, [sequence for sequence, _ in contexts]
+        generated = [len(before) - sequence.prompt_length for sequence, before in contexts]
+        for row, (sequence, before) in enumerate(contexts):
             if sequence.request.adjusts_logits and not sequence.open_choices:
                 _adjust(logits[row], sequence, before)
         bans = [_banned(*each, logits) for each in zip(sequences, generated, strict=True)]
@@ -42,16 +44,14 @@ class Sampled:
         # NumPy's is ten times faster than PyTorch's on a CPU.
         self.tokens = torch.from_numpy(logits.numpy().argmax(1)) if device == CPU else logits.argmax(1)
         logprobs = logits.log_softmax(1)
-        if rows := _rows_by(s.request.sampling.temperature > 0 and not s.open_choices for s in sequences).get(
-            True, []
-        ):
+        if rows := [row for row, sequence in enumerate(sequences) if _draws_randomly(sequence)]:
             settings = [sequences[row].request.sampling for row in rows]
             uniforms = [_uniform(sequences[row], generated[row]) for row in rows]
             drawn = indices(rows, device)
             self.tokens.index_copy_(0, drawn, _draw(logits[drawn], settings, uniforms))
 
         results = [self.tokens[:, None], logprobs.gather(1, self.tokens[:, None])]
-        self._rows = [list(range(len(beams)))]  # of each pair of results
+        self._rows = [list(range(len(contexts)))]  # of each pair of results
         for wanted, rows in _rows_by(sequence.candidates_wanted for sequence in sequences).items():
             if wanted:
                 own = indices(rows, device)
@@ -60,16 +60,21 @@ class Sampled:
                 self._rows.append(rows)
         self._results = Download(results, device)
 
-    def offers(self) -> list[list[Candidate]]:
-        offers: list[list[Candidate]] = [[] for _ in self._rows[0]]
+    def candidates(self) -> list[list[Candidate]]:
+        candidates: list[list[Candidate]] = [[] for _ in self._rows[0]]
         results = [result.tolist() for result in self._results.wait()]
         for part in zip(self._rows, results[::2], results[1::2], strict=True):
             for row, tokens, logprobs in zip(*part, strict=True):
-                offers[row] += zip(tokens, logprobs, strict=True)
-        return offers
+                candidates[row] += zip(tokens, logprobs, strict=True)
+        return candidates
+
+
+def _draws_randomly(sequence: Sequence) -> bool:
+    return sequence.request.sampling.temperature > 0 and not sequence.open_choices
 
 
 def _rows_by(keys: Iterable[int]) -> dict[int, list[int]]:
+    """The indices at which each key occurs."""
     rows = defaultdict(list)
     for row, key in enumerate(keys):
         rows[key].append(row)
@@ -77,7 +82,10 @@ def _rows_by(keys: Iterable[int]) -> dict[int, list[int]]:
 
 
 def _adjust(logits: Tensor, sequence: Sequence, tokens: list[int | None]) -> None:
-    """Audio and embeddings have no token ids, so they give nothing to penalise."""
+    """Apply the bias, the penalties and the banned phrases to one row, in place.
+
+    Audio and embeddings have no token ids, so they give nothing to penalise.
+    """
     request, sampling, device = sequence.request, sequence.request.sampling, logits.device
     generated = tokens[sequence.prompt_length :]
     if request.logit_bias:
@@ -86,25 +94,24 @@ def _adjust(logits: Tensor, sequence: Sequence, tokens: list[int | None]) -> Non
     seen = indices(
         [t for t in {*(tokens if request.penalise_prompt else generated)} if t is not None], device
     )
-    # Bounded, so that an extreme penalty cannot overflow.
-    penalty, scores = max(sampling.repetition_penalty, 1e-20), logits[seen]
+    penalty, scores = max(sampling.repetition_penalty, _MIN_REPETITION_PENALTY), logits[seen]
     logits[seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
-    said, counts = torch.tensor(generated, dtype=torch.int64).unique(return_counts=True)
+    tokens_used, counts = torch.tensor(generated, dtype=torch.int64).unique(return_counts=True)
     penalties = sampling.frequency_penalty * counts + sampling.presence_penalty
-    logits[upload(said, device)] -= upload(penalties, device)
-    for *opening, last in request.banned_phrases:
-        if generated[len(generated) - len(opening) :] == opening:
+    logits[upload(tokens_used, device)] -= upload(penalties, device)
+    for *prefix, last in request.banned_phrases:
+        if generated[len(generated) - len(prefix) :] == prefix:
             logits[last].fill_(-torch.inf)
 
 
 def _banned(sequence: Sequence, generated: int, logits: Tensor) -> Tensor:
-    """Rows with the same bans get the same tensor."""
+    """The ids that a row may not take. Rows with the same bans get the same tensor."""
     request, where = sequence.request, (logits.shape[1], logits.device)
     if sequence.open_choices:
         return _ban((), sequence.open_choices[sequence.known].candidates, *where)
-    early = request.suppressed_first * (generated == 0) + request.stop_tokens * (
-        generated < request.min_tokens
-    )
+    early = request.suppressed_first if generated == 0 else ()
+    if generated < request.min_tokens:
+        early += request.stop_tokens
     if early:
         return _ban(request.suppressed + early, request.allowed, *where)
     if sequence not in _USUAL_BANS:
@@ -126,6 +133,8 @@ def _uniform(sequence: Sequence, generated: int) -> float:
 
 
 def _draw(logits: Tensor, settings: list[Sampling], uniforms: list[float]) -> Tensor:
+    """A token for each row, by inverting its cumulative distribution after top-k, top-p and min-p."""
+
     def column(values: list[float]) -> Tensor:
         return upload(torch.tensor(values, dtype=torch.float64), logits.device)[:, None]
 
@@ -137,9 +146,9 @@ def _draw(logits: Tensor, settings: list[Sampling], uniforms: list[float]) -> Te
             row.masked_fill_(row < row.topk(sampling.top_k).values[-1], 0)
         if sampling.top_p < 1:
             ordered = row.sort(descending=True).values
-            running = ordered.cumsum(0)
-            last = (running < sampling.top_p * running[-1]).sum(0, keepdim=True)
+            cumulative = ordered.cumsum(0)
+            last = (cumulative < sampling.top_p * cumulative[-1]).sum(0, keepdim=True)
             row.masked_fill_(row < ordered.gather(0, last), 0)
     weights.masked_fill_(weights < column([sampling.min_p for sampling in settings]), 0)
-    running = weights.cumsum(1)
-    return (running <= column(uniforms) * running[:, -1:]).sum(1).clamp(max=logits.shape[1] - 1)
+    cumulative = weights.cumsum(1)
+    return (cumulative <= column(uniforms) * cumulative[:, -1:]).sum(1).clamp(max=logits.shape[1] - 1)

@@ -1,4 +1,9 @@
-"""Who runs in each step, and on which pages. It holds no tensors."""
+"""Deciding which sequences run in each step, and on which pages. It holds no tensors.
+
+Each group has its own queue, and the queues are admitted from round-robin, so a short clip does not wait
+behind every window of a long recording. When the pool is full, the youngest sequence is preempted: it gives
+up its pages and is computed again later.
+"""
 
 from collections import deque
 from dataclasses import dataclass
@@ -10,14 +15,17 @@ from stapes.ops.pages import PAGE_TOKENS, pages_for
 
 @dataclass(frozen=True)
 class Limits:
+    """The sizes of the pool, the batch and a step."""
+
     pages: int
     max_sequences: int
-    tokens_per_step: int
+    tokens_per_step: int  # positions, of prompts and of decoding alike
     # An average: a clip is encoded whole, and the next waits until the steps since have paid for it.
     encoder_rows_per_step: int
     idle_pages: int = 0  # the most that are kept for later prompts to share
-    shares_prefixes: bool = True
-    drafted_per_step: int = 1 << 30  # each has its row of logits
+    prefix_caching: bool = True
+    drafted_per_step: int = 1 << 30  # tokens; each takes a row of logits
+    encoder_cache_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,7 @@ class ScheduledSequence:
 
     @property
     def needs_token(self) -> bool:
+        """False for a chunk of a prompt that is not its last."""
         return self.stop >= self.sequence.known
 
     @property
@@ -42,9 +51,9 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._pool = PagePool(limits.pages, limits.idle_pages)
-        self._waiting: dict[int, deque[Sequence]] = {}  # by group, in the order of their turns
+        self._waiting: dict[int, deque[Sequence]] = {}  # by group; the first is admitted from next
         self._running: list[Sequence] = []  # oldest first
-        self._encoder_debt = 0
+        self._encoder_debt = 0  # the rows encoded beyond the budget so far
         self.preemptions = 0
 
     @property
@@ -57,11 +66,11 @@ class Scheduler:
 
     @property
     def can_admit(self) -> bool:
-        """Leaving aside any pages that the next in line could share."""
-        return (sequence := self._next_in_line()) is not None and self._fits(sequence, shared=0)
+        """Whether the next waiting sequence fits, leaving aside any pages that it could share."""
+        return (sequence := self._next_waiting()) is not None and self._fits(sequence, shared=0)
 
     def add(self, sequence: Sequence) -> None:
-        if not self._limits.shares_prefixes:
+        if not self._limits.prefix_caching:
             sequence.page_keys = []
         self._waiting.setdefault(sequence.request.group, deque()).append(sequence)
 
@@ -74,7 +83,7 @@ class Scheduler:
         if not queue:
             del self._waiting[sequence.request.group]
 
-    def distrust(self, sequence: Sequence) -> None:
+    def unshare(self, sequence: Sequence) -> None:
         """Let no later prompt share the pages of one that has failed."""
         self._pool.withdraw(sequence.pages)
         sequence.computed = 0
@@ -86,22 +95,23 @@ class Scheduler:
         for sequence in list(self._running):
             self._publish(sequence)
             # One without pages has just been preempted for an older one.
-            if budget > 0 and sequence.pages and self._make_room(sequence):
-                step.append(work := _next_work(sequence, budget, drafts))
-                budget, drafts = budget - work.rows, drafts - len(work.draft)
-        return self._with_newcomers(step)
+            if budget > 0 and sequence.pages and self._grow_or_preempt(sequence):
+                step.append(item := _next_positions(sequence, budget, drafts))
+                budget, drafts = budget - item.rows, drafts - len(item.draft)
+        return self._admit_waiting(step)
 
     def schedule_ahead(self, launched: list[ScheduledSequence], *, admit: bool) -> list[ScheduledSequence]:
-        """The step after one whose tokens are still being chosen. Empty if it cannot do without them.
+        """Schedule the step after `launched`, whose tokens the device is still sampling.
 
-        The sequences that are fed those tokens come first. One that is choosing its language sits it out.
+        It is empty if that cannot be done without knowing them. The sequences that are fed those tokens come
+        first. One that is filling a `Choice` skips this step.
         """
-        going_on = [work for work in launched if not work.sequence.open_choices]
-        if not going_on or not all(map(_merely_goes_on, going_on)):
+        decoding = [item for item in launched if not item.sequence.open_choices]
+        if not decoding or not all(map(_is_plain_decode, decoding)):
             return []
-        busy = {work.sequence for work in launched}
+        busy = {item.sequence for item in launched}
         resting = [sequence for sequence in self._running if sequence not in busy]
-        missing = {work.sequence: pages_for(work.stop + 1) - len(work.sequence.pages) for work in going_on}
+        missing = {item.sequence: pages_for(item.stop + 1) - len(item.sequence.pages) for item in decoding}
         missing |= {sequence: _own_pages(sequence) - len(sequence.pages) for sequence in resting}
         growing = {sequence: count for sequence, count in missing.items() if count > 0}
         if sum(growing.values()) > self._pool.available:
@@ -109,42 +119,44 @@ class Scheduler:
         for sequence, count in growing.items():
             sequence.pages += self._pool.take(count)
 
-        step = [ScheduledSequence(work.sequence, work.stop, work.stop + 1) for work in going_on]
-        for work in going_on:
-            self._publish(work.sequence)
-        budget, drafts = self._room_beside(step)
+        step = [ScheduledSequence(item.sequence, item.stop, item.stop + 1) for item in decoding]
+        for item in decoding:
+            self._publish(item.sequence)
+        budget, drafts = self._budget_left(step)
         for sequence in resting:
             if budget > 0:
-                step.append(work := _next_work(sequence, budget, drafts))
-                budget, drafts = budget - work.rows, drafts - len(work.draft)
-        return self._with_newcomers(step) if admit else step
+                step.append(item := _next_positions(sequence, budget, drafts))
+                budget, drafts = budget - item.rows, drafts - len(item.draft)
+        return self._admit_waiting(step) if admit else step
 
-    def _room_beside(self, step: list[ScheduledSequence]) -> tuple[int, int]:
+    def _budget_left(self, step: list[ScheduledSequence]) -> tuple[int, int]:
         """The positions, and the drafted tokens, that a step may still take."""
-        rows, drafted = sum(work.rows for work in step), sum(len(work.draft) for work in step)
+        rows, drafted = sum(item.rows for item in step), sum(len(item.draft) for item in step)
         return self._limits.tokens_per_step - rows, self._limits.drafted_per_step - drafted
 
-    def _with_newcomers(self, step: list[ScheduledSequence]) -> list[ScheduledSequence]:
-        allowance = self._limits.encoder_rows_per_step
-        self._encoder_debt = (max(self._encoder_debt, 0) if step else 0) - allowance
-        budget, drafts = self._room_beside(step) if self._waiting else (0, 0)
+    def _admit_waiting(self, step: list[ScheduledSequence]) -> list[ScheduledSequence]:
+        """Add waiting sequences to `step`, as far as its budgets and the pool allow."""
+        # The encoder's budget only protects running sequences, so without any the debt is forgiven.
+        debt = max(self._encoder_debt, 0) if step else 0
+        self._encoder_debt = debt - self._limits.encoder_rows_per_step
+        budget, drafts = self._budget_left(step) if self._waiting else (0, 0)
         while budget > 0 and self._encoder_debt < 0 and (admitted := self._admit_next()):
             self._encoder_debt += admitted.encoder_rows
-            step.append(work := _next_work(admitted, budget, drafts))
-            budget, drafts = budget - work.rows, drafts - len(work.draft)
+            step.append(item := _next_positions(admitted, budget, drafts))
+            budget, drafts = budget - item.rows, drafts - len(item.draft)
         return step
 
-    def _next_in_line(self) -> Sequence | None:
-        has_seat = len(self._running) < self._limits.max_sequences
-        return next(iter(self._waiting.values()))[0] if self._waiting and has_seat else None
+    def _next_waiting(self) -> Sequence | None:
+        has_room = len(self._running) < self._limits.max_sequences
+        return next(iter(self._waiting.values()))[0] if self._waiting and has_room else None
 
     def _fits(self, sequence: Sequence, shared: int) -> bool:
-        """A page in hand for every other running sequence makes preemption rare."""
+        """Whether its pages are free, and a spare one for every two running, which makes preemption rare."""
         needed = pages_for(sequence.cross_rows) + _own_pages(sequence) - shared
         return needed + (len(self._running) + 1) // 2 <= self._pool.available
 
     def _admit_next(self) -> Sequence | None:
-        if (sequence := self._next_in_line()) is None:
+        if (sequence := self._next_waiting()) is None:
             return None
         shared = self._pool.share(sequence.page_keys)
         # Nothing overtakes a sequence that does not fit, or small ones could starve it.
@@ -163,7 +175,7 @@ class Scheduler:
         self._running.append(sequence)
         return sequence
 
-    def _make_room(self, sequence: Sequence) -> bool:
+    def _grow_or_preempt(self, sequence: Sequence) -> bool:
         """Preempt the youngest until `sequence` has its pages. False if that was `sequence` itself."""
         missing = _own_pages(sequence) - len(sequence.pages)
         while missing > self._pool.available:
@@ -179,6 +191,7 @@ class Scheduler:
         return True
 
     def _publish(self, sequence: Sequence) -> None:
+        """Offer the prompt's finished pages to later prompts that begin alike."""
         while sequence.published < min(sequence.computed // PAGE_TOKENS, len(sequence.page_keys)):
             self._pool.publish(sequence.page_keys[sequence.published], sequence.pages[sequence.published])
             sequence.published += 1
@@ -190,18 +203,19 @@ class Scheduler:
         sequence.pages, sequence.cross_pages, sequence.computed = [], [], 0
 
 
-def _merely_goes_on(work: ScheduledSequence) -> bool:
-    """Whether only the model needs to know the token that this work gives."""
-    sequence = work.sequence
-    is_plain = sequence.width == 1 and not sequence.request.adjusts_logits
-    return is_plain and work.needs_token and not work.draft
+def _is_plain_decode(item: ScheduledSequence) -> bool:
+    """Whether only the model needs to know the token that this step gives the sequence."""
+    sequence = item.sequence
+    is_plain = sequence.beam_width == 1 and not sequence.request.adjusts_logits
+    return is_plain and item.needs_token and not item.draft
 
 
 def _own_pages(sequence: Sequence) -> int:
-    return sequence.width * pages_for(len(sequence.tokens) + len(sequence.draft))
+    return sequence.beam_width * pages_for(len(sequence.tokens) + len(sequence.draft))
 
 
-def _next_work(sequence: Sequence, budget: int, drafts: int) -> ScheduledSequence:
+def _next_positions(sequence: Sequence, budget: int, drafts: int) -> ScheduledSequence:
+    """As many of a sequence's positions as `budget` allows, and then up to `drafts` tokens of its draft."""
     positions = max(budget // len(sequence.beams), 1)
     stop = min(sequence.known, sequence.computed + positions)
     spare = 0 if sequence.open_choices else sequence.computed + positions - stop

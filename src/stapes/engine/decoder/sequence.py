@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from stapes.engine.decoder.encoder_cache import CacheEntry
 from stapes.engine.messages import EngineOutput, FinishReason, GenerateRequest
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import DecoderSpec
@@ -14,7 +15,10 @@ from stapes.utils.repetition import repeating_tails
 
 Candidate = tuple[int, float]  # a token and its log probability
 
+# Looking for a loop scans the output, so it is done only every so many tokens.
 _TOKENS_PER_REPEAT_CHECK = 8
+# A loop ends generation only after this many rounds, however long its phrase is.
+_MIN_LOOP_ROUNDS = 4
 
 
 class BeamCopy(NamedTuple):
@@ -54,18 +58,18 @@ class OutputBuffer:
 
 
 class Sequence:
-    """A beam is one continuation, with its own tokens and pages. Only a beam search has more than one."""
+    """The tokens and pages of one request. It has one beam, unless it is a `BeamSearch`."""
 
     def __init__(self, request: GenerateRequest, spec: DecoderSpec) -> None:
         self.request = request
         # One entry per position. None where there is no token id: audio, embeddings, an open choice.
         self.beams: list[list[int | None]] = [[]]
-        self.width = 1  # the beams that it has pages for
+        self.beam_width = 1  # the beams that it has pages for
         self.copies: list[BeamCopy] = []
-        self.watch: tuple[int, int] | None = None  # the position that predicts the token, and the token
-        self.inserts: dict[range, Audio | Embeddings] = {}
-        self.open_choices: dict[int, Choice] = {}
-        self.clips = [part for part in request.prompt if isinstance(part, Audio)]
+        self.probe: tuple[int, int] | None = None  # the position that predicts the token, and the token
+        self.inserts: dict[range, Audio | Embeddings] = {}  # by the positions that their rows take
+        self.open_choices: dict[int, Choice] = {}  # by position, until the model has filled them
+        self.clips = request.clips
         self.encoder_rows = 0
         for part in request.prompt:
             match part:
@@ -75,7 +79,7 @@ class Sequence:
                     self.open_choices[len(self.tokens)] = part
                     self.tokens.append(None)
                 case TokenProbe(token):
-                    self.watch = len(self.tokens) - 1, token
+                    self.probe = len(self.tokens) - 1, token
                 case Embeddings():
                     self._insert(part, len(part.rows))
                 case Audio():
@@ -84,7 +88,7 @@ class Sequence:
                     if not spec.cross_attention:
                         self._insert(part, rows)
         self.cross_rows = self.encoder_rows if spec.cross_attention else 0
-        if not self.tokens or 0 in self.open_choices or (self.watch and self.watch[0] < 0):
+        if not self.tokens or 0 in self.open_choices or (self.probe and self.probe[0] < 0):
             raise InvalidRequestError("the prompt must begin with tokens or embeddings", param="prompt")
         self.prompt_length = len(self.tokens)
         self.tokens.extend(request.forced)
@@ -92,8 +96,9 @@ class Sequence:
         self.draft: tuple[int, ...] = ()  # until it has been checked
         self.computed = 0  # positions whose keys and values are in the pool
         self.published = 0  # pages that others may share
-        self.pages: list[int] = []
-        self.cross_pages: list[int] = []
+        self.pages: list[int] = []  # those of the beams alternate
+        self.cross_pages: list[int] = []  # for the audio's keys and values, with cross-attention
+        self.encoder_entry: CacheEntry | None = None
         self.unreported = OutputBuffer(request.id)
 
     def _insert(self, part: Audio | Embeddings, rows: int) -> None:
@@ -107,10 +112,10 @@ class Sequence:
     @cached_property
     def page_keys(self) -> list[bytes]:
         """A digest of all that the prompt holds up to the end of each whole page that may be shared."""
-        if self.cross_rows or self.width > 1:
+        if self.cross_rows or self.beam_width > 1:
             return []
-        # The positions that give a token or a watched probability must be computed.
-        shareable = min(self.known, self.prompt_length, self.watch[0] + 1 if self.watch else self.known) - 1
+        # The positions that give a token or a probe's probability must be computed.
+        shareable = min(self.known, self.prompt_length, self.probe[0] + 1 if self.probe else self.known) - 1
         if self.request.timed:  # Timing needs the encoder to have run.
             shareable = min([shareable, *(span.start for span in self.inserts)])
         digest, keys = hashlib.sha256(), []
@@ -125,7 +130,7 @@ class Sequence:
         return keys
 
     def beam_pages(self, beam: int) -> list[int]:
-        return self.pages[beam :: self.width]
+        return self.pages[beam :: self.beam_width]
 
     @property
     def candidates_wanted(self) -> int:
@@ -142,7 +147,7 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     def accept(self, candidates: list[list[Candidate]], max_length: int) -> None:
-        """Take the model's offer, per beam, for position `known`."""
+        """Fill position `known` from the sampler's candidates for each beam."""
         if not self.open_choices:
             self._extend(candidates, max_length)
             return
@@ -161,25 +166,22 @@ class Sequence:
         self.unreported.logprobs.append(logprob)
         if self.request.top_logprobs:
             self.unreported.top_logprobs.append(tuple(candidates[0][1:]))
-        self.unreported.finish_reason = self._ending(self.tokens, max_length)
+        self.unreported.finish_reason = self._finish_reason(self.tokens, max_length)
 
-    def _ending(self, tokens: list[int | None], max_length: int) -> FinishReason | None:
+    def _finish_reason(self, tokens: list[int | None], max_length: int) -> FinishReason | None:
         request, generated = self.request, len(tokens) - self.prompt_length
         if tokens[-1] in request.stop_tokens:
             return "stop"
         if request.max_repeat_tokens and generated % _TOKENS_PER_REPEAT_CHECK == 0:
             for period, length in repeating_tails(tokens[self.prompt_length :]):
-                if length >= max(request.max_repeat_tokens, 4 * period):
+                if length >= max(request.max_repeat_tokens, _MIN_LOOP_ROUNDS * period):
                     return "repetition"
         return "length" if generated >= request.max_tokens or len(tokens) >= max_length else None
 
-    def take_report(self) -> EngineOutput | None:
-        progress = self.unreported
-        if (
-            progress.finish_reason
-            or progress.choices
-            or len(progress.tokens) >= self.request.tokens_per_report
-        ):
+    def take_output(self) -> EngineOutput | None:
+        """What has not been reported yet, if it is time to report it."""
+        output = self.unreported
+        if output.finish_reason or output.choices or len(output.tokens) >= self.request.tokens_per_report:
             self.unreported = OutputBuffer(self.request.id)
-            return progress.freeze()
+            return output.freeze()
         return None

@@ -2,15 +2,13 @@
 
 import math
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Protocol
 
-import numpy as np
-
-from stapes.engine.decoder.beam_search import BeamSearch
-from stapes.engine.decoder.request_stats import Timing
+from stapes.engine.decoder.admission import admit
+from stapes.engine.decoder.encoder_cache import EncoderCache
+from stapes.engine.decoder.request_stats import RequestStats
 from stapes.engine.decoder.scheduler import Limits, ScheduledSequence, Scheduler
 from stapes.engine.decoder.sequence import Candidate, Sequence
 from stapes.engine.messages import Failure, GenerateRequest, Report
@@ -18,28 +16,34 @@ from stapes.engine.metrics.shared_state import SharedState
 from stapes.engine.stepper import ErrorHandler, failure_from
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import DecoderSpec
-from stapes.models.prompt import Audio, Choice, Embeddings, Part, TokenProbe, Tokens
-from stapes.ops.pages import pages_for
 
 
 @dataclass
 class Outcome:
-    """What a step found for one work."""
+    """What a step gave for one scheduled sequence."""
 
     candidates: list[list[Candidate]] = field(default_factory=list)  # per beam, if it needs a token
-    watched: float | None = None
+    probe_prob: float | None = None
     after_draft: list[list[Candidate]] = field(default_factory=list)  # after each token of its draft
 
 
 class StepRunner(Protocol):
+    """The part of a step that needs tensors. `ModelRunner` is the real one."""
+
     def run(self, step: list[ScheduledSequence]) -> list[Outcome]: ...
 
     def times(self, sequence: Sequence) -> list[int]:
-        """`Progress.times` for a sequence that has finished and still has its pages."""
+        """The sample at which each generated token starts, and then where the last ends, or nothing.
+
+        The sequence has finished, and still has its pages.
+        """
 
 
 class DecoderStepper:
-    """The pool must hold one sequence of `max_length` with a full window of audio."""
+    """Continuous batching over a paged pool, which must hold a sequence of `max_length` with a full window.
+
+    If a step raises, it is halved until the request at fault stands alone, and the others go on.
+    """
 
     request_type = GenerateRequest
 
@@ -53,14 +57,15 @@ class DecoderStepper:
         on_error: ErrorHandler = lambda error: None,
     ) -> None:
         self.spec = spec
+        self.scheduler = Scheduler(limits)
+        self.encoder_cache = EncoderCache(limits.encoder_cache_bytes)
+        self.shared_state = shared_state or SharedState()
         self._runner = runner
         self._limits = limits
         self._max_length = max_length
-        self.scheduler = Scheduler(limits)
-        self.shared_state = shared_state or SharedState()
-        self.on_error = on_error
+        self._on_error = on_error
         self._sequences: dict[int, Sequence] = {}
-        self._timings: dict[int, Timing] = {}
+        self._request_stats: dict[int, RequestStats] = {}
         self._reports: list[Report] = []
 
     @property
@@ -72,34 +77,32 @@ class DecoderStepper:
         try:
             sequence = admit(request, self.spec, self._max_length, self._limits.pages)
         except InvalidRequestError as error:
-            self._reports.append(Failure(request.id, str(error), invalid=True, param=error.param))
+            self._reports.append(failure_from(request.id, error))
         except Exception as error:
-            self.on_error(error)
+            self._on_error(error)
             self._reports.append(failure_from(request.id, error))
             self.shared_state.stats["error"] += 1
         else:
+            sequence.encoder_entry = self.encoder_cache.acquire(request)
             self._sequences[request.id] = sequence
-            self._timings[request.id] = Timing(sequence, self.shared_state.stats)
+            self._request_stats[request.id] = RequestStats(sequence, self.shared_state.stats)
             self.scheduler.add(sequence)
 
-    def abort(self, request_id: int, reason: str = "abort") -> None:
-        if sequence := self._sequences.pop(request_id, None):
-            self.scheduler.remove(sequence)
-            self._timings.pop(request_id).ends(reason)
-            self._note_load()
+    def abort(self, request_id: int) -> None:
+        self._remove(request_id, "abort")
 
     def step(self) -> list[Report]:
-        step, now = self._schedule(), time.monotonic()
-        self._note_load()
-        for work in step:
-            self._timings[work.sequence.request.id].runs(now, looked_up=self._limits.shares_prefixes)
-        if step:
-            self.shared_state.stats.observe("iteration_tokens_total", sum(work.rows for work in step))
-        shared = [work for work in step if not work.sequence.request.isolated]
-        for part in filter(None, [shared, *([work] for work in step if work.sequence.request.isolated)]):
-            self._execute(part)
+        step = self._schedule()
+        self._count_step(step)
+        if batched := [item for item in step if not item.sequence.request.isolated]:
+            self._execute(batched)
+        for item in step:
+            if item.sequence.request.isolated:
+                self._execute([item])
         reports, self._reports = self._reports, []
         return reports
+
+    # `OverlappedStepper` overrides the next four.
 
     def _schedule(self) -> list[ScheduledSequence]:
         return self.scheduler.schedule()
@@ -107,24 +110,24 @@ class DecoderStepper:
     def _run(self, step: list[ScheduledSequence]) -> list[Outcome]:
         return self._runner.run(step)
 
+    def _deliver_all(self, step: list[ScheduledSequence], outcomes: list[Outcome]) -> None:
+        for item, outcome in zip(step, outcomes, strict=True):
+            item.sequence.computed = item.stop
+            if outcome.probe_prob is not None:
+                item.sequence.unreported.probe_prob = outcome.probe_prob
+            if outcome.candidates:
+                self._deliver(item, outcome)
+
     def _finish_timed(self, sequence: Sequence) -> None:
         sequence.unreported.spans = tuple(pairwise(self._runner.times(sequence)))
         self._report(sequence)
 
-    def _note_load(self) -> None:
-        stats, scheduler = self.shared_state.stats, self.scheduler
-        stats["num_requests_running"] = scheduler.running
-        stats["num_requests_waiting"] = len(self._sequences) - scheduler.running
-        stats["kv_cache_usage_perc"] = 1 - scheduler.free_pages / self._limits.pages
-        stats["num_preemptions"] = scheduler.preemptions
-
     def _execute(self, step: list[ScheduledSequence]) -> None:
-        """Run a step. If it raises, halve it until the culprit stands alone."""
-        self.shared_state.set_running([work.sequence.request.id for work in step])
+        self.shared_state.set_running([item.sequence.request.id for item in step])
         try:
             outcomes = self._run(step)
         except Exception as error:
-            self.on_error(error)
+            self._on_error(error)
             if len(step) == 1:
                 self._fail(step[0].sequence, failure_from(step[0].sequence.request.id, error))
                 return
@@ -135,17 +138,10 @@ class DecoderStepper:
         self._execute(step[: len(step) // 2])
         self._execute(step[len(step) // 2 :])
 
-    def _deliver_all(self, step: list[ScheduledSequence], outcomes: list[Outcome]) -> None:
-        for work, outcome in zip(step, outcomes, strict=True):
-            work.sequence.computed = work.stop
-            if outcome.watched is not None:
-                work.sequence.unreported.probe_prob = outcome.watched
-            if outcome.candidates:
-                self._deliver(work, outcome)
-
-    def _deliver(self, work: ScheduledSequence, outcome: Outcome) -> None:
-        sequence = work.sequence
-        if any(math.isnan(offered[0][1]) for offered in (*outcome.candidates, *outcome.after_draft)):
+    def _deliver(self, item: ScheduledSequence, outcome: Outcome) -> None:
+        """Give a sequence its next token, and one more for each token of its draft that was right."""
+        sequence = item.sequence
+        if any(math.isnan(candidates[0][1]) for candidates in (*outcome.candidates, *outcome.after_draft)):
             reason = "the model's output was not finite; try --dtype float32"
             self._fail(sequence, Failure(sequence.request.id, reason))
             return
@@ -153,101 +149,52 @@ class DecoderStepper:
             if not sequence.open_choices:
                 sequence.draft = ()
             sequence.accept(outcome.candidates, self._max_length)
-            for guess, offered in zip(work.draft, outcome.after_draft, strict=True):
-                if sequence.unreported.finish_reason or sequence.tokens[-1] != guess:
+            for drafted, candidates in zip(item.draft, outcome.after_draft, strict=True):
+                if sequence.unreported.finish_reason or sequence.tokens[-1] != drafted:
                     break
                 sequence.computed += 1
-                sequence.accept([offered], self._max_length)
-            self._timings[sequence.request.id].has_stepped(time.monotonic())
+                sequence.accept([candidates], self._max_length)
+            self._request_stats[sequence.request.id].on_stepped(time.monotonic())
             if sequence.unreported.finish_reason and sequence.request.timed:
                 self._finish_timed(sequence)
                 return
         except Exception as error:
-            self.on_error(error)
+            self._on_error(error)
             self._fail(sequence, failure_from(sequence.request.id, error))
             return
         self._report(sequence)
 
     def _report(self, sequence: Sequence) -> None:
-        if progress := sequence.take_report():
-            self._reports.append(progress)
-            if progress.finish_reason:
-                self.abort(progress.id, progress.finish_reason)
+        if output := sequence.take_output():
+            self._reports.append(output)
+            if output.finish_reason:
+                self._remove(output.id, output.finish_reason)
 
     def _fail(self, sequence: Sequence, failure: Failure) -> None:
         self._reports.append(failure)
-        self.scheduler.distrust(sequence)
-        self.abort(failure.id, "error")
+        self.scheduler.unshare(sequence)
+        self._remove(failure.id, "error")
 
+    def _remove(self, request_id: int, reason: str) -> None:
+        if sequence := self._sequences.pop(request_id, None):
+            self.scheduler.remove(sequence)
+            if sequence.encoder_entry:
+                self.encoder_cache.release(sequence.encoder_entry)
+                sequence.encoder_entry = None
+            self._request_stats.pop(request_id).on_finished(reason)
+            self._update_gauges()
 
-def admit(request: GenerateRequest, spec: DecoderSpec, max_length: int, pool_pages: int) -> Sequence:
-    for part in request.prompt:
-        _check_part(part, spec)
-    for name in ("stop_tokens", "suppressed", "suppressed_first", "allowed", "forced", "draft"):
-        _check_ids(getattr(request, name), spec, name)
-    _check_ids((token for token, _ in request.logit_bias), spec, "logit_bias")
-    _check_ids((token for phrase in request.banned_phrases for token in phrase), spec, "bad_words")
-    if request.max_tokens <= len(request.forced):
-        raise InvalidRequestError("max_tokens leaves nothing to generate", param="max_tokens")
-    if request.beams < 1:
-        raise InvalidRequestError("a search needs at least one beam", param="beam_size")
-    sequence = (BeamSearch if request.beams > 1 else Sequence)(request, spec)
-    if spec.cross_attention and len(sequence.clips) != 1:
-        raise InvalidRequestError(f"this model takes one clip, not {len(sequence.clips)}", param="prompt")
-    endings = [ending for choice in sequence.open_choices.values() for ending in choice.endings]
-    length = len(sequence.tokens) + max(map(len, endings), default=0)
-    if length >= max_length:
-        raise InvalidRequestError(
-            f"the prompt takes {length} positions, which leaves no room for output within "
-            f"the model's length of {max_length}",
-            param="prompt",
-        )
-    room = (pool_pages - pages_for(sequence.cross_rows)) // pages_for(
-        min(length + request.max_tokens, max_length)
-    )
-    if request.beams > room:
-        raise InvalidRequestError(
-            f"the cache has room for {room} beams, not {request.beams}; raise --kv-cache-memory-bytes",
-            param="beam_size",
-        )
-    if request.beams == 1:
-        sequence.draft = request.draft[
-            : min(request.max_tokens - len(request.forced), max_length - length) - 1
-        ]
-    return sequence
+    def _count_step(self, step: list[ScheduledSequence]) -> None:
+        now, prefix_caching = time.monotonic(), self._limits.prefix_caching
+        self._update_gauges()
+        for item in step:
+            self._request_stats[item.sequence.request.id].on_scheduled(now, prefix_caching=prefix_caching)
+        if step:
+            self.shared_state.stats.observe("iteration_tokens_total", sum(item.rows for item in step))
 
-
-def _check_part(part: Part, spec: DecoderSpec) -> None:
-    match part:
-        case Tokens(ids):
-            _check_ids(ids, spec, "prompt")
-        case Choice(candidates):
-            _require(bool(candidates), "a choice needs at least one candidate")
-            _check_ids(candidates, spec, "prompt")
-        case TokenProbe(token):
-            _check_ids([token], spec, "prompt")
-        case Audio(pcm):
-            _require(
-                len(pcm) % 4 == 0 and 0 < len(part.samples) <= spec.window_samples,
-                f"a clip must hold from 1 to {spec.window_samples} samples, not {len(pcm) / 4:.10g}",
-            )
-            _require(bool(np.isfinite(part.samples).all()), "the audio holds NaN or infinity")
-        case Embeddings(data, width):
-            _require(
-                width == spec.hidden_size and bool(data) and len(data) % (4 * width) == 0,
-                f"embeddings must be one or more rows of {spec.hidden_size} values",
-            )
-            _require(bool(np.isfinite(part.rows).all()), "the embeddings hold NaN or infinity")
-
-
-def _require(holds: bool, complaint: str) -> None:
-    if not holds:
-        raise InvalidRequestError(complaint, param="prompt")
-
-
-def _check_ids(ids: Iterable[int], spec: DecoderSpec, param: str) -> None:
-    for token in ids:
-        if not 0 <= token < spec.vocab_size:
-            raise InvalidRequestError(
-                f"token {token} is outside the vocabulary of {spec.vocab_size}", param=param
-            )
+    def _update_gauges(self) -> None:
+        stats, scheduler = self.shared_state.stats, self.scheduler
+        stats["num_requests_running"] = scheduler.running
+        stats["num_requests_waiting"] = len(self._sequences) - scheduler.running
+        stats["kv_cache_usage_perc"] = 1 - scheduler.free_pages / self._limits.pages
+        stats["num_preemptions"] = scheduler.preemptions

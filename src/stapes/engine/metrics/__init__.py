@@ -1,1 +1,1 @@
-"""What the engine tells of itself: statistics, profiles, and the requests that it is running."""
+"""What the engine reports about itself: statistics, profiles, and the requests that it is running."""

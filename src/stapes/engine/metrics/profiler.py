@@ -25,8 +25,11 @@ from stapes.utils.resources import memory_limit
 
 log = logging.getLogger(__name__)
 
-# Events stay in memory, and writing them takes several times as much again.
+# A profile is ended once it has taken this share of the free memory. Its events stay in memory, and writing
+# them takes several times as much again.
 _SHARE_OF_MEMORY = 1 / 8
+# The operations that a summary lists. The trace has all.
+_TABLE_ROWS = 40
 
 
 class Profiler:
@@ -37,25 +40,27 @@ class Profiler:
         self._device = device
         self._group = group
         self._processes = settings.processes
-        self._name = f"dp{settings.replica}_" * (settings.data_parallel_size > 1) + f"rank{settings.rank}"
+        self._name = f"rank{settings.rank}"
+        if settings.data_parallel_size > 1:
+            self._name = f"dp{settings.replica}_{self._name}"
         self._shared_state = shared_state
-        self._asked: ProfileRequest | None = None
+        self._request: ProfileRequest | None = None  # from a start to its stop, its delay included
         self._recording: torch.profiler.profile | None = None
-        self._steps = self._most_memory = 0
+        self._steps = self._max_memory = 0
 
     def handle(self, request: ProfileRequest) -> Rows | Failure:
-        """Once all ranks have done it."""
-        answers = self._group.everyones(self._own_answer(request))
+        """Start or stop the profiler, and answer once all ranks have done so."""
+        answers = self._group.everyones(self._handle_on_this_rank(request))
         return next((each for each in answers if isinstance(each, Failure)), answers[0])
 
-    def _own_answer(self, request: ProfileRequest) -> Rows | Failure:
-        if request.start and self._asked:
+    def _handle_on_this_rank(self, request: ProfileRequest) -> Rows | Failure:
+        if request.start and self._request:
             return Failure(request.id, "the profiler has been started already", invalid=True)
         try:
             if request.start:
-                self._asked, self._steps = request, 0
+                self._request, self._steps = request, 0
                 self._begin_if_due()
-            elif self._asked:
+            elif self._request:
                 self._finish()
             else:
                 log.info("No profile is being recorded, so there is none to stop")
@@ -64,39 +69,42 @@ class Profiler:
         return Rows(request.id, b"", 0)
 
     def run(self, step: Callable[[], None]) -> None:
+        """Call `step`, and record it if a profile has been asked for."""
         if self._recording is None:
             step()
         else:
             run_named("engine step", step, [], {})
-        if self._asked:
+        if self._request:
             try:
-                self._after_step(self._asked)
+                self._after_step(self._request)
             except Exception as error:  # The requests must not suffer for it.
                 self._give_up(error)
 
-    def _after_step(self, asked: ProfileRequest) -> None:
+    def _after_step(self, request: ProfileRequest) -> None:
         self._steps += 1
-        most = self._settings.max_iterations if asked.max_iterations is None else asked.max_iterations
+        max_steps = request.max_iterations
+        if max_steps is None:
+            max_steps = self._settings.max_iterations
         if self._recording is None:
             self._begin_if_due()
-        elif most and self._steps >= most:
+        elif max_steps and self._steps >= max_steps:
             self._finish()
         elif self._is_too_large():
             log.warning("The profile is ended after %d steps, as it would take too much memory", self._steps)
             self._finish()
 
     def _is_too_large(self) -> bool:
-        if _memory_in_use() > self._most_memory:
+        if _memory_in_use() > self._max_memory:
             return_freed_memory()  # Events that lie between freed activations keep those from being reused.
-        return _memory_in_use() > self._most_memory
+        return _memory_in_use() > self._max_memory
 
     def _begin_if_due(self) -> None:
-        assert self._asked is not None
-        settings, delay = self._settings, self._asked.delay_iterations
+        assert self._request is not None
+        settings, delay = self._settings, self._request.delay_iterations
         if self._steps < (settings.delay_iterations if delay is None else delay):
             return
         self._steps, in_use = 0, _memory_in_use()
-        self._most_memory = in_use + round(_SHARE_OF_MEMORY * (memory_limit() / self._processes - in_use))
+        self._max_memory = in_use + round(_SHARE_OF_MEMORY * (memory_limit() / self._processes - in_use))
         kinds = dict.fromkeys(["CPU", self._device.type.upper()])
         recording = torch.profiler.profile(
             activities=[getattr(torch.profiler.ProfilerActivity, kind) for kind in kinds],
@@ -109,16 +117,16 @@ class Profiler:
         self._recording = recording
 
     def _finish(self) -> None:
-        asked, recording = self._asked, self._recording
-        self._asked = self._recording = None
-        if asked is None or recording is None:
+        request, recording = self._request, self._recording
+        self._request = self._recording = None
+        if request is None or recording is None:
             log.warning("The profiler was stopped before its delay had passed, so there is no trace")
             return
         self._shared_state.set_running([WRITING_PROFILE])
         recording.stop()
         folder = Path(self._settings.torch_profiler_dir)
         folder.mkdir(parents=True, exist_ok=True)
-        stem = "_".join(filter(None, [asked.prefix, f"{self._name}.{time.time_ns()}"]))
+        stem = "_".join(filter(None, [request.prefix, f"{self._name}.{time.time_ns()}"]))
         trace, summary = folder / f"{stem}.pt.trace.json", folder / f"{stem}.summary.txt"
         recording.export_chrome_trace(str(trace))
         if self._settings.torch_profiler_use_gzip:
@@ -130,7 +138,7 @@ class Profiler:
         return_freed_memory()
 
     def _give_up(self, error: Exception) -> str:
-        self._asked = self._recording = None
+        self._request = self._recording = None
         log.error("The profiler failed", exc_info=error)
         return f"the profiler failed: {error}"
 
@@ -149,9 +157,6 @@ def _memory_in_use() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-_MOST_ROWS = 40
-
-
 @dataclass
 class _Total:
     calls: int = 0
@@ -161,7 +166,7 @@ class _Total:
 
 
 def summarise(events: Iterable[Any]) -> str:
-    """`events` are Kineto's."""
+    """Tables of the time that Kineto's `events` took, by operation and by operation and shapes."""
     by_name: dict[str, _Total] = defaultdict(_Total)
     by_shapes: dict[str, _Total] = defaultdict(_Total)
     timed = [event for event in events if not event.is_python_function() and event.duration_ns() > 0]
@@ -182,18 +187,20 @@ def summarise(events: Iterable[Any]) -> str:
             total.operations += event.flops() or event.kwinputs().get("flops", 0)
         stack.append((event.start_ns() + duration, totals))
     whole = sum(total.own_nanoseconds for total in by_name.values())
-    tables = [("Operation", by_name), *[("Operation and shapes", by_shapes)] * bool(by_shapes)]
-    return "\n".join(_table(title, totals, whole) for title, totals in tables)
+    tables = [_table("Operation", by_name, whole)]
+    if by_shapes:
+        tables.append(_table("Operation and shapes", by_shapes, whole))
+    return "\n".join(tables)
 
 
 def _table(title: str, totals: dict[str, _Total], whole: int) -> str:
     lines = [
         f"{'Self ms':>10} {'Self %':>7} {'Total ms':>10} {'Calls':>8} {'G ops':>9} {'G ops/s':>8}  {title}"
     ]
-    for name, total in sorted(totals.items(), key=lambda item: -item[1].own_nanoseconds)[:_MOST_ROWS]:
-        work = f"{total.operations / 1e9:9.2f} {total.operations / total.nanoseconds:8.1f}" * bool(
-            total.operations
-        )
+    for name, total in sorted(totals.items(), key=lambda item: -item[1].own_nanoseconds)[:_TABLE_ROWS]:
+        work = ""
+        if total.operations:
+            work = f"{total.operations / 1e9:9.2f} {total.operations / total.nanoseconds:8.1f}"
         lines.append(
             f"{total.own_nanoseconds / 1e6:10.2f} {100 * total.own_nanoseconds / whole:7.1f} "
             f"{total.nanoseconds / 1e6:10.2f} {total.calls:8} {work:18}  {name}"

@@ -4,31 +4,10 @@ from array import array
 from bisect import bisect_left
 from itertools import accumulate
 
+# The upper bounds of the histograms' buckets.
 _SECONDS = (
-    0.001,
-    0.005,
-    0.01,
-    0.02,
-    0.04,
-    0.06,
-    0.08,
-    0.1,
-    0.15,
-    0.25,
-    0.5,
-    0.75,
-    1,
-    1.5,
-    2.5,
-    5,
-    7.5,
-    10,
-    20,
-    40,
-    80,
-    160,
-    640,
-    2560,
+    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75),
+    *(1, 1.5, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
 )
 _TOKENS = tuple(digit * 10**power for power in range(5) for digit in (1, 2, 5))
 
@@ -68,41 +47,44 @@ HISTOGRAMS: dict[str, tuple[str, tuple[float, ...]]] = {
 _SIZES = dict.fromkeys([*GAUGES, *COUNTERS, *FINISH_REASONS], 1) | {
     name: len(bounds) + 2 for name, (_, bounds) in HISTOGRAMS.items()
 }
-_PLACES = dict(zip(_SIZES, accumulate(_SIZES.values(), initial=0), strict=False))
+_OFFSETS = dict(zip(_SIZES, accumulate(_SIZES.values(), initial=0), strict=False))
 STATS_BYTES = 8 * sum(_SIZES.values())
 
 
 class Stats:
+    """The values of all gauges, counters, finish reasons and histograms above, by name."""
+
     def __init__(self, memory: memoryview | None = None) -> None:
         self._values = (memory or memoryview(bytearray(STATS_BYTES))).cast("d")
 
     def __getitem__(self, name: str) -> float:
-        return self._values[_PLACES[name]]
+        return self._values[_OFFSETS[name]]
 
     def __setitem__(self, name: str, value: float) -> None:
-        self._values[_PLACES[name]] = value
+        self._values[_OFFSETS[name]] = value
 
     def observe(self, name: str, value: float) -> None:
-        place = _PLACES[name]
-        self._values[place] += value
-        self._values[place + 1 + bisect_left(HISTOGRAMS[name][1], value)] += 1
+        offset = _OFFSETS[name]
+        self._values[offset] += value
+        self._values[offset + 1 + bisect_left(HISTOGRAMS[name][1], value)] += 1
 
     def counts_up_to_bounds(self, name: str) -> list[float]:
-        """Of a histogram, whose sum is `self[name]`. The last is all that it has seen."""
-        return list(accumulate(self._values[_PLACES[name] + 1 : _PLACES[name] + _SIZES[name]]))
+        """A histogram's cumulative counts. The last counts all observations, and `self[name]` sums them."""
+        return list(accumulate(self._values[_OFFSETS[name] + 1 : _OFFSETS[name] + _SIZES[name]]))
 
     def clear(self) -> None:
         self._values.cast("B")[:] = bytes(STATS_BYTES)
 
     @staticmethod
     def total(each: list["Stats"]) -> "Stats":
+        """Over several replicas: the sums, but the mean of the cache's usage."""
         sums = array("d", map(sum, zip(*(stats._values for stats in each), strict=True)))
         total = Stats(memoryview(sums).cast("B"))
         total["kv_cache_usage_perc"] /= len(each)
         return total
 
     def plus(self, earlier: "Stats") -> "Stats":
-        """With the counts of engines that have ended, but not their gauges."""
+        """These, plus the counts of engines that have ended, whose gauges no longer hold."""
         total = Stats.total([self, earlier])
         for name in GAUGES:
             total[name] = self[name]

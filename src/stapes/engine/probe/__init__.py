@@ -14,6 +14,7 @@ class ProbeClip:
     text: str
 
     def pcm(self, max_samples: int) -> bytes:
+        """Its first samples, as `Audio` takes them."""
         with wave.open(str(self.path)) as file:
             integers = np.frombuffer(file.readframes(max_samples), "<i2")
         return bytes(integers.astype(np.float32) / 32768)

@@ -1,1 +1,1 @@
-"""From settings to a running engine: placement, precision, memory sizing and warm-up."""
+"""From settings to a running engine: placement, precision, self-check, memory sizing and warm-up."""

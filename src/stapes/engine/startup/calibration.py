@@ -1,4 +1,4 @@
-"""Building a language model in int8, with its channels balanced by the sizes that they really take."""
+"""Building a language model in int8, with its channels balanced by their activations on a sample."""
 
 from dataclasses import replace
 from typing import cast
@@ -6,7 +6,7 @@ from typing import cast
 import torch
 
 from stapes.engine.probe import probe_clips
-from stapes.engine.startup.self_check import Forcer
+from stapes.engine.startup.self_check import TeacherForcer
 from stapes.models.checkpoint import Checkpoint
 from stapes.models.interfaces import DecoderFamily
 from stapes.models.model import Model
@@ -24,12 +24,15 @@ _TEXT = (
 
 @torch.inference_mode()
 def build_model(family: DecoderFamily, checkpoint: Checkpoint, ops: Backend) -> Model:
-    """Whisper's outliers are mild enough to be balanced from its weights alone."""
+    """Build the model, and calibrate it if it is a language model in int8.
+
+    Whisper's outliers are mild enough to be balanced from its weights alone.
+    """
     if not ops.precision.int8 or family.spec.cross_attention:
         return family.build(checkpoint, ops)
     calibrating = CalibratingBackend(ops)
     model = family.build(checkpoint, cast(Backend, calibrating))
     sample = replace(max(probe_clips(), key=lambda clip: len(clip.text)), text=_TEXT)
-    Forcer(family).logits(model, sample, fold=False, dtype=ops.precision.dtype)
+    TeacherForcer(family).logits(model, sample, fold=False, dtype=ops.precision.dtype)
     calibrating.finish()
     return model

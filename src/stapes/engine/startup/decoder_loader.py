@@ -9,8 +9,8 @@ from stapes.engine.decoder.overlap import OverlappedStepper
 from stapes.engine.decoder.stepper import DecoderStepper
 from stapes.engine.messages import EngineInfo
 from stapes.engine.startup.kinds import LoadedModel, StartupContext
-from stapes.engine.startup.memory_sizing import longest_pages, size_engine, wanted_length
-from stapes.engine.startup.precision import choose_model, suited_to
+from stapes.engine.startup.memory_sizing import max_sequence_pages, requested_length, size_engine
+from stapes.engine.startup.precision import choose_model, resolve_precision
 from stapes.engine.startup.warmup import short_request
 from stapes.engine.stepper import run_trial
 from stapes.errors import StartupError
@@ -31,10 +31,10 @@ _TOUCHED_CACHE_BYTES = 384 << 20
 
 def load_decoder(family: DecoderFamily, context: StartupContext) -> LoadedModel:
     place, spec = context.place, family.spec
-    settings = suited_to(family, place.device, context.settings)
+    settings = resolve_precision(family, place.device, context.settings)
     if len(set(place.group.everyones((settings.dtype, has_triton_kernels(place.device))))) > 1:
         raise StartupError("the ranks' GPUs are of kinds too different; choose with CUDA_VISIBLE_DEVICES")
-    wanted_length(settings, spec)  # A mistake should not have to wait for the weights.
+    requested_length(settings, spec)  # A mistake should not have to wait for the weights.
 
     compilation, compiled_layer = settings.compilation_config, None
     if compilation.inductor is not None and not settings.enforce_eager:
@@ -60,7 +60,7 @@ def load_decoder(family: DecoderFamily, context: StartupContext) -> LoadedModel:
     cache = PagedCache(model.cache_shape, pages, ops.precision.dtype, place.device)
     forward = model.forward
     if has_graphs:
-        forward = DecodeGraphs(model, spec, cache, limits.max_sequences, longest_pages(spec, max_length))
+        forward = DecodeGraphs(model, spec, cache, limits.max_sequences, max_sequence_pages(spec, max_length))
     runner = ModelRunner(model, cache, forward)
     stepper_type = DecoderStepper if place.device == CPU else OverlappedStepper
     stepper = stepper_type(spec, runner, limits, max_length, context.shared_state, context.on_error)

@@ -1,4 +1,4 @@
-"""How large the pool, the batch and a step are."""
+"""Sizing a decoder's pool, batch and steps to the memory and the cores that there are."""
 
 import logging
 from dataclasses import replace
@@ -22,27 +22,49 @@ from stapes.utils.resources import memory_limit
 
 log = logging.getLogger(__name__)
 
-_SHORTEST_MODEL_LEN = 8
-# A window of speech with its prompt and text, in a model whose audio takes positions.
-_USUAL_POSITIONS = 384
-_IDLE_PREFIX_BYTES = 1 << 29
-_GPU_SHARE = 0.92
+# The shortest --max-model-len. The warm-up needs a few positions.
+_MIN_MODEL_LEN = 8
+
+# The default step. A larger one is more efficient, and a smaller one keeps streams more even.
+_CPU_SEQUENCES, _CPU_TOKENS_PER_STEP = 64, 512
+_GPU_SEQUENCES, _GPU_TOKENS_PER_STEP, _GPU_ENCODER_ROWS_PER_STEP = 256, 8192, 12000
+# The encoder rows of a step, for each thread. A language model's steps read all of its weights, so it pays
+# to fill its batches sooner.
+_WHISPER_ROWS_PER_THREAD, _LANGUAGE_MODEL_ROWS_PER_THREAD = 128, 256
+# Each drafted token takes a row of logits, so a GPU's large steps may not consist of them alone.
 _GPU_DRAFTED_TOKENS = 512
-# For the graphs, and for what a GPU's libraries take outside PyTorch's allocator.
-_GPU_RESERVE_BYTES = 1 << 30
+
+# The default pool on a CPU takes at most this share of the memory; the rest is for weights and activations.
+_CPU_POOL_SHARE = 1 / 4
+# Beyond this many full windows per thread, a larger batch no longer decodes faster.
+_WINDOWS_PER_THREAD = 2
+# The positions of a window of speech with its prompt and text, in a model whose audio takes positions.
+_USUAL_POSITIONS = 384
+# The shared prefixes that a CPU's pool keeps after use. Unlike free pages, they hold on to their memory.
+_IDLE_PREFIX_BYTES = 512 << 20
+# The default of --gpu-memory-utilization.
+_GPU_SHARE = 0.92
+# Left free for the graphs, and for what a GPU's libraries take outside PyTorch's allocator: this many bytes,
+# or this share of a small GPU.
+_GPU_RESERVE_BYTES, _GPU_RESERVE_SHARE = 1 << 30, 1 / 16
+# The encoder cache: this many bytes, or this share of the room for the pool if that is less. A full window
+# of whisper-large takes 9.6 MB with its samples, so it holds the five windows that two threads decode.
+_ENCODER_CACHE_BYTES, _ENCODER_CACHE_SHARE = 64 << 20, 1 / 64
 
 
-def wanted_length(settings: EngineSettings, spec: DecoderSpec) -> int:
+def requested_length(settings: EngineSettings, spec: DecoderSpec) -> int:
+    """The positions of a sequence, by --max-model-len or else by the model."""
     length = settings.max_model_len or spec.max_positions
-    if not _SHORTEST_MODEL_LEN <= length <= spec.max_positions:
+    if not _MIN_MODEL_LEN <= length <= spec.max_positions:
         raise StartupError(
-            f"max_model_len must be from {_SHORTEST_MODEL_LEN} to {spec.max_positions} for "
+            f"max_model_len must be from {_MIN_MODEL_LEN} to {spec.max_positions} for "
             f"{settings.model}, not {length}"
         )
     return length
 
 
-def longest_pages(spec: DecoderSpec, max_length: int) -> int:
+def max_sequence_pages(spec: DecoderSpec, max_length: int) -> int:
+    """The pages of a sequence of `max_length` with a full window of audio."""
     cross_rows = spec.audio_rows(spec.window_samples, fold=False) if spec.cross_attention else 0
     return pages_for(cross_rows) + pages_for(max_length)
 
@@ -50,59 +72,86 @@ def longest_pages(spec: DecoderSpec, max_length: int) -> int:
 def size_engine(
     settings: EngineSettings, spec: DecoderSpec, model: Model, dtype: torch.dtype, place: Place
 ) -> tuple[Limits, int]:
-    """With the most positions that a sequence may have. All ranks get the same."""
-    limits, length = _step_limits(settings, spec, place), wanted_length(settings, spec)
-    page_bytes = model.cache_shape.page_bytes(dtype)
-    if place.device == CPU:
-        most = memory_limit() // settings.processes // page_bytes
-        usual = most // 4
+    """The scheduler's limits, and the most positions that a sequence may have. All ranks get the same."""
+    limits, page_bytes = _step_limits(settings, spec, place), model.cache_shape.page_bytes(dtype)
+    on_cpu = place.device == CPU
+    if on_cpu:
+        room = memory_limit() // settings.processes
     else:
         page_bytes += model.cache_shape.side_bytes
-        usual = most = _measure_room(settings, spec, model, dtype, place, limits) // page_bytes
-    given = settings.kv_cache_memory_bytes and settings.kv_cache_memory_bytes // page_bytes
-    least, usual, most = (
-        min(place.group.everyones(n)) for n in (usual if given is None else given, usual, most)
-    )
+        room = _measure_room(settings, spec, model, dtype, place, limits)
+    max_pages = min(place.group.everyones(room // page_bytes))
+    # The ranks' pages differ in size if their alignment heads do, so all reckon with the largest.
+    page_bytes = max(place.group.everyones(page_bytes))
 
-    if settings.max_model_len is None and not spec.cross_attention and max(least, 1) < pages_for(length):
-        held = max(least, 1) * PAGE_TOKENS
-        log.info(
-            "The cache holds %d of the model's %d positions; --max-model-len asks for more", held, length
-        )
-        length = held
-    longest = longest_pages(spec, length)
-    if longest > most:
-        remedy = "" if place.device == CPU else "; raise --gpu-memory-utilization or lower --max-num-seqs"
+    encoder_bytes = 0
+    if spec.window_samples:
+        encoder_bytes = min(_ENCODER_CACHE_BYTES, int(_ENCODER_CACHE_SHARE * max_pages * page_bytes))
+    if settings.kv_cache_memory_bytes is not None:
+        pages = settings.kv_cache_memory_bytes // page_bytes
+    else:
+        pages = int(_CPU_POOL_SHARE * max_pages) if on_cpu else max_pages
+
+    length = _length_that_fits(settings, spec, pages)
+    min_pages = max_sequence_pages(spec, length)
+    if min_pages > max_pages:
+        remedy = "" if on_cpu else "; raise --gpu-memory-utilization or lower --max-num-seqs"
         raise StartupError(f"a max_model_len of {length} needs more memory than there is{remedy}")
-    if given is not None and not longest <= least <= most:
+    if settings.kv_cache_memory_bytes is None:
+        if on_cpu:
+            pages = min(pages, _useful_cpu_pages(spec, limits, place, min_pages))
+        else:
+            pages -= encoder_bytes // page_bytes
+        pages = max(pages, min_pages)
+    elif not min_pages <= pages <= max_pages:
         raise StartupError(
-            f"kv_cache_memory_bytes (or VLLM_CPU_KVCACHE_SPACE) must be from {longest * page_bytes}, "
-            f"which holds one sequence, to {most * page_bytes}, which is all the memory there is"
+            f"kv_cache_memory_bytes (or VLLM_CPU_KVCACHE_SPACE) must be from {min_pages * page_bytes}, "
+            f"which holds one sequence, to {max_pages * page_bytes}, which is all the memory there is"
         )
-    if place.device != CPU:
-        return replace(limits, pages=least, idle_pages=least), length
-    if given is None:
-        # Beyond a few full windows per core, a larger batch no longer decodes faster.
-        wanted = longest * min(
-            limits.max_sequences, 2 * max(sum(place.group.everyones(place.threads)), 2) + 1
-        )
-        if not spec.cross_attention:
-            wanted = pages_for(_USUAL_POSITIONS) * limits.max_sequences
-        least = max(longest, min(wanted, usual))
-    return replace(limits, pages=least, idle_pages=_IDLE_PREFIX_BYTES // page_bytes), length
+    limits = replace(
+        limits,
+        pages=pages,
+        idle_pages=_IDLE_PREFIX_BYTES // page_bytes if on_cpu else pages,
+        encoder_cache_bytes=min(encoder_bytes, (max_pages - pages) * page_bytes),
+    )
+    return limits, length
+
+
+def _length_that_fits(settings: EngineSettings, spec: DecoderSpec, pages: int) -> int:
+    """A language model's length is cut to what the pool holds, unless the caller has named one."""
+    length, held = requested_length(settings, spec), max(pages, 1) * PAGE_TOKENS
+    if settings.max_model_len is not None or spec.cross_attention or held >= length:
+        return length
+    log.info("The cache holds %d of the model's %d positions; --max-model-len asks for more", held, length)
+    return held
+
+
+def _useful_cpu_pages(spec: DecoderSpec, limits: Limits, place: Place, sequence_pages: int) -> int:
+    """The size beyond which a pool gains nothing on a CPU."""
+    if not spec.cross_attention:
+        return pages_for(_USUAL_POSITIONS) * limits.max_sequences
+    threads = max(sum(place.group.everyones(place.threads)), 2)
+    return sequence_pages * min(limits.max_sequences, _WINDOWS_PER_THREAD * threads + 1)
 
 
 def _step_limits(settings: EngineSettings, spec: DecoderSpec, place: Place) -> Limits:
+    """The limits that do not depend on memory. The pool is still empty."""
     if place.device == CPU:
-        # A language model's steps read all of its weights, so it pays to fill its batches sooner.
-        per_thread = 128 if spec.cross_attention else 256
-        sequences, tokens, encoder_rows = 64, 512, per_thread * sum(place.group.everyones(place.threads))
+        per_thread = _WHISPER_ROWS_PER_THREAD if spec.cross_attention else _LANGUAGE_MODEL_ROWS_PER_THREAD
+        sequences, tokens = _CPU_SEQUENCES, _CPU_TOKENS_PER_STEP
+        encoder_rows = per_thread * sum(place.group.everyones(place.threads))
     else:
-        sequences, tokens, encoder_rows = 256, 8192, 12000
+        sequences, tokens, encoder_rows = _GPU_SEQUENCES, _GPU_TOKENS_PER_STEP, _GPU_ENCODER_ROWS_PER_STEP
     sequences = settings.max_num_seqs or sequences
     tokens = settings.max_num_batched_tokens or max(tokens, sequences)
-    drafted = tokens if place.device == CPU else _GPU_DRAFTED_TOKENS
-    return Limits(0, sequences, tokens, encoder_rows, 0, settings.enable_prefix_caching, drafted)
+    return Limits(
+        pages=0,
+        max_sequences=sequences,
+        tokens_per_step=tokens,
+        encoder_rows_per_step=encoder_rows,
+        prefix_caching=settings.enable_prefix_caching,
+        drafted_per_step=tokens if place.device == CPU else _GPU_DRAFTED_TOKENS,
+    )
 
 
 def _measure_room(
@@ -113,32 +162,36 @@ def _measure_room(
     place: Place,
     limits: Limits,
 ) -> int:
-    """The bytes of a GPU that are left beside the weights and the heaviest step."""
+    """The bytes of a GPU that are left beside the weights and the heaviest step.
+
+    That step is measured by running it, on a trial pool of a third of the free memory.
+    """
     runtime, shape = torch.get_device_module(place.device), model.cache_shape
     page_bytes = shape.page_bytes(dtype) + shape.side_bytes
     window = spec.audio_rows(spec.window_samples, fold=False) if spec.window_samples else 0
-    length = min(wanted_length(settings, spec), max(limits.tokens_per_step, window) + PAGE_TOKENS)
+    length = min(requested_length(settings, spec), max(limits.tokens_per_step, window) + PAGE_TOKENS)
     runtime.empty_cache()
     pages = min(place.group.everyones(runtime.mem_get_info()[0] // 3 // page_bytes))
     if not spec.cross_attention:
-        length = max(min(length, pages * PAGE_TOKENS), _SHORTEST_MODEL_LEN)
-    pages = max(pages, longest_pages(spec, length))
+        length = max(min(length, pages * PAGE_TOKENS), _MIN_MODEL_LEN)
+    pages = max(pages, max_sequence_pages(spec, length))
 
     cache = PagedCache(shape, pages, dtype, place.device)
     runtime.reset_peak_memory_stats()
     before = runtime.memory_reserved()
-    engine = DecoderStepper(
+    stepper = DecoderStepper(
         spec,
         ModelRunner(model, cache),
-        replace(limits, pages=pages, shares_prefixes=False),
+        replace(limits, pages=pages, prefix_caching=False),
         length,
         on_error=fail_startup,
     )
-    run_trial(engine, heaviest_requests(spec, length, limits))
-    step = runtime.max_memory_reserved() - before
-    del engine, cache
+    run_trial(stepper, heaviest_requests(spec, length, limits))
+    step_bytes = runtime.max_memory_reserved() - before
+    del stepper, cache
     runtime.empty_cache()
 
     free, total = runtime.mem_get_info()
     allowed = (settings.gpu_memory_utilization or _GPU_SHARE) * total - runtime.memory_reserved()
-    return max(int(min(allowed, free) - step - min(_GPU_RESERVE_BYTES, total // 16)), 0)
+    reserve = min(_GPU_RESERVE_BYTES, int(_GPU_RESERVE_SHARE * total))
+    return max(int(min(allowed, free) - step_bytes - reserve), 0)

@@ -1,6 +1,5 @@
 """Which device, cores and ranks one of the engine's processes has."""
 
-import logging
 import os
 from dataclasses import dataclass
 
@@ -12,8 +11,6 @@ from stapes.ops.devices import CPU, claim_device
 from stapes.ops.group import ALONE, Group
 from stapes.utils.resources import default_threads, share_of_cpus, usable_cores
 
-log = logging.getLogger(__name__)
-
 # Beside a GPU, PyTorch's threads only fill small tensors.
 _HELPER_THREADS = 2
 
@@ -21,12 +18,15 @@ _HELPER_THREADS = 2
 @dataclass(frozen=True)
 class Place:
     device: torch.device
-    group: Group
+    group: Group  # the tensor-parallel ranks
     threads: int
 
 
-def take_place(settings: EngineSettings, meeting_file: str = "") -> Place:
-    """Call this on the thread that will run the model. Ranks find each other through `meeting_file`."""
+def take_place(settings: EngineSettings, rendezvous_file: str = "") -> Place:
+    """Claim this process's device and cores, and join the other ranks through `rendezvous_file`.
+
+    Call it on the thread that will run the model.
+    """
     index, count = settings.replica * settings.tensor_parallel_size + settings.rank, settings.processes
     wants_int8 = settings.quantization == "int8"
     device = claim_device(
@@ -49,5 +49,5 @@ def take_place(settings: EngineSettings, meeting_file: str = "") -> Place:
     if settings.tensor_parallel_size == 1:
         return Place(device, ALONE, threads)
     return Place(
-        device, Group.join(settings.rank, settings.tensor_parallel_size, meeting_file, device), threads
+        device, Group.join(settings.rank, settings.tensor_parallel_size, rendezvous_file, device), threads
     )

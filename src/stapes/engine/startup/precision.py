@@ -1,9 +1,10 @@
-"""Choosing a model's precision and folding: the fastest that the settings allow and that it has earned."""
+"""Choosing a model's precision and folding: the fastest that the settings allow and the self-check passes."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
@@ -26,7 +27,18 @@ log = logging.getLogger(__name__)
 _INT8 = Precision(torch.float16, int8=True)
 
 
-def suited_to(family: DecoderFamily, device: torch.device, settings: EngineSettings) -> EngineSettings:
+class _Variant(NamedTuple):
+    int8: bool
+    fold: bool
+
+    def divergence(self, found: self_check.Divergences) -> float:
+        return found.of(int8=self.int8, fold=self.fold)
+
+
+def resolve_precision(
+    family: DecoderFamily, device: torch.device, settings: EngineSettings
+) -> EngineSettings:
+    """The settings with a dtype and a folding that this family can have on this device."""
     if not family.folds and settings.fold == "on":
         raise StartupError(f"{settings.model} does not pad its audio, so there is nothing to fold")
     dtype = settings.dtype
@@ -55,29 +67,35 @@ def choose_model(
         )
         return build_model(family, checkpoint, ops), ops
 
+    variants = _allowed_variants(settings)
+    chosen = variants[0]
+    if len(variants) > 1 and isinstance(checkpoint, StoredCheckpoint):
+        found = _divergences(family, checkpoint, place, lambda: build(_INT8)[0])
+        chosen = next((v for v in variants if v.divergence(found) <= self_check.TOLERANCE), variants[-1])
+        _log_verdict(found, variants[0], chosen)
+        int8_failed = found.of(int8=True, fold=chosen.fold) > self_check.TOLERANCE
+        if int8_failed and not chosen.int8 and place.device == CPU:
+            # The self-check wrote them, and no start will use them.
+            discard_cached_weights(checkpoint.states)
+        if _precision(settings, chosen.int8) != _INT8:
+            build.cache_clear()
+    precision = _precision(settings, chosen.int8)
+    if not chosen.int8 and isinstance(checkpoint, StoredCheckpoint) and place.device == CPU:
+        _check_memory(settings, checkpoint, precision.dtype)
+    return *build(precision), chosen.fold
+
+
+def _allowed_variants(settings: EngineSettings) -> list[_Variant]:
+    """The fastest first. Folding gains more than int8."""
     # The reference back end's int8 is only a twin for testing: it is slower than float32.
     automatic_int8 = settings.dtype == "auto" and chosen_kernels() is not None
     int8_options = {"int8": [True], "none": [False], "auto": [True, False] if automatic_int8 else [False]}
     fold_options = {"on": [True], "off": [False], "auto": [True, False]}
-    # Fastest first: folding gives more than int8.
-    options = [
-        (int8, fold) for fold in fold_options[settings.fold] for int8 in int8_options[settings.quantization]
+    return [
+        _Variant(int8, fold)
+        for fold in fold_options[settings.fold]
+        for int8 in int8_options[settings.quantization]
     ]
-
-    int8, fold = options[0]
-    if len(options) > 1 and isinstance(checkpoint, StoredCheckpoint):
-        found = _divergences(family, checkpoint, place, lambda: build(_INT8)[0])
-        passed = (o for o in options if found.of(int8=o[0], fold=o[1]) <= self_check.TOLERANCE)
-        int8, fold = next(passed, options[-1])
-        _log_verdict(found, options[0], (int8, fold))
-        if not int8 and place.device == CPU and found.of(int8=True, fold=fold) > self_check.TOLERANCE:
-            # The self-check wrote them, and no start will use them.
-            discard_cached_weights(checkpoint.states)
-        if _precision(settings, int8) != _INT8:
-            build.cache_clear()
-    if not int8 and isinstance(checkpoint, StoredCheckpoint) and place.device == CPU:
-        _check_memory(settings, checkpoint, _precision(settings, int8).dtype)
-    return *build(_precision(settings, int8)), fold
 
 
 def _precision(settings: EngineSettings, int8: bool) -> Precision:
@@ -86,10 +104,11 @@ def _precision(settings: EngineSettings, int8: bool) -> Precision:
 
 
 def _check_memory(settings: EngineSettings, checkpoint: StoredCheckpoint, dtype: torch.dtype) -> None:
+    """Refuse unquantised weights that cannot fit, rather than be killed while loading them."""
     # The native kernels keep a decoder, which is most of a large model, in its own type.
     stays_narrow = chosen_kernels() is not None or has_arithmetic(dtype, CPU)
-    each = (dtype if stays_narrow else torch.float32).itemsize
-    needed = checkpoint.values() * each * settings.data_parallel_size
+    value_bytes = (dtype if stays_narrow else torch.float32).itemsize
+    needed = checkpoint.values() * value_bytes * settings.data_parallel_size
     if needed > memory_limit():
         raise StartupError(
             f"{settings.model} needs {needed / 1e9:.1f} GB unquantised, and there are "
@@ -100,6 +119,7 @@ def _check_memory(settings: EngineSettings, checkpoint: StoredCheckpoint, dtype:
 def _divergences(
     family: DecoderFamily, checkpoint: StoredCheckpoint, place: Place, quantised: Callable[[], Model]
 ) -> self_check.Divergences:
+    """The checkpoint's verdict: shipped, cached, or else measured now. All ranks get the first one's."""
     key = self_check.verdict_key(checkpoint.fingerprint())
     if found := self_check.shipped(key, family):
         return found
@@ -112,7 +132,7 @@ def _divergences(
         setup, old_suffix = f"{place.device.type}, {place.group.size} ranks", "-unquantised"
     elif place.group.size > 1:
         setup, old_suffix = f"{whole}, {place.group.size} ranks", f"-{place.group.size}-ranks"
-    known = cache.recall(whole) or cache.recall(setup)
+    known = cache.load(whole) or cache.load(setup)
     known = known or cache.migrate("", whole) or cache.migrate(old_suffix, setup)
     found, *_ = place.group.everyones(known)
     if found is None:
@@ -123,17 +143,18 @@ def _divergences(
         model = quantised() if place.device == CPU else None
         found = self_check.measure(family, checkpoint, model, place.device, place.group)
         found, *_ = place.group.everyones(found)
-        cache.remember(setup, found)
+        cache.save(setup, found)
     return found
 
 
-def _log_verdict(
-    found: self_check.Divergences, fastest: tuple[bool, bool], chosen: tuple[bool, bool]
-) -> None:
-    measured = f"divergence {found.of(int8=fastest[0], fold=fastest[1]):.4f}, limit {self_check.TOLERANCE}"
+def _log_verdict(found: self_check.Divergences, fastest: _Variant, chosen: _Variant) -> None:
+    measured = f"divergence {fastest.divergence(found):.4f}, limit {self_check.TOLERANCE}"
     if chosen == fastest:
         log.info("Self-check passed (%s)", measured)
         return
-    names = ("int8 (--quantization int8 forces it)", "folding (--fold on forces it)")
-    dropped = [name for name, wanted, kept in zip(names, fastest, chosen, strict=True) if wanted and not kept]
+    dropped = []
+    if fastest.int8 and not chosen.int8:
+        dropped.append("int8 (--quantization int8 forces it)")
+    if fastest.fold and not chosen.fold:
+        dropped.append("folding (--fold on forces it)")
     log.warning("Self-check failed (%s), so this checkpoint runs without %s", measured, " or ".join(dropped))

@@ -1,4 +1,8 @@
-"""Measuring how far int8 and folding move a checkpoint from its exact self, and remembering the verdict."""
+"""The self-check: how far int8 and folding move a checkpoint's output from that of the exact model.
+
+Its result is a verdict. Those of the published Whisper checkpoints ship in verdicts.json, and others are
+cached on the machine that measured them.
+"""
 
 import hashlib
 import json
@@ -30,8 +34,19 @@ from stapes.ops.quantize import NUMERICS_VERSION
 from stapes.ops.reference import TransientBackend
 from stapes.utils.files import cache_folder, replacing
 
+log = logging.getLogger(__name__)
 
-class Forcer:
+# The largest mean KL divergence, in nats per token, that counts as the same model. docs/accuracy.md has
+# the measurements behind it.
+TOLERANCE = 0.02
+# The divergence of a variant that gave NaN or could not be measured. It is finite, so that JSON can hold it.
+_FAILED = 1e9
+SHIPPED = Path(__file__).with_name("verdicts.json")
+
+
+class TeacherForcer:
+    """Runs a model over a probe clip's known text, in one pass and without a scheduler."""
+
     def __init__(self, family: DecoderFamily, device: torch.device = CPU) -> None:
         self._device = device
         self._family = family
@@ -39,7 +54,7 @@ class Forcer:
 
     @torch.inference_mode()
     def logits(self, model: Model, clip: ProbeClip, *, fold: bool, dtype: torch.dtype) -> Tensor:
-        """Before each token of the clip's text, and after the last. `dtype` is the cache's."""
+        """The logits before each token of the clip's text, and after the last. `dtype` is the cache's."""
         sequence = Sequence(request := self._request(clip, fold), self._family.spec)
         length = len(sequence.tokens)
         cross, own = pages_for(sequence.cross_rows), pages_for(length)
@@ -62,12 +77,6 @@ class Forcer:
         return GenerateRequest(prompt, max_tokens=1, forced=tuple(answer[: spec.max_positions // 2]))
 
 
-# The largest mean KL divergence, in nats per token, that counts as the same model. docs/accuracy.md has
-# the measurements behind it.
-TOLERANCE = 0.02
-_FAILED = 1e9
-
-
 @dataclass(frozen=True)
 class Divergences:
     """Mean KL divergence from the exact model's next-token distribution."""
@@ -88,11 +97,12 @@ def measure(
     device: torch.device = CPU,
     group: Group = ALONE,
 ) -> Divergences:
-    """The exact model is read one layer at a time, so the check needs little more memory than serving.
+    """Compare the `quantised` model, and folding, with the exact model on the probe clips.
 
-    Every clip is used, however long that takes, so that a busy machine finds what an idle one does.
+    The exact model is read one layer at a time, so the check needs little more memory than serving. Every
+    clip is used, however long that takes, so that a busy machine finds what an idle one does.
     """
-    forcer = Forcer(family, device)
+    forcer = TeacherForcer(family, device)
     exact = family.build(checkpoint, TransientBackend(Precision(), device, group))
     variants: list[tuple[Model, bool]] = []  # in the order of the fields of `Divergences`
     if quantised is not None:
@@ -113,12 +123,8 @@ def measure(
     return Divergences(*means) if family.folds else Divergences(means[0], means[0], 0.0)
 
 
-log = logging.getLogger(__name__)
-
-SHIPPED = Path(__file__).with_name("verdicts.json")
-
-
 def verdict_key(fingerprint: str) -> str:
+    """It changes with the weights, and with our own arithmetic."""
     return f"v{NUMERICS_VERSION}-{fingerprint}"
 
 
@@ -127,7 +133,10 @@ def config_digest(family: DecoderFamily) -> str:
 
 
 def shipped(key: str, family: DecoderFamily) -> Divergences | None:
-    """These count on every machine, as all kernels share one int8 scheme, but only with their own config."""
+    """The verdict that ships for these weights, if the config is the one that it was measured with.
+
+    It holds on every machine, as all kernels share one int8 scheme.
+    """
     entry = json.loads(SHIPPED.read_bytes()).get(key)
     return _divergences(entry) if entry and entry["config"] == config_digest(family) else None
 
@@ -140,10 +149,10 @@ class VerdictCache:
         self._folder = cache_folder() / "verdicts"
         self._inputs = [config_digest(family), family.prompt_key(), [clip.text for clip in probe_clips()]]
 
-    def recall(self, setup: str) -> Divergences | None:
+    def load(self, setup: str) -> Divergences | None:
         return _read(self._path(setup))
 
-    def remember(self, setup: str, divergences: Divergences) -> None:
+    def save(self, setup: str, divergences: Divergences) -> None:
         try:
             with replacing(self._path(setup)) as file:
                 file.write(json.dumps(asdict(divergences)).encode())
@@ -151,12 +160,12 @@ class VerdictCache:
             log.info("The self-check's result cannot be cached (%s); set STAPES_CACHE to keep it", error)
 
     def migrate(self, suffix: str, setup: str) -> Divergences | None:
-        """A file of format 2 is named for the weights alone. It counts for the first setup that opens it."""
+        """Adopt a file of format 2, named for the weights alone, for the first setup that opens it."""
         found = _read(self._folder / f"{self._key}{suffix}.json")
         # Another rank or replica may just have done the same for this setup.
         if found is None or set(self._folder.glob(f"{self._key}.*.json")) - {self._path(setup)}:
             return None
-        self.remember(setup, found)
+        self.save(setup, found)
         return found
 
     def _path(self, setup: str) -> Path:

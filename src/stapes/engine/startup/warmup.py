@@ -1,4 +1,4 @@
-"""The requests that an engine runs before it takes any."""
+"""The requests that a decoder runs before it takes any: to warm up, and to measure its heaviest step."""
 
 from dataclasses import replace
 
@@ -11,34 +11,41 @@ from stapes.engine.sampling import Sampling
 from stapes.models.interfaces import DecoderSpec
 from stapes.models.prompt import Audio, Part, Tokens
 
-# Enough steps for the last of the requests to be admitted while the first still run.
-_CROWDED_STEPS = 8
+# Enough steps for the last of the heaviest requests to be admitted while the first still run.
+_HEAVY_STEPS = 8
+# The draft of one request. Enough such requests are sent to fill a step's budget of drafted tokens.
 _DRAFT_TOKENS = 16
+# The longest clip that fits is found to a tenth of a second.
+_CLIP_STEP_SAMPLES = 1600
 
 
 def short_request(spec: DecoderSpec, max_length: int) -> GenerateRequest:
+    """Two tokens for a short clip, or without audio if the model takes none or has no room for it."""
     speech = _speech(spec)
-    return GenerateRequest(
-        [*[speech] * _fits(spec, max_length, len(speech.samples)), Tokens((0,))], max_tokens=2
-    )
+    audio = [speech] if _fits(spec, max_length, len(speech.samples)) else []
+    return GenerateRequest([*audio, Tokens((0,))], max_tokens=2)
 
 
 def heaviest_requests(spec: DecoderSpec, max_length: int, limits: Limits) -> list[GenerateRequest]:
-    """They fill the encoder's budget, a step's positions, the batch and the drafts, and they draw."""
+    """Requests that fill the encoder's budget, a step's positions, the batch and the drafts, and sample."""
     prompts: list[list[Part]] = []
-    # The longest clip that fits, to a tenth of a second.
-    if samples := next((n for n in range(spec.window_samples, 0, -1600) if _fits(spec, max_length, n)), 0):
+    lengths = range(spec.window_samples, 0, -_CLIP_STEP_SAMPLES)
+    if samples := next((length for length in lengths if _fits(spec, max_length, length)), 0):
         window = Audio(np.resize(_speech(spec).samples, samples).tobytes())
         count = limits.encoder_rows_per_step // spec.audio_rows(samples, fold=False) + 2
         prompts += [[window, Tokens((0,))]] * min(count, limits.max_sequences)
-    text = max(min(max_length - _CROWDED_STEPS, limits.tokens_per_step), 1)
-    clip = [_speech(spec)] * spec.cross_attention
-    prompts += [[*clip, Tokens((0,) * text)]] * min(limits.tokens_per_step // text + 1, limits.max_sequences)
-    prompts += [short_request(spec, max_length).prompt] * limits.max_sequences
-    requests = [GenerateRequest(prompt, _CROWDED_STEPS, Sampling(temperature=1)) for prompt in prompts]
-    guessing = replace(requests[-1], max_tokens=_DRAFT_TOKENS + 1, draft=(0,) * _DRAFT_TOKENS)
-    guesses = min(limits.drafted_per_step, limits.tokens_per_step) // _DRAFT_TOKENS + 1
-    return requests + [guessing] * guesses
+
+    tokens = max(min(max_length - _HEAVY_STEPS, limits.tokens_per_step), 1)
+    audio = [_speech(spec)] if spec.cross_attention else []
+    count = limits.tokens_per_step // tokens + 1
+    prompts += [[*audio, Tokens((0,) * tokens)]] * min(count, limits.max_sequences)
+
+    prompts += [list(short_request(spec, max_length).prompt)] * limits.max_sequences
+    requests = [GenerateRequest(prompt, _HEAVY_STEPS, Sampling(temperature=1)) for prompt in prompts]
+
+    drafting = replace(requests[-1], max_tokens=_DRAFT_TOKENS + 1, draft=(0,) * _DRAFT_TOKENS)
+    count = min(limits.drafted_per_step, limits.tokens_per_step) // _DRAFT_TOKENS + 1
+    return requests + [drafting] * count
 
 
 def _speech(spec: DecoderSpec) -> Audio:
@@ -46,4 +53,5 @@ def _speech(spec: DecoderSpec) -> Audio:
 
 
 def _fits(spec: DecoderSpec, max_length: int, samples: int) -> bool:
+    """Whether a clip leaves room for a token of prompt and some output."""
     return spec.cross_attention or (samples > 0 and spec.audio_rows(samples, fold=False) + 2 < max_length)

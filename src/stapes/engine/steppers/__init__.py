@@ -1,1 +1,1 @@
-"""The kinds of work that need no paged cache."""
+"""The steppers for work that needs no paged cache."""

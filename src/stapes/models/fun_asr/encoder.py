@@ -147,7 +147,7 @@ class FunAsrEncoder:
             partial(self._times, part, len(clip.samples))
             for part, clip in zip(x.split(rows), clips, strict=True)
         ]
-        return Encoded(kept, timers=timers if self._ctc else ())
+        return Encoded(kept, timers=timers, timer_bytes=x.nbytes) if self._ctc else Encoded(kept)
 
     def _times(self, x: Tensor, samples: int, tokens: list[int]) -> list[int]:
         assert self._ctc is not None
