@@ -1,8 +1,12 @@
+"""`stapes transcribe`. Two tests start the real command; the others run it here, on the shared model."""
+
+import io
 import json
 import re
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -15,19 +19,29 @@ from tests.spoken import DOOR, KEYS, dialogue, wav_bytes
 COMMAND = [sys.executable, "-m", "stapes", "transcribe", "--model", "openai/whisper-tiny"]
 
 
-def transcribe(*arguments, input=b""):
-    run = subprocess.run([*COMMAND, *arguments], input=input, capture_output=True, timeout=300)
-    return run.returncode, run.stdout.decode(), run.stderr.decode()
+@pytest.fixture
+def transcribe(tiny, monkeypatch, capsys):
+    """Gives a command line's exit status, standard output and standard error."""
+    monkeypatch.setattr("stapes.cli.transcribe._load", lambda _: nullcontext(tiny))
+    monkeypatch.setattr("stapes.cli.main.log_to_stderr", lambda _: None)
+
+    def run(*arguments, input=b""):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(input)))
+        return main(["transcribe", *map(str, arguments)]), *capsys.readouterr()
+
+    return run
 
 
 def test_text_goes_to_standard_output_and_the_rest_to_standard_error():
-    status, output, errors = transcribe(DOOR.path, "-", input=KEYS.path.read_bytes())
+    command = [*COMMAND, DOOR.path, "-"]
+    run = subprocess.run(command, input=KEYS.path.read_bytes(), capture_output=True, timeout=300)
+    status, output, errors = run.returncode, run.stdout.decode(), run.stderr.decode()
     assert (status, output) == (0, f"{DOOR.text}\n{KEYS.text}\n")
     assert "cpu back end with" in errors
     assert "2/2 files, 6.6 s of audio" in errors
 
 
-def test_a_bad_file_gets_one_line_and_the_others_go_on(tmp_path):
+def test_a_bad_file_gets_one_line_and_the_others_go_on(transcribe, tmp_path):
     (tmp_path / "empty.wav").touch()
     status, output, errors = transcribe(tmp_path / "empty.wav", DOOR.path, tmp_path / "[absent].mp3")
     assert (status, output) == (1, f"\n{DOOR.text}\n\n")
@@ -45,19 +59,19 @@ def test_ctrl_c_ends_it_while_standard_input_is_still_open():
         assert b"Traceback" not in process.stderr.read()
 
 
-def test_an_unknown_language_is_one_line():
+def test_an_unknown_language_is_one_line(transcribe):
     status, output, errors = transcribe(DOOR.path, "--language", "xx")
     assert (status, output) == (1, "")
     assert errors.splitlines()[-1].startswith("stapes: this model has no language 'xx'; it knows af, ")
 
 
-def test_subtitles_for_one_file_go_to_standard_output():
+def test_subtitles_for_one_file_go_to_standard_output(transcribe):
     status, output, _ = transcribe(DOOR.path, "--format", "srt", "--language", "English", "--beam-size", "2")
     assert status == 0
     assert re.fullmatch(r"1\n00:00:00,\d+ --> 00:00:0[12],\d+\n(.+\n)+\n", output)
 
 
-def test_speakers_get_a_line_for_each_turn():
+def test_speakers_get_a_line_for_each_turn(transcribe):
     status, output, _ = transcribe("-", "--speakers", input=wav_bytes(dialogue()))
     assert (status, [line[:10] for line in output.splitlines()]) == (
         0,
@@ -65,7 +79,7 @@ def test_speakers_get_a_line_for_each_turn():
     )
 
 
-def test_a_folder_gives_a_file_for_each_recording_and_format(tmp_path):
+def test_a_folder_gives_a_file_for_each_recording_and_format(transcribe, tmp_path):
     calls, out = tmp_path / "calls", tmp_path / "out"
     (calls / "may").mkdir(parents=True)
     for name, data in {

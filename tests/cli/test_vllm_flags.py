@@ -26,8 +26,9 @@ def serve(monkeypatch, tmp_path, capsys, caplog):
             monkeypatch.setenv(name, value)
         if config is not None:
             (tmp_path / "c.yaml").write_bytes(config if isinstance(config, bytes) else config.encode())
+            line += " --config c.yaml"
         try:
-            main(["serve", *shlex.split(line), *["--config", "c.yaml"] * (config is not None)])
+            main(["serve", *shlex.split(line)])
         except SystemExit as error:
             assert error.code == 2
         return found if vars(found) else capsys.readouterr().err
@@ -178,6 +179,15 @@ def test_origins_and_hosts_are_taken_as_people_write_them(serve):
     assert serve("m", "allowed-hosts: [a.test, b.test]").allowed_hosts == ("a.test", "b.test")
 
 
+def test_a_flags_help_has_its_fields_description_and_default(capsys):
+    with pytest.raises(SystemExit):
+        main(["transcribe", "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert "--beam-size N search with this many beams (default: 1)" in text
+    assert "--no-vad-filter skip what is not speech (default: on)" in text
+    assert "--channels {mix,separate}" in text
+
+
 def test_each_flag_without_a_meaning_gets_one_line(serve, caplog):
     flags = [f"--{name}" for name in vllm_compat.SWITCHES] + [f"--{name} 1" for name in vllm_compat.VALUED]
     assert serve(" ".join(flags), VLLM_USE_V1="1").model
@@ -214,7 +224,7 @@ def test_the_engine_follows_its_flags(saved, caching):
         for _ in range(2):
             llm.generate([1] * 130, SamplingParams(max_tokens=1))
         stats = llm._engine.stats()
-    assert (stats["prefix_cache_queries"], stats["prefix_cache_hits"]) == (260 * caching, 128 * caching)
+    assert (stats["prefix_cache_queries"], stats["prefix_cache_hits"]) == ((260, 128) if caching else (0, 0))
     assert stats.counts_up_to_bounds("iteration_tokens_total")[-1] == (4 if caching else 6)
 
 

@@ -29,7 +29,8 @@ class Mock(BaseHTTPRequestHandler):
             self.send_header("Content-Length", str(10**12))
         self.end_headers()
         with suppress(ConnectionError):
-            self.wfile.write(CLIP * (route == "clip"))
+            if route == "clip":
+                self.wfile.write(CLIP)
             while route in ("endless", "drip"):
                 self.wfile.write(bytes(1 if route == "drip" else 65536))
                 time.sleep(0.01)

@@ -193,10 +193,10 @@ def test_a_text_model_refuses_audio(llm):
 @pytest.mark.parametrize(
     "options", [{}, {"beam_size": 2, "prompt": "<|im_end|>", "condition_on_previous_text": True, "spk": True}]
 )
-def test_each_family_goes_through_the_whole_pipeline(saved, name, options):
+def test_each_family_goes_through_the_whole_pipeline(shared_llm, name, options):
     samples = np.concatenate([clip(25), np.zeros(80000, np.float32), clip(20)])
-    with LLM(saved(name)[0], quantization="int8") as llm:
-        transcript = llm.transcribe(samples, max_completion_tokens=10, fallback=False, **options)
+    llm = shared_llm(name, quantization="int8")
+    transcript = llm.transcribe(samples, max_completion_tokens=10, fallback=False, **options)
     assert len({segment.seek for segment in transcript.segments}) == 2
     assert transcript.segments[-1].end > 30
     assert len(transcript.skipped) == 1
@@ -212,8 +212,9 @@ def test_each_family_goes_through_the_whole_pipeline(saved, name, options):
         ("qwen2-audio", {"language": "Klingon"}, "language"),
     ],
 )
-def test_what_a_family_cannot_do_is_refused_by_name(saved, name, options, param):
-    with LLM(saved(name)[0], dtype="float32") as llm, pytest.raises(InvalidRequestError) as refusal:
+def test_what_a_family_cannot_do_is_refused_by_name(shared_llm, name, options, param):
+    llm = shared_llm(name, quantization="int8")
+    with pytest.raises(InvalidRequestError) as refusal:
         llm.transcribe(DOOR.path, **options)
     assert refusal.value.param == param
 

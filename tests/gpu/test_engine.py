@@ -221,6 +221,7 @@ def test_the_gpu_command_needs_nothing_of_the_server(request):
         "silero_vad",
         "stapes._native",
         "jiwer",
+        "pydantic",
         "uvicorn",
         "librosa",
     ]
