@@ -70,15 +70,17 @@ def test_times_come_from_the_ctc_head_where_there_is_one(saved):
     folder, model = saved("fun-asr-ctc")
     samples, family = clip(5), open_family(ModelFiles(str(folder)))
     tokens = [*family.tokenizer.encode("a German b"), family.stop_tokens[0]]
-    [timer] = (
-        family.build(family.checkpoint(), make_backend(Precision())).encode([Audio(samples.tobytes())]).timers
+    [align] = (
+        family.build(family.checkpoint(), make_backend(Precision()))
+        .encode([Audio(samples.tobytes())])
+        .aligners
     )
     features = WavFrontend(**FUN_ASR["frontend_conf"])(torch.from_numpy(samples)[None], [len(samples)])
     logprobs = model.ctc.log_softmax(model.ctc_decoder(*model.audio_encoder(*features))[0])[0]
     labels = model.ctc_tokenizer.encode("a German b")
     spans = force_align(logprobs[:, [model.blank_id, *labels]].numpy(), labels)
     offsets = itertools.accumulate((len(family.tokenizer.token_bytes(t)) for t in tokens[:-2]), initial=0)
-    assert timer(tokens) == [
+    assert align(tokens) == [
         960 * row for row in (*(spans[at][0] for at in offsets), spans[-1][1], spans[-1][1])
     ]
 

@@ -22,7 +22,7 @@ _INITIAL_FRAMES = 1024  # Room for the speech probabilities of 33 s. It doubles 
 class GrowingRecording(Recording):
     def __init__(self) -> None:
         super().__init__(np.empty(0, np.float32), np.zeros((1, _INITIAL_FRAMES), np.uint8))
-        self.rated_frames = 0
+        self.vad_frames = 0  # the frames that speech detection has scored
         self._buffer = np.zeros(CONTEXT_SAMPLES, np.float32)
         self._buffer_start = -CONTEXT_SAMPLES  # the position of the first sample held
         self._pending: list[Samples] = []  # samples that speech detection has not seen
@@ -37,10 +37,10 @@ class GrowingRecording(Recording):
         self._pending.append(samples)
         self.num_samples += len(samples)
 
-    def rate(self) -> None:
+    def run_vad(self) -> None:
         """Detect speech in all whole frames. A last partial frame gets the probability of the one before."""
         self._buffer, self._pending = np.concatenate([self._buffer, *self._pending]), []
-        first, last = self.rated_frames, self.num_samples // FRAME_SAMPLES
+        first, last = self.vad_frames, self.num_samples // FRAME_SAMPLES
         if last == first:
             return
         if last >= self.speech.shape[1]:
@@ -52,9 +52,9 @@ class GrowingRecording(Recording):
             self._peaks.append(peak)
             levels.append(max(self._peaks))
         self.speech[0, first:last] = speech_at_level(frames, np.array(levels, np.float32), self._state)
-        self.speech[0, last], self.rated_frames = self.speech[0, last - 1], last
+        self.speech[0, last], self.vad_frames = self.speech[0, last - 1], last
 
-    def detect_afresh(self) -> None:
+    def reset_vad(self) -> None:
         """Reset the detector after a break in the audio.
 
         Otherwise it would take the silence after half a word for speech.
@@ -65,15 +65,15 @@ class GrowingRecording(Recording):
         assert self._buffer_start <= start <= stop <= self._buffer_start + len(self._buffer)
         return self._buffer[start - self._buffer_start : stop - self._buffer_start].copy()
 
-    def forget(self, before: int) -> None:
-        """Drop the samples before a position, except those that speech detection still needs."""
-        before = min(before, self.rated_frames * FRAME_SAMPLES - CONTEXT_SAMPLES)
+    def discard_before(self, position: int) -> None:
+        """Drop the samples before `position`, except those that speech detection still needs."""
+        before = min(position, self.vad_frames * FRAME_SAMPLES - CONTEXT_SAMPLES)
         if before > self._buffer_start:
             self._buffer, self._buffer_start = self._buffer[before - self._buffer_start :], before
 
     def archived(self) -> Recording | None:
         """The samples that were appended with `archive`, at their positions. `close` closes their file."""
-        return Recording(self._archive, self.speech[:, : self.rated_frames + 1]) if self._archive else None
+        return Recording(self._archive, self.speech[:, : self.vad_frames + 1]) if self._archive else None
 
     def _write(self, samples: Samples) -> None:
         try:

@@ -19,18 +19,22 @@ _MEDIA = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
 
 @dataclass(frozen=True)
 class Source:
+    """One recording to transcribe."""
+
     path: str  # or STANDARD_INPUT
     name: Path  # relative to the folder that it was found in; outputs are named after it
 
 
 @dataclass
 class Listing:
-    sources: list[Source]
-    passed_over: list[str]  # files in folders that do not look like recordings
-    complaints: list[str]
+    """The recordings that were found, and what was left out."""
 
-    def describe_passed_over(self) -> str:
-        first, *others = self.passed_over
+    sources: list[Source]
+    skipped: list[str]  # files in folders that do not look like recordings
+    errors: list[str]  # a message for each folder that is unreadable or holds no recording
+
+    def describe_skipped(self) -> str:
+        first, *others = self.skipped
         more = f" and {len(others)} more" if others else ""
         return f"passed over {first}{more}, not being named like audio or video"
 
@@ -56,7 +60,7 @@ def list_sources(arguments: list[str]) -> Listing:
 
 def _add_folder(root: str, listing: Listing) -> None:
     def note_error(error: OSError) -> None:
-        listing.complaints.append(f"{error.filename}: the folder cannot be read: {error.strerror}")
+        listing.errors.append(f"{error.filename}: the folder cannot be read: {error.strerror}")
 
     count_before = len(listing.sources)
     visited: set[str] = set()
@@ -71,6 +75,6 @@ def _add_folder(root: str, listing: Listing) -> None:
             if is_named_like_media(name):
                 listing.sources.append(Source(path, Path(path).relative_to(root)))
             else:
-                listing.passed_over.append(path)
+                listing.skipped.append(path)
     if len(listing.sources) == count_before:
-        listing.complaints.append(f"{root}: the folder holds no audio or video files")
+        listing.errors.append(f"{root}: the folder holds no audio or video files")

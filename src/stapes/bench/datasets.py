@@ -91,8 +91,8 @@ def _folder_clips(folder: str) -> list[Clip]:
     if not os.path.isdir(folder):
         raise StapesError(f"{folder} is not a folder")
     listing = list_sources([folder])
-    if listing.complaints:
-        raise StapesError(listing.complaints[0])
+    if listing.errors:
+        raise StapesError(listing.errors[0])
     clips = []
     for source in listing.sources:
         reference = Path(source.path).with_suffix(".txt")

@@ -92,7 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
     output = _open_output(listing.sources, file, folder, formats, _if_exists(arguments))
 
-    failed = bool(listing.complaints)
+    failed = bool(listing.errors)
     if not (sources := output.sources):
         return int(failed)
     if arguments.live:
@@ -244,10 +244,10 @@ def _warnings(transcript: "Transcript", formats: list[str]) -> list[str]:
 
 
 def _report_listing(listing: Listing) -> None:
-    for complaint in listing.complaints:
+    for complaint in listing.errors:
         _print_notice(complaint)
-    if listing.passed_over:
-        _print_notice(listing.describe_passed_over())
+    if listing.skipped:
+        _print_notice(listing.describe_skipped())
 
 
 def _print_notice(message: str) -> None:

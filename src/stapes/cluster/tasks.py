@@ -88,10 +88,10 @@ def _read_source(source: str) -> list[ManifestLine]:
     path = Path(source)
     if path.is_dir() or is_named_like_media(source):
         listing = list_sources([source])
-        if listing.complaints:
-            raise StapesError(listing.complaints[0])
-        if listing.passed_over:
-            log.warning("%s", listing.describe_passed_over())
+        if listing.errors:
+            raise StapesError(listing.errors[0])
+        if listing.skipped:
+            log.warning("%s", listing.describe_skipped())
         return [ManifestLine("", Path(each.path)) for each in listing.sources]
     if path.suffix.lower() in (".txt", ".lst", ".list"):
         return read_paths(path)

@@ -7,7 +7,7 @@ from typing import Any
 from stapes.config.validation import Text, validate
 from stapes.errors import InvalidRequestError
 from stapes.generation.messages import ChatOptions, Media, Message, Messages
-from stapes.models.chat import Turn
+from stapes.models.chat import ChatMessage
 from stapes.models.interfaces import TextPrompts
 
 
@@ -31,7 +31,9 @@ class Conversation:
         if options.continue_final_message:
             turns[-1]["content"] += end_mark
         variables = self._escape(options.chat_template_kwargs or {})
-        rendered = self._template.render(turns, open_reply=options.add_generation_prompt, variables=variables)
+        rendered = self._template.render(
+            turns, add_generation_prompt=options.add_generation_prompt, variables=variables
+        )
         texts = validate(Text, "messages", rendered).partition(end_mark)[0].split(self._media_mark)
         if len(texts) != len(self.media) + 1:
             raise InvalidRequestError(
@@ -61,7 +63,7 @@ class Conversation:
                 runs[-1] += tokenizer.encode_plain(typed) + tokenizer.encode(following, False)
         return runs
 
-    def _turn(self, message: Message) -> Turn:
+    def _turn(self, message: Message) -> ChatMessage:
         """Write a message's parts as one text, and collect its media."""
         parts = [part.read() for part in message.content]
         has_text = any(isinstance(part, str) and part for part in parts)

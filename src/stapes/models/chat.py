@@ -8,18 +8,22 @@ from stapes.errors import InvalidRequestError
 from stapes.models.files import ModelFiles
 from stapes.models.text_tokenizer import TextTokenizer
 
-Turn = dict[str, str]  # role, content and perhaps a name
+ChatMessage = dict[str, str]  # role, content and perhaps a name
 
 
 class ChatFormat(Protocol):
+    """How one model writes a conversation as text."""
+
     def clip_text(self, number: int, placeholder: str, *, alone: bool) -> str:
         """The text for the conversation's clip `number`, counted from 1, with `placeholder` for its audio.
 
         The clip is `alone` if its message has no text.
         """
 
-    def render(self, turns: list[Turn], *, open_reply: bool, variables: dict[str, Any]) -> str:
-        """Write the conversation. With `open_reply`, it ends where the assistant's answer begins."""
+    def render(
+        self, messages: list[ChatMessage], *, add_generation_prompt: bool, variables: dict[str, Any]
+    ) -> str:
+        """Write the conversation. With `add_generation_prompt`, it ends where the reply begins."""
 
 
 @dataclass(frozen=True)
@@ -34,15 +38,19 @@ class ChatML:
         text = self.clip.format(number=number, placeholder=placeholder)
         return self.instruction + text if alone else text
 
-    def render(self, turns: list[Turn], *, open_reply: bool, variables: dict[str, Any]) -> str:
+    def render(
+        self, messages: list[ChatMessage], *, add_generation_prompt: bool, variables: dict[str, Any]
+    ) -> str:
         if variables:
             raise InvalidRequestError("this model's chat format has no variables", "chat_template_kwargs")
-        if any("name" in turn for turn in turns):
+        if any("name" in message for message in messages):
             raise InvalidRequestError("this model's chat format has no place for a name", "messages")
-        if turns[0]["role"] != "system":
-            turns = [{"role": "system", "content": self.system}, *turns]
-        text = "".join(f"<|im_start|>{turn['role']}\n{turn['content']}<|im_end|>\n" for turn in turns)
-        return text + "<|im_start|>assistant\n" if open_reply else text
+        if messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.system}, *messages]
+        text = "".join(
+            f"<|im_start|>{message['role']}\n{message['content']}<|im_end|>\n" for message in messages
+        )
+        return text + "<|im_start|>assistant\n" if add_generation_prompt else text
 
 
 class TemplateFormat:
@@ -61,12 +69,14 @@ class TemplateFormat:
     def clip_text(self, number: int, placeholder: str, *, alone: bool) -> str:
         raise InvalidRequestError("this model takes no audio", param="messages")
 
-    def render(self, turns: list[Turn], *, open_reply: bool, variables: dict[str, Any]) -> str:
+    def render(
+        self, messages: list[ChatMessage], *, add_generation_prompt: bool, variables: dict[str, Any]
+    ) -> str:
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
         if self._source is None:
             raise InvalidRequestError("this model has no chat template; send it a plain prompt", "messages")
-        arguments = {"messages": turns, "add_generation_prompt": open_reply, **self._tokens}
+        arguments = {"messages": messages, "add_generation_prompt": add_generation_prompt, **self._tokens}
         try:
             if self._template is None:
                 sandbox = ImmutableSandboxedEnvironment(

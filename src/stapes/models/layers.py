@@ -78,8 +78,8 @@ class LayerReader:
                 # The ranks' results are summed, so only the first adds the bias.
                 has_bias = not name.endswith(self.unbiased) and not (is_row_parallel and group.rank > 0)
                 bias = self.get(f"{name}.bias", rows) if has_bias else weight.new_zeros(rows)
-                local_rows = group.share(rows // stacked) if split == "outputs" else slice(None)
-                local_columns = group.share(columns) if is_row_parallel else slice(None)
+                local_rows = group.shard(rows // stacked) if split == "outputs" else slice(None)
+                local_columns = group.shard(columns) if is_row_parallel else slice(None)
                 weights += (part[local_rows, local_columns] for part in weight.chunk(stacked))
                 biases += (part[local_rows] for part in bias.chunk(stacked))
             return LinearWeights(
@@ -94,7 +94,7 @@ class LayerReader:
         layer = self.ops.linear(load, self._key(names, sizes, columns, norm, gelu, many_rows, split, stacked))
 
         def row_parallel(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            total = group.sum(layer(x))
+            total = group.all_reduce(layer(x))
             return total.float() if residual is None else residual + total
 
         return row_parallel if is_row_parallel else layer
@@ -120,10 +120,10 @@ class LayerReader:
 
         def load() -> LinearWeights:
             weight = self.checkpoint.get(full_name, vocab_size, self.width)
-            return LinearWeights(weight[group.share(vocab_size)], norm=self.norm(norm))
+            return LinearWeights(weight[group.shard(vocab_size)], norm=self.norm(norm))
 
         layer = self.ops.linear(load, self._key(full_name, vocab_size, norm))
-        return lambda x: group.side_by_side(layer(x), vocab_size)
+        return lambda x: group.gather_columns(layer(x), vocab_size)
 
     def _key(self, *recipe: object) -> str:
         """A layer's name in the weight cache. Changing its form makes every cached layer stale."""
@@ -136,7 +136,7 @@ class WhisperLayer:
     def __init__(
         self, read: LayerReader, name: str, inner: int, heads: int, *, many_rows: bool = True
     ) -> None:
-        read.ops.group.own_heads(heads, f"attention heads of {read.prefix}{name}")
+        read.ops.group.local_heads(heads, f"attention heads of {read.prefix}{name}")
         self._ops, self._head_size = read.ops, read.width // heads
         linear = partial(read.linear, many_rows=many_rows)
         projections = (f"{name}.self_attn.{part}_proj" for part in "qkv")

@@ -18,8 +18,8 @@ class Encoded:
     key_bias: Tensor | None = None  # added to each row's attention scores; see whisper/folding.py
     # If the encoder can align text, a function for each clip. It takes the transcript's tokens, and gives the
     # sample at which each begins and then where the last ends.
-    timers: Sequence[Callable[[list[int]], list[int]]] = ()
-    timer_bytes: int = 0  # the memory that any one of the timers keeps alive
+    aligners: Sequence[Callable[[list[int]], list[int]]] = ()
+    aligner_bytes: int = 0  # the memory that any one of the aligners keeps alive
 
 
 @dataclass(frozen=True)
@@ -29,27 +29,31 @@ class Batch:
     inputs: Tensor  # [rows, hidden]: embedded tokens, audio or the caller's embeddings
     positions: Tensor
     slots: Tensor  # where each row's key and value go in the pool
-    own_keys: PagedKeys
-    audio_keys: PagedKeys | None
+    self_attn_keys: PagedKeys
+    cross_attn_keys: PagedKeys | None  # None for a model that has the audio in its prompt
     scored_rows: Tensor  # the rows whose logits are wanted
 
 
 @dataclass(frozen=True)
-class Spoken:
+class AlignmentRequest:
     """A finished sequence whose tokens are to be aligned with its audio."""
 
     slots: list[int]  # the cache slots of its positions; the last `count` predicted the tokens
-    count: int
+    count: int  # of the tokens
     audio_pages: list[int]
-    samples: int
+    samples: int  # the clip's length
 
 
 class Model(Protocol):
+    """The forward passes of a next-token decoder and of its audio encoder."""
+
     cache_shape: CacheShape
 
-    def embed(self, tokens: Tensor) -> Tensor: ...
+    def embed(self, tokens: Tensor) -> Tensor:
+        """Look up the tokens' embeddings, as [tokens, hidden]."""
 
-    def encode(self, clips: list[Audio]) -> Encoded: ...
+    def encode(self, clips: list[Audio]) -> Encoded:
+        """Run the audio encoder on all the clips at once."""
 
     def forward(self, batch: Batch, cache: PagedCache) -> Tensor:
         """Run the decoder, and return the logits as [scored rows, vocabulary]."""
@@ -62,7 +66,7 @@ class CrossAttending(Protocol):
     def store_audio(self, encoded: Encoded, slots: Tensor, cache: PagedCache) -> None:
         """Write cross-attention keys and values."""
 
-    def times(self, spoken: list[Spoken], cache: PagedCache) -> list[Callable[[], list[int]]]:
+    def align(self, requests: list[AlignmentRequest], cache: PagedCache) -> list[Callable[[], list[int]]]:
         """Start aligning finished sequences. Their pages may be freed as soon as this returns.
 
         Each function waits for its result: the sample at which each token begins, and then where the last

@@ -20,15 +20,15 @@ class CacheShape:
     layers: int
     heads: int
     head_size: int
-    kept_queries: int = 0  # query values per position that the model keeps for word times
+    query_width: int = 0  # values per position of the cross-attention queries, which word times need
 
     def page_bytes(self, dtype: torch.dtype) -> int:
         return self.layers * 2 * self.heads * PAGE_TOKENS * self.head_size * dtype.itemsize
 
     @property
-    def side_bytes(self) -> int:
-        """The bytes that each page needs outside the pool, for its key bias and its kept queries."""
-        return PAGE_TOKENS * (1 + self.kept_queries) * torch.float32.itemsize
+    def extra_page_bytes(self) -> int:
+        """The bytes that each page needs outside the pool, for its key bias and its stored queries."""
+        return PAGE_TOKENS * (1 + self.query_width) * torch.float32.itemsize
 
 
 class PagedCache:
@@ -46,14 +46,14 @@ class PagedCache:
         self.layers = self._pages.unbind(1)
         self.key_bias = torch.zeros(pages * PAGE_TOKENS, dtype=torch.float32, device=device)
         # Left empty, so that pages that hold only audio never touch their part of it.
-        self.queries = self.key_bias.new_empty(pages * PAGE_TOKENS, shape.kept_queries)
+        self.queries = self.key_bias.new_empty(pages * PAGE_TOKENS, shape.query_width)
 
     def touch(self, max_bytes: int) -> None:
         """Zero the first pages, so that no request pays for faulting them in.
 
         In some virtual machines, the first use of a megabyte takes milliseconds.
         """
-        pages = max_bytes // (self._pages[0].nbytes + self.shape.side_bytes)
+        pages = max_bytes // (self._pages[0].nbytes + self.shape.extra_page_bytes)
         self._pages[:pages].zero_()
         self.queries[: pages * PAGE_TOKENS].zero_()
 

@@ -48,15 +48,15 @@ class Group:
             if self.rank == 0:
                 path = new_region(self.size)
         with suppress(OSError):
-            shared = SharedExchange(self.everyones(path)[0], self.rank, self.size)
-        return replace(self, shared=shared) if all(self.everyones(shared is not None)) else self
+            shared = SharedExchange(self.all_gather_objects(path)[0], self.rank, self.size)
+        return replace(self, shared=shared) if all(self.all_gather_objects(shared is not None)) else self
 
-    def share(self, count: int) -> slice:
+    def shard(self, count: int) -> slice:
         """This rank's slice of `count` items. The last rank's may be shorter."""
         per_rank = -(-count // self.size)
         return slice(min(self.rank * per_rank, count), min((self.rank + 1) * per_rank, count))
 
-    def own_heads(self, heads: int, description: str) -> int:
+    def local_heads(self, heads: int, description: str) -> int:
         """The number of heads on each rank. `description` names them in the error if they do not divide."""
         if heads % self.size:
             divisors = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
@@ -66,7 +66,7 @@ class Group:
             )
         return heads // self.size
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """Sum `x` over the ranks. It may be overwritten."""
         if self.size == 1:
             return x
@@ -79,14 +79,14 @@ class Group:
             total = total + part
         return total
 
-    def side_by_side(self, x: Tensor, columns: int) -> Tensor:
-        """Concatenate each rank's slice of `columns`."""
+    def gather_columns(self, x: Tensor, columns: int) -> Tensor:
+        """Concatenate the ranks' shards into a matrix of `columns` columns."""
         if self.size == 1:
             return x
         parts = self._all_gather(F.pad(x, (0, -(-columns // self.size) - x.shape[1])))
         return torch.cat([part[:, : columns - i * part.shape[1]] for i, part in enumerate(parts)], 1)
 
-    def everyones(self, value: T) -> list[T]:
+    def all_gather_objects(self, value: T) -> list[T]:
         """Return every rank's `value`, in rank order."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
@@ -100,4 +100,4 @@ class Group:
         return parts
 
 
-ALONE = Group()
+SINGLE_RANK = Group()  # the group of a model that is not split

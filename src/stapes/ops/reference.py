@@ -11,7 +11,7 @@ from stapes.ops import quantize
 from stapes.ops.backend import HeadNorm, LayerNorm, Linear, LinearWeights, Precision
 from stapes.ops.cache import PagedCache, PagedKeys
 from stapes.ops.devices import CPU, has_arithmetic
-from stapes.ops.group import ALONE, Group
+from stapes.ops.group import SINGLE_RANK, Group
 from stapes.ops.pages import PAGE_TOKENS, pages_for
 
 FloatLayer = Callable[[Tensor, LinearWeights, Tensor | None], Tensor]
@@ -108,7 +108,7 @@ class ReferenceBackend:
         self,
         precision: Precision,
         device: torch.device = CPU,
-        group: Group = ALONE,
+        group: Group = SINGLE_RANK,
         float_layer: FloatLayer = float_layer,
     ) -> None:
         self.precision = precision

@@ -11,7 +11,7 @@ import torch
 
 from stapes.ops.backend import Backend, Precision
 from stapes.ops.devices import CPU, has_matrix_units
-from stapes.ops.group import ALONE, Group
+from stapes.ops.group import SINGLE_RANK, Group
 from stapes.ops.reference import FloatLayer, ReferenceBackend, float_layer
 from stapes.ops.torch_compat import extension_path
 from stapes.ops.traced import TracedKernels
@@ -67,7 +67,7 @@ def _can_launch_triton(device: torch.device) -> bool:
 def make_backend(
     precision: Precision,
     device: torch.device = CPU,
-    group: Group = ALONE,
+    group: Group = SINGLE_RANK,
     float_layer: FloatLayer = float_layer,
     *,
     traced: bool = False,

@@ -37,7 +37,7 @@ class OneLayer:
     def forward(self, batch, cache):
         x = batch.inputs + POSITIONS[batch.positions]
         self.ops.write_cache(x / 8, x, batch.slots, cache, 0)
-        return self.ops.paged_attention(x, batch.own_keys, cache, 0)[batch.scored_rows] @ OUTPUT.T
+        return self.ops.paged_attention(x, batch.self_attn_keys, cache, 0)[batch.scored_rows] @ OUTPUT.T
 
 
 def plain_greedy(rows, count):

@@ -42,8 +42,8 @@ class DecodeGraphs:
             inputs=cache.key_bias.new_zeros(max_rows, spec.hidden_size),
             positions=indices(),
             slots=indices(self._spare_slot),
-            own_keys=keys(biased=False),
-            audio_keys=keys(biased=True) if spec.cross_attention else None,
+            self_attn_keys=keys(biased=False),
+            cross_attn_keys=keys(biased=True) if spec.cross_attention else None,
             scored_rows=indices(),
         )
         self._logits = cache.key_bias.new_empty(max_rows, spec.vocab_size)
@@ -66,7 +66,7 @@ class DecodeGraphs:
 
     def __call__(self, batch: Batch, cache: PagedCache) -> Tensor:
         rows, fixed = len(batch.inputs), self._fixed
-        if batch.own_keys.tiles is not None or rows > self._sizes[-1]:
+        if batch.self_attn_keys.tiles is not None or rows > self._sizes[-1]:
             return self._model.forward(batch, cache)
         size = self._sizes[bisect_left(self._sizes, rows)]
         pairs = [
@@ -74,7 +74,10 @@ class DecodeGraphs:
         ]
         padding = [(fixed.slots, self._spare_slot)]
         fixed.scored_rows.zero_()
-        for own, given in ((fixed.own_keys, batch.own_keys), (fixed.audio_keys, batch.audio_keys)):
+        for own, given in (
+            (fixed.self_attn_keys, batch.self_attn_keys),
+            (fixed.cross_attn_keys, batch.cross_attn_keys),
+        ):
             if own and given:
                 pairs += [(getattr(own, n), getattr(given, n)) for n in ("pages", "page_starts", "lengths")]
                 padding.append((own.lengths, 1))
@@ -95,7 +98,7 @@ def _first_rows(batch: Batch, rows: int) -> Batch:
         batch.inputs[:rows],
         batch.positions[:rows],
         batch.slots[:rows],
-        cut(batch.own_keys),
-        batch.audio_keys and cut(batch.audio_keys),
+        cut(batch.self_attn_keys),
+        batch.cross_attn_keys and cut(batch.cross_attn_keys),
         batch.scored_rows[:rows],
     )

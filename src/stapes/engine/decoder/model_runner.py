@@ -16,7 +16,7 @@ from stapes.engine.decoder.sampler import Sampled, SampledRow
 from stapes.engine.decoder.scheduler import ScheduledSequence
 from stapes.engine.decoder.sequence import Sequence
 from stapes.engine.decoder.stepper import Outcome
-from stapes.models.model import Batch, CrossAttending, Encoded, Model, Spoken
+from stapes.models.model import AlignmentRequest, Batch, CrossAttending, Encoded, Model
 from stapes.models.prompt import Audio, Embeddings
 from stapes.ops.cache import PagedCache, PagedKeys, tile_bounds
 from stapes.ops.devices import CPU, Download, indices, upload
@@ -116,7 +116,7 @@ class ModelRunner:
             return [self._encoder_times(sequence).copy for sequence in sequences]
         # The last token was never fed to the model; the position before each token is what predicted it.
         spoken = [
-            Spoken(
+            AlignmentRequest(
                 slots_of(sequence.beam_pages(0), 0, len(sequence.tokens) - 1),
                 sequence.generated,
                 sequence.cross_pages,
@@ -124,7 +124,7 @@ class ModelRunner:
             )
             for sequence in sequences
         ]
-        return self._cross.times(spoken, self._cache)
+        return self._cross.align(spoken, self._cache)
 
     def _encoder_times(self, sequence: Sequence) -> list[int]:
         """Token times from the timer that the encoder gave with the clip, such as a CTC head."""
@@ -152,17 +152,21 @@ class ModelRunner:
         tiles = None
         if self._cache.device != CPU and any(run.stop - run.start > _UNTILED_ROWS for run in runs):
             tiles = self._indices(tile_bounds(run.stop - run.start for run in runs))
-        own_keys = self._keys(runs, [run.pages for run in runs], [p + 1 for p in positions], False, tiles)
-        audio_keys = None
+        self_attn_keys = self._keys(
+            runs, [run.pages for run in runs], [p + 1 for p in positions], False, tiles
+        )
+        cross_attn_keys = None
         if self._cross is not None:
             lengths = [run.sequence.cross_rows for run in runs for _ in range(run.start, run.stop)]
-            audio_keys = self._keys(runs, [run.sequence.cross_pages for run in runs], lengths, True, tiles)
+            cross_attn_keys = self._keys(
+                runs, [run.sequence.cross_pages for run in runs], lengths, True, tiles
+            )
         batch = Batch(
             inputs=self._inputs(runs) if fed is None else self._fed_inputs(runs, fed),
             positions=self._indices(positions),
             slots=self._indices([slot for run in runs for slot in slots_of(run.pages, run.start, run.stop)]),
-            own_keys=own_keys,
-            audio_keys=audio_keys,
+            self_attn_keys=self_attn_keys,
+            cross_attn_keys=cross_attn_keys,
             scored_rows=self._indices(scored_rows),
         )
         return self._forward(batch, self._cache)
@@ -213,7 +217,7 @@ class ModelRunner:
         rows = encoded.rows.split([len(span) for _, span, _ in wanted])
         for (sequence, span, _), own in zip(wanted, rows, strict=True):
             self._audio_rows.setdefault(sequence, {})[span] = own
-        for (sequence, *_), timer in zip(wanted, encoded.timers, strict=False):
+        for (sequence, *_), timer in zip(wanted, encoded.aligners, strict=False):
             if sequence.request.timed:
                 self._timers[sequence] = timer
 
@@ -271,8 +275,8 @@ def _split(encoded: Encoded, sizes: list[int]) -> list[Encoded]:
         Encoded(
             encoded.rows[start:stop],
             None if encoded.key_bias is None else encoded.key_bias[start:stop],
-            encoded.timers[index : index + 1],
-            encoded.timer_bytes,
+            encoded.aligners[index : index + 1],
+            encoded.aligner_bytes,
         )
         for index, (start, stop) in enumerate(pairwise(accumulate(sizes, initial=0)))
     ]
@@ -283,14 +287,14 @@ def _join(parts: list[Encoded]) -> Encoded:
     return Encoded(
         torch.cat([part.rows for part in parts]),
         torch.cat(biases) if biases else None,
-        [timer for part in parts for timer in part.timers],
+        [timer for part in parts for timer in part.aligners],
     )
 
 
 def _keep(encoded: Encoded, entry: CacheEntry | None) -> None:
     """Put one clip's output into its cache entry, if there is room."""
     rows, bias = encoded.rows, encoded.key_bias
-    nbytes = rows.nbytes + (0 if bias is None else bias.nbytes) + encoded.timer_bytes
+    nbytes = rows.nbytes + (0 if bias is None else bias.nbytes) + encoded.aligner_bytes
     if entry and entry.reserve(nbytes):
         # A view would keep the whole batch's output alive.
         entry.encoded = replace(encoded, rows=rows.clone(), key_bias=None if bias is None else bias.clone())

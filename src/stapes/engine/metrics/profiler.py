@@ -50,7 +50,7 @@ class Profiler:
 
     def handle(self, request: ProfileRequest) -> Rows | Failure:
         """Start or stop the profiler, and answer once all ranks have done so."""
-        answers = self._group.everyones(self._handle_on_this_rank(request))
+        answers = self._group.all_gather_objects(self._handle_on_this_rank(request))
         return next((each for each in answers if isinstance(each, Failure)), answers[0])
 
     def _handle_on_this_rank(self, request: ProfileRequest) -> Rows | Failure:

@@ -32,7 +32,7 @@ _TOUCHED_CACHE_BYTES = 384 << 20
 def load_decoder(family: DecoderFamily, context: StartupContext) -> LoadedModel:
     place, spec = context.place, family.spec
     settings = resolve_precision(family, place.device, context.settings)
-    if len(set(place.group.everyones((settings.dtype, has_triton_kernels(place.device))))) > 1:
+    if len(set(place.group.all_gather_objects((settings.dtype, has_triton_kernels(place.device))))) > 1:
         raise StartupError("the ranks' GPUs are of kinds too different; choose with CUDA_VISIBLE_DEVICES")
     requested_length(settings, spec)  # A mistake should not have to wait for the weights.
 

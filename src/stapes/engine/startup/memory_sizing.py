@@ -78,11 +78,11 @@ def size_engine(
     if on_cpu:
         room = memory_limit() // settings.processes
     else:
-        page_bytes += model.cache_shape.side_bytes
+        page_bytes += model.cache_shape.extra_page_bytes
         room = _measure_room(settings, spec, model, dtype, place, limits)
-    max_pages = min(place.group.everyones(room // page_bytes))
+    max_pages = min(place.group.all_gather_objects(room // page_bytes))
     # The ranks' pages differ in size if their alignment heads do, so all reckon with the largest.
-    page_bytes = max(place.group.everyones(page_bytes))
+    page_bytes = max(place.group.all_gather_objects(page_bytes))
 
     encoder_bytes = 0
     if spec.window_samples:
@@ -130,7 +130,7 @@ def _useful_cpu_pages(spec: DecoderSpec, limits: Limits, place: Place, sequence_
     """The size beyond which a pool gains nothing on a CPU."""
     if not spec.cross_attention:
         return pages_for(_USUAL_POSITIONS) * limits.max_sequences
-    threads = max(sum(place.group.everyones(place.threads)), 2)
+    threads = max(sum(place.group.all_gather_objects(place.threads)), 2)
     return sequence_pages * min(limits.max_sequences, _WINDOWS_PER_THREAD * threads + 1)
 
 
@@ -139,7 +139,7 @@ def _step_limits(settings: EngineSettings, spec: DecoderSpec, place: Place) -> L
     if place.device == CPU:
         per_thread = _WHISPER_ROWS_PER_THREAD if spec.cross_attention else _LANGUAGE_MODEL_ROWS_PER_THREAD
         sequences, tokens = _CPU_SEQUENCES, _CPU_TOKENS_PER_STEP
-        encoder_rows = per_thread * sum(place.group.everyones(place.threads))
+        encoder_rows = per_thread * sum(place.group.all_gather_objects(place.threads))
     else:
         sequences, tokens, encoder_rows = _GPU_SEQUENCES, _GPU_TOKENS_PER_STEP, _GPU_ENCODER_ROWS_PER_STEP
     sequences = settings.max_num_seqs or sequences
@@ -167,11 +167,11 @@ def _measure_room(
     That step is measured by running it, on a trial pool of a third of the free memory.
     """
     runtime, shape = torch.get_device_module(place.device), model.cache_shape
-    page_bytes = shape.page_bytes(dtype) + shape.side_bytes
+    page_bytes = shape.page_bytes(dtype) + shape.extra_page_bytes
     window = spec.audio_rows(spec.window_samples, fold=False) if spec.window_samples else 0
     length = min(requested_length(settings, spec), max(limits.tokens_per_step, window) + PAGE_TOKENS)
     runtime.empty_cache()
-    pages = min(place.group.everyones(runtime.mem_get_info()[0] // 3 // page_bytes))
+    pages = min(place.group.all_gather_objects(runtime.mem_get_info()[0] // 3 // page_bytes))
     if not spec.cross_attention:
         length = max(min(length, pages * PAGE_TOKENS), _MIN_MODEL_LEN)
     pages = max(pages, max_sequence_pages(spec, length))

@@ -8,7 +8,7 @@ import torch
 from stapes.config.engine import EngineSettings
 from stapes.errors import StartupError
 from stapes.ops.devices import CPU, claim_device
-from stapes.ops.group import ALONE, Group
+from stapes.ops.group import SINGLE_RANK, Group
 from stapes.utils.resources import default_threads, share_of_cpus, usable_cores
 
 # Beside a GPU, PyTorch's threads only fill small tensors.
@@ -47,7 +47,7 @@ def take_place(settings: EngineSettings, rendezvous_file: str = "") -> Place:
     threads = settings.threads or (threads if device == CPU else min(threads, _HELPER_THREADS))
     torch.set_num_threads(threads)
     if settings.tensor_parallel_size == 1:
-        return Place(device, ALONE, threads)
+        return Place(device, SINGLE_RANK, threads)
     return Place(
         device, Group.join(settings.rank, settings.tensor_parallel_size, rendezvous_file, device), threads
     )

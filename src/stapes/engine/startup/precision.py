@@ -134,7 +134,7 @@ def _divergences(
         setup, old_suffix = f"{whole}, {place.group.size} ranks", f"-{place.group.size}-ranks"
     known = cache.load(whole) or cache.load(setup)
     known = known or cache.migrate("", whole) or cache.migrate(old_suffix, setup)
-    found, *_ = place.group.everyones(known)
+    found, *_ = place.group.all_gather_objects(known)
     if found is None:
         log.info(
             "Checking the approximations against this checkpoint's exact output. This happens once, and "
@@ -142,7 +142,7 @@ def _divergences(
         )
         model = quantised() if place.device == CPU else None
         found = self_check.measure(family, checkpoint, model, place.device, place.group)
-        found, *_ = place.group.everyones(found)
+        found, *_ = place.group.all_gather_objects(found)
         cache.save(setup, found)
     return found
 

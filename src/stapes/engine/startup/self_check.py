@@ -28,7 +28,7 @@ from stapes.models.prompt import Audio, Tokens
 from stapes.ops.backend import Precision
 from stapes.ops.cache import PagedCache
 from stapes.ops.devices import CPU
-from stapes.ops.group import ALONE, Group
+from stapes.ops.group import SINGLE_RANK, Group
 from stapes.ops.pages import pages_for
 from stapes.ops.quantize import NUMERICS_VERSION
 from stapes.ops.reference import TransientBackend
@@ -95,7 +95,7 @@ def measure(
     checkpoint: Checkpoint,
     quantised: Model | None,
     device: torch.device = CPU,
-    group: Group = ALONE,
+    group: Group = SINGLE_RANK,
 ) -> Divergences:
     """Compare the `quantised` model, and folding, with the exact model on the probe clips.
 

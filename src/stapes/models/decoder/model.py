@@ -61,7 +61,7 @@ class Decoder:
         read = LayerReader(
             checkpoint, ops, config.hidden_size, body, config.unbiased, config.rms_norm_eps, rms=True
         )
-        key_heads = ops.group.own_heads(config.num_key_value_heads, "key/value heads of the decoder")
+        key_heads = ops.group.local_heads(config.num_key_value_heads, "key/value heads of the decoder")
         self.cache_shape = CacheShape(config.num_hidden_layers, key_heads, config.head_dim)
         key_width = config.head_dim * config.num_key_value_heads
         widths = [config.head_dim * config.num_attention_heads, key_width, key_width]
@@ -87,7 +87,7 @@ class Decoder:
             q, k, v = layer.qkv(x).split_with_sizes(self._widths, 1)
             ops.write_cache(ops.rotate_heads(k, cos_sin, layer.k_norm), v, batch.slots, cache, index)
             q = ops.rotate_heads(q, cos_sin, layer.q_norm)
-            x = layer.o_proj(ops.paged_attention(q, batch.own_keys, cache, index), x)
+            x = layer.o_proj(ops.paged_attention(q, batch.self_attn_keys, cache, index), x)
             x = layer.down_proj(ops.gated_silu(layer.gate_up_proj(x)), x)
         if not len(batch.scored_rows):
             return x.new_empty(0, self._config.vocab_size)

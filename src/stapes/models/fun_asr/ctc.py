@@ -60,7 +60,7 @@ class CtcAligner:
         self._blank = classes - 1
         self._vocabulary, self._token_bytes = tokenizers
 
-    def times(self, hidden: Tensor, samples: int, tokens: list[int]) -> list[int]:
+    def align(self, hidden: Tensor, samples: int, tokens: list[int]) -> list[int]:
         """The sample at which each token begins, then where the last ends.
 
         The list is empty if the clip is too short for the text.

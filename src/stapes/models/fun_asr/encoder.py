@@ -36,7 +36,7 @@ class _SanmLayer:
     def __init__(
         self, read: LayerReader, name: str, config: EncoderConfig, inputs: int | None = None
     ) -> None:
-        read.ops.group.own_heads(config.attention_heads, "attention heads of the encoder")
+        read.ops.group.local_heads(config.attention_heads, "attention heads of the encoder")
         self._ops, self._width, self._head_size = read.ops, read.width, read.width // config.attention_heads
         attention = f"{name}.self_attn"
         self._qkv = read.linear(
@@ -50,14 +50,14 @@ class _SanmLayer:
         )
         self._out_proj = read.linear(f"{attention}.linear_out", many_rows=True, split="inputs")
         taps = read.get(f"{attention}.fsmn_block.weight", read.width, 1, config.kernel_size)
-        self._taps = read.on_device(taps[read.ops.group.share(read.width), 0].T)
+        self._taps = read.on_device(taps[read.ops.group.shard(read.width), 0].T)
         self._taps[config.kernel_size // 2] += 1  # The values themselves are added too.
         self._feed_forward = _FeedForward(read, name, config.linear_units)
 
     def __call__(self, x: Tensor, rows: list[int], offsets: Tensor) -> Tensor:
         q, k, v = self._qkv(x).chunk(3, 1)
         memory = torch.cat([self._ops.depthwise(part, self._taps) for part in v.split(rows)])
-        memory = self._ops.group.side_by_side(memory, self._width)
+        memory = self._ops.group.gather_columns(memory, self._width)
         if x.shape == memory.shape:  # The first layer changes the width, and so has no residual.
             memory += x
         return self._feed_forward(
@@ -67,7 +67,7 @@ class _SanmLayer:
 
 class _AdaptorLayer:
     def __init__(self, read: LayerReader, name: str, heads: int) -> None:
-        read.ops.group.own_heads(heads, "attention heads of the adaptor")
+        read.ops.group.local_heads(heads, "attention heads of the adaptor")
         self._ops, self._head_size = read.ops, read.width // heads
         projections = (f"{name}.self_attn.linear_{part}" for part in "qkv")
         self._qkv = read.linear(*projections, norm=f"{name}.norm1", many_rows=True, split="outputs")
@@ -143,13 +143,13 @@ class FunAsrEncoder:
         kept = torch.cat(
             [part[: self._output_rows(len(part))] for part in self._adaptor(x, offsets).split(rows)]
         )
-        timers = [
-            partial(self._times, part, len(clip.samples))
+        aligners = [
+            partial(self._align, part, len(clip.samples))
             for part, clip in zip(x.split(rows), clips, strict=True)
         ]
-        return Encoded(kept, timers=timers, timer_bytes=x.nbytes) if self._ctc else Encoded(kept)
+        return Encoded(kept, aligners=aligners, aligner_bytes=x.nbytes) if self._ctc else Encoded(kept)
 
-    def _times(self, x: Tensor, samples: int, tokens: list[int]) -> list[int]:
+    def _align(self, x: Tensor, samples: int, tokens: list[int]) -> list[int]:
         assert self._ctc is not None
         adaptor, aligner = self._ctc
-        return aligner.times(adaptor(x, torch.tensor([0, len(x)])), samples, tokens)
+        return aligner.align(adaptor(x, torch.tensor([0, len(x)])), samples, tokens)

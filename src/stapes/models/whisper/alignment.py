@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stapes.models.model import Spoken
+from stapes.models.model import AlignmentRequest
 from stapes.models.whisper.config import ROW_SAMPLES, WhisperConfig
 from stapes.ops.backend import Backend
 from stapes.ops.cache import PagedCache
@@ -52,7 +52,7 @@ class Aligner:
 
     def __init__(self, heads: Sequence[tuple[int, int]], config: WhisperConfig, ops: Backend) -> None:
         self._group = ops.group
-        local_heads = range(config.decoder_attention_heads)[ops.group.share(config.decoder_attention_heads)]
+        local_heads = range(config.decoder_attention_heads)[ops.group.shard(config.decoder_attention_heads)]
         self._heads = [(layer, local_heads.index(head)) for layer, head in heads if head in local_heads]
         self._heads_per_batch = 1 if ops.device == CPU else min(len(heads), _GPU_HEADS_PER_BATCH)
         self._max_batch_values = 0 if ops.device == CPU else _GPU_BATCH_VALUES
@@ -71,21 +71,21 @@ class Aligner:
             side_by_side = torch.cat([queries[layer] for layer in self._layers], 1)
             cache.queries.index_copy_(0, slots, side_by_side.index_select(1, self._columns).float())
 
-    def times(self, spoken: list[Spoken], cache: PagedCache) -> list[Callable[[], list[int]]]:
-        timers: dict[int, Callable[[], list[int]]] = {}
-        for batch in self._batches(spoken):
-            both = self._attention_and_scores([spoken[index] for index in batch], cache)
-            download = Download([self._group.sum(both)], cache.device)
+    def align(self, requests: list[AlignmentRequest], cache: PagedCache) -> list[Callable[[], list[int]]]:
+        results: dict[int, Callable[[], list[int]]] = {}
+        for batch in self._batches(requests):
+            both = self._attention_and_scores([requests[index] for index in batch], cache)
+            download = Download([self._group.all_reduce(both)], cache.device)
             for position, index in enumerate(batch):
-                timers[index] = partial(_token_starts, download, position, spoken[index])
-        return [timers[index] for index in range(len(spoken))]
+                results[index] = partial(_token_starts, download, position, requests[index])
+        return [results[index] for index in range(len(requests))]
 
-    def _batches(self, spoken: list[Spoken]) -> list[list[int]]:
+    def _batches(self, requests: list[AlignmentRequest]) -> list[list[int]]:
         """Group sequences of similar length, since each is padded to the longest of its batch."""
         batches: list[list[int]] = []
         tokens = 0
-        for index in sorted(range(len(spoken)), key=lambda index: spoken[index].samples):
-            sequence = spoken[index]
+        for index in sorted(range(len(requests)), key=lambda index: requests[index].samples):
+            sequence = requests[index]
             tokens = max(tokens, sequence.count)
             # A head's keys count as well, as a row for each value of a key.
             size = self._heads_per_batch * (tokens + self._head_size) * _audio_rows(sequence)
@@ -96,19 +96,19 @@ class Aligner:
                 tokens = sequence.count
         return batches
 
-    def _attention_and_scores(self, spoken: list[Spoken], cache: PagedCache) -> Tensor:
+    def _attention_and_scores(self, requests: list[AlignmentRequest], cache: PagedCache) -> Tensor:
         """Sum the heads' attention, both as it is and normalised and median-filtered.
 
         The result is [2, sequences, tokens, rows]. Padding comes before a sequence's tokens, and after its
         rows.
         """
         device = cache.device
-        slots = [sequence.slots[-sequence.count - _PROMPT_ROWS :] for sequence in spoken]
-        token_counts, row_counts = [*map(len, slots)], [*map(_audio_rows, spoken)]
+        slots = [sequence.slots[-sequence.count - _PROMPT_ROWS :] for sequence in requests]
+        token_counts, row_counts = [*map(len, slots)], [*map(_audio_rows, requests)]
         tokens, rows = max(token_counts), max(row_counts)
         width = pages_for(rows)
         # A shorter sequence is padded by repeating its own pages and its first slot. The masks hide those.
-        pages = indices([(sequence.audio_pages * width)[:width] for sequence in spoken], device).flatten()
+        pages = indices([(sequence.audio_pages * width)[:width] for sequence in requests], device).flatten()
         padded_slots = [row[:1] * (tokens - len(row)) + row for row in slots]
         sizes = indices([token_counts, row_counts], device)
         num_tokens, num_rows = sizes[:, :, None, None]
@@ -116,15 +116,15 @@ class Aligner:
         is_past_end = torch.arange(rows, device=device) >= num_rows
 
         kept = cache.queries[indices(padded_slots, device)]
-        queries = kept.view(len(spoken), tokens, len(self._heads), self._head_size).permute(2, 0, 1, 3)
+        queries = kept.view(len(requests), tokens, len(self._heads), self._head_size).permute(2, 0, 1, 3)
         queries = queries * self._head_size**-0.5
-        attention, scores = both = kept.new_zeros(2, len(spoken), tokens, rows)
+        attention, scores = both = kept.new_zeros(2, len(requests), tokens, rows)
         for first in range(0, len(self._heads), self._heads_per_batch):
             heads = slice(first, first + self._heads_per_batch)
             keys = torch.stack(
                 [cache.layers[layer][:, 0, head].index_select(0, pages) for layer, head in self._heads[heads]]
             )
-            keys = keys.view(len(keys), len(spoken), width, self._head_size, PAGE_TOKENS).transpose(2, 3)
+            keys = keys.view(len(keys), len(requests), width, self._head_size, PAGE_TOKENS).transpose(2, 3)
             weights = queries[heads] @ keys.flatten(3)[..., :rows].float()
             weights = weights.masked_fill_(is_past_end, -torch.inf).softmax(3).mul_(is_token)
             attention += weights.sum(0)
@@ -134,8 +134,8 @@ class Aligner:
         return both
 
 
-def _audio_rows(spoken: Spoken) -> int:
-    return -(-spoken.samples // ROW_SAMPLES)
+def _audio_rows(request: AlignmentRequest) -> int:
+    return -(-request.samples // ROW_SAMPLES)
 
 
 def _reflect_pad(x: Tensor, lengths: Tensor) -> Tensor:
@@ -148,10 +148,10 @@ def _reflect_pad(x: Tensor, lengths: Tensor) -> Tensor:
     return padded.scatter_(-1, targets.expand(shape), x.gather(-1, sources.expand(shape)))
 
 
-def _token_starts(download: Download, position: int, spoken: Spoken) -> list[int]:
-    attention, scores = download.wait()[0].numpy()[:, position, -spoken.count :, : _audio_rows(spoken)]
+def _token_starts(download: Download, position: int, request: AlignmentRequest) -> list[int]:
+    attention, scores = download.wait()[0].numpy()[:, position, -request.count :, : _audio_rows(request)]
     end = min(_last_peak(attention) + _ROWS_PAST_LAST_PEAK, scores.shape[1])
-    return [min(row * ROW_SAMPLES, spoken.samples) for row in [*best_path(scores[:, :end]), end]]
+    return [min(row * ROW_SAMPLES, request.samples) for row in [*best_path(scores[:, :end]), end]]
 
 
 def _last_peak(attention: NDArray[np.float32]) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stapes.models.checkpoint import Checkpoint
 from stapes.models.layers import LayerReader, WhisperLayer, WhisperStem
-from stapes.models.model import Batch, Encoded, Spoken
+from stapes.models.model import AlignmentRequest, Batch, Encoded
 from stapes.models.prompt import Audio
 from stapes.models.whisper.alignment import Aligner
 from stapes.models.whisper.config import WhisperConfig
@@ -37,7 +37,7 @@ class Whisper:
         self._aligner = aligner
         read = LayerReader(checkpoint, ops, config.d_model, "model.", unbiased=("k_proj",))
         heads = config.decoder_attention_heads
-        local_heads = ops.group.own_heads(heads, "attention heads of the decoder")
+        local_heads = ops.group.local_heads(heads, "attention heads of the decoder")
         self.cache_shape = CacheShape(
             config.decoder_layers, local_heads, config.d_model // heads, aligner.width
         )
@@ -78,21 +78,21 @@ class Whisper:
         return self._embed_tokens(tokens)
 
     def forward(self, batch: Batch, cache: PagedCache) -> Tensor:
-        assert batch.audio_keys is not None
+        assert batch.cross_attn_keys is not None
         ops = self._ops
         x = batch.inputs + self._embed_positions(batch.positions)
         queries = []
         for index, layer in enumerate(self._decoder):
             q, k, v = layer.qkv(x).chunk(3, 1)
             ops.write_cache(k, v, batch.slots, cache, index)
-            x = layer.out_proj(ops.paged_attention(q, batch.own_keys, cache, index), x)
+            x = layer.out_proj(ops.paged_attention(q, batch.self_attn_keys, cache, index), x)
             queries.append(q := layer.cross_q(x))
-            x = layer.cross_out_proj(ops.paged_attention(q, batch.audio_keys, cache, index), x)
+            x = layer.cross_out_proj(ops.paged_attention(q, batch.cross_attn_keys, cache, index), x)
             x = layer.fc2(layer.fc1(x), x)
         self._aligner.store_queries(queries, batch.slots, cache)
         if not len(batch.scored_rows):
             return x.new_empty(0, self._config.vocab_size)
         return self._lm_head(x.index_select(0, batch.scored_rows))
 
-    def times(self, spoken: list[Spoken], cache: PagedCache) -> list[Callable[[], list[int]]]:
-        return self._aligner.times(spoken, cache)
+    def align(self, requests: list[AlignmentRequest], cache: PagedCache) -> list[Callable[[], list[int]]]:
+        return self._aligner.align(requests, cache)

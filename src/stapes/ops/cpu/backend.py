@@ -11,7 +11,7 @@ from stapes.ops.cache import PagedCache, PagedKeys
 from stapes.ops.cpu.linear import NativeFloatLinear, NativeInt8Linear, OneDnnSelector, round_to_int8
 from stapes.ops.cpu.weight_cache import WeightCache
 from stapes.ops.devices import CPU, has_matrix_units
-from stapes.ops.group import ALONE, Group
+from stapes.ops.group import SINGLE_RANK, Group
 from stapes.ops.memory import Arena
 from stapes.ops.reference import FloatLayer, FloatLinear, ReferenceBackend, float_layer
 
@@ -23,7 +23,7 @@ class CpuBackend(ReferenceBackend):
         self,
         precision: Precision,
         kernels: Kernels,
-        group: Group = ALONE,
+        group: Group = SINGLE_RANK,
         float_layer: FloatLayer = float_layer,
         *,
         try_onednn: bool = False,

@@ -109,7 +109,7 @@ class LiveSession:
 
     def discard(self) -> None:
         """Forget the utterance in progress, and those that no transcript has taken."""
-        self._audio.rate()
+        self._audio.run_vad()
         self._utterance = self._resume_deadline = None
         self._ended, self._skipped = [], []
         self._committed_text.forget_earlier_text()
@@ -158,9 +158,9 @@ class LiveSession:
     async def _advance(self, *, flushing: bool) -> AsyncGenerator[Event]:
         """Step through the audio. The session is between utterances, in a pause within one, or in speech."""
         while True:
-            self._audio.rate()
-            self._audio.forget(self._needed_from)
-            limit = self._audio.num_samples if flushing else self._audio.rated_frames * FRAME_SAMPLES
+            self._audio.run_vad()
+            self._audio.discard_before(self._needed_from)
+            limit = self._audio.num_samples if flushing else self._audio.vad_frames * FRAME_SAMPLES
             utterance = self._utterance
             if utterance is None:
                 if not (utterance := self._begin_utterance(limit)):
@@ -194,7 +194,7 @@ class LiveSession:
         if flushing:
             self._skip_to(limit)
             self._break_at(limit)
-        self._audio.forget(self._needed_from)
+        self._audio.discard_before(self._needed_from)
 
     def _begin_utterance(self, limit: int) -> Utterance | None:
         start = self._endpointer.find_start(limit) if self._skips_silence else self._endpointer.floor
@@ -246,7 +246,7 @@ class LiveSession:
     def _break_at(self, position: int) -> None:
         """Treat what follows `position` as unrelated to the audio before it."""
         self._endpointer.restart(position)
-        self._audio.detect_afresh()
+        self._audio.reset_vad()
 
 
 async def _prepare(transcriber: Transcriber, options: LiveOptions) -> tuple[PromptBuilder, list[str]]:
