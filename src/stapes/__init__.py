@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from stapes.errors import EngineError, InvalidRequestError, StapesError, StartupError
 from stapes.inputs import EmbedsPrompt, TextPrompt, TokensPrompt
+from stapes.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from stapes.cli.serve import ray_app
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from stapes.speech.formats import render
     from stapes.speech.transcript import Segment, Transcript, Word
 
-__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "CompletionOutput",

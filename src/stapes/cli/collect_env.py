@@ -9,9 +9,9 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from stapes import __version__
 from stapes.utils.native import chosen_kernels, native_kernels
 from stapes.utils.resources import default_threads, memory_limit
+from stapes.utils.version import __version__
 
 _FEATURES = re.compile(r"avx|fma|f16c|amx|asimd|sve|i8mm|bf16")
 _VARIABLES = re.compile(r"(STAPES|VLLM|OMP|GOMP|KMP|MKL|TORCH|CUDA|NCCL|RAY|HF_HUB)_|LD_PRELOAD$|TMPDIR$")

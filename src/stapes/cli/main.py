@@ -8,10 +8,10 @@ import os
 import sys
 from importlib import import_module
 
-from stapes import __version__
 from stapes.cli.parser import FlagParser
 from stapes.errors import StapesError, suggestion
 from stapes.utils.logs import log_to_stderr
+from stapes.utils.version import __version__
 
 # Each command's module, which has `add_arguments` and `run`, and its summary. Only the command that runs is
 # imported, so that none waits for the libraries of another.

@@ -12,8 +12,8 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from stapes import __version__
 from stapes.server.protocol.errors import ErrorResponse, UnauthorizedResponse
+from stapes.utils.version import __version__
 
 Json = dict[str, Any]
 

@@ -13,12 +13,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from stapes import __version__
 from stapes.errors import StapesError
 from stapes.ops.cpu.linear import Int8Weights
 from stapes.ops.cpu.weight_store import SIZE_VARIABLE, LayerFolder, digest
 from stapes.ops.quantize import NUMERICS_VERSION
 from stapes.utils.files import FileState, replacing
+from stapes.utils.version import __version__
 
 log = logging.getLogger(__name__)
 

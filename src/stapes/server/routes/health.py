@@ -8,11 +8,11 @@ from dataclasses import asdict
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from stapes import __version__
 from stapes.server import openapi
 from stapes.server.protocol.models import VersionResponse
 from stapes.server.responses import json_response
 from stapes.server.state import state_of
+from stapes.utils.version import __version__
 
 router = APIRouter(tags=["Server"])
 
