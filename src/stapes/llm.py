@@ -27,7 +27,7 @@ from stapes.engine.client.async_engine import AsyncEngine
 from stapes.engine.messages import ProfileRequest
 from stapes.errors import EngineError, InvalidRequestError, StapesError
 from stapes.generation.chat_tokenizer import ChatTokenizer
-from stapes.generation.generator import Generator as TextGenerator
+from stapes.generation.generator import TextGenerator
 from stapes.generation.messages import ChatOptions
 from stapes.generation.outputs import RequestOutput
 from stapes.generation.params import SamplingParams

@@ -93,8 +93,9 @@ def test_text_ends_at_the_first_stop_text_to_be_completed(llm, text, stops, incl
     found = ""
     for token in (token for character in text for token in tokenizer.encode(character)):
         found += "" if reader.stopped_at else reader.add(token, may_stop=True)
-    ends = sorted((text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text)
-    assert found + reader.flush() == (text[: ends[0][not included]] if ends else text)
+    spans = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
+    end, start = min(spans, default=(len(text), len(text)))
+    assert found + reader.flush() == text[: end if included else start]
 
 
 def test_the_template_its_variables_and_a_message_to_continue(llm):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from stapes import InvalidRequestError
 from stapes.config.validation import validate
-from stapes.generation.addresses import Address
+from stapes.generation.media_urls import MediaUrl
 from stapes.generation.messages import Media, Messages
 
 
@@ -23,7 +23,7 @@ def test_the_short_forms_of_a_text(content):
 def test_the_forms_of_a_clip_and_of_a_tensor():
     clips = read([{"input_audio": {"data": "QU\nJD", "format": "wav"}}, {"audio_url": "data:;base64,QUJD"}])
     assert [clip.content.read() for clip in clips] == [b"ABC"] * 2
-    assert read({"audio_url": {"url": "file:///a", "detail": 1}}) == [Media("audio", Address("file:///a"))]
+    assert read({"audio_url": {"url": "file:///a", "detail": 1}}) == [Media("audio", MediaUrl("file:///a"))]
     assert read({"audio_embeds": {"audio_embeds": "QUJD"}}) == [Media("audio_embeds", b"ABC")]
 
 

@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
     for task in outdated:
         log.error("%s has changed during the run; the same command does it again", task.name)
     log.info("Wrote %s: %d recordings, of which %d failed", output, len(tasks), failed)
-    return int(bool(failed or outdated))
+    return 1 if failed or outdated else 0
 
 
 def _transcribe(

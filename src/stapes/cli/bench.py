@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
         label=arguments.label,
         metadata=dict(arguments.metadata),
     )
-    return int(not asyncio.run(run_benchmark(config)).answered)
+    return 0 if asyncio.run(run_benchmark(config)).answered else 1
 
 
 def _target(arguments: argparse.Namespace, default_output_len: int) -> "Target":

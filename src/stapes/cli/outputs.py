@@ -71,23 +71,25 @@ def output_stems(sources: list[Source], folder: Path, suffixes: Collection[str])
         [source.name, Path(Path(source.path).absolute().parent.name, stem)]
         for source, stem in zip(sources, stems, strict=True)
     ]
-    for _ in range(2):
-        counts = Counter(map(_key, stems))
+    for _ in range(2):  # once for each fallback
+        counts = Counter(map(_ignoring_case, stems))
         stems = [
-            names.pop(0) if counts[_key(stem)] > 1 else stem
+            names.pop(0) if counts[_ignoring_case(stem)] > 1 else stem
             for stem, names in zip(stems, fallbacks, strict=True)
         ]
     owners = {
-        _key(parent): source for source, stem in zip(sources, stems, strict=True) for parent in stem.parents
+        _ignoring_case(parent): source
+        for source, stem in zip(sources, stems, strict=True)
+        for parent in stem.parents
     }
     for (source, stem), suffix in product(zip(sources, stems, strict=True), suffixes):
-        owner = owners.setdefault(_key(stem) + suffix, source)
+        owner = owners.setdefault(_ignoring_case(stem) + suffix, source)
         if owner.path != source.path:
             raise StapesError(f"{owner.path} and {source.path} would share the output name {stem}{suffix}")
     return [folder / stem for stem in stems]
 
 
-def _key(name: Path) -> str:
+def _ignoring_case(name: Path) -> str:
     return str(name).casefold()
 
 

@@ -94,7 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     failed = bool(listing.errors)
     if not (sources := output.sources):
-        return int(failed)
+        return 1 if failed else 0
     if arguments.live:
         return _run_live(arguments, options, formats, output)
     inputs = [sys.stdin.buffer if source.path == STANDARD_INPUT else source.path for source in sources]
@@ -115,7 +115,7 @@ def run(arguments: argparse.Namespace) -> int:
                     failed = True
                     _print_notice(str(error))
                     output.skip()
-    return int(failed)
+    return 1 if failed else 0
 
 
 def _destination(arguments: argparse.Namespace) -> tuple[Path | None, Path | None]:

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import math
 import random
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -36,8 +36,10 @@ _MAX_TOKENS_PER_OUTPUT = 64
 _SAMPLE_BYTES = 16384  # a sample's task and sequence
 _ENTRY_BYTES = 500  # a token or an alternative in a reply
 
+_Phrases = tuple[tuple[int, ...], ...]  # sequences of token ids
 
-class Generator:
+
+class TextGenerator:
     """Text generation for `LLM.generate`, `LLM.chat` and the completion routes."""
 
     def __init__(
@@ -51,8 +53,8 @@ class Generator:
         self._engine = engine
         self.prompts = PromptBuilder(engine, family, settings, limits, read_audio)
         self._limits = limits
-        self._takes_defaults = settings.generation_config == "auto"
-        self._groups = itertools.count(-1, -1)  # Those of recordings count upwards.
+        self._uses_checkpoint_defaults = settings.generation_config == "auto"
+        self._groups = itertools.count(-1, -1)  # Scheduling groups; those of recordings count upwards.
         self._seeds = random.Random(settings.seed)  # for requests that have none of their own
         self._ids = itertools.count()
 
@@ -62,10 +64,10 @@ class Generator:
 
     def default_params(self, **chosen: Any) -> SamplingParams:
         """Sampling parameters with the checkpoint's published values for whatever is not chosen."""
-        published = self.prompts.model.sampling_defaults if self._takes_defaults else {}
+        published = self.prompts.model.sampling_defaults if self._uses_checkpoint_defaults else {}
         return SamplingParams(**published | chosen)
 
-    def requests(
+    def make_requests(
         self, prompts: list[Prompt], params: SamplingParams, param: str, share: Share
     ) -> list[GenerateRequest]:
         """Build `params.n` engine requests for each prompt.
@@ -75,40 +77,20 @@ class Generator:
         for prompt in prompts:
             self.prompts.check_fits(prompt, param)
         check_size(prompts, params.n, param, self._limits)
-        self._check_count("max_stop_strings", "stop", len(params.stop or ()), "texts")
-        self._check_count(
-            "max_stop_length", "stop", max(map(len, params.stop or [""])), "characters in a text"
-        )
-        self._check_count("max_biased_tokens", "logit_bias", len(params.logit_bias or ()), "entries")
-        self._check_count("max_bad_words", "bad_words", len(params.bad_words or ()), "words")
-        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-            check_ids([*(getattr(params, name) or ())], self.vocab_size, name)
-        model, max_len = self.prompts.model, self._engine.info.max_model_len
-        stops = tuple(params.stop_token_ids or ())
+        self._check_lists(params)
+        stop_tokens = tuple(params.stop_token_ids or ())
         if not params.ignore_eos:
-            stops += tuple(model.stop_tokens)
-        # A word is tokenised differently after a space.
-        words = [space + word.lstrip() for word in params.bad_words or () for space in ("", " ")]
-        phrases = dict.fromkeys(tuple(model.tokenizer.encode(word, False)) for word in words)
-        self._check_count("max_bad_word_tokens", "bad_words", sum(map(len, phrases)), "tokens")
-        share.take(sum(len(stop) * (len(stop) + _ENTRY_BYTES) for stop in params.stop or ()))
-        listed = sum(map(len, (stops, params.allowed_token_ids or (), params.logit_bias or (), *phrases)))
-        for prompt in prompts:
-            share.take(params.n * (_SAMPLE_BYTES + TOKEN_BYTES * (prompt.positions + listed)))
-            share.take((params.n - 1) * (MEDIA_COPIES - 1) * prompt.media_bytes)
-        sometimes_banned = {phrase[-1] for phrase in phrases if phrase}
-        if params.min_tokens:
-            sometimes_banned.update(stops)
-        if params.allowed_token_ids and sometimes_banned.issuperset(params.allowed_token_ids):
-            raise InvalidRequestError(
-                "bad_words or min_tokens can ban every allowed token", "allowed_token_ids"
-            )
+            stop_tokens += tuple(self.prompts.model.stop_tokens)
+        banned_phrases = self._tokenize_bad_words(params.bad_words or ())
+        _reserve_memory(share, prompts, params, stop_tokens, banned_phrases)
+        _check_a_token_is_left(params, stop_tokens, banned_phrases)
+        max_len = self._engine.info.max_model_len
         shared = GenerateRequest(
             [],
             max_tokens=min(params.max_tokens or max_len, max_len),
-            stop_tokens=stops,
+            stop_tokens=stop_tokens,
             allowed=tuple(params.allowed_token_ids or ()),
-            banned_phrases=tuple(filter(None, phrases)),
+            banned_phrases=banned_phrases,
             logit_bias=tuple((params.logit_bias or {}).items()),
             min_tokens=min(params.min_tokens, max_len),
             penalise_prompt=True,
@@ -126,22 +108,41 @@ class Generator:
             for sample in range(params.n)
         ]
 
+    def _check_lists(self, params: SamplingParams) -> None:
+        """Refuse lists that exceed the server's limits, and tokens outside the vocabulary."""
+        longest_stop = max(map(len, params.stop or ()), default=0)
+        self._check_count("max_stop_strings", "stop", len(params.stop or ()), "texts")
+        self._check_count("max_stop_length", "stop", longest_stop, "characters in a text")
+        self._check_count("max_biased_tokens", "logit_bias", len(params.logit_bias or ()), "entries")
+        self._check_count("max_bad_words", "bad_words", len(params.bad_words or ()), "words")
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            check_ids(list(getattr(params, name) or ()), self.vocab_size, name)
+
+    def _tokenize_bad_words(self, bad_words: Sequence[str]) -> _Phrases:
+        """Tokenise each word with and without a space before it, since the two give different tokens."""
+        tokenizer = self.prompts.model.tokenizer
+        spellings = [space + word.lstrip() for word in bad_words for space in ("", " ")]
+        phrases = dict.fromkeys(tuple(tokenizer.encode(spelling, False)) for spelling in spellings)
+        self._check_count("max_bad_word_tokens", "bad_words", sum(map(len, phrases)), "tokens")
+        return tuple(phrase for phrase in phrases if phrase)
+
     def _check_count(self, limit: str, param: str, count: int, things: str) -> None:
         self._limits.check(limit, count, f"{param} has more than the limit of {{}} {things}", param)
 
     async def generate(self, prompt: Prompt, params: SamplingParams) -> RequestOutput:
         """Run one prompt to its end."""
         request_id = str(next(self._ids))
+        requests = self.make_requests([prompt], params, "prompt", Share())
         return RequestOutput(
             request_id=request_id,
             prompt=prompt.text,
             prompt_token_ids=prompt.token_ids,
-            outputs=await self.samples(self.requests([prompt], params, "prompt", Share()), params, Share()),
+            outputs=await self.run_all(requests, params, Share()),
             num_prompt_tokens=prompt.positions,
             warnings=prompt.warnings,
         )
 
-    async def samples(
+    async def run_all(
         self, requests: list[GenerateRequest], params: SamplingParams, share: Share
     ) -> list[CompletionOutput]:
         """Run the requests to their ends, and return each one's whole output."""
@@ -191,19 +192,19 @@ class Generator:
         """Run one request, and turn each output of the engine into text, up to any stop text."""
         tokenizer = self.prompts.model.tokenizer
         detokenizer = Detokenizer(tokenizer, params, tokenizer.anchor)
-        count = 0
+        num_generated = 0
         async with aclosing(self._engine.generate(request)) as outputs:
             async for output in outputs:
                 part = CompletionOutput(index=index, logprobs=None if params.logprobs is None else [])
                 top_logprobs = output.top_logprobs or ((),) * len(output.tokens)
                 for token, logprob, top in zip(output.tokens, output.logprobs, top_logprobs, strict=True):
-                    count += 1
+                    num_generated += 1
                     part.token_ids.append(token)
                     part.cumulative_logprob += logprob
                     if part.logprobs is not None:
                         part.logprobs.append(self._logprobs(token, logprob, top))
                     if token not in request.stop_tokens or params.include_stop_str_in_output:
-                        part.text += detokenizer.add(token, may_stop=count > params.min_tokens)
+                        part.text += detokenizer.add(token, may_stop=num_generated > params.min_tokens)
                     if detokenizer.stopped_at is not None:
                         yield replace(part, finish_reason="stop", stop_reason=detokenizer.stopped_at)
                         return
@@ -223,5 +224,28 @@ class Generator:
         }
 
 
+def _reserve_memory(
+    share: Share, prompts: list[Prompt], params: SamplingParams, stop_tokens: Sequence[int], banned: _Phrases
+) -> None:
+    """Take what the samples will hold from the memory budget. The first one's media are counted already."""
+    # The detokenizer keeps every prefix of every stop text.
+    share.take(sum(len(stop) * (len(stop) + _ENTRY_BYTES) for stop in params.stop or ()))
+    token_lists = (stop_tokens, params.allowed_token_ids or (), params.logit_bias or (), *banned)
+    num_listed_tokens = sum(map(len, token_lists))
+    for prompt in prompts:
+        share.take(params.n * (_SAMPLE_BYTES + TOKEN_BYTES * (prompt.positions + num_listed_tokens)))
+        share.take((params.n - 1) * (MEDIA_COPIES - 1) * prompt.media_bytes)
+
+
+def _check_a_token_is_left(params: SamplingParams, stop_tokens: Sequence[int], banned: _Phrases) -> None:
+    """Refuse parameters under which some step could have no token to choose."""
+    sometimes_banned = {phrase[-1] for phrase in banned}
+    if params.min_tokens:
+        sometimes_banned.update(stop_tokens)
+    if params.allowed_token_ids and sometimes_banned.issuperset(params.allowed_token_ids):
+        raise InvalidRequestError("bad_words or min_tokens can ban every allowed token", "allowed_token_ids")
+
+
 def _bytes_of(part: CompletionOutput) -> int:
+    """What an output takes from the memory budget."""
     return _ENTRY_BYTES * (len(part.token_ids) + sum(map(len, part.logprobs or ())))

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, model_v
 
 from stapes.config.validation import Schema, Text, must_be
 from stapes.errors import InvalidRequestError, shown
-from stapes.generation.addresses import Address
+from stapes.generation.media_urls import MediaUrl
 
 # Each call to the decoder holds the interpreter lock, so a large clip is decoded in slices.
 _BASE64_SLICE_CHARS = 1 << 20
@@ -23,7 +23,7 @@ class Media:
     """A clip or a tensor in a prompt."""
 
     kind: Literal["audio", "audio_embeds", "prompt_embeds"]
-    # A file, an `Address` or the bytes of a saved tensor. From Python, also an array or a tensor itself.
+    # A file, an `MediaUrl` or the bytes of a saved tensor. From Python, also an array or a tensor itself.
     content: Any
 
 
@@ -118,7 +118,7 @@ class AudioUrlPart(_Part):
         url = self.audio_url.url
         if header := _DATA_URL_HEADER.match(url):
             return Media("audio", io.BytesIO(from_base64(url, "messages", header.end())))
-        return Media("audio", Address(url))
+        return Media("audio", MediaUrl(url))
 
 
 class AudioEmbedsPart(_Part):

@@ -1,4 +1,4 @@
-"""Text, clips and embeddings into one prompt, with all of its audio."""
+"""Building a prompt from text, clips and embeddings. A clip is never cut short to make it fit."""
 
 import asyncio
 import io
@@ -17,8 +17,8 @@ from stapes.config.limits import RequestLimits, Share
 from stapes.config.validation import Text, TokenIds, validate
 from stapes.engine.client.async_engine import AsyncEngine
 from stapes.errors import InvalidRequestError, shown
-from stapes.generation.addresses import Address, Addresses
 from stapes.generation.conversation import Conversation
+from stapes.generation.media_urls import MediaLoader, MediaUrl
 from stapes.generation.messages import ChatOptions, Media, tensor_media
 from stapes.models.interfaces import DecoderFamily, DecoderSpec, Family, TextPrompts, is_decoder
 from stapes.models.prompt import Audio, Embeddings, Part, Tokens
@@ -76,7 +76,7 @@ class PromptBuilder:
         self._family = family
         self._settings = settings
         self._limits = limits
-        self._addresses = Addresses(settings, limits)
+        self._media_loader = MediaLoader(settings, limits)
         self._read_audio = read_audio
         self.audio_seconds = 0.0  # in all prompts
 
@@ -241,8 +241,8 @@ class PromptBuilder:
             self.audio_seconds += recording.duration
 
     async def _recording(self, content: Any) -> Recording:
-        if isinstance(content, Address):
-            async with self._addresses.open(content) as file:
+        if isinstance(content, MediaUrl):
+            async with self._media_loader.open(content) as file:
                 return await self._recording(file)
         if isinstance(content, io.IOBase) and content.seekable():
             what = "the clip is larger than the limit of {} bytes"
@@ -267,9 +267,8 @@ class PromptBuilder:
                 content, min(max_values, self._limits.max_tensor_bytes / _FLOAT32_BYTES)
             )
         else:
-            from stapes.engine.steppers.tensors import (
-                embedding_rows,  # A caller who has a tensor has PyTorch.
-            )
+            # This imports PyTorch, which a caller who holds a tensor has loaded already.
+            from stapes.engine.steppers.tensors import embedding_rows
 
             rows = embedding_rows(content)
         embeddings = Embeddings(rows.tobytes(), rows.shape[1])
@@ -314,12 +313,13 @@ def _fields_of(given: Any) -> dict[str, Any]:
     known = (
         {"prompt_embeds"} if "prompt_embeds" in given else {"prompt", "prompt_token_ids", "multi_modal_data"}
     )
-    for key in given.keys() - known:
-        raise InvalidRequestError(f"this prompt cannot also have {shown(key)}", param="prompt")
+    if unknown := [key for key in given if key not in known]:
+        raise InvalidRequestError(f"this prompt cannot also have {shown(unknown[0])}", param="prompt")
     return given
 
 
 def _clips_of(data: Any) -> list[Media]:
+    """Read a prompt's `multi_modal_data`."""
     if not isinstance(data, dict) or data.keys() - {"audio"}:
         raise InvalidRequestError("multi_modal_data takes only audio", param="multi_modal_data")
     audio = data.get("audio", [])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from stapes.engine.client.async_engine import AsyncEngine
 from stapes.errors import shown
-from stapes.generation.generator import Generator
+from stapes.generation.generator import TextGenerator
 from stapes.models.names import full_name, hub_name
 from stapes.server.errors import UnknownModelError
 from stapes.speech.transcriber import Transcriber
@@ -28,7 +28,7 @@ class ServedModel:
     names: tuple[str, ...]  # as /v1/models lists them
     engine: AsyncEngine
     transcriber: Transcriber
-    generator: Generator
+    generator: TextGenerator
     language: str | None = None  # of the requests that name none
     can_profile: bool = False
     created: int = field(default_factory=lambda: int(time.time()))

@@ -11,7 +11,7 @@ from stapes.config.limits import Budget, RequestLimits
 from stapes.config.server import ServerOptions
 from stapes.engine.client.async_engine import AsyncEngine
 from stapes.errors import InvalidRequestError, StartupError
-from stapes.generation.generator import Generator
+from stapes.generation.generator import TextGenerator
 from stapes.models.interfaces import Family
 from stapes.server.realtime.session_limit import SessionLimit
 from stapes.server.registry import ModelRegistry, ServedModel
@@ -61,7 +61,7 @@ async def open_state(
             names=tuple(options.names) or (settings.model,),
             engine=engine,
             transcriber=Transcriber(make_recognizer(engine, family), EngineSpeakerEmbedder(engine, family)),
-            generator=Generator(engine, family, settings, options.limits, decoders.decode),
+            generator=TextGenerator(engine, family, settings, options.limits, decoders.decode),
             language=options.language,
             can_profile=settings.profiler_config is not None,
         )

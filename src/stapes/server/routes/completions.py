@@ -172,12 +172,12 @@ async def _generate(
     """Samples from the prompts, and sends the reply. `prompt_param` is the field that they came from."""
     generator, share = context.model.generator, context.caller.share
     builder = builder_type(context.model.name, generator.prompts.model.tokenizer, prompts, params)
-    requests = await context.off_loop(generator.requests, prompts, params, prompt_param, share)
+    requests = await context.off_loop(generator.make_requests, prompts, params, prompt_param, share)
     if body.stream:
         events = builder.events(generator.stream(requests, params, share), body.stream_options)
         await context.responder.stream(events)
         return
-    outputs = await generator.samples(requests, params, share)
+    outputs = await generator.run_all(requests, params, share)
     num_entries = sum(len(output.token_ids) for output in outputs) * (1 + (params.logprobs or 0))
     await context.responder.send(await off_loop(num_entries, partial(builder.response, outputs)))
 

@@ -13,7 +13,7 @@ import pytest
 from stapes import LLM, InvalidRequestError, SamplingParams
 from stapes.config.engine_args import make_settings
 from stapes.config.limits import RequestLimits
-from stapes.generation.addresses import Address, Addresses
+from stapes.generation.media_urls import MediaLoader, MediaUrl
 from tests.spoken import DOOR
 
 CLIP = DOOR.path.read_bytes()
@@ -51,7 +51,7 @@ def mock():
 def read(url, *, seconds=60, **settings):
     async def main():
         limits = RequestLimits(max_download_bytes=200_000, fetch_timeout=seconds)
-        async with Addresses(make_settings(**settings), limits).open(Address(url)) as file:
+        async with MediaLoader(make_settings(**settings), limits).open(MediaUrl(url)) as file:
             file.seek(0)
             return file.read()
 

@@ -27,13 +27,13 @@ _MAX_URL_CHARS = 8192  # It bounds the work of parsing, and leaves room for a si
 
 
 @dataclass(frozen=True)
-class Address:
+class MediaUrl:
     """The http, https or file address of a clip that has not been opened yet."""
 
     url: str
 
 
-class Addresses:
+class MediaLoader:
     """Opens addresses within --allowed-media-domains and --allowed-local-media-path."""
 
     def __init__(self, settings: EngineSettings, limits: RequestLimits) -> None:
@@ -42,7 +42,7 @@ class Addresses:
         self._limits = limits
 
     @asynccontextmanager
-    async def open(self, address: Address) -> AsyncIterator[BinaryIO]:
+    async def open(self, address: MediaUrl) -> AsyncIterator[BinaryIO]:
         """Give the clip as an open file. A remote one is first downloaded to a temporary file."""
         scheme = address.url[:8].partition(":")[0].lower()
         if scheme not in ("http", "https", "file") or len(address.url) > _MAX_URL_CHARS:
