@@ -42,7 +42,7 @@ async def start_long_request(pool, path):
     worker = pool._workers[0]
     submit, accepted = worker.submit, asyncio.Event()
 
-    async def watched_offer(*files):
+    async def watched_submit(*files):
         if await submit(*files):
             accepted.set()
             return True
@@ -52,7 +52,7 @@ async def start_long_request(pool, path):
         with path.open("rb") as file:
             return await pool.decode(file)
 
-    worker.submit = watched_offer
+    worker.submit = watched_submit
     task = asyncio.create_task(request())
     await accepted.wait()
     return task, worker._process

@@ -194,10 +194,10 @@ def test_a_short_model_name_is_sent_as_the_server_knows_it(bench, mock, listed, 
 
 @pytest.mark.parametrize(
     "flags",
-    ["--base-url a:SECRET@127.0.0.1:1", "--base-url http://127.0.0.1:1?key=SECRET", "--header A:SECRET=="],
+    ["--base-url a:SECRET@{host}", "--base-url http://{host}?key=SECRET", "--header A:SECRET=="],
 )
-def test_no_complaint_repeats_a_key(bench, capsys, flags):
-    bench(flags, status=1)
+def test_no_complaint_repeats_a_key(bench, mock, capsys, flags):
+    bench(flags.format(host=f"127.0.0.1:{mock.port}"), status=1)
     complaint = capsys.readouterr().err
     assert flags.split()[0] in complaint
     assert "SECRET" not in complaint
@@ -208,7 +208,7 @@ def test_no_complaint_repeats_a_key(bench, capsys, flags):
     [
         ("--result-dir a.wav", "cannot be saved"),
         ("--result-filename clips.jsonl", "which is the data set"),
-        ("--base-url http://a:b@127.0.0.1:1", "give a password with"),
+        ("--base-url http://a:b@{host}", "give a password with"),
         ("--header Authorization:abc==", "NAME=VALUE"),
         ("--goodput itl:5", "--goodput takes"),
         ("--percentile-metrics tttf", "--percentile-metrics takes"),
@@ -218,7 +218,7 @@ def test_no_complaint_repeats_a_key(bench, capsys, flags):
     ],
 )
 def test_a_mistake_shows_before_any_request(bench, mock, capsys, flags, complaint):
-    bench(flags, status=1)
+    bench(flags.format(host=f"127.0.0.1:{mock.port}"), status=1)
     assert complaint in capsys.readouterr().err
     assert mock.seen == []
 

@@ -9,6 +9,12 @@ import psutil
 import pytest
 
 
+@pytest.fixture(autouse=True)
+def no_outside_cluster(monkeypatch):
+    """Keep the tests away from a cluster that the developer's own shell points at."""
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+
+
 @pytest.fixture(scope="module")
 def cluster(request):
     with tempfile.TemporaryDirectory() as folder:  # pytest's own are too long for a socket's name.

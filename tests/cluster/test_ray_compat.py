@@ -3,11 +3,13 @@
 import ast
 import inspect
 import os
+import runpy
 import traceback
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-from ray._private import node, services, worker
+from ray._private import node, ray_constants, services, worker
 from ray.exceptions import RayTaskError
 
 from stapes import StartupError
@@ -36,6 +38,26 @@ def test_the_overridden_method_is_the_only_way_to_the_api_server():
     assert functions_that_mention("services.start_api_server(", node) == {"start_api_server"}
     assert functions_that_mention("self.start_api_server(", node) == {"start_head_processes"}
     assert functions_that_mention("start_api_server(", worker) == set()
+
+
+def test_only_the_api_server_and_the_azure_launcher_ask_where_they_are_running():
+    root = Path(node.__file__).parents[1]
+    names = (b"get_cloud_from_metadata_requests", b"get_cluster_config_to_report")
+    sources = {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*.py")}
+    assert {path for path, source in sources.items() if any(name in source for name in names)} == {
+        "_common/usage/usage_lib.py",
+        "autoscaler/_private/_azure/node_provider.py",
+        "dashboard/modules/usage_stats/usage_stats_head.py",
+    }
+
+
+def test_a_private_ray_takes_loopback_for_its_address(monkeypatch):
+    monkeypatch.setattr(services, "node_ip_address_from_perspective", lambda *_: "another interface")
+    monkeypatch.setattr(services, "get_localhost_ip", lambda: "loopback")
+    with private_ray():
+        is_enabled = runpy.run_path(ray_constants.__file__)["ENABLE_RAY_CLUSTER"]  # as on a first import
+    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", is_enabled)
+    assert services.get_node_ip_address() == "loopback"
 
 
 def test_a_private_ray_does_not_start_the_api_server(monkeypatch):

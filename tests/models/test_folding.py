@@ -14,15 +14,15 @@ BASE = "openai/whisper-base"
 
 
 def test_every_row_is_stood_for_once_and_all_audio_is_kept():
-    for heard in range(1, 1501):
-        rows, weights = plan_rows(heard, 1500)
+    for audio_rows in range(1, 1501):
+        rows, weights = plan_rows(audio_rows, 1500)
         assert sum(weights) == 1500
         assert all(
             end - weight <= row < end
             for row, weight, end in zip(rows, weights, accumulate(weights), strict=True)
         )
-        assert weights[:heard] == [1] * heard
-        assert len(rows) == min(heard + 125, 1500)
+        assert weights[:audio_rows] == [1] * audio_rows
+        assert len(rows) == min(audio_rows + 125, 1500)
 
 
 def test_folding_keeps_the_distribution_and_needs_its_weights(monkeypatch):
@@ -39,8 +39,8 @@ def test_folding_keeps_the_distribution_and_needs_its_weights(monkeypatch):
     weighted = divergence()
     assert weighted == pytest.approx(0, abs=0.005)
 
-    def unweighted(heard, window):
-        rows, _ = plan_rows(heard, window)
+    def unweighted(audio_rows, window):
+        rows, _ = plan_rows(audio_rows, window)
         return rows, [1] * len(rows)
 
     monkeypatch.setattr("stapes.models.whisper.config.plan_rows", unweighted)

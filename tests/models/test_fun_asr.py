@@ -70,11 +70,8 @@ def test_times_come_from_the_ctc_head_where_there_is_one(saved):
     folder, model = saved("fun-asr-ctc")
     samples, family = clip(5), open_family(ModelFiles(str(folder)))
     tokens = [*family.tokenizer.encode("a German b"), family.stop_tokens[0]]
-    [align] = (
-        family.build(family.checkpoint(), make_backend(Precision()))
-        .encode([Audio(samples.tobytes())])
-        .aligners
-    )
+    ours = family.build(family.checkpoint(), make_backend(Precision()))
+    [align] = ours.encode([Audio(samples.tobytes())]).aligners
     features = WavFrontend(**FUN_ASR["frontend_conf"])(torch.from_numpy(samples)[None], [len(samples)])
     logprobs = model.ctc.log_softmax(model.ctc_decoder(*model.audio_encoder(*features))[0])[0]
     labels = model.ctc_tokenizer.encode("a German b")
@@ -104,12 +101,12 @@ def test_its_mark_for_a_pause_becomes_a_space(saved):
 
 
 def test_the_layout_for_vllm_is_the_same_model(saved):
-    def heard(name, **settings):
+    def tokens_of(name, **settings):
         with LLM(saved(name)[0], dtype="float32", **settings) as llm:
             transcript = llm.transcribe(clip(2), max_completion_tokens=8, fallback=False, hotwords="Stapes")
         return transcript.prompt_tokens, transcript.tokens
 
-    assert heard("fun-asr-vllm", load_format="safetensors") == heard("fun-asr")
+    assert tokens_of("fun-asr-vllm", load_format="safetensors") == tokens_of("fun-asr")
 
 
 MULTILINGUAL = """

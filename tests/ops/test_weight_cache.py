@@ -175,22 +175,22 @@ def age(cache, hours=1):
 
 def limit_to(layers, cache, monkeypatch):
     """Room for so many layers like those that are there."""
-    most = int((layers + 0.5) * layers_in(cache)[0].stat().st_size)
-    monkeypatch.setenv("STAPES_CACHE_WEIGHTS_SIZE", str(most))
-    return most
+    limit = int((layers + 0.5) * layers_in(cache)[0].stat().st_size)
+    monkeypatch.setenv("STAPES_CACHE_WEIGHTS_SIZE", str(limit))
+    return limit
 
 
 def test_the_checkpoint_used_least_recently_goes_first(model, cache, tmp_path, monkeypatch):
     second, third = Model(tmp_path / "second"), Model(tmp_path / "third")
     model.start()
-    most = limit_to(2, cache, monkeypatch)
+    limit = limit_to(2, cache, monkeypatch)
     age(cache)
     running = second.start()
     wanted = running(X)
     for each in (model, third):
         age(cache)
         each.start()
-    assert bytes_in(cache) <= most
+    assert bytes_in(cache) <= limit
     assert torch.equal(running(X), wanted)
     assert model.is_right() and third.is_right() and second.is_right()
     assert (model.reads, second.reads, third.reads) == (1, 2, 1)
@@ -215,24 +215,24 @@ def test_a_model_larger_than_the_cache_keeps_what_fits(model, cache, monkeypatch
         return [ops.linear(model.load, key)(X) for key in keys]
 
     wanted, *_ = start(written_before)
-    most = limit_to(2, cache, monkeypatch)
+    limit = limit_to(2, cache, monkeypatch)
     for _ in range(2):
         model.reads = 0
         assert all(torch.equal(output, wanted) for output in start("abcde"))
-        assert bytes_in(cache) <= most
+        assert bytes_in(cache) <= limit
     assert (len(layers_in(cache)), model.reads) == (2, 3)
 
 
 def test_starts_at_the_same_time_share_the_cache_and_spare_each_other(model, cache, tmp_path, monkeypatch):
     model.start("a")
-    most = limit_to(4, cache, monkeypatch)
+    limit = limit_to(4, cache, monkeypatch)
     models = [model, Model(tmp_path / "other")]
     starts = [make_backend(INT8, sources=[FileState.of(each.source)]) for each in models]
     for key in "abcd":
         for each, ops in zip(models, starts, strict=True):
             ops.linear(each.load, key)
             age(cache, hours=-1)  # The file system's clock is too coarse to tell these steps apart.
-            assert bytes_in(cache) <= most
+            assert bytes_in(cache) <= limit
     assert sorted(Counter(path.parent for path in layers_in(cache)).values()) == [2, 2]
 
 

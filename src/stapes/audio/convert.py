@@ -16,7 +16,7 @@ from stapes.utils.resources import check_disk
 # Limits on the source's format, in Hz and channels. They bound the work that a small file can cause.
 MIN_RATE, MAX_RATE = 1000, 768_000
 MAX_CHANNELS = 64
-# Some programs write floats at the scale of their integers.
+# The largest float sample that is accepted. Some programs write floats at the scale of their integers.
 MAX_AMPLITUDE = 2.0**32
 
 # Codec frames last some 20 ms. Joining them into blocks of this length spreads the cost of each call, and
@@ -83,10 +83,8 @@ def write_samples(
         blocks = map(to_float, _rebatch(cast(Iterable[PcmBlock], run)))
         for block in _resample(blocks if separate else _mix(blocks, channels), rate):
             written += block.shape[1]
-            if (
-                limits is not None
-                and (written + omitted) * out_channels / SAMPLE_RATE > limits.max_audio_seconds
-            ):
+            seconds = (written + omitted) * out_channels / SAMPLE_RATE
+            if limits is not None and seconds > limits.max_audio_seconds:
                 raise too_long_error(limits, out_channels)
             _write(np.pad(block, ((0, out_channels - len(block)), (0, 0))).T.ravel(), output)
     if not written:
@@ -99,6 +97,7 @@ def _format_of(piece: PcmBlock | Gap) -> Gap | tuple[int, int, np.dtype[Any]]:
 
 
 def too_long_error(limits: RequestLimits, channels: int) -> InvalidRequestError:
+    """The refusal of audio that passes `max_audio_seconds`."""
     what = "the audio is longer than the limit of {} seconds"
     if channels > 1:
         what += " over its channels"
@@ -114,6 +113,7 @@ def mono_blocks(pcm_blocks: Iterable[PcmBlock]) -> Iterator[Samples]:
 
 
 def check_format(rate: int, channels: int) -> None:
+    """Raise InvalidRequestError for a sample rate or a channel count outside the limits."""
     if not MIN_RATE <= rate <= MAX_RATE:
         message = f"the sample rate must be from {MIN_RATE} to {MAX_RATE} Hz, not {rate}"
         raise InvalidRequestError(message, param="file")

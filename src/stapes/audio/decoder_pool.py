@@ -20,6 +20,7 @@ from stapes.errors import InvalidRequestError, StartupError, UnavailableError, n
 from stapes.utils.processes import start_child
 from stapes.utils.threads import close_quickly
 
+# The engine's threads have the cores, so a worker's libraries must not start pools of their own.
 _ONE_THREAD = dict.fromkeys(
     ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"], "1"
 )

@@ -20,6 +20,8 @@ _INITIAL_FRAMES = 1024  # Room for the speech probabilities of 33 s. It doubles 
 
 
 class GrowingRecording(Recording):
+    """One channel of live audio. After `append`, call `run_vad` to make the new samples readable."""
+
     def __init__(self) -> None:
         super().__init__(np.empty(0, np.float32), np.zeros((1, _INITIAL_FRAMES), np.uint8))
         self.vad_frames = 0  # the frames that speech detection has scored

@@ -68,6 +68,7 @@ class ManifestLine:
 
 
 def normalise_key(key: str) -> str:
+    """Write a column's name as an option's: `Beam-Size` becomes `beam_size`."""
     return key.strip().lower().replace("-", "_").replace(" ", "_")
 
 

@@ -26,6 +26,8 @@ class Accepted(msgspec.Struct, tag=True):
 
 
 class Decoded(msgspec.Struct, tag=True):
+    """The samples are in the output file. These are the other parts of their `Recording`."""
+
     speech: list[bytes]  # per channel
     warnings: list[str]
     omissions: list[Omission]

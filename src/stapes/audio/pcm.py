@@ -19,7 +19,7 @@ Encoding = Literal["pcm16", "mulaw", "alaw"]
 # How WAV, Ogg, FLAC, tagged MP3, Matroska, CAF, AU and AMR streams begin.
 _SIGNATURES = (b"RIFF", b"RF64", b"OggS", b"fLaC", b"ID3", b"\x1aE\xdf\xa3", b"caff", b".snd", b"#!AM")
 _SIGNATURE_BYTES = 8
-_PIPE_BYTES = 1 << 16
+_PIPE_BYTES = 64 << 10  # The most that is read at a time, which is what a pipe holds on Linux.
 
 
 class PcmReader:
@@ -83,7 +83,10 @@ class _Pipe:
 def read_pipe(
     file: IO[bytes], rate: int | None, choice: TrackChoice = MAIN_TRACK, warnings: list[str] | None = None
 ) -> Iterator[Samples]:
-    """A stream that begins like WAV, Ogg, FLAC, tagged MP3 or WebM is decoded. Any other is 16-bit PCM."""
+    """Yield a pipe's audio as it arrives.
+
+    A stream that begins like WAV, Ogg, FLAC, tagged MP3 or WebM is decoded. Any other is 16-bit PCM.
+    """
     pipe = _Pipe(file)
     if pipe.head[4:] == b"ftyp":
         raise InvalidRequestError("MP4 cannot be read as it comes; pipe WAV, or leave out --live", "file")

@@ -21,6 +21,7 @@ _SAMPLE_BYTES = 4
 
 
 def stored_samples(store: Samples | IO[bytes]) -> int:
+    """The number of samples in an array or a file, over all its channels."""
     return len(store) if isinstance(store, np.ndarray) else os.fstat(store.fileno()).st_size // _SAMPLE_BYTES
 
 

@@ -95,9 +95,8 @@ class Silero:
             kernels.lstm(gates, self._recurrent.weight, state, out)
             return out
         for step, inputs in enumerate(gates):
-            input_gate, forget_gate, candidate, output_gate = (inputs + self._recurrent(state[:1])).reshape(
-                4, -1
-            )
+            summed = inputs + self._recurrent(state[:1])
+            input_gate, forget_gate, candidate, output_gate = summed.reshape(4, -1)
             state[1] = _sigmoid(forget_gate) * state[1] + _sigmoid(input_gate) * np.tanh(candidate)
             out[step] = state[0] = _sigmoid(output_gate) * np.tanh(state[1])
         return out
@@ -119,6 +118,7 @@ def _weights_path() -> Path:
 
 @cache
 def load_silero() -> Silero:
+    """The detector that the whole process shares."""
     return Silero(chosen_kernels())
 
 

@@ -19,7 +19,7 @@ BACKENDS = {
 _INSTRUCTION = "Transcribe the audio."
 # Less than uvicorn's 5, or a request could be sent on a connection that the server is just closing.
 _KEEP_ALIVE_SECONDS = 3
-_CONNECT_TIMEOUT_SECONDS = 60
+_CONNECT_TIMEOUT_SECONDS = 60  # Long enough for a server that is slow to accept under load.
 _MIN_HIDDEN_KEY_LENGTH = 4  # Hiding a shorter key would garble the message.
 MAX_ERROR_CHARACTERS = 300  # of a server's reply, as quoted in an error
 _STREAM_FIELDS = ("stream", "stream_include_usage", "stream_continuous_usage_stats")

@@ -50,6 +50,7 @@ class DatasetOptions:
 
 
 def select_samples(options: DatasetOptions) -> list[Sample]:
+    """Load the clips that fit the options, and repeat some if there are too few."""
     samples: list[Sample] = []
     num_filtered = 0
     for clip in _clips(options):
@@ -87,7 +88,7 @@ def _clips(options: DatasetOptions) -> Iterable[Clip]:
 
 
 def _folder_clips(folder: str) -> list[Clip]:
-    """The reference of a.wav is a.txt."""
+    """List a folder's recordings. The reference text of a.wav is in a.txt."""
     if not os.path.isdir(folder):
         raise StapesError(f"{folder} is not a folder")
     listing = list_sources([folder])

@@ -17,6 +17,8 @@ from stapes.bench.samples import Sample
 
 
 class Ramp(NamedTuple):
+    """A request rate that changes over the run."""
+
     strategy: str  # linear or exponential
     start: float  # requests a second
     end: float
@@ -50,6 +52,8 @@ class LoadOptions:
 
 @dataclass(frozen=True)
 class Run:
+    """The outcomes of a run's requests, and how long it took."""
+
     outcomes: list[Outcome]  # in the samples' order
     seconds: float
 

@@ -197,6 +197,8 @@ def _peaks(answered: list[Outcome]) -> dict[str, float]:
 
 
 def format_table(result: Mapping[str, Any], options: MetricOptions) -> str:
+    """Lay out a result as `vllm bench serve` prints it."""
+
     def row(label: str, value: float) -> str:
         return f"{label + ':':<40} {value:<10{'' if isinstance(value, int) else '.2f'}}"
 

@@ -54,6 +54,7 @@ def timeline_page(run: Run, thresholds_ms: Sequence[float]) -> str:
 
 
 def dataset_stats_png(run: Run, output_tokens: Sequence[int]) -> bytes:
+    """Histograms of clip and output lengths, and tokens and latency against clip length."""
     answered = [(o, tokens) for o, tokens in zip(run.outcomes, output_tokens, strict=True) if not o.error]
     seconds, tokens = [o.sample.seconds for o, _ in answered], [count for _, count in answered]
     figure = Figure(figsize=(10, 7), layout="constrained")

@@ -18,6 +18,8 @@ from stapes.errors import StapesError
 
 @dataclass(frozen=True)
 class Sample:
+    """A clip with the file name and bytes that are uploaded for it."""
+
     clip: Clip
     name: str
     data: bytes = field(repr=False)

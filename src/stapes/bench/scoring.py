@@ -19,9 +19,9 @@ def error_rates(clips: Sequence[Clip], hypotheses: Sequence[str]) -> dict[str, f
     rates = {}
     for name, by_character in (("wer", False), ("cer", True)):
         indices = [
-            i
-            for i, c in enumerate(clips)
-            if c.text is not None and _is_scored_by_character(c) == by_character
+            index
+            for index, clip in enumerate(clips)
+            if clip.text is not None and _is_scored_by_character(clip) == by_character
         ]
         if any(_normalise(clips[i].text or "", clips[i]).strip() for i in indices):
             rates[name] = error_rate([clips[i] for i in indices], [hypotheses[i] for i in indices])

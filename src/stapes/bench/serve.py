@@ -34,6 +34,8 @@ _MAX_ERRORS_LISTED = 5
 
 @dataclass(frozen=True, kw_only=True)
 class BenchmarkConfig:
+    """All the flags of `stapes bench serve`."""
+
     target: Target
     dataset: DatasetOptions
     load: LoadOptions
@@ -53,6 +55,7 @@ class BenchmarkConfig:
 
 
 async def run_benchmark(config: BenchmarkConfig) -> Run:
+    """Run the benchmark, print its table and save its files. An interrupted run is reported too."""
     config.output.prepare(config.dataset.path)
     samples = select_samples(config.dataset)
     if not config.target.gives_transcripts and any(sample.clip.text is not None for sample in samples):
@@ -118,7 +121,7 @@ async def _wait_until_ready(
                 problem = (await send(http, target, sample, "ready")).error
                 if not problem:
                     return model, target
-            # Waiting does not mend a wrong key, model or field.
+            # Waiting does not fix a wrong key, model or field.
             if problem.startswith("HTTP 4") and not problem.startswith(("HTTP 408", "HTTP 429")):
                 raise StapesError(f"{target.base_url} refuses the first request: {problem}")
         except TimeoutError:

@@ -53,7 +53,8 @@ class TranscriptionWorker:
     async def _transcribe(self, task: Task) -> Row:
         try:
             options, path = make_options(**task.options), task.path or ""
-            self._state.registry.default.transcriber.check(options)
+            transcriber = self._state.registry.default.transcriber
+            transcriber.check(options)
             # Taken before decoding, so that an old text is never stored as that of a newer recording.
             fingerprint = await asyncio.to_thread(fingerprint_of, path)
             with await asyncio.to_thread(open_file, path) as file:
@@ -61,7 +62,7 @@ class TranscriptionWorker:
                     file, separate=options.channels == "separate", track=options.track
                 )
             with recording:
-                transcript = await self._state.registry.default.transcriber.transcribe(recording, options)
+                transcript = await transcriber.transcribe(recording, options)
             return make_row(task, transcript, fingerprint)
         except Exception as error:
             if not isinstance(error, StapesError):

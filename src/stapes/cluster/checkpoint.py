@@ -217,7 +217,8 @@ class BatchCheckpoint:
     def _rows(self, tasks: list[Task]) -> Iterator[Row]:
         # The manifest's columns take its present values. Other columns may have been added by the user.
         in_manifest = {column_name(key) for task in tasks for key in task.columns}
-        used, renewed = set(), set()
+        used: set[_Entry] = set()
+        renewed: set[str | None] = set()  # recordings that have a new transcript
         unfinished = {task.name for task in tasks if not self.count_done([task])}
         for task in tasks:
             if (entry := self._entry_of(task)) is None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 
-from stapes.cluster.ray_compat import log_folder, without_api_server
+from stapes.cluster.ray_compat import listen_on_loopback, log_folder, without_api_server
 from stapes.errors import StartupError, missing_extra
 from stapes.utils.resources import usable_cores
 
@@ -19,6 +19,7 @@ _OBJECT_STORE_BYTES = 256 << 20
 
 
 def require_ray() -> None:
+    """Raise an error that says what to install, if Ray or PyArrow is missing."""
     if find_spec("ray") is None or find_spec("pyarrow") is None:
         raise missing_extra("running on Ray", "ray")
 
@@ -89,7 +90,7 @@ def _deferring_interrupts() -> Iterator[None]:
 @contextmanager
 def private_ray() -> Iterator[None]:
     """A Ray that is started within listens only on loopback, needs a token, and contacts no other host."""
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name, it holds on Linux too.
+    listen_on_loopback()
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if os.environ.setdefault("RAY_AUTH_MODE", "token") == "token":
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))

@@ -4,12 +4,21 @@ tests/cluster/test_ray_compat.py fails when a release changes one. Importing thi
 which reads its environment variables when it is first imported.
 """
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 _OUR_ERROR = re.compile(r"^stapes\.errors\.\w+: (.*)", re.MULTILINE)
+
+
+def listen_on_loopback() -> None:
+    """Have a Ray that this process imports later listen only on loopback.
+
+    Despite its name, the variable holds on Linux too.
+    """
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 
 @contextmanager

@@ -43,11 +43,13 @@ def make_row(task: Task, result: Transcript | str, fingerprint: Fingerprint | No
 
 
 def fingerprint_columns(fingerprint: Fingerprint | None) -> Row:
+    """The columns that identify a row's recording."""
     sha256, stat = fingerprint or (None, None)
     return {"audio_sha256": sha256, "audio_stat": stat}
 
 
 def manifest_columns(task: Task) -> Row:
+    """The columns that are copied from a task's line of the manifest."""
     return {"id": task.id} | {column_name(key): value for key, value in task.columns.items()}
 
 

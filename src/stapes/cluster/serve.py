@@ -31,6 +31,8 @@ _LOOK_BACK_SECONDS, _UPSCALE_DELAY_SECONDS = 15, 5
 
 @dataclass(frozen=True)
 class Scaling:
+    """The size of a worker, and the range within which Ray Serve scales their number."""
+
     cpus_per_worker: int | None = None
     min_workers: int = 1
     max_workers: int | None = None  # None for as many as fit

@@ -26,6 +26,8 @@ _DUMMY_RANGE = 0.03  # Dummy weights are uniform within this of zero.
 
 
 class Checkpoint(Protocol):
+    """A source of named weights: a model's files, or random values."""
+
     def get(self, name: str, *shape: int) -> Tensor:
         """The named tensor, which must have this shape. A matrix may map its file: copy it to keep it."""
 

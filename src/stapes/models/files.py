@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 
 class ModelFiles:
+    """Finds and reads one model's files by name, wherever the model is kept."""
+
     def __init__(
         self,
         name: str,
@@ -55,6 +57,7 @@ class ModelFiles:
         return folder.name.lower()
 
     def subfolder(self, name: str) -> Self:
+        """The same model and commit, with file names taken relative to a subfolder."""
         inner = copy.copy(self)
         inner._prefix = f"{self._prefix}{name}/"
         return inner

@@ -17,8 +17,8 @@ from stapes.models.prompt import Audio
 from stapes.ops.backend import Backend, LayerNorm, Linear, LinearWeights
 from stapes.ops.devices import CPU, indices
 
-_ROW_SAMPLES = 320  # two mel frames
-_NEIGHBOURS = np.array([-1, 0, 1])
+_ROW_SAMPLES = 320  # per encoder row: two mel frames
+_NEIGHBOURS = np.array([-1, 0, 1])  # the frames that a convolution of width 3 reads
 # A GPU pays for each kernel launch, so it convolves several clips at once. A CPU takes one at a time, whose
 # frames then stay in its cache.
 _GPU_CLIPS_PER_BATCH = 16

@@ -36,6 +36,8 @@ def _fourier_basis() -> Tensor:
 
 
 class LogMel:
+    """Computes log-mel spectrograms on the back end's device."""
+
     def __init__(self, bins: int, ops: Backend) -> None:
         self._device = ops.device
         self._window = torch.hann_window(_FFT_SAMPLES, dtype=torch.float32)
@@ -54,9 +56,8 @@ class LogMel:
         frames = length // _HOP_SAMPLES
         # Later frames hold only padding, so they need no transform.
         transformed = min(max(map(len, clips)) + 2 * _FFT_SAMPLES, length)
-        real, imaginary = self._spectrum(upload_padded(clips, transformed, self._device))[:, :frames].unbind(
-            3
-        )
+        spectrum = self._spectrum(upload_padded(clips, transformed, self._device))
+        real, imaginary = spectrum[:, :frames].unbind(3)
         power = (real * real + imaginary * imaginary).contiguous()
         levels = self._filter(power.flatten(0, 1)).clamp_(min=_FLOOR).log10_().unflatten(0, power.shape[:2])
         levels = F.pad(levels, (0, 0, 0, frames - levels.shape[1]), value=float(np.log10(_FLOOR)))

@@ -21,6 +21,8 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class TextTokenizer:
+    """Loads tokenizer.json, or Qwen's vocab.json and merges.txt, without importing transformers."""
+
     def __init__(self, files: ModelFiles) -> None:
         self.config = files.read_json("tokenizer_config.json", optional=True)
         path, merges = tokenizer_paths(files)
@@ -83,7 +85,7 @@ class TextTokenizer:
         return plain
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
-        """Ids past the tokenizer's last, which models often have, give no text."""
+        """Turn ids into text. Ids past the tokenizer's last, which models often have, give none."""
         return str(self._full.decode([int(token) for token in ids], skip_special_tokens))
 
     def batch_decode(self, rows: Iterable[Iterable[int]], skip_special_tokens: bool = False) -> list[str]:
@@ -131,9 +133,11 @@ def _add_listed_tokens(tokenizer: Tokenizer, listed: dict[str, Any]) -> None:
     """Add the tokens that some checkpoints list in their config but lack in tokenizer.json."""
     known = tokenizer.get_added_tokens_decoder()
     missing = sorted((int(number), entry) for number, entry in listed.items() if int(number) not in known)
-    tokenizer.add_tokens(
-        [AddedToken(e["content"], special=e.get("special", False), normalized=False) for _, e in missing]
-    )
+    tokens = [
+        AddedToken(entry["content"], special=entry.get("special", False), normalized=False)
+        for _, entry in missing
+    ]
+    tokenizer.add_tokens(tokens)
     for number, entry in missing:
         if tokenizer.token_to_id(entry["content"]) != number:
             raise ValueError(f"the ids of its added tokens leave a gap before {number}")

@@ -20,6 +20,7 @@ BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 def token_ids(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    """Encode text. For a long one, other threads can run meanwhile."""
     if len(text) > _SHORT_TEXT_CHARACTERS:
         return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
     return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
@@ -37,6 +38,8 @@ def tokenizer_checksums(files: ModelFiles) -> list[int]:
 
 
 class ByteTokenizer:
+    """Converts between text and ids without ever reading a special token from the text."""
+
     def __init__(self, files: ModelFiles) -> None:
         path, merges = tokenizer_paths(files)
         try:

@@ -19,12 +19,16 @@ from stapes.ops.group import Group
 
 @dataclass(frozen=True)
 class Precision:
+    """How weights and the KV cache are stored."""
+
     dtype: torch.dtype = torch.float32  # of the cache, and of weights that are not quantised
     int8: bool = False
 
 
 @dataclass(frozen=True)
 class LayerNorm:
+    """The weights of a layer norm or an RMS norm."""
+
     weight: Tensor
     bias: Tensor
     epsilon: float

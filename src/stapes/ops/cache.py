@@ -17,6 +17,8 @@ TILE_ROWS = 64
 
 @dataclass(frozen=True)
 class CacheShape:
+    """What a model stores in the KV cache for each position, on one rank."""
+
     layers: int
     heads: int
     head_size: int
@@ -32,7 +34,7 @@ class CacheShape:
 
 
 class PagedCache:
-    """A page holds all layers of PAGE_TOKENS positions in one stretch of memory.
+    """The pool of pages. A page holds all layers of PAGE_TOKENS positions in one stretch of memory.
 
     `layers[i]` is [pages, (keys, values), heads, PAGE_TOKENS * head_size]. Within a head, keys are
     [head_size, PAGE_TOKENS] and values [PAGE_TOKENS, head_size].
@@ -66,7 +68,10 @@ class PagedCache:
 
 @dataclass(frozen=True)
 class PagedKeys:
-    """Query row i attends to the first lengths[i] positions on the pages from pages[page_starts[i]] on."""
+    """The page tables of a batch, which vLLM calls block tables.
+
+    Query row i attends to the first lengths[i] positions on the pages from pages[page_starts[i]] on.
+    """
 
     pages: Tensor
     page_starts: Tensor

@@ -79,6 +79,7 @@ def _unsupported_gpu(gpus: range) -> str | None:
 
 @cache
 def cpu_flags() -> frozenset[str]:
+    """PyTorch's names for this CPU's features. Empty if this PyTorch cannot list them."""
     capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return frozenset(name for name, present in capabilities.items() if present is True)
 

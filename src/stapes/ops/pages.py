@@ -6,6 +6,7 @@ PAGE_TOKENS = 64
 
 
 def pages_for(tokens: int) -> int:
+    """The number of pages that so many positions take."""
     return -(-tokens // PAGE_TOKENS)
 
 

@@ -31,6 +31,7 @@ _MIN_BALANCE_FACTOR = 1e-2
 
 
 def padded_columns(columns: int) -> int:
+    """Round up to a whole number of rotation blocks."""
     return -(-columns // ROTATION_BLOCK) * ROTATION_BLOCK
 
 
@@ -85,9 +86,11 @@ def _quantize(x: Tensor, *, limit_pairs: bool) -> tuple[Tensor, Tensor]:
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Quantise activations. Returns the int8 values and a scale per row."""
     return _quantize(x, limit_pairs=True)
 
 
 def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Quantise a weight matrix. Its scales also undo the gain of the two rotations."""
     values, scales = _quantize(weight, limit_pairs=False)
     return values, scales / ROTATION_BLOCK

@@ -18,6 +18,7 @@ FloatLayer = Callable[[Tensor, LinearWeights, Tensor | None], Tensor]
 
 
 def apply_norm(x: Tensor, norm: LayerNorm | None) -> Tensor:
+    """Apply a layer norm, an RMS norm, or none."""
     if norm is None:
         return x
     if norm.centred:
@@ -68,6 +69,8 @@ class FloatLinear:
 
 
 class Int8Linear:
+    """An int8 layer in plain PyTorch, against which the native one is tested."""
+
     def __init__(self, weights: LinearWeights) -> None:
         self._balance = quantize.balance(weights)
         self._weight, self._scales = quantize.quantize_weight(weights.weight * self._balance.weight_scale)
@@ -101,6 +104,8 @@ def _keys_and_values(cache: PagedCache, layer: int) -> tuple[Tensor, Tensor]:
 
 
 class ReferenceBackend:
+    """The `Backend` for any device. The other back ends extend it, and override what they do faster."""
+
     name = "reference"
     isa: str | None = None
 

@@ -37,6 +37,7 @@ def share_threads() -> None:
 
 
 def has_triton_kernels(device: torch.device) -> bool:
+    """Whether the CUDA back end can run on this device."""
     is_nvidia = device.type == "cuda" and torch.version.hip is None
     return (
         is_nvidia

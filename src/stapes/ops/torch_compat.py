@@ -25,6 +25,7 @@ def extension_path() -> str:
 
 
 def is_profiling() -> bool:
+    """Whether PyTorch's profiler is recording now."""
     return torch.autograd.profiler._is_profiler_enabled
 
 

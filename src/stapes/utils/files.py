@@ -34,6 +34,7 @@ class FileState(NamedTuple):
 
 
 def cache_folder() -> Path:
+    """STAPES_CACHE, or else `stapes` in the user's cache folder."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "stapes"
     return Path(os.environ.get("STAPES_CACHE") or default)
 

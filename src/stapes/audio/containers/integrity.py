@@ -10,7 +10,7 @@ from av.audio.stream import AudioStream
 from stapes.audio.containers.ogg import ogg_is_complete
 from stapes.audio.containers.source import Content
 
-# Elsewhere FFmpeg may guess the length from the bit rate, and a guess proves nothing.
+# Formats that state their length. For others FFmpeg may guess it from the bit rate, which proves nothing.
 _EXACT_LENGTH_FORMATS = {"ape", "flac", "mov", "tta", "wv"}
 # Codec delay and padding make honest headers differ from the decoded length by a few frames.
 _TOLERANCE_SECONDS = 0.25
@@ -82,7 +82,7 @@ def _asf_is_complete(content: Content) -> bool:
 
 
 def _mp3_is_complete(content: Content, samples_read: float, rate: int) -> bool:
-    """Only the optional Xing header, in the first frame after the tags, states a length and a size."""
+    """Compare with the optional Xing header, the only place where MP3 states a length and a size."""
     start = 0
     while (tag := content.read_at(start, 10)).startswith(b"ID3"):
         start += 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(tag[6:])))
@@ -95,7 +95,7 @@ def _mp3_is_complete(content: Content, samples_read: float, rate: int) -> bool:
 
 
 def _matroska_is_complete(content: Content) -> bool:
-    """Each element must start where the one before it ends, up to the end of the segment."""
+    """Check that each element starts where the one before it ends, up to the end of the segment."""
     position, end = 0, content.size
     while position < end:
         head = content.read_at(position, 12).ljust(12, b"\0")

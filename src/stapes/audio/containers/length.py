@@ -14,7 +14,7 @@ from stapes.audio.containers.source import CONTAINER_OPTIONS, Content
 
 # More probes, and more packets in each, make a wrong refusal less likely and the check slower.
 _NUM_PROBES, _PACKETS_PER_PROBE = 16, 64
-# Their frames have no timestamps, so FFmpeg can only seek in them by reading all that comes before.
+# Formats whose frames have no timestamps, so FFmpeg can only seek in them by reading all that comes before.
 _BARE_FORMATS = {"aac", "ac3", "eac3", "mp3"}
 # A seek lands on the nearest place that the container indexes, which is rarely further off than this.
 _SEEK_ERROR_SECONDS = 30.0

@@ -53,6 +53,8 @@ class VideoClock(NamedTuple):
 
 
 class Frame(NamedTuple):
+    """A decoded block, with what the container says of its time."""
+
     block: PcmBlock
     seconds: float  # its length
     timestamp: float | None

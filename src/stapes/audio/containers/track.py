@@ -242,6 +242,7 @@ def _clock_of(container: InputContainer, *, is_alone: bool) -> Clock:
 
 
 def to_pcm_block(frame: av.AudioFrame) -> PcmBlock:
+    """The samples of a decoded frame, planar or interleaved, as (channels, time)."""
     dtype = _SAMPLE_TYPES[frame.format.name.removesuffix("p")]
     planes = cast(list[bytes], frame.planes)
     if frame.format.is_planar:

@@ -15,6 +15,8 @@ MODEL_TYPES = ("llama", "qwen2", "qwen3")
 
 @dataclass(frozen=True)
 class DecoderConfig:
+    """The decoder's shape, under transformers' field names. Creating one checks that it can be run."""
+
     model_type: str
     vocab_size: int
     hidden_size: int

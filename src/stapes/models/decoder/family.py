@@ -20,7 +20,10 @@ _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_pena
 
 
 class TextFamily:
-    """It is its own `DecoderSpec`. An audio family adds `window_samples`, `audio_rows` and an encoder."""
+    """A text-only model. It also serves as its own `DecoderSpec`.
+
+    An audio family extends it with `window_samples`, `audio_rows` and an encoder.
+    """
 
     kind = DECODER
     window_samples = 0

@@ -44,7 +44,10 @@ def _head_norm(read: LayerReader, name: str, config: DecoderConfig) -> HeadNorm:
 
 
 class Decoder:
-    """`body` and `head` are the prefixes of its tensors' names in the checkpoint."""
+    """A Llama, Qwen2 or Qwen3 decoder, with an optional audio `encoder` whose rows go in the prompt.
+
+    `body` and `head` are the prefixes of its tensors' names in the checkpoint.
+    """
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from stapes.utils.languages import language_name
 
 
 class ChatTranscription:
-    """The base of their `SpeechPrompts`. A subclass adds `build`."""
+    """The base class of the audio language models' `SpeechPrompts`. A subclass adds `build`."""
 
     suppressed: tuple[int, ...] = ()
     suppressed_first: tuple[int, ...] = ()

@@ -43,6 +43,8 @@ _PUBLISHED: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class EncoderConfig:
+    """FunASR's `audio_encoder_conf`."""
+
     output_size: int
     attention_heads: int
     linear_units: int
@@ -53,18 +55,22 @@ class EncoderConfig:
 
 @dataclass(frozen=True)
 class AdaptorConfig:
+    """FunASR's `audio_adaptor_conf` or `ctc_decoder_conf`."""
+
     ffn_dim: int = 2048
     n_layer: int = 2
     attention_heads: int = 8
     use_low_frame_rate: bool = False
 
     def output_rows(self, rows: int) -> int:
-        """How many of its rows the decoder reads. It learned to gather a clip into the first ones."""
+        """How many of its `rows` the decoder reads. It was trained to gather a clip into the first ones."""
         return -(-rows // _LOW_FRAME_RATE_FACTOR) if self.use_low_frame_rate else rows
 
 
 @dataclass(frozen=True)
 class FunAsrConfig:
+    """The shapes of everything that comes before the decoder."""
+
     encoder: EncoderConfig
     adaptor: AdaptorConfig
     ctc: AdaptorConfig | None  # the adaptor before the CTC head, if the config declares one
@@ -73,7 +79,7 @@ class FunAsrConfig:
 
     @classmethod
     def from_sections(cls, content: dict[str, Any], hidden_size: int) -> Self:
-        """Raises ValueError for a config that cannot be run."""
+        """Read the config's sections. Raises ValueError for one that cannot be run."""
         encoder = read_config(EncoderConfig, content.get("audio_encoder_conf"))
         adaptor = read_config(AdaptorConfig, content.get("audio_adaptor_conf"))
         ctc = None
@@ -91,6 +97,7 @@ def sections_of_vllm_config(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def encoder_rows(samples: int) -> int:
+    """The encoder's rows for a clip, before the adaptor drops any."""
     frames = 1 + max(samples - FRAME_SAMPLES, 0) // HOP_SAMPLES
     return -(-frames // FRAMES_PER_ROW)
 

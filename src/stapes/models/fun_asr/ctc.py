@@ -47,12 +47,17 @@ class CtcVocabulary:
 
 
 class CtcTokenizers(NamedTuple):
+    """What the aligner needs to get from the decoder's tokens to the CTC head's."""
+
     vocabulary: CtcVocabulary  # the head's
     token_bytes: Callable[[int], bytes]  # the text of one of the decoder's tokens
 
 
 class CtcAligner:
-    """The decoder and the CTC head have different vocabularies, so they are matched by byte offset."""
+    """Finds token times with the CTC head.
+
+    The decoder and the head have different vocabularies, so their tokens are matched by byte offset.
+    """
 
     def __init__(self, read: LayerReader, classes: int, tokenizers: CtcTokenizers) -> None:
         self._weights = read.embedding("ctc_lo", classes)

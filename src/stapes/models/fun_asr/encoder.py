@@ -18,6 +18,8 @@ from stapes.models.prompt import Audio
 from stapes.ops.backend import Backend
 from stapes.ops.devices import upload
 
+_ADAPTOR_EPSILON = 1e-12  # FunASR's adaptor does not use PyTorch's default for its norms.
+
 
 class _FeedForward:
     def __init__(self, read: LayerReader, name: str, inner: int) -> None:
@@ -60,9 +62,8 @@ class _SanmLayer:
         memory = self._ops.group.gather_columns(memory, self._width)
         if x.shape == memory.shape:  # The first layer changes the width, and so has no residual.
             memory += x
-        return self._feed_forward(
-            self._out_proj(self._ops.attention(q, k, v, offsets, None, self._head_size), memory)
-        )
+        attended = self._ops.attention(q, k, v, offsets, None, self._head_size)
+        return self._feed_forward(self._out_proj(attended, memory))
 
 
 class _AdaptorLayer:
@@ -76,9 +77,8 @@ class _AdaptorLayer:
 
     def __call__(self, x: Tensor, offsets: Tensor) -> Tensor:
         q, k, v = self._qkv(x).chunk(3, 1)
-        return self._feed_forward(
-            self._out_proj(self._ops.attention(q, k, v, offsets, None, self._head_size), x)
-        )
+        attended = self._ops.attention(q, k, v, offsets, None, self._head_size)
+        return self._feed_forward(self._out_proj(attended, x))
 
 
 class _Adaptor:
@@ -95,7 +95,7 @@ class _Adaptor:
             many_rows=True,
             split="outputs",
         )
-        read = replace(encoder, prefix=f"{name}.", width=outputs, epsilon=1e-12)
+        read = replace(encoder, prefix=f"{name}.", width=outputs, epsilon=_ADAPTOR_EPSILON)
         self._linear2 = read.linear("linear2", inputs=config.ffn_dim, many_rows=True, split="inputs")
         self._blocks = [
             _AdaptorLayer(read, f"blocks.{i}", config.attention_heads) for i in range(config.n_layer)
@@ -140,14 +140,15 @@ class FunAsrEncoder:
         x = F.layer_norm(x, x.shape[1:], *self._after_norm)
         for layer in self._upper:
             x = layer(x, rows, offsets)
-        kept = torch.cat(
-            [part[: self._output_rows(len(part))] for part in self._adaptor(x, offsets).split(rows)]
-        )
+        adapted = self._adaptor(x, offsets).split(rows)
+        kept = torch.cat([part[: self._output_rows(len(part))] for part in adapted])
+        if self._ctc is None:
+            return Encoded(kept)
         aligners = [
             partial(self._align, part, len(clip.samples))
             for part, clip in zip(x.split(rows), clips, strict=True)
         ]
-        return Encoded(kept, aligners=aligners, aligner_bytes=x.nbytes) if self._ctc else Encoded(kept)
+        return Encoded(kept, aligners=aligners, aligner_bytes=x.nbytes)
 
     def _align(self, x: Tensor, samples: int, tokens: list[int]) -> list[int]:
         assert self._ctc is not None

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from stapes.ops.backend import Backend
 
 _DECODER_FOLDER = "Qwen3-0.6B"
+# 30 s. Longer windows give the model more context, and cost more in the encoder's attention.
+_WINDOW_SAMPLES = 30 * 16000
 
 # The wording that the model was trained on.
 _SYSTEM = "You are a helpful assistant."
@@ -33,8 +35,10 @@ _PAUSE_MARK = b"/sil"
 
 
 class FunAsrFamily(TextFamily):
+    """Fun-ASR-Nano and its multilingual variant. Open one with either of the `from_` methods."""
+
     audio_marker = "<|AUDIO|>"
-    window_samples = 30 * 16000
+    window_samples = _WINDOW_SAMPLES
     overflows_float16 = True
 
     @classmethod
@@ -89,6 +93,8 @@ class FunAsrFamily(TextFamily):
 
 
 class FunAsrPrompts(ChatTranscription):
+    """The transcription instruction, in the Chinese wording that the model was trained on."""
+
     normalises_on_request = True
 
     def __init__(self, family: FunAsrFamily) -> None:

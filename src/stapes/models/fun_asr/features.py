@@ -24,6 +24,8 @@ def _filters() -> Tensor:
 
 
 class FilterBank:
+    """Computes the encoder's input features from samples."""
+
     def __init__(self, ops: Backend) -> None:
         self._window = torch.hamming_window(FRAME_SAMPLES, periodic=False, dtype=torch.float32).to(ops.device)
         self._filter = ops.linear(lambda: LinearWeights(_filters(), keep_float32=True))

@@ -8,6 +8,8 @@ ROW_SAMPLES = 320
 
 @dataclass(frozen=True)
 class EncoderConfig:
+    """The encoder's shape, with the defaults that published configs leave out."""
+
     d_model: int = 1280
     encoder_layers: int = 32
     encoder_attention_heads: int = 20

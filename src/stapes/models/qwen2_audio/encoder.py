@@ -13,6 +13,8 @@ from stapes.ops.backend import Backend
 
 
 class Qwen2AudioEncoder:
+    """Whisper's encoder, followed by pooling in pairs and a projection to the decoder's width."""
+
     def __init__(self, config: EncoderConfig, outputs: int, checkpoint: Checkpoint, ops: Backend) -> None:
         read = LayerReader(checkpoint, ops, config.d_model, "", unbiased=("k_proj",))
         self._stem = WhisperStem(read, "audio_tower.", config.num_mel_bins, config.max_source_positions)

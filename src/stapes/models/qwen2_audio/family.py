@@ -24,6 +24,8 @@ _SYSTEM = "You are a helpful assistant."
 
 
 class Qwen2AudioFamily(TextFamily):
+    """The base and Instruct models, which differ only in their weights and prompts."""
+
     audio_marker = "<|AUDIO|>"
 
     def __init__(self, files: ModelFiles) -> None:
@@ -73,7 +75,7 @@ class Qwen2AudioFamily(TextFamily):
 
 
 class InstructPrompts(ChatTranscription):
-    """The model has no transcription mode, so it is asked in words."""
+    """The Instruct model's prompt. It has no transcription mode, so it is asked in words."""
 
     translates = True
     wrapper: Wrapper | None = LeadIn()
@@ -96,7 +98,7 @@ class InstructPrompts(ChatTranscription):
 
 
 class BasePrompts(ChatTranscription):
-    """The base model has no chat form. It is given the prompts with which its authors evaluate it."""
+    """The base model's prompt. It has no chat form, so it gets those with which its authors evaluate it."""
 
     translates = True
     wrapper: Wrapper | None = LanguageTag()

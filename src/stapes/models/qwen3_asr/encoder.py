@@ -16,6 +16,8 @@ from stapes.ops.backend import Backend
 
 
 class Qwen3AsrEncoder:
+    """Convolves each chunk, attends within blocks of chunks, and projects to the decoder's width."""
+
     def __init__(
         self, config: EncoderConfig, outputs: int, layout: Layout, checkpoint: Checkpoint, ops: Backend
     ) -> None:
@@ -63,9 +65,8 @@ class Qwen3AsrEncoder:
         A short chunk is padded with only the zeros that its rows read.
         """
         rows = self._config.rows(len(mel))
-        x = F.pad(mel, (0, 0, 0, min(FRAMES_PER_ROW * rows, self._config.chunk_frames) - len(mel)))[
-            :, :, None
-        ]
+        padding = min(FRAMES_PER_ROW * rows, self._config.chunk_frames) - len(mel)
+        x = F.pad(mel, (0, 0, 0, padding))[:, :, None]
         for convolution in self._convolutions:
             # [time, bands, channels] into [time, bands, the kernel's band, the kernel's time, channels].
             patches = F.pad(x, (0, 0, 1, 1, 1, 1)).unfold(1, 3, 2).unfold(0, 3, 2).permute(0, 1, 3, 4, 2)

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 
 class Qwen3AsrFamily(TextFamily):
+    """Qwen3-ASR, in its original layout or in transformers'."""
+
     audio_marker = "<|audio_pad|>"
 
     def __init__(self, files: ModelFiles) -> None:

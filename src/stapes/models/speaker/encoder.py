@@ -17,6 +17,8 @@ _TARGET_RMS = 10 ** (-30 / 20)
 
 
 class SpeakerEncoder:
+    """Computes one speaker embedding for each clip. It runs on the CPU, in plain PyTorch."""
+
     def __init__(self) -> None:
         path = weights_path()
         self._lstm = torch.nn.LSTM(_BINS, _WIDTH, _LAYERS, batch_first=True, dtype=torch.float32)

@@ -7,6 +7,7 @@ from stapes.errors import InvalidRequestError
 
 
 def weights_path(load_format: str = "auto") -> Path:
+    """The path of the weights. Raises InvalidRequestError if they are missing or may not be loaded."""
     if load_format == "safetensors":
         raise InvalidRequestError(
             "the voice model that tells speakers apart is a pickle, which --load-format safetensors forbids",

@@ -38,17 +38,17 @@ def alignment_heads(config: WhisperConfig, listed: Any) -> list[tuple[int, int]]
     """
     layers, heads = config.decoder_layers, config.decoder_attention_heads
     all_heads = [(layer, head) for layer in range(layers) for head in range(heads)]
-    if (
-        isinstance(listed, list)
-        and listed
-        and all(isinstance(p, list) and tuple(p) in all_heads for p in listed)
-    ):
-        return [pair for pair in all_heads if list(pair) in listed]
+    pairs = listed if isinstance(listed, list) else []
+    if pairs and all(isinstance(pair, list) and tuple(pair) in all_heads for pair in pairs):
+        return [pair for pair in all_heads if list(pair) in pairs]
     return all_heads[layers // 2 * heads :]
 
 
 class Aligner:
-    """Keeps the alignment heads' queries in the cache as they are computed, which saves a second pass."""
+    """Finds token times from the alignment heads' cross-attention.
+
+    The heads' queries are kept in the cache as they are computed, which saves a second decoder pass.
+    """
 
     def __init__(self, heads: Sequence[tuple[int, int]], config: WhisperConfig, ops: Backend) -> None:
         self._group = ops.group
@@ -72,6 +72,7 @@ class Aligner:
             cache.queries.index_copy_(0, slots, side_by_side.index_select(1, self._columns).float())
 
     def align(self, requests: list[AlignmentRequest], cache: PagedCache) -> list[Callable[[], list[int]]]:
+        """Start aligning the sequences. See `CrossAttending.align`."""
         results: dict[int, Callable[[], list[int]]] = {}
         for batch in self._batches(requests):
             both = self._attention_and_scores([requests[index] for index in batch], cache)
@@ -115,10 +116,10 @@ class Aligner:
         is_token = torch.arange(tokens, device=device)[:, None] >= tokens - num_tokens
         is_past_end = torch.arange(rows, device=device) >= num_rows
 
-        kept = cache.queries[indices(padded_slots, device)]
-        queries = kept.view(len(requests), tokens, len(self._heads), self._head_size).permute(2, 0, 1, 3)
+        stored = cache.queries[indices(padded_slots, device)]
+        queries = stored.view(len(requests), tokens, len(self._heads), self._head_size).permute(2, 0, 1, 3)
         queries = queries * self._head_size**-0.5
-        attention, scores = both = kept.new_zeros(2, len(requests), tokens, rows)
+        attention, scores = both = stored.new_zeros(2, len(requests), tokens, rows)
         for first in range(0, len(self._heads), self._heads_per_batch):
             heads = slice(first, first + self._heads_per_batch)
             keys = torch.stack(
@@ -149,6 +150,7 @@ def _reflect_pad(x: Tensor, lengths: Tensor) -> Tensor:
 
 
 def _token_starts(download: Download, position: int, request: AlignmentRequest) -> list[int]:
+    """Wait for one sequence's scores, and return the sample at which each token begins, then the end."""
     attention, scores = download.wait()[0].numpy()[:, position, -request.count :, : _audio_rows(request)]
     end = min(_last_peak(attention) + _ROWS_PAST_LAST_PEAK, scores.shape[1])
     return [min(row * ROW_SAMPLES, request.samples) for row in [*best_path(scores[:, :end]), end]]

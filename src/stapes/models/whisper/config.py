@@ -11,7 +11,10 @@ ROW_SAMPLES = 320  # per encoder row: two mel frames of 10 ms
 
 @dataclass(frozen=True)
 class WhisperConfig:
-    """It is also the model's `DecoderSpec`. The field names are part of the self-check's keys."""
+    """Whisper's shape, which also serves as its `DecoderSpec`.
+
+    The field names are part of the self-check's keys, so renaming one discards the stored verdicts.
+    """
 
     vocab_size: int
     d_model: int

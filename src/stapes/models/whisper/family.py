@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class WhisperFamily:
+    """Any Whisper checkpoint in the Hugging Face layout."""
+
     kind = DECODER
     folds = True
     overflows_float16 = False

@@ -31,6 +31,8 @@ class _DecoderLayer(WhisperLayer):
 
 
 class Whisper:
+    """Whisper's forward passes. It is both a `Model` and `CrossAttending`."""
+
     def __init__(self, config: WhisperConfig, checkpoint: Checkpoint, ops: Backend, aligner: Aligner) -> None:
         self._config = config
         self._ops = ops

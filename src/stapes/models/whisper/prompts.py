@@ -20,6 +20,8 @@ _MULTILINGUAL_VOCAB_SIZE = 51865  # English-only checkpoints have one token fewe
 
 
 class WhisperPrompts:
+    """Whisper's `SpeechPrompts`: earlier text, then the start, language, task and timestamp tokens."""
+
     detects_language = True
     normalises_on_request = False
     wrapper: Wrapper | None = None

@@ -17,6 +17,8 @@ from stapes.ops.reference import FloatLayer, FloatLinear, ReferenceBackend, floa
 
 
 class CpuBackend(ReferenceBackend):
+    """Runs the operations on the native kernels of one instruction set."""
+
     name = "cpu"
 
     def __init__(

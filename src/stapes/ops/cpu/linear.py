@@ -63,6 +63,7 @@ class Int8Weights:
 
 
 def round_to_int8(kernels: Kernels, weights: LinearWeights) -> Int8Weights:
+    """Quantise a layer by the scheme in ops/quantize.py."""
     (outputs, inputs), norm = weights.weight.shape, weights.norm
     weights = replace(weights, weight=weights.weight.float())
     factors = balance(weights)

@@ -28,7 +28,10 @@ _DISK_RESERVE_BYTES = 2 << 30
 
 
 class WeightCache:
-    """One file per layer. A file that is missing, stale or damaged is no error, and is written again."""
+    """Loads and stores one checkpoint's layers, a file for each.
+
+    A file that is missing, stale or damaged is no error, and is written again.
+    """
 
     def __init__(self, sources: Sequence[FileState], variant: str) -> None:
         """`variant` names all that the layers depend on, apart from the checkpoint's files and their keys."""

@@ -91,6 +91,7 @@ def discard_cached_weights(sources: Sequence[FileState]) -> None:
 
 
 def digest(text: str) -> str:
+    """A short hash of `text`, for use as a file or folder name."""
     return hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_CHARACTERS]
 
 

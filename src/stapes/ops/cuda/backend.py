@@ -34,6 +34,8 @@ _WIDE_NORM_COLUMNS = 2048  # A norm over more columns gets twice the warps.
 
 
 class CudaBackend(ReferenceBackend):
+    """Runs the operations on an NVIDIA GPU. The methods here only size and launch the kernels."""
+
     name = "cuda"
     # The last offsets, their copy on the device, and the longest sequence. Every layer of a pass reuses them.
     _offsets: tuple[Tensor, Tensor, int] | None = None
