@@ -109,7 +109,7 @@ def instrumented(clock: Clock, peak: Peak) -> Iterator[None]:
         (Whisper, "store_audio", _ENCODER),
         (Whisper, "forward", _DECODER),
         (model_runner._Launched, "__init__", "Sampling"),
-        (model_runner.ModelRunner, "times", "Word times"),
+        (model_runner.ModelRunner, "token_times", "Word times"),
     ]
     with ExitStack() as stack:
         stack.enter_context(patch("stapes.ops.select.chosen_kernels", return_value=TimedKernels(clock, peak)))

@@ -63,7 +63,7 @@ class ScriptedModel:
             assert all(
                 self.pool[s] is sequence for s in slots_of(sequence.cross_pages, 0, sequence.cross_rows)
             )
-            beams = range(len(sequence.beams) * item.needs_token)
+            beams = range(len(sequence.beams)) if item.needs_token else ()
             outcomes.append(Outcome([self.offer(self._read(sequence, beam, item.stop)) for beam in beams]))
             drafted = range(item.stop + 1, item.stop + 1 + len(item.draft))
             outcomes[-1].after_draft = [self.offer(self._read(sequence, 0, stop)) for stop in drafted]
@@ -72,7 +72,7 @@ class ScriptedModel:
     def offer(self, tokens):
         return [(next_token(tokens), -0.5)]
 
-    def times(self, sequence):
+    def token_times(self, sequence):
         """Stands in for times with what the pool holds for the sequence."""
         return self._read(sequence, 0, len(sequence.tokens) - 1)
 

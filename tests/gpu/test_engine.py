@@ -60,10 +60,10 @@ def slowly(*values):
 def test_every_family_gives_what_the_cpu_gives(gpu, light_trial, start, name, device):
     plain, _ = start(name, "cpu")
     wanted = run_all(plain, requests := mixed_requests(plain.spec))
-    engine, ready = start(name, device)
+    engine, info = start(name, device)
     assert_alike(run_all(engine, requests), wanted)
     has_kernels = device == "cuda"
-    assert (ready.backend, ready.graphs) == ("cuda" if has_kernels else "reference", has_kernels)
+    assert (info.backend, info.graphs) == ("cuda" if has_kernels else "reference", has_kernels)
     assert isinstance(engine, OverlappedStepper)
     assert (gpu.launches > 0, gpu.replays > 5) == (has_kernels, has_kernels)
 
@@ -124,8 +124,8 @@ def test_graphs_can_be_turned_off(gpu, light_trial, start, flags):
     ],
 )
 def test_sixteen_bits_are_chosen_by_family(gpu, light_trial, start, name, asked, dtype):
-    _, ready = start(name, "xpu", dtype=asked, fold="auto")
-    assert (ready.dtype, ready.quantization) == (dtype, "none")
+    _, info = start(name, "xpu", dtype=asked, fold="auto")
+    assert (info.dtype, info.quantization) == (dtype, "none")
 
 
 @pytest.mark.parametrize("name", ["whisper", "qwen2-audio"])
@@ -173,9 +173,9 @@ def test_a_lack_of_memory_fails_a_request_and_a_fault_ends_the_engine(gpu, start
 
 @pytest.mark.slow
 def test_the_measured_pool_and_the_graphs_go_together(gpu, start):
-    engine, ready = start("llama3", "cuda", max_num_batched_tokens=16, max_num_seqs=2)
+    engine, info = start("llama3", "cuda", max_num_batched_tokens=16, max_num_seqs=2)
     assert run_all(engine, mixed_requests(engine.spec)[:2])[0].finish_reason == "length"
-    assert ready.graphs and 0.8 < gpu.max_memory_reserved() / gpu.total <= 0.92
+    assert info.graphs and 0.8 < gpu.max_memory_reserved() / gpu.total <= 0.92
 
 
 def test_a_device_that_is_not_there_is_named(start):
@@ -202,7 +202,7 @@ def test_the_gpu_commands_own_check_passes(gpu, light_trial, model, device, dtyp
             lambda q, keys, *rest: (q, replace(keys, biased=False), *rest),
         ),
         ("qwen2-audio", "attention", lambda q, k, v, *rest: (q, k, 0 * v, *rest)),
-        ("qwen2-audio", "rotate_heads", lambda x, turns, norm: (x, turns[:1].expand_as(turns).clone(), norm)),
+        ("qwen2-audio", "rotate_heads", lambda x, rope, norm: (x, rope[:1].expand_as(rope).clone(), norm)),
     ],
 )
 def test_the_gpu_commands_own_check_sees_a_fault(monkeypatch, model, operation, spoil):

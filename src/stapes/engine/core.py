@@ -29,11 +29,12 @@ class StepProfiler(Protocol):
 
 
 class EngineCore:
-    """With tensor parallelism every rank runs a core on its shard of the model.
+    """Hands each request to the stepper for its type, and sends the steppers' reports to the client.
 
-    The first rank leads: it decides when to step, and passes on the messages that concern the model. Given
-    the same messages between the same steps, all ranks take the same decisions, so nothing else needs to
-    pass between them but the layers' sums.
+    With tensor parallelism every rank runs a core on its shard of the model. The first rank leads: it
+    decides when to step, and passes on the messages that concern the model. Given the same messages between
+    the same steps, all ranks take the same decisions, so nothing else passes between them but the layers'
+    sums.
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class EngineCore:
                 self._send([Failure(message.id, f"this model has no stepper for {type(message).__name__}")])
 
     def _step(self) -> None:
-        """Each stepper's reports leave at once, so that tokens do not wait for the next stepper's work."""
+        """Step each busy stepper. Its reports leave at once, so that they do not wait for the next one."""
         for stepper in self._steppers.values():
             if stepper.busy and (reports := stepper.step()):
                 self._send(reports)

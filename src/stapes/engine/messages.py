@@ -143,8 +143,8 @@ class EngineOutput:
     choice_logprobs: tuple[float, ...] = ()  # among the candidates
     finish_reason: FinishReason | None = None  # None unless this is the last output
     probe_prob: float | None = None  # the probability that the prompt's `TokenProbe` asked for
-    # In the last output: the samples at which each token starts and ends, from the first forced or prefix
-    # token on. Empty if the model cannot tell.
+    # In the last output: the samples at which each token of the request starts and ends. Forced tokens have
+    # spans too, but an `AudioRequest`'s prefix has none. Empty if the model cannot tell.
     spans: tuple[tuple[int, int], ...] = ()
 
 

@@ -27,6 +27,10 @@ log = logging.getLogger(__name__)
 
 MODULE = "stapes.engine.worker"
 
+# How long OpenMP's idle threads spin before they sleep: 4,000 iterations in place of 300,000 for GNU's, and
+# 1 ms for Intel's. With the defaults, one busy neighbour on our cores makes every step many times slower.
+_SHORT_SPIN = {"GOMP_SPINCOUNT": "4000", "KMP_BLOCKTIME": "1"}
+
 
 def serve(
     connection: socket.socket,
@@ -100,29 +104,26 @@ def _load_core(
     # These import PyTorch. If that fails, the client is told as for any other failed start.
     from stapes.engine.metrics.profiler import Profiler
     from stapes.engine.startup.loader import load_engine
-    from stapes.engine.startup.placement import take_place
+    from stapes.engine.startup.placement import claim_placement
     from stapes.engine.steppers.speaker import SpeakerStepper
     from stapes.engine.steppers.tensors import TensorStepper
 
-    place = take_place(settings, f"/dev/fd/{rendezvous}")
-    model, info = load_engine(settings, place, shared_state, serving=serving)
+    placement = claim_placement(settings, f"/dev/fd/{rendezvous}")
+    model, info = load_engine(settings, placement, shared_state, serving=serving)
     speakers = SpeakerStepper(shared_state, others_busy=lambda: model.busy)
-    profiler = Profiler(settings, place.device, place.group, shared_state)
+    profiler = Profiler(settings, placement.device, placement.group, shared_state)
     return EngineCore([model, speakers, TensorStepper(shared_state)], shared_state, profiler, send), info
 
 
 def _shorten_spinning() -> None:
-    """Make OpenMP's idle threads sleep sooner.
-
-    By default they spin for milliseconds, and one busy neighbour on our cores then makes every step many
-    times slower. GNU's and Intel's OpenMP read these when PyTorch is imported.
-    """
+    """Make OpenMP's idle threads sleep sooner. It reads its variables when PyTorch is imported."""
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "4000")
-        os.environ.setdefault("KMP_BLOCKTIME", "1")
+        for name, value in _SHORT_SPIN.items():
+            os.environ.setdefault(name, value)
 
 
 def _receive(connection: socket.socket, inbox: Inbox, exit_process: Callable[[int], None] | None) -> None:
+    """Move messages from the socket to the inbox, so that the client's writes never wait for a step."""
     try:
         with suppress(OSError), connection.makefile("rb") as stream:
             while messages := read_frame(stream):

@@ -83,8 +83,8 @@ class PromptContext:
     """What a model is told besides the audio."""
 
     hotwords: tuple[str, ...] = ()
-    hotword_tokens: list[int] = field(default_factory=list)  # the same, as a sentence
-    preceding: list[int] = field(default_factory=list)  # the prompt, and earlier text
+    hotword_tokens: tuple[int, ...] = ()  # the same, as a sentence
+    preceding: tuple[int, ...] = ()  # the tokens of the caller's prompt, and of earlier text
     itn: bool = True  # whether numbers and the like are written as figures
 
     @property
@@ -105,7 +105,7 @@ class Wrapper(Protocol):
     """Words of its own that a model may put around a transcript."""
 
     def opening(self, answer: bytes, *, ended: bool) -> Opening | None:
-        """None while the beginning of an answer could still go either way."""
+        """Find the words before the transcript. None while the answer is too short to tell."""
 
 
 class SpeechPrompts(Protocol):
@@ -119,7 +119,7 @@ class SpeechPrompts(Protocol):
     wrapper: Wrapper | None
     # Whether the model may say that there is no speech and still write text, which then counts.
     writes_after_no_speech: bool
-    max_output_tokens: int  # of output, per window
+    max_output_tokens: int  # per window
     detects_language: bool
     normalises_on_request: bool  # whether `PromptContext.itn` has any effect
 
@@ -146,7 +146,7 @@ class SpeechPrompts(Protocol):
         """A token's text in UTF-8, which may be part of a character. Empty for a special token."""
 
     def tidy(self, token_bytes: list[bytes]) -> None:
-        """Called after each token. It may rewrite the bytes of the last few."""
+        """Rewrite the bytes of the last few tokens in place, to remove marks. Called after each token."""
 
 
 @dataclass(frozen=True)

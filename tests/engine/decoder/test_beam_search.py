@@ -27,7 +27,7 @@ class Branching(ScriptedModel):
         return [offer(tokens)[0], *offer(tokens)]
 
 
-def plain_search(prompt, width, most, penalty):
+def plain_search(prompt, width, max_tokens, penalty):
     live, ended = [(0.0, [])], []
     while len(ended) < width:
         options = [
@@ -38,7 +38,7 @@ def plain_search(prompt, width, most, penalty):
         options.sort(key=lambda option: -option[0])
         ended += [option for option in options[:width] if option[1][-1] == STOP]
         live = [option for option in options if option[1][-1] != STOP][:width]
-        if len(live[0][1]) >= min(most, MAX_LENGTH - len(prompt)):
+        if len(live[0][1]) >= min(max_tokens, MAX_LENGTH - len(prompt)):
             ended.append(live[0])
             break
     return max(ended, key=lambda option: option[0] / len(option[1]) ** penalty)[1]

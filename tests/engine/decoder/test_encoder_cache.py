@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stapes.config.engine import make_settings
+from stapes.config.engine_args import make_settings
 from stapes.engine.decoder.model_runner import ModelRunner
 from stapes.engine.decoder.scheduler import Limits
 from stapes.engine.decoder.stepper import DecoderStepper

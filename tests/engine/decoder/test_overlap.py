@@ -50,16 +50,16 @@ class QueuedModel(ScriptedModel):
             item.sequence.tokens.pop()
         return Launched(step, outcomes, len(step) > 2 and len(self.steps) in self._faults)
 
-    def launch_times(self, sequences):
+    def launch_token_times(self, sequences):
         self.timed.append(len(sequences))
         if any(sequence.request.id == 98 for sequence in sequences):
             raise MemoryError
-        return [self.times(s).copy if s.request.id != 99 else lambda: 1 / 0 for s in sequences]
+        return [self.token_times(s).copy if s.request.id != 99 else lambda: 1 / 0 for s in sequences]
 
 
 def make_engine(model, pages=100, sequences=8, tokens=512):
     return OverlappedStepper(
-        Spec(), model, Limits(pages, sequences, tokens, 10**6, drafted_per_step=5), MAX_LENGTH
+        Spec(), model, Limits(pages, sequences, tokens, 10**6, draft_tokens_per_step=5), MAX_LENGTH
     )
 
 
@@ -131,8 +131,8 @@ def test_times_follow_a_step_later_and_fail_alone():
     for id in (1, 99):
         engine.add(replace(request(id, output=1), timed=True))
     assert (engine.step(), engine.busy, engine.scheduler.free_pages) == ([], True, 100)
-    progress, failure = engine.step()
-    assert (progress.spans, "division" in failure.reason, engine.busy) == (((1, 1), (1, 1)), True, False)
+    timed, failure = engine.step()
+    assert (timed.spans, "division" in failure.reason, engine.busy) == (((1, 1), (1, 1)), True, False)
 
 
 def test_a_stream_of_newcomers_that_choose_a_language_does_not_stop_the_queueing():

@@ -118,7 +118,7 @@ def test_a_failing_request_fails_alone(fault):
                         outcome.candidates = [[(0, math.nan)]]
             return outcomes
 
-        def times(self, sequence):
+        def token_times(self, sequence):
             raise MemoryError("out of luck")
 
     engine = make_engine(Faulty())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from stapes.config.engine import make_settings
+from stapes.config.engine_args import make_settings
 from stapes.engine.client.async_engine import AsyncEngine
 from stapes.engine.messages import AudioRequest, EngineInfo, EngineOutput, Failure
 from stapes.engine.startup import kinds
@@ -57,7 +57,7 @@ def echo(tmp_path, monkeypatch):
 
     def settings(warmup):
         def load(family, context):
-            info = EngineInfo("cpu", None, "float32", "none", False, context.place.threads, 8, 1)
+            info = EngineInfo("cpu", None, "float32", "none", False, context.placement.threads, 8, 1)
             return kinds.LoadedModel(EchoStepper(context.shared_state), info, (AudioRequest(Audio(warmup)),))
 
         if warmup is not None:

@@ -35,8 +35,8 @@ def start(tmp_path, monkeypatch):
         return start.finds
 
     def start(**settings):
-        _, ready = load_engine(make_settings(model=str(tmp_path / "model"), **settings))
-        return "int8" if ready.quantization == "int8" else ready.dtype, ready.fold
+        _, info = load_engine(make_settings(model=str(tmp_path / "model"), **settings))
+        return "int8" if info.quantization == "int8" else info.dtype, info.fold
 
     start.checks, start.finds = 0, Divergences(0, 0, 0)
     monkeypatch.setattr(self_check, "measure", measure)

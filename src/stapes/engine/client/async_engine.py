@@ -45,13 +45,14 @@ class _Pending:
 
     request: Request
     crash_record: CrashRecord | None
-    load: int
+    load: int  # its share of its replica's queue, in bytes of audio
     replica: Supervisor | None = None  # the one that has it, or that it waits for
     is_sent: bool = False
     received: list[int] = field(default_factory=list)  # tokens
     reports: asyncio.Queue[EngineOutput | Rows | StapesError] = field(default_factory=asyncio.Queue)
 
     def message(self) -> Request:
+        """The request as it is to be sent now, after the tokens that have been received."""
         if not isinstance(self.request, ModelRequest):
             return self.request
         return replace(self.request.after(self.received), isolated=self.crash_record is not None)
@@ -138,21 +139,22 @@ class AsyncEngine:
 
     async def embed_speakers(self, clips: Sequence[Audio]) -> NDArray[np.float32]:
         """A unit vector for each clip, which says whose voice it is."""
-        return _as_matrix(await self._ask(SpeakerRequest(tuple(clips))))
+        return _as_matrix(await self._call(SpeakerRequest(tuple(clips))))
 
     async def load_tensor(self, saved: bytes, max_values: float) -> NDArray[np.float32]:
         """The rows of a tensor that `torch.save` wrote. One with more than `max_values` is refused."""
-        return _as_matrix(await self._ask(TensorRequest(saved, max_values)))
+        return _as_matrix(await self._call(TensorRequest(saved, max_values)))
 
     async def start_profile(self, request: ProfileRequest) -> None:
         """Start the profiler on every replica."""
-        await asyncio.gather(*(self._ask(request, replica) for replica in self.replicas))
+        await asyncio.gather(*(self._call(request, replica) for replica in self.replicas))
 
     async def stop_profile(self) -> None:
         """Stop the profiler on every replica, and wait until the traces are written."""
-        await asyncio.gather(*(self._ask(ProfileRequest(start=False), replica) for replica in self.replicas))
+        await asyncio.gather(*(self._call(ProfileRequest(start=False), replica) for replica in self.replicas))
 
-    async def _ask(self, request: Request, replica: Supervisor | None = None) -> Rows:
+    async def _call(self, request: Request, replica: Supervisor | None = None) -> Rows:
+        """Submit a request that has a single answer."""
         [report] = [report async for report in self._submit(request, _BASE_LOAD, replica)]
         assert isinstance(report, Rows)
         return report
@@ -160,6 +162,7 @@ class AsyncEngine:
     async def _submit(
         self, request: Request, load: int, replica: Supervisor | None = None
     ) -> AsyncGenerator[EngineOutput | Rows]:
+        """Yield a request's reports, whichever engines they come from, and raise its failure."""
         self.check_running()
         record = self._crash_tracker.lookup(request)
         if record and record.refused:
@@ -182,9 +185,11 @@ class AsyncEngine:
     # Routing
 
     def _best_replica(self) -> Supervisor:
+        """The least loaded of the healthy replicas, or else of those that are being restarted."""
         return min(self.replicas, key=lambda r: (not r.healthy, r.error is not None, self._loads[r]))
 
     def _assign(self, pending: _Pending, replica: Supervisor | None) -> None:
+        """Move a request, with its load, to `replica` or to none."""
         if pending.replica:
             self._loads[pending.replica] -= pending.load
         pending.replica = replica

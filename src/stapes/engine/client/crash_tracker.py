@@ -26,7 +26,10 @@ class CrashRecord:
 
 
 class CrashTracker:
-    """It knows requests by their content, so that deaths add up when a client sends one again."""
+    """Counts the engine deaths during each request.
+
+    Requests are known by their content, so the count goes on when a client sends a failed one again.
+    """
 
     def __init__(self) -> None:
         self._records: dict[int, CrashRecord] = {}
@@ -56,7 +59,7 @@ class CrashTracker:
         return record
 
     def forget(self, record: CrashRecord) -> None:
-        """Its request has finished after all. A refusal of the same content stands nonetheless."""
+        """Drop the record of a request that has finished, unless the same content has been refused since."""
         current = self._records.get(record.fingerprint)
         if current and not current.refused:
             del self._records[record.fingerprint]

@@ -99,6 +99,7 @@ class Supervisor:
         self.healthy, self.error = True, None
 
     async def _supervise(self, load_timeout: float) -> None:
+        """Pass on an engine's reports until it dies, then start another, for ever."""
         idle_deaths = 0
         while True:
             answered = await self._listen()

@@ -30,7 +30,7 @@ class BeamSearch(Sequence):
         return self.prompt_length + len(self.request.forced)
 
     @property
-    def candidates_wanted(self) -> int:
+    def num_top_tokens(self) -> int:
         # Enough to fill all beams from one, even if every stop token is among them.
         return 0 if self.open_choices or self._winner else self.beam_width + len(self.request.stop_tokens)
 
@@ -38,13 +38,15 @@ class BeamSearch(Sequence):
         if self._winner is not None:
             self._report(*self._winner)
             return
-        options = [
+        # A beam's first candidate is the sampler's own choice. The likeliest tokens follow it.
+        continuations = [
             (parent.score + logprob, beam, token, logprob)
-            for beam, (parent, own) in enumerate(zip(self._live, candidates, strict=True))
-            for token, logprob in own[1:]
+            for beam, (parent, beam_candidates) in enumerate(zip(self._live, candidates, strict=True))
+            for token, logprob in beam_candidates[1:]
         ]
+        continuations.sort(key=lambda continuation: -continuation[0])
         children: list[_Hypothesis] = []
-        for rank, (score, beam, token, logprob) in enumerate(sorted(options, key=lambda o: -o[0])):
+        for rank, (score, beam, token, logprob) in enumerate(continuations):
             parent = self._live[beam]
             child = _Hypothesis(score, [*parent.tokens, token], [*parent.logprobs, logprob], beam)
             if token not in self.request.stop_tokens:
@@ -60,7 +62,7 @@ class BeamSearch(Sequence):
             self._assign_beams(children)
             self.beams = [[*prefix, *child.tokens] for child in self._live]
             return
-        self._conclude()
+        self._pick_winner()
 
     def _assign_beams(self, children: list[_Hypothesis]) -> None:
         """Keep each beam's best child in its place. The others take over the beams that have no child."""
@@ -71,14 +73,14 @@ class BeamSearch(Sequence):
         moving = [child for child in children if placed.get(child.beam) is not child]
         self.copies = []
         for beam, child in zip(sorted(set(range(len(children))) - set(placed)), moving, strict=True):
-            held = self.beams[beam] if beam < len(self.beams) else []
-            pairs = zip(held, self.beams[child.beam], strict=False)
-            shared = next((i for i, (old, new) in enumerate(pairs) if old != new), len(held))
+            previous = self.beams[beam] if beam < len(self.beams) else []
+            pairs = zip(previous, self.beams[child.beam], strict=False)
+            shared = next((i for i, (old, new) in enumerate(pairs) if old != new), len(previous))
             self.copies.append(BeamCopy(child.beam, beam, shared))
             placed[beam] = child
         self._live = [placed[beam] for beam in range(len(children))]
 
-    def _conclude(self) -> None:
+    def _pick_winner(self) -> None:
         """Pick the best of the ended hypotheses by its length-normalised score."""
         penalty = self.request.length_penalty
         self._winner = max(self._ended, key=lambda ended: ended[0].score / len(ended[0].tokens) ** penalty)
@@ -86,11 +88,11 @@ class BeamSearch(Sequence):
         self.beams, self.copies = [[*self.tokens[: self._prefix_length], *winner.tokens[:-1]]], []
         if self.request.timed:
             # Its beam may have been given away since it stopped, so it is computed once more.
-            self.computed = self._prefix_length - 1
+            self.num_computed = self._prefix_length - 1
         else:
             self._report(*self._winner)
 
-    def _report(self, winner: _Hypothesis, finish: FinishReason) -> None:
+    def _report(self, winner: _Hypothesis, finish_reason: FinishReason) -> None:
         self.tokens.append(winner.tokens[-1])
         self.unreported.tokens, self.unreported.logprobs = winner.tokens, winner.logprobs
-        self.unreported.finish_reason = finish
+        self.unreported.finish_reason = finish_reason

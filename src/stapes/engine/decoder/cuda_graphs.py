@@ -14,10 +14,12 @@ from stapes.ops.pages import PAGE_TOKENS
 
 # Beyond this many rows, a step's kernels take longer than their launches.
 _MAX_ROWS = 512
+# The batch sizes that get a graph. Closer ones waste fewer rows on padding, and take longer to capture.
+_GRAPH_SIZES = (1, 2, 4, 8, *range(16, _MAX_ROWS, 16))
 
 
 class DecodeGraphs:
-    """Stands in for the model's `forward`. A result is valid until the next call.
+    """The model's `forward`, by a graph's replay where it can. A result is valid until the next call.
 
     A batch is padded to the next size that has a graph. Its spare rows write to the cache's last page, which
     the scheduler must not know of.
@@ -29,7 +31,7 @@ class DecodeGraphs:
     ) -> None:
         self._model, self._spare_slot = model, (cache.pages - 1) * PAGE_TOKENS
         max_rows = min(2 * max_rows, _MAX_ROWS)  # A full batch, and the prompts of some new sequences.
-        self._sizes = [*(n for n in (1, 2, 4, 8, *range(16, _MAX_ROWS, 16)) if n < max_rows), max_rows]
+        self._sizes = [*(size for size in _GRAPH_SIZES if size < max_rows), max_rows]
 
         def indices(value: int = 0, count: int = max_rows) -> Tensor:
             return torch.full([count], value, dtype=torch.int64, device=cache.device)
@@ -38,7 +40,7 @@ class DecodeGraphs:
             return PagedKeys(indices(count=max_rows * max_pages), indices(), indices(1), biased)
 
         # A graph reads from fixed addresses, so each batch is copied into this one.
-        self._fixed = Batch(
+        self._static = Batch(
             inputs=cache.key_bias.new_zeros(max_rows, spec.hidden_size),
             positions=indices(),
             slots=indices(self._spare_slot),
@@ -57,7 +59,7 @@ class DecodeGraphs:
         pool = runtime.graph_pool_handle()
         # Largest first, so that the others find room in its memory.
         for rows in reversed(self._sizes):
-            batch = _first_rows(self._fixed, rows)
+            batch = _first_rows(self._static, rows)
             self._model.forward(batch, cache)  # Kernels cannot be compiled during a capture.
             graphs[rows] = runtime.CUDAGraph()
             with runtime.graph(graphs[rows], pool=pool, capture_error_mode="thread_local"):
@@ -65,23 +67,30 @@ class DecodeGraphs:
         return graphs
 
     def __call__(self, batch: Batch, cache: PagedCache) -> Tensor:
-        rows, fixed = len(batch.inputs), self._fixed
+        rows, static = len(batch.inputs), self._static
         if batch.self_attn_keys.tiles is not None or rows > self._sizes[-1]:
             return self._model.forward(batch, cache)
         size = self._sizes[bisect_left(self._sizes, rows)]
-        pairs = [
-            (getattr(fixed, n), getattr(batch, n)) for n in ("inputs", "positions", "slots", "scored_rows")
+        copies = [
+            (static.inputs, batch.inputs),
+            (static.positions, batch.positions),
+            (static.slots, batch.slots),
+            (static.scored_rows, batch.scored_rows),
         ]
-        padding = [(fixed.slots, self._spare_slot)]
-        fixed.scored_rows.zero_()
-        for own, given in (
-            (fixed.self_attn_keys, batch.self_attn_keys),
-            (fixed.cross_attn_keys, batch.cross_attn_keys),
+        padding = [(static.slots, self._spare_slot)]
+        static.scored_rows.zero_()
+        for keys, given in (
+            (static.self_attn_keys, batch.self_attn_keys),
+            (static.cross_attn_keys, batch.cross_attn_keys),
         ):
-            if own and given:
-                pairs += [(getattr(own, n), getattr(given, n)) for n in ("pages", "page_starts", "lengths")]
-                padding.append((own.lengths, 1))
-        for target, source in pairs:
+            if keys and given:
+                copies += [
+                    (keys.pages, given.pages),
+                    (keys.page_starts, given.page_starts),
+                    (keys.lengths, given.lengths),
+                ]
+                padding.append((keys.lengths, 1))
+        for target, source in copies:
             target[: len(source)].copy_(source)
         if rows < size:
             for target, value in padding:

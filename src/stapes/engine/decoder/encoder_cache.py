@@ -14,7 +14,7 @@ _Key = tuple[int, int]  # a request's group and retry key
 
 @dataclass(eq=False)
 class CacheEntry:
-    """The place of one clip's encoder output. The model runner reads and fills it."""
+    """Holds one clip's encoder output. The model runner reads and fills it."""
 
     cache: "EncoderCache"
     key: _Key
@@ -58,6 +58,7 @@ class EncoderCache:
         return entry
 
     def release(self, entry: CacheEntry) -> None:
+        """Give up a request's hold. The entry becomes the most recently used, or goes if it is empty."""
         entry.users -= 1
         if entry.users or entry.encoded is not None:
             self._entries[entry.key] = self._entries.pop(entry.key)

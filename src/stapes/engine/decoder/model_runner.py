@@ -26,7 +26,7 @@ from stapes.ops.pages import PAGE_TOKENS, pages_for, slots_of
 _UNTILED_ROWS = 4
 
 
-class _Run(NamedTuple):
+class _BeamSlice(NamedTuple):
     """The positions of one beam in a step."""
 
     sequence: Sequence
@@ -50,28 +50,33 @@ class _Launched:
     def __init__(self, step: list[ScheduledSequence], logits: Tensor) -> None:
         self.step = step
         self._rows: dict[Sequence, slice] = {}  # among the sampled rows
-        contexts: list[SampledRow] = []
-        rows, row, probes = [], 0, {}
+        sampled_rows: list[SampledRow] = []
+        logit_rows: list[int] = []  # where each of those is in `logits`
+        probe_probs: dict[Sequence, Tensor] = {}
+        row = 0
         for item in step:
-            sequence, first = item.sequence, len(contexts)
+            sequence, first = item.sequence, len(sampled_rows)
             for tokens in sequence.beams:
                 if sequence.probe and _probe_position(item) is not None:
-                    probes[sequence] = logits[row].softmax(0)[sequence.probe[1]]
+                    probe_probs[sequence] = logits[row].softmax(0)[sequence.probe[1]]
                     row += 1
                 if len(tokens) < item.stop:  # The step before is still sampling its last.
                     tokens = [*tokens, None]
-                for drafted in range(_sampled_rows(item)):
-                    contexts.append((sequence, _with_draft(tokens, item.draft[:drafted])))
-                    rows.append(row)
+                for drafted in range(_num_sampled_rows(item)):
+                    sampled_rows.append((sequence, _with_draft(tokens, item.draft[:drafted])))
+                    logit_rows.append(row)
                     row += 1
-            self._rows[sequence] = slice(first, len(contexts))
-        self._probed, self._probe_probs = list(probes), Download(list(probes.values()), logits.device)
-        self._sampled = Sampled(logits[indices(rows, logits.device)] if probes else logits, contexts)
+            self._rows[sequence] = slice(first, len(sampled_rows))
+        self._probed = list(probe_probs)
+        self._probe_probs = Download(list(probe_probs.values()), logits.device)
+        if probe_probs:
+            logits = logits[indices(logit_rows, logits.device)]
+        self._sampled = Sampled(logits, sampled_rows)
 
-    def tokens_for(self, following: list[ScheduledSequence]) -> Tensor:
+    def tokens_for(self, next_step: list[ScheduledSequence]) -> Tensor:
         """The sampled tokens that the next step is fed, still on the device."""
         tokens = self._sampled.tokens
-        rows = [self._rows[item.sequence].start for item in following if item.sequence in self._rows]
+        rows = [self._rows[item.sequence].start for item in next_step if item.sequence in self._rows]
         return tokens[indices(rows, tokens.device)]
 
     def outcomes(self, wanted: list[ScheduledSequence]) -> list[Outcome]:
@@ -79,13 +84,16 @@ class _Launched:
         probe_probs = dict(zip(self._probed, map(float, self._probe_probs.wait()), strict=True))
         outcomes = []
         for item in wanted:
-            own, beams = candidates[self._rows[item.sequence]], len(item.sequence.beams)
-            outcomes.append(Outcome(own[:beams], probe_probs.get(item.sequence), own[beams:]))
+            rows, beams = candidates[self._rows[item.sequence]], len(item.sequence.beams)
+            outcomes.append(Outcome(rows[:beams], probe_probs.get(item.sequence), rows[beams:]))
         return outcomes
 
 
 class ModelRunner:
-    """A step writes only to its own sequences' pages, so one that failed can be run again."""
+    """Runs the encoder and the decoder for a step, and samples its tokens.
+
+    A step writes only to its own sequences' pages, so one that failed can be run again.
+    """
 
     def __init__(
         self, model: Model, cache: PagedCache, forward: Callable[[Batch, PagedCache], Tensor] | None = None
@@ -97,39 +105,40 @@ class ModelRunner:
         self._indices = partial(indices, device=cache.device)
         # For models without cross-attention: each clip's rows, until the prompt has taken them.
         self._audio_rows: WeakKeyDictionary[Sequence, dict[range, Tensor]] = WeakKeyDictionary()
-        self._timers: WeakKeyDictionary[Sequence, Callable[[list[int]], list[int]]] = WeakKeyDictionary()
+        self._aligners: WeakKeyDictionary[Sequence, Callable[[list[int]], list[int]]] = WeakKeyDictionary()
 
     def run(self, step: list[ScheduledSequence]) -> list[Outcome]:
         return self.launch(step).outcomes(step)
 
     @torch.inference_mode()
     def launch(self, step: list[ScheduledSequence], after: Launched | None = None) -> Launched:
+        """Queue a step without waiting for the device. See `LaunchingRunner`."""
         fed = after.tokens_for(step) if isinstance(after, _Launched) else None
         return _Launched(step, self.logits(step, map(_scored_positions, step), fed))
 
-    def times(self, sequence: Sequence) -> list[int]:
-        return self.launch_times([sequence])[0]()
+    def token_times(self, sequence: Sequence) -> list[int]:
+        return self.launch_token_times([sequence])[0]()
 
     @torch.inference_mode()
-    def launch_times(self, sequences: list[Sequence]) -> list[Callable[[], list[int]]]:
+    def launch_token_times(self, sequences: list[Sequence]) -> list[Callable[[], list[int]]]:
         if self._cross is None:
             return [self._encoder_times(sequence).copy for sequence in sequences]
         # The last token was never fed to the model; the position before each token is what predicted it.
-        spoken = [
+        requests = [
             AlignmentRequest(
                 slots_of(sequence.beam_pages(0), 0, len(sequence.tokens) - 1),
-                sequence.generated,
+                sequence.num_generated,
                 sequence.cross_pages,
                 len(sequence.clips[0].samples),
             )
             for sequence in sequences
         ]
-        return self._cross.align(spoken, self._cache)
+        return self._cross.align(requests, self._cache)
 
     def _encoder_times(self, sequence: Sequence) -> list[int]:
-        """Token times from the timer that the encoder gave with the clip, such as a CTC head."""
-        timer, generated = self._timers.get(sequence), sequence.tokens[sequence.prompt_length :]
-        return timer([token for token in generated if token is not None]) if timer else []
+        """Token times from the aligner that the encoder gave with the clip, such as a CTC head."""
+        aligner, generated = self._aligners.get(sequence), sequence.tokens[sequence.prompt_length :]
+        return aligner([token for token in generated if token is not None]) if aligner else []
 
     def logits(
         self, step: list[ScheduledSequence], scored: Iterable[Iterable[int]], fed: Tensor | None = None
@@ -139,32 +148,32 @@ class ModelRunner:
         `fed` are the tokens of the first sequences, which have one position each.
         """
         self._encode(step)
-        runs: list[_Run] = []
+        slices: list[_BeamSlice] = []
         positions: list[int] = []
         scored_rows: list[int] = []
         for item, wanted in zip(step, scored, strict=True):
             self._copy_beams(item)
-            for beam, tokens in enumerate(item.sequence.beams):
-                stop, pages = item.stop + len(item.draft), item.sequence.beam_pages(beam)
-                runs.append(_Run(item.sequence, item.start, stop, _with_draft(tokens, item.draft), pages))
+            sequence, stop = item.sequence, item.stop + len(item.draft)
+            for index, tokens in enumerate(sequence.beams):
+                pages = sequence.beam_pages(index)
+                slices.append(_BeamSlice(sequence, item.start, stop, _with_draft(tokens, item.draft), pages))
                 scored_rows += [len(positions) + position - item.start for position in wanted]
                 positions += range(item.start, stop)
         tiles = None
-        if self._cache.device != CPU and any(run.stop - run.start > _UNTILED_ROWS for run in runs):
-            tiles = self._indices(tile_bounds(run.stop - run.start for run in runs))
-        self_attn_keys = self._keys(
-            runs, [run.pages for run in runs], [p + 1 for p in positions], False, tiles
-        )
+        if self._cache.device != CPU and any(beam.stop - beam.start > _UNTILED_ROWS for beam in slices):
+            tiles = self._indices(tile_bounds(beam.stop - beam.start for beam in slices))
+        lengths = [position + 1 for position in positions]
+        self_attn_keys = self._keys(slices, [beam.pages for beam in slices], lengths, tiles, biased=False)
         cross_attn_keys = None
         if self._cross is not None:
-            lengths = [run.sequence.cross_rows for run in runs for _ in range(run.start, run.stop)]
-            cross_attn_keys = self._keys(
-                runs, [run.sequence.cross_pages for run in runs], lengths, True, tiles
-            )
+            lengths = [beam.sequence.cross_rows for beam in slices for _ in range(beam.start, beam.stop)]
+            cross_pages = [beam.sequence.cross_pages for beam in slices]
+            cross_attn_keys = self._keys(slices, cross_pages, lengths, tiles, biased=True)
+        slots = [slot for beam in slices for slot in slots_of(beam.pages, beam.start, beam.stop)]
         batch = Batch(
-            inputs=self._inputs(runs) if fed is None else self._fed_inputs(runs, fed),
+            inputs=self._inputs(slices) if fed is None else self._fed_inputs(slices, fed),
             positions=self._indices(positions),
-            slots=self._indices([slot for run in runs for slot in slots_of(run.pages, run.start, run.stop)]),
+            slots=self._indices(slots),
             self_attn_keys=self_attn_keys,
             cross_attn_keys=cross_attn_keys,
             scored_rows=self._indices(scored_rows),
@@ -172,12 +181,21 @@ class ModelRunner:
         return self._forward(batch, self._cache)
 
     def _keys(
-        self, runs: list[_Run], pages: list[list[int]], lengths: list[int], biased: bool, tiles: Tensor | None
+        self,
+        slices: list[_BeamSlice],
+        pages: list[list[int]],
+        lengths: list[int],
+        tiles: Tensor | None,
+        *,
+        biased: bool,
     ) -> PagedKeys:
+        """The page table of a step: each row attends to `lengths[row]` keys on its beam's `pages`."""
         starts = accumulate(map(len, pages[:-1]), initial=0)
-        by_row = [start for run, start in zip(runs, starts, strict=True) for _ in range(run.start, run.stop)]
-        listed = [page for own in pages for page in own]
-        return PagedKeys(self._indices(listed), self._indices(by_row), self._indices(lengths), biased, tiles)
+        by_row = [
+            start for beam, start in zip(slices, starts, strict=True) for _ in range(beam.start, beam.stop)
+        ]
+        table = [page for beam_pages in pages for page in beam_pages]
+        return PagedKeys(self._indices(table), self._indices(by_row), self._indices(lengths), biased, tiles)
 
     def _copy_beams(self, item: ScheduledSequence) -> None:
         """Copy the pages of beams that changed parent.
@@ -190,6 +208,7 @@ class ModelRunner:
                 self._cache.copy_page(sources[index], targets[index])
 
     def _encode(self, step: list[ScheduledSequence]) -> None:
+        """Run the encoder on the clips that this step is the first to need."""
         if self._cross is None:
             self._encode_inserts(step)
         elif sequences := [item.sequence for item in step if item.start == 0]:
@@ -201,7 +220,7 @@ class ModelRunner:
         """Encode each clip when its positions come up, so that an hour of audio does not hold up one step."""
         if self._audio_rows:
             self._drop_used_audio_rows(step)
-        wanted = [
+        needed = [
             (item.sequence, span, part)
             for item in step
             if item.start < item.sequence.prompt_length
@@ -211,15 +230,15 @@ class ModelRunner:
             and span.start < item.stop
             and span not in self._audio_rows.get(item.sequence, ())
         ]
-        if not wanted:
+        if not needed:
             return
-        encoded = self._encode_clips([_Clip(clip, len(span), s.encoder_entry) for s, span, clip in wanted])
-        rows = encoded.rows.split([len(span) for _, span, _ in wanted])
-        for (sequence, span, _), own in zip(wanted, rows, strict=True):
-            self._audio_rows.setdefault(sequence, {})[span] = own
-        for (sequence, *_), timer in zip(wanted, encoded.aligners, strict=False):
+        encoded = self._encode_clips([_Clip(clip, len(span), s.encoder_entry) for s, span, clip in needed])
+        rows = encoded.rows.split([len(span) for _, span, _ in needed])
+        for (sequence, span, _), clip_rows in zip(needed, rows, strict=True):
+            self._audio_rows.setdefault(sequence, {})[span] = clip_rows
+        for (sequence, *_), aligner in zip(needed, encoded.aligners, strict=False):
             if sequence.request.timed:
-                self._timers[sequence] = timer
+                self._aligners[sequence] = aligner
 
     def _drop_used_audio_rows(self, step: list[ScheduledSequence]) -> None:
         for item in step:
@@ -230,42 +249,43 @@ class ModelRunner:
     def _encode_clips(self, clips: list[_Clip]) -> Encoded:
         """The clips' rows, end to end. Those that the encoder cache holds are not encoded again."""
         cached = [clip.entry.encoded if clip.entry else None for clip in clips]
-        missing = [clip for clip, own in zip(clips, cached, strict=True) if own is None]
+        missing = [clip for clip, hit in zip(clips, cached, strict=True) if hit is None]
         fresh: list[Encoded] = []
         if missing:
             encoded = self._model.encode([clip.audio for clip in missing])
             if not any(clip.entry for clip in clips):
                 return encoded
             fresh = _split(encoded, [clip.rows for clip in missing])
-            for clip, own in zip(missing, fresh, strict=True):
-                _keep(own, clip.entry)
+            for clip, output in zip(missing, fresh, strict=True):
+                _store_in_cache(output, clip.entry)
             if len(missing) == len(clips):
                 return encoded
-        return _join([own or fresh.pop(0) for own in cached])
+        return _join([hit or fresh.pop(0) for hit in cached])
 
-    def _fed_inputs(self, runs: list[_Run], fed: Tensor) -> Tensor:
-        embedded, others = self._model.embed(fed), runs[len(fed) :]
+    def _fed_inputs(self, slices: list[_BeamSlice], fed: Tensor) -> Tensor:
+        embedded, others = self._model.embed(fed), slices[len(fed) :]
         return torch.cat([embedded, self._inputs(others)]) if others else embedded
 
-    def _inputs(self, runs: list[_Run]) -> Tensor:
+    def _inputs(self, slices: list[_BeamSlice]) -> Tensor:
         """The step's input rows: embedded tokens, with audio and embeddings at their positions."""
-        tokens = [token for run in runs for token in run.tokens[run.start : run.stop]]
+        tokens = [token for beam in slices for token in beam.tokens[beam.start : beam.stop]]
         embedded = self._model.embed(self._indices([token for token in tokens if token is not None]))
         if len(embedded) == len(tokens):
             return embedded
-        rows = torch.cat([embedded, *(rows for run in runs for rows in self._inserted_rows(run))])
+        rows = torch.cat([embedded, *(rows for beam in slices for rows in self._inserted_rows(beam))])
+        # `rows` has the tokens first and then the inserts, so a stable sort gives their places.
         places = sorted(range(len(tokens)), key=lambda row: tokens[row] is None)
         return torch.empty_like(rows).index_copy_(0, self._indices(places), rows)
 
-    def _inserted_rows(self, run: _Run) -> list[Tensor]:
+    def _inserted_rows(self, beam: _BeamSlice) -> list[Tensor]:
         pieces = []
-        for span, part in run.sequence.inserts.items():
-            if run.start < span.stop and span.start < run.stop:
-                wanted = slice(max(run.start - span.start, 0), run.stop - span.start)
+        for span, part in beam.sequence.inserts.items():
+            if beam.start < span.stop and span.start < beam.stop:
+                wanted = slice(max(beam.start - span.start, 0), beam.stop - span.start)
                 if isinstance(part, Embeddings):
                     pieces.append(upload(torch.tensor(part.rows[wanted]), self._cache.device))
                 else:
-                    pieces.append(self._audio_rows[run.sequence][span][wanted])
+                    pieces.append(self._audio_rows[beam.sequence][span][wanted])
         return pieces
 
 
@@ -287,11 +307,11 @@ def _join(parts: list[Encoded]) -> Encoded:
     return Encoded(
         torch.cat([part.rows for part in parts]),
         torch.cat(biases) if biases else None,
-        [timer for part in parts for timer in part.aligners],
+        [aligner for part in parts for aligner in part.aligners],
     )
 
 
-def _keep(encoded: Encoded, entry: CacheEntry | None) -> None:
+def _store_in_cache(encoded: Encoded, entry: CacheEntry | None) -> None:
     """Put one clip's output into its cache entry, if there is room."""
     rows, bias = encoded.rows, encoded.key_bias
     nbytes = rows.nbytes + (0 if bias is None else bias.nbytes) + encoded.aligner_bytes
@@ -312,11 +332,11 @@ def _probe_position(item: ScheduledSequence) -> int | None:
 
 def _scored_positions(item: ScheduledSequence) -> list[int]:
     """The positions of each beam whose logits are needed: the probe's, then those that give tokens."""
-    sampled = range(item.stop - 1, item.stop - 1 + _sampled_rows(item))
+    sampled = range(item.stop - 1, item.stop - 1 + _num_sampled_rows(item))
     probe = _probe_position(item)
     return [*sampled] if probe is None else [probe, *sampled]
 
 
-def _sampled_rows(item: ScheduledSequence) -> int:
-    """For each beam. A draft is scheduled only with the end of its prompt."""
+def _num_sampled_rows(item: ScheduledSequence) -> int:
+    """How many rows of each beam give a token. A draft is scheduled only with the end of its prompt."""
     return 1 + len(item.draft) if item.needs_token else 0

@@ -13,12 +13,13 @@ from stapes.engine.metrics.shared_state import SharedState
 from stapes.engine.stepper import ErrorHandler, failure_from
 from stapes.models.interfaces import DecoderSpec
 
-# Launching the encoder takes as long for one clip as for several. So while more than this many sequences run
-# for each one that waits, admission is put off, in the hope of more, for up to so many steps.
+# Launching the encoder takes as long for one clip as for several. So admission waits for more requests to
+# arrive while more than this many sequences run for each one that waits.
 _RUNNING_PER_WAITING = 8
+# It waits for at most this many steps, which bounds the delay of a lone request.
 _MAX_STEPS_WAITED = 8
 
-# Waits for the device, and then gives what `StepRunner.times` gives.
+# Waits for the device, and then gives what `StepRunner.token_times` gives.
 Timer = Callable[[], list[int]]
 
 
@@ -35,7 +36,7 @@ class LaunchingRunner(StepRunner, Protocol):
     def launch(self, step: list[ScheduledSequence], after: Launched | None = None) -> Launched:
         """Queue a step. The sequences of `after` are fed the tokens which that step is still sampling."""
 
-    def launch_times(self, sequences: list[Sequence]) -> list[Timer]:
+    def launch_token_times(self, sequences: list[Sequence]) -> list[Timer]:
         """Queue the timing of finished sequences, whose pages may then be given up at once."""
 
 
@@ -56,14 +57,14 @@ class OverlappedStepper(DecoderStepper):
         on_error: ErrorHandler = lambda error: None,
     ) -> None:
         super().__init__(spec, runner, limits, max_length, shared_state, on_error)
-        self._launch, self._launch_times = runner.launch, runner.launch_times
+        self._launch, self._launch_token_times = runner.launch, runner.launch_token_times
         self._ahead: Launched | None = None  # the next step, if it has been queued already
         self._scheduled: list[ScheduledSequence] = []
         self._steps_waited = 0
         # Those that ended in this step, to be timed together. Their reports follow with the next step's.
         self._ended: list[Sequence] = []
-        self._being_timed: list[tuple[EngineOutput, Timer]] = []
-        self._due: list[tuple[EngineOutput, Timer]] = []
+        self._being_timed: list[tuple[EngineOutput, Timer]] = []  # queued in this step
+        self._due: list[tuple[EngineOutput, Timer]] = []  # queued in the step before
 
     @property
     def busy(self) -> bool:
@@ -96,29 +97,30 @@ class OverlappedStepper(DecoderStepper):
         launched, self._ahead = self._ahead, None
         launched = launched or self._launch(step)
         ahead = None
-        if following := self._following(step):
+        if next_step := self._schedule_next(step):
             # A fault on the device may now come from either step.
-            ids = dict.fromkeys(item.sequence.request.id for item in (*step, *following))
+            ids = dict.fromkeys(item.sequence.request.id for item in (*step, *next_step))
             self.shared_state.set_running(list(ids))
-            ahead = self._launch(following, launched)
+            ahead = self._launch(next_step, launched)
         self._reports += self._timed_reports()  # While the device has the most to do.
         outcomes = launched.outcomes(step)
         self._ahead = ahead  # Only now, since a step that fails is run again from the start.
         return outcomes
 
-    def _following(self, step: list[ScheduledSequence]) -> list[ScheduledSequence]:
+    def _schedule_next(self, step: list[ScheduledSequence]) -> list[ScheduledSequence]:
         """The step to queue behind this one. There is none while a fault is being traced."""
         is_whole = len(step) == len(self._scheduled)
         if not is_whole or any(sequence.request.isolated for sequence in self._sequences.values()):
             return []
-        return self.scheduler.schedule_ahead(step, admit=self._must_admit())
+        return self.scheduler.schedule_ahead(step, admit=self._should_admit())
 
-    def _must_admit(self) -> bool:
+    def _should_admit(self) -> bool:
+        """Whether the next step takes waiting sequences. Each call counts as one step of waiting."""
         if not self.scheduler.can_admit:
             self._steps_waited = 0
             return False
         self._steps_waited += 1
-        running = self.scheduler.running
+        running = self.scheduler.num_running
         waiting = min(len(self._sequences), self._limits.max_sequences) - running
         if _RUNNING_PER_WAITING * waiting < running and self._steps_waited <= _MAX_STEPS_WAITED:
             return False
@@ -137,7 +139,7 @@ class OverlappedStepper(DecoderStepper):
     def _start_timing(self, ended: list[Sequence]) -> None:
         """Queue the timing of these sequences together or, if that raises, one by one."""
         try:
-            timers = self._launch_times(ended)
+            timers = self._launch_token_times(ended)
         except Exception as error:
             self._on_error(error)
             if len(ended) == 1:
@@ -153,9 +155,9 @@ class OverlappedStepper(DecoderStepper):
 
     def _timed_reports(self) -> list[Report]:
         due, self._due = self._due, []
-        return [self._timed(output, timer) for output, timer in due]
+        return [self._with_spans(output, timer) for output, timer in due]
 
-    def _timed(self, output: EngineOutput, timer: Timer) -> Report:
+    def _with_spans(self, output: EngineOutput, timer: Timer) -> Report:
         try:
             return replace(output, spans=tuple(pairwise(timer())))
         except Exception as error:

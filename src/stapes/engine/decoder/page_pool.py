@@ -9,7 +9,7 @@ class PagePool:
     def __init__(self, pages: int, max_idle: int) -> None:
         """Up to `max_idle` published pages keep their content while nobody uses them."""
         # A heap, so that low pages are reused and the rest of the pool stays untouched.
-        self._free = list(range(pages))
+        self._empty = list(range(pages))
         self._max_idle = max_idle
         self._users: Counter[int] = Counter()
         self._by_key: dict[bytes, int] = {}
@@ -17,15 +17,17 @@ class PagePool:
         self._idle: dict[int, None] = {}  # published pages that nobody uses, the longest unused first
 
     @property
-    def available(self) -> int:
-        return len(self._free) + len(self._idle)
+    def num_free(self) -> int:
+        """The pages that no sequence uses, whether empty or idle."""
+        return len(self._empty) + len(self._idle)
 
-    def take(self, count: int) -> list[int]:
-        while len(self._free) < count:
+    def allocate(self, count: int) -> list[int]:
+        """Take `count` pages, evicting idle ones if there are too few empty ones."""
+        while len(self._empty) < count:
             self._evict_oldest()
-        taken = [heapq.heappop(self._free) for _ in range(count)]
-        self._users.update(taken)
-        return taken
+        pages = [heapq.heappop(self._empty) for _ in range(count)]
+        self._users.update(pages)
+        return pages
 
     def share(self, keys: Iterable[bytes]) -> list[int]:
         """The pages for as many of the first `keys` as have been published."""
@@ -43,13 +45,13 @@ class PagePool:
         if key not in self._by_key:
             self._by_key[key], self._key_of[page] = page, key
 
-    def withdraw(self, pages: list[int]) -> None:
+    def unpublish(self, pages: list[int]) -> None:
         """Undo `publish` for pages that are in use."""
         for page in pages:
             if page in self._key_of:
                 del self._by_key[self._key_of.pop(page)]
 
-    def release(self, pages: list[int]) -> None:
+    def free(self, pages: list[int]) -> None:
         # Last first: a page is of no use once one before it has been evicted.
         for page in reversed(pages):
             self._users[page] -= 1
@@ -57,11 +59,11 @@ class PagePool:
                 if page in self._key_of:
                     self._idle[page] = None
                 else:
-                    heapq.heappush(self._free, page)
+                    heapq.heappush(self._empty, page)
         while len(self._idle) > self._max_idle:
             self._evict_oldest()
 
     def _evict_oldest(self) -> None:
         page = next(iter(self._idle))
         del self._idle[page], self._by_key[self._key_of.pop(page)]
-        heapq.heappush(self._free, page)
+        heapq.heappush(self._empty, page)

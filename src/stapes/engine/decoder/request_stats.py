@@ -24,13 +24,13 @@ class RequestStats:
         if prefix_caching and not sequence.cross_rows:
             clips = [span for span, part in sequence.inserts.items() if isinstance(part, Audio)]
             stats["prefix_cache_queries"] += sequence.prompt_length
-            stats["prefix_cache_hits"] += sequence.computed
+            stats["prefix_cache_hits"] += sequence.num_computed
             stats["mm_cache_queries"] += len(clips)
-            stats["mm_cache_hits"] += sum(span.stop <= sequence.computed for span in clips)
+            stats["mm_cache_hits"] += sum(span.stop <= sequence.num_computed for span in clips)
 
     def on_stepped(self, now: float) -> None:
         """Count the tokens that the sequence has generated since the last call, if any."""
-        if (new_tokens := self._sequence.generated - self._tokens_counted) <= 0:
+        if (new_tokens := self._sequence.num_generated - self._tokens_counted) <= 0:
             return
         self._tokens_counted += new_tokens
         self._stats["generation_tokens"] += new_tokens
@@ -48,7 +48,7 @@ class RequestStats:
             return
         now = time.monotonic()
         decode_seconds = now - self._first_token_at
-        tokens = self._sequence.generated - len(self._sequence.request.forced)
+        tokens = self._sequence.num_generated - len(self._sequence.request.forced)
         for name, value in (
             ("e2e_request_latency_seconds", now - self._sent_at),
             ("request_queue_time_seconds", self._scheduled_at - self._sent_at),

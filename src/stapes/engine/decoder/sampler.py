@@ -17,10 +17,13 @@ from stapes.ops.devices import CPU, Download, indices, upload
 # A sequence, and the tokens that its row follows.
 SampledRow = tuple[Sequence, list[int | None]]
 
-# Whisper bans some 1,600 tokens, and looking those up would take longer than the rest of a row's sampling.
-_USUAL_BANS: WeakKeyDictionary[Sequence, Tensor] = WeakKeyDictionary()
+# Each sequence's bans after its first tokens. Whisper bans some 1,600, and hashing those for the cache of
+# `_banned_ids` would take longer than the rest of a row's sampling.
+_STEADY_BANS: WeakKeyDictionary[Sequence, Tensor] = WeakKeyDictionary()
 # Logits are divided by the penalty, and a smaller one could make them overflow.
 _MIN_REPETITION_PENALTY = 1e-20
+# The lists of banned ids that are kept on the device. A model's requests use only a few different ones.
+_CACHED_BANS = 16
 
 
 class Sampled:
@@ -30,18 +33,22 @@ class Sampled:
     result depends on another row. The work is done on the logits' device, and only `candidates` waits for it.
     """
 
-    def __init__(self, logits: Tensor, contexts: list[SampledRow]) -> None:
-        device, sequences = logits.device, [sequence for sequence, _ in contexts]
-        generated = [len(before) - sequence.prompt_length for sequence, before in contexts]
-        for row, (sequence, before) in enumerate(contexts):
+    def __init__(self, logits: Tensor, sampled_rows: list[SampledRow]) -> None:
+        device, sequences = logits.device, [sequence for sequence, _ in sampled_rows]
+        generated = [len(tokens) - sequence.prompt_length for sequence, tokens in sampled_rows]
+        for row, (sequence, tokens) in enumerate(sampled_rows):
             if sequence.request.adjusts_logits and not sequence.open_choices:
-                _adjust(logits[row], sequence, before)
-        bans = [_banned(*each, logits) for each in zip(sequences, generated, strict=True)]
+                _adjust(logits[row], sequence, tokens)
+        bans = [
+            _bans_of_row(sequence, count, logits)
+            for sequence, count in zip(sequences, generated, strict=True)
+        ]
+        # One fill for all rows that have the same bans.
         for rows in _rows_by(map(id, bans)).values():
-            places = indices(rows, device)[:, None] * logits.shape[1] + bans[rows[0]]
-            logits.view(-1).index_fill_(0, places.view(-1), -torch.inf)
+            flat_indices = indices(rows, device)[:, None] * logits.shape[1] + bans[rows[0]]
+            logits.view(-1).index_fill_(0, flat_indices.view(-1), -torch.inf)
 
-        # NumPy's is ten times faster than PyTorch's on a CPU.
+        # NumPy's argmax is ten times faster than PyTorch's on a CPU.
         self.tokens = torch.from_numpy(logits.numpy().argmax(1)) if device == CPU else logits.argmax(1)
         logprobs = logits.log_softmax(1)
         if rows := [row for row, sequence in enumerate(sequences) if _draws_randomly(sequence)]:
@@ -50,17 +57,19 @@ class Sampled:
             drawn = indices(rows, device)
             self.tokens.index_copy_(0, drawn, _draw(logits[drawn], settings, uniforms))
 
+        # Pairs of tokens and log probabilities: the chosen ones, then one for each number of top tokens.
         results = [self.tokens[:, None], logprobs.gather(1, self.tokens[:, None])]
-        self._rows = [list(range(len(contexts)))]  # of each pair of results
-        for wanted, rows in _rows_by(sequence.candidates_wanted for sequence in sequences).items():
-            if wanted:
-                own = indices(rows, device)
-                likeliest = logits[own].topk(min(wanted, logits.shape[1])).indices
-                results += [likeliest, logprobs[own[:, None], likeliest]]
+        self._rows = [list(range(len(sampled_rows)))]  # the rows that each pair is for
+        for count, rows in _rows_by(sequence.num_top_tokens for sequence in sequences).items():
+            if count:
+                selected = indices(rows, device)
+                top_tokens = logits[selected].topk(min(count, logits.shape[1])).indices
+                results += [top_tokens, logprobs[selected[:, None], top_tokens]]
                 self._rows.append(rows)
         self._results = Download(results, device)
 
     def candidates(self) -> list[list[Candidate]]:
+        """Wait for the device, and give each row's chosen token followed by its top tokens."""
         candidates: list[list[Candidate]] = [[] for _ in self._rows[0]]
         results = [result.tolist() for result in self._results.wait()]
         for part in zip(self._rows, results[::2], results[1::2], strict=True):
@@ -91,9 +100,8 @@ def _adjust(logits: Tensor, sequence: Sequence, tokens: list[int | None]) -> Non
     if request.logit_bias:
         biased, biases = zip(*request.logit_bias, strict=True)
         logits[indices(biased, device)] += upload(torch.tensor(biases, dtype=torch.float32), device)
-    seen = indices(
-        [t for t in {*(tokens if request.penalise_prompt else generated)} if t is not None], device
-    )
+    penalised = tokens if request.penalise_prompt else generated
+    seen = indices([token for token in set(penalised) if token is not None], device)
     penalty, scores = max(sampling.repetition_penalty, _MIN_REPETITION_PENALTY), logits[seen]
     logits[seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
     tokens_used, counts = torch.tensor(generated, dtype=torch.int64).unique(return_counts=True)
@@ -104,32 +112,37 @@ def _adjust(logits: Tensor, sequence: Sequence, tokens: list[int | None]) -> Non
             logits[last].fill_(-torch.inf)
 
 
-def _banned(sequence: Sequence, generated: int, logits: Tensor) -> Tensor:
+def _bans_of_row(sequence: Sequence, generated: int, logits: Tensor) -> Tensor:
     """The ids that a row may not take. Rows with the same bans get the same tensor."""
-    request, where = sequence.request, (logits.shape[1], logits.device)
+    request, vocab_size, device = sequence.request, logits.shape[1], logits.device
     if sequence.open_choices:
-        return _ban((), sequence.open_choices[sequence.known].candidates, *where)
+        return _banned_ids((), sequence.open_choices[sequence.num_known].candidates, vocab_size, device)
     early = request.suppressed_first if generated == 0 else ()
     if generated < request.min_tokens:
         early += request.stop_tokens
     if early:
-        return _ban(request.suppressed + early, request.allowed, *where)
-    if sequence not in _USUAL_BANS:
-        _USUAL_BANS[sequence] = _ban(request.suppressed, request.allowed, *where)
-    return _USUAL_BANS[sequence]
+        return _banned_ids(request.suppressed + early, request.allowed, vocab_size, device)
+    if sequence not in _STEADY_BANS:
+        _STEADY_BANS[sequence] = _banned_ids(request.suppressed, request.allowed, vocab_size, device)
+    return _STEADY_BANS[sequence]
 
 
-@lru_cache(maxsize=16)
-def _ban(banned: tuple[int, ...], allowed: tuple[int, ...], vocabulary: int, device: torch.device) -> Tensor:
-    mask = np.full(vocabulary, bool(allowed))
-    mask[list(allowed)], mask[list(banned)] = False, True
+@lru_cache(maxsize=_CACHED_BANS)
+def _banned_ids(
+    banned: tuple[int, ...], allowed: tuple[int, ...], vocab_size: int, device: torch.device
+) -> Tensor:
+    """The ids that are `banned` or, if any are `allowed`, not among those."""
+    mask = np.full(vocab_size, bool(allowed))
+    mask[list(allowed)] = False
+    mask[list(banned)] = True
     return upload(torch.from_numpy(np.flatnonzero(mask)), device)
 
 
 def _uniform(sequence: Sequence, generated: int) -> float:
     """A number in [0, 1) that stays the same in any batch and after any recomputation."""
     key = (sequence.request.sampling.seed, *sequence.request.seed_key, generated)
-    return (int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 11) / 2**53
+    bits = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest())
+    return (bits >> 11) / 2**53  # A float holds 53 of the 64 exactly.
 
 
 def _draw(logits: Tensor, settings: list[Sampling], uniforms: list[float]) -> Tensor:

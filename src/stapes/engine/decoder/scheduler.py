@@ -5,6 +5,7 @@ behind every window of a long recording. When the pool is full, the youngest seq
 up its pages and is computed again later.
 """
 
+import sys
 from collections import deque
 from dataclasses import dataclass
 
@@ -22,9 +23,9 @@ class Limits:
     tokens_per_step: int  # positions, of prompts and of decoding alike
     # An average: a clip is encoded whole, and the next waits until the steps since have paid for it.
     encoder_rows_per_step: int
-    idle_pages: int = 0  # the most that are kept for later prompts to share
+    idle_pages: int = 0  # how many may be kept after use, for later prompts to share
     prefix_caching: bool = True
-    drafted_per_step: int = 1 << 30  # tokens; each takes a row of logits
+    draft_tokens_per_step: int = sys.maxsize  # each takes a row of logits
     encoder_cache_bytes: int = 0
 
 
@@ -40,10 +41,11 @@ class ScheduledSequence:
     @property
     def needs_token(self) -> bool:
         """False for a chunk of a prompt that is not its last."""
-        return self.stop >= self.sequence.known
+        return self.stop >= self.sequence.num_known
 
     @property
     def rows(self) -> int:
+        """How many rows it adds to the batch."""
         return (self.stop - self.start) * len(self.sequence.beams) + len(self.draft)
 
 
@@ -58,10 +60,10 @@ class Scheduler:
 
     @property
     def free_pages(self) -> int:
-        return self._pool.available
+        return self._pool.num_free
 
     @property
-    def running(self) -> int:
+    def num_running(self) -> int:
         return len(self._running)
 
     @property
@@ -85,19 +87,19 @@ class Scheduler:
 
     def unshare(self, sequence: Sequence) -> None:
         """Let no later prompt share the pages of one that has failed."""
-        self._pool.withdraw(sequence.pages)
-        sequence.computed = 0
+        self._pool.unpublish(sequence.pages)
+        sequence.num_computed = 0
 
     def schedule(self) -> list[ScheduledSequence]:
         """Running sequences first, then as many waiting ones as fit."""
         step: list[ScheduledSequence] = []
-        budget, drafts = self._limits.tokens_per_step, self._limits.drafted_per_step
+        budget, draft_budget = self._limits.tokens_per_step, self._limits.draft_tokens_per_step
         for sequence in list(self._running):
             self._publish(sequence)
             # One without pages has just been preempted for an older one.
             if budget > 0 and sequence.pages and self._grow_or_preempt(sequence):
-                step.append(item := _next_positions(sequence, budget, drafts))
-                budget, drafts = budget - item.rows, drafts - len(item.draft)
+                step.append(item := _next_positions(sequence, budget, draft_budget))
+                budget, draft_budget = budget - item.rows, draft_budget - len(item.draft)
         return self._admit_waiting(step)
 
     def schedule_ahead(self, launched: list[ScheduledSequence], *, admit: bool) -> list[ScheduledSequence]:
@@ -109,41 +111,41 @@ class Scheduler:
         decoding = [item for item in launched if not item.sequence.open_choices]
         if not decoding or not all(map(_is_plain_decode, decoding)):
             return []
-        busy = {item.sequence for item in launched}
-        resting = [sequence for sequence in self._running if sequence not in busy]
+        in_flight = {item.sequence for item in launched}
+        paused = [sequence for sequence in self._running if sequence not in in_flight]
         missing = {item.sequence: pages_for(item.stop + 1) - len(item.sequence.pages) for item in decoding}
-        missing |= {sequence: _own_pages(sequence) - len(sequence.pages) for sequence in resting}
+        missing |= {sequence: _self_attention_pages(sequence) - len(sequence.pages) for sequence in paused}
         growing = {sequence: count for sequence, count in missing.items() if count > 0}
-        if sum(growing.values()) > self._pool.available:
+        if sum(growing.values()) > self._pool.num_free:
             return []
         for sequence, count in growing.items():
-            sequence.pages += self._pool.take(count)
+            sequence.pages += self._pool.allocate(count)
 
         step = [ScheduledSequence(item.sequence, item.stop, item.stop + 1) for item in decoding]
         for item in decoding:
             self._publish(item.sequence)
-        budget, drafts = self._budget_left(step)
-        for sequence in resting:
+        budget, draft_budget = self._budget_left(step)
+        for sequence in paused:
             if budget > 0:
-                step.append(item := _next_positions(sequence, budget, drafts))
-                budget, drafts = budget - item.rows, drafts - len(item.draft)
+                step.append(item := _next_positions(sequence, budget, draft_budget))
+                budget, draft_budget = budget - item.rows, draft_budget - len(item.draft)
         return self._admit_waiting(step) if admit else step
 
     def _budget_left(self, step: list[ScheduledSequence]) -> tuple[int, int]:
         """The positions, and the drafted tokens, that a step may still take."""
         rows, drafted = sum(item.rows for item in step), sum(len(item.draft) for item in step)
-        return self._limits.tokens_per_step - rows, self._limits.drafted_per_step - drafted
+        return self._limits.tokens_per_step - rows, self._limits.draft_tokens_per_step - drafted
 
     def _admit_waiting(self, step: list[ScheduledSequence]) -> list[ScheduledSequence]:
         """Add waiting sequences to `step`, as far as its budgets and the pool allow."""
         # The encoder's budget only protects running sequences, so without any the debt is forgiven.
         debt = max(self._encoder_debt, 0) if step else 0
         self._encoder_debt = debt - self._limits.encoder_rows_per_step
-        budget, drafts = self._budget_left(step) if self._waiting else (0, 0)
+        budget, draft_budget = self._budget_left(step) if self._waiting else (0, 0)
         while budget > 0 and self._encoder_debt < 0 and (admitted := self._admit_next()):
             self._encoder_debt += admitted.encoder_rows
-            step.append(item := _next_positions(admitted, budget, drafts))
-            budget, drafts = budget - item.rows, drafts - len(item.draft)
+            step.append(item := _next_positions(admitted, budget, draft_budget))
+            budget, draft_budget = budget - item.rows, draft_budget - len(item.draft)
         return step
 
     def _next_waiting(self) -> Sequence | None:
@@ -152,8 +154,9 @@ class Scheduler:
 
     def _fits(self, sequence: Sequence, shared: int) -> bool:
         """Whether its pages are free, and a spare one for every two running, which makes preemption rare."""
-        needed = pages_for(sequence.cross_rows) + _own_pages(sequence) - shared
-        return needed + (len(self._running) + 1) // 2 <= self._pool.available
+        needed = pages_for(sequence.cross_rows) + _self_attention_pages(sequence) - shared
+        spare = (len(self._running) + 1) // 2
+        return needed + spare <= self._pool.num_free
 
     def _admit_next(self) -> Sequence | None:
         if (sequence := self._next_waiting()) is None:
@@ -161,24 +164,25 @@ class Scheduler:
         shared = self._pool.share(sequence.page_keys)
         # Nothing overtakes a sequence that does not fit, or small ones could starve it.
         if not self._fits(sequence, len(shared)):
-            self._pool.release(shared)
+            self._pool.free(shared)
             return None
-        cross, own = pages_for(sequence.cross_rows), _own_pages(sequence) - len(shared)
+        # The group goes to the back of the line.
         group, queue = next(iter(self._waiting.items()))
         queue.popleft()
         del self._waiting[group]
         if queue:
             self._waiting[group] = queue
-        sequence.cross_pages, sequence.pages = self._pool.take(cross), shared + self._pool.take(own)
-        sequence.published = len(shared)
-        sequence.computed = len(shared) * PAGE_TOKENS
+        sequence.cross_pages = self._pool.allocate(pages_for(sequence.cross_rows))
+        sequence.pages = shared + self._pool.allocate(_self_attention_pages(sequence) - len(shared))
+        sequence.num_published = len(shared)
+        sequence.num_computed = len(shared) * PAGE_TOKENS
         self._running.append(sequence)
         return sequence
 
     def _grow_or_preempt(self, sequence: Sequence) -> bool:
         """Preempt the youngest until `sequence` has its pages. False if that was `sequence` itself."""
-        missing = _own_pages(sequence) - len(sequence.pages)
-        while missing > self._pool.available:
+        missing = _self_attention_pages(sequence) - len(sequence.pages)
+        while missing > self._pool.num_free:
             youngest = self._running[-1]
             self._stop(youngest)
             queue = self._waiting.pop(youngest.request.group, deque())
@@ -187,20 +191,22 @@ class Scheduler:
             self.preemptions += 1
             if youngest is sequence:
                 return False
-        sequence.pages += self._pool.take(missing)
+        sequence.pages += self._pool.allocate(missing)
         return True
 
     def _publish(self, sequence: Sequence) -> None:
         """Offer the prompt's finished pages to later prompts that begin alike."""
-        while sequence.published < min(sequence.computed // PAGE_TOKENS, len(sequence.page_keys)):
-            self._pool.publish(sequence.page_keys[sequence.published], sequence.pages[sequence.published])
-            sequence.published += 1
+        finished = min(sequence.num_computed // PAGE_TOKENS, len(sequence.page_keys))
+        for index in range(sequence.num_published, finished):
+            self._pool.publish(sequence.page_keys[index], sequence.pages[index])
+            sequence.num_published += 1
 
     def _stop(self, sequence: Sequence) -> None:
+        """Take a sequence out of the running batch, and free its pages."""
         self._running.remove(sequence)
         self._publish(sequence)
-        self._pool.release(sequence.pages + sequence.cross_pages)
-        sequence.pages, sequence.cross_pages, sequence.computed = [], [], 0
+        self._pool.free(sequence.pages + sequence.cross_pages)
+        sequence.pages, sequence.cross_pages, sequence.num_computed = [], [], 0
 
 
 def _is_plain_decode(item: ScheduledSequence) -> bool:
@@ -210,13 +216,14 @@ def _is_plain_decode(item: ScheduledSequence) -> bool:
     return is_plain and item.needs_token and not item.draft
 
 
-def _own_pages(sequence: Sequence) -> int:
+def _self_attention_pages(sequence: Sequence) -> int:
     return sequence.beam_width * pages_for(len(sequence.tokens) + len(sequence.draft))
 
 
-def _next_positions(sequence: Sequence, budget: int, drafts: int) -> ScheduledSequence:
-    """As many of a sequence's positions as `budget` allows, and then up to `drafts` tokens of its draft."""
+def _next_positions(sequence: Sequence, budget: int, draft_budget: int) -> ScheduledSequence:
+    """Schedule as many positions as `budget` allows, and then as much of the draft as `draft_budget` does."""
     positions = max(budget // len(sequence.beams), 1)
-    stop = min(sequence.known, sequence.computed + positions)
-    spare = 0 if sequence.open_choices else sequence.computed + positions - stop
-    return ScheduledSequence(sequence, sequence.computed, stop, sequence.draft[: min(spare, drafts)])
+    start = sequence.num_computed
+    stop = min(sequence.num_known, start + positions)
+    spare = 0 if sequence.open_choices else start + positions - stop
+    return ScheduledSequence(sequence, start, stop, sequence.draft[: min(spare, draft_budget)])

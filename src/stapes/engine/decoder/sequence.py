@@ -93,12 +93,12 @@ class Sequence:
         self.prompt_length = len(self.tokens)
         self.tokens.extend(request.forced)
 
-        self.draft: tuple[int, ...] = ()  # until it has been checked
-        self.computed = 0  # positions whose keys and values are in the pool
-        self.published = 0  # pages that others may share
-        self.pages: list[int] = []  # those of the beams alternate
+        self.draft: tuple[int, ...] = ()  # emptied once it has been checked
+        self.num_computed = 0  # positions whose keys and values are in the pool
+        self.num_published = 0  # pages that others may share
+        self.pages: list[int] = []  # interleaved: page i belongs to beam i % beam_width
         self.cross_pages: list[int] = []  # for the audio's keys and values, with cross-attention
-        self.encoder_entry: CacheEntry | None = None
+        self.encoder_entry: CacheEntry | None = None  # where its clip's encoder output is kept for a retry
         self.unreported = OutputBuffer(request.id)
 
     def _insert(self, part: Audio | Embeddings, rows: int) -> None:
@@ -107,6 +107,7 @@ class Sequence:
 
     @property
     def tokens(self) -> list[int | None]:
+        """The first beam's positions: the prompt, then the output."""
         return self.beams[0]
 
     @cached_property
@@ -115,7 +116,9 @@ class Sequence:
         if self.cross_rows or self.beam_width > 1:
             return []
         # The positions that give a token or a probe's probability must be computed.
-        shareable = min(self.known, self.prompt_length, self.probe[0] + 1 if self.probe else self.known) - 1
+        shareable = min(self.num_known, self.prompt_length) - 1
+        if self.probe:
+            shareable = min(shareable, self.probe[0])
         if self.request.timed:  # Timing needs the encoder to have run.
             shareable = min([shareable, *(span.start for span in self.inserts)])
         digest, keys = hashlib.sha256(), []
@@ -133,25 +136,25 @@ class Sequence:
         return self.pages[beam :: self.beam_width]
 
     @property
-    def candidates_wanted(self) -> int:
+    def num_top_tokens(self) -> int:
         """How many of the likeliest tokens it needs, besides any that is drawn."""
         return 0 if self.open_choices else self.request.top_logprobs
 
     @property
-    def known(self) -> int:
+    def num_known(self) -> int:
         """How many positions can be computed before the model must supply the next."""
         return min(self.open_choices, default=len(self.tokens))
 
     @property
-    def generated(self) -> int:
+    def num_generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
     def accept(self, candidates: list[list[Candidate]], max_length: int) -> None:
-        """Fill position `known` from the sampler's candidates for each beam."""
+        """Fill position `num_known` from the sampler's candidates for each beam."""
         if not self.open_choices:
             self._extend(candidates, max_length)
             return
-        position, (token, logprob) = self.known, candidates[0][0]
+        position, (token, logprob) = self.num_known, candidates[0][0]
         choice = self.open_choices.pop(position)
         ending = choice.endings[choice.candidates.index(token)] if choice.endings else ()
         self.tokens[position : position + 1] = [token, *ending]

@@ -32,7 +32,7 @@ class StepRunner(Protocol):
 
     def run(self, step: list[ScheduledSequence]) -> list[Outcome]: ...
 
-    def times(self, sequence: Sequence) -> list[int]:
+    def token_times(self, sequence: Sequence) -> list[int]:
         """The sample at which each generated token starts, and then where the last ends, or nothing.
 
         The sequence has finished, and still has its pages.
@@ -112,17 +112,18 @@ class DecoderStepper:
 
     def _deliver_all(self, step: list[ScheduledSequence], outcomes: list[Outcome]) -> None:
         for item, outcome in zip(step, outcomes, strict=True):
-            item.sequence.computed = item.stop
+            item.sequence.num_computed = item.stop
             if outcome.probe_prob is not None:
                 item.sequence.unreported.probe_prob = outcome.probe_prob
             if outcome.candidates:
                 self._deliver(item, outcome)
 
     def _finish_timed(self, sequence: Sequence) -> None:
-        sequence.unreported.spans = tuple(pairwise(self._runner.times(sequence)))
+        sequence.unreported.spans = tuple(pairwise(self._runner.token_times(sequence)))
         self._report(sequence)
 
     def _execute(self, step: list[ScheduledSequence]) -> None:
+        """Run a batch and deliver its tokens. If it raises, run each half by itself."""
         self.shared_state.set_running([item.sequence.request.id for item in step])
         try:
             outcomes = self._run(step)
@@ -152,7 +153,7 @@ class DecoderStepper:
             for drafted, candidates in zip(item.draft, outcome.after_draft, strict=True):
                 if sequence.unreported.finish_reason or sequence.tokens[-1] != drafted:
                     break
-                sequence.computed += 1
+                sequence.num_computed += 1
                 sequence.accept([candidates], self._max_length)
             self._request_stats[sequence.request.id].on_stepped(time.monotonic())
             if sequence.unreported.finish_reason and sequence.request.timed:
@@ -176,6 +177,7 @@ class DecoderStepper:
         self._remove(failure.id, "error")
 
     def _remove(self, request_id: int, reason: str) -> None:
+        """Free all that a request holds, and count it under `reason`."""
         if sequence := self._sequences.pop(request_id, None):
             self.scheduler.remove(sequence)
             if sequence.encoder_entry:
@@ -194,7 +196,7 @@ class DecoderStepper:
 
     def _update_gauges(self) -> None:
         stats, scheduler = self.shared_state.stats, self.scheduler
-        stats["num_requests_running"] = scheduler.running
-        stats["num_requests_waiting"] = len(self._sequences) - scheduler.running
+        stats["num_requests_running"] = scheduler.num_running
+        stats["num_requests_waiting"] = len(self._sequences) - scheduler.num_running
         stats["kv_cache_usage_perc"] = 1 - scheduler.free_pages / self._limits.pages
         stats["num_preemptions"] = scheduler.preemptions

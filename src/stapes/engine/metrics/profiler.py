@@ -65,7 +65,7 @@ class Profiler:
             else:
                 log.info("No profile is being recorded, so there is none to stop")
         except Exception as error:
-            return Failure(request.id, self._give_up(error))
+            return Failure(request.id, self._abandon(error))
         return Rows(request.id, b"", 0)
 
     def run(self, step: Callable[[], None]) -> None:
@@ -78,7 +78,7 @@ class Profiler:
             try:
                 self._after_step(self._request)
             except Exception as error:  # The requests must not suffer for it.
-                self._give_up(error)
+                self._abandon(error)
 
     def _after_step(self, request: ProfileRequest) -> None:
         self._steps += 1
@@ -137,7 +137,7 @@ class Profiler:
         del recording
         return_freed_memory()
 
-    def _give_up(self, error: Exception) -> str:
+    def _abandon(self, error: Exception) -> str:
         self._request = self._recording = None
         log.error("The profiler failed", exc_info=error)
         return f"the profiler failed: {error}"
@@ -161,7 +161,7 @@ def _memory_in_use() -> int:
 class _Total:
     calls: int = 0
     nanoseconds: int = 0
-    own_nanoseconds: int = 0  # without the operations that it calls
+    self_nanoseconds: int = 0  # without the operations that it calls
     operations: int = 0
 
 
@@ -176,33 +176,33 @@ def summarise(events: Iterable[Any]) -> str:
         while stack and stack[-1][0] <= event.start_ns():
             stack.pop()
         for outer in stack[-1][1] if stack else ():
-            outer.own_nanoseconds -= duration
+            outer.self_nanoseconds -= duration
         totals = [by_name[event.name()]]
         if shapes := " ".join("x".join(map(str, shape)) for shape in event.shapes() if shape):
             totals.append(by_shapes[f"{event.name()} {shapes}"])
         for total in totals:
             total.calls += 1
             total.nanoseconds += duration
-            total.own_nanoseconds += duration
+            total.self_nanoseconds += duration
             total.operations += event.flops() or event.kwinputs().get("flops", 0)
         stack.append((event.start_ns() + duration, totals))
-    whole = sum(total.own_nanoseconds for total in by_name.values())
-    tables = [_table("Operation", by_name, whole)]
+    all_nanoseconds = sum(total.self_nanoseconds for total in by_name.values())
+    tables = [_table("Operation", by_name, all_nanoseconds)]
     if by_shapes:
-        tables.append(_table("Operation and shapes", by_shapes, whole))
+        tables.append(_table("Operation and shapes", by_shapes, all_nanoseconds))
     return "\n".join(tables)
 
 
-def _table(title: str, totals: dict[str, _Total], whole: int) -> str:
+def _table(title: str, totals: dict[str, _Total], all_nanoseconds: int) -> str:
     lines = [
         f"{'Self ms':>10} {'Self %':>7} {'Total ms':>10} {'Calls':>8} {'G ops':>9} {'G ops/s':>8}  {title}"
     ]
-    for name, total in sorted(totals.items(), key=lambda item: -item[1].own_nanoseconds)[:_TABLE_ROWS]:
+    for name, total in sorted(totals.items(), key=lambda item: -item[1].self_nanoseconds)[:_TABLE_ROWS]:
         work = ""
         if total.operations:
             work = f"{total.operations / 1e9:9.2f} {total.operations / total.nanoseconds:8.1f}"
         lines.append(
-            f"{total.own_nanoseconds / 1e6:10.2f} {100 * total.own_nanoseconds / whole:7.1f} "
+            f"{total.self_nanoseconds / 1e6:10.2f} {100 * total.self_nanoseconds / all_nanoseconds:7.1f} "
             f"{total.nanoseconds / 1e6:10.2f} {total.calls:8} {work:18}  {name}"
         )
     return "\n".join(lines) + "\n"

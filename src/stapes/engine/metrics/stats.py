@@ -76,11 +76,11 @@ class Stats:
         self._values.cast("B")[:] = bytes(STATS_BYTES)
 
     @staticmethod
-    def total(each: list["Stats"]) -> "Stats":
+    def total(replicas: list["Stats"]) -> "Stats":
         """Over several replicas: the sums, but the mean of the cache's usage."""
-        sums = array("d", map(sum, zip(*(stats._values for stats in each), strict=True)))
+        sums = array("d", map(sum, zip(*(stats._values for stats in replicas), strict=True)))
         total = Stats(memoryview(sums).cast("B"))
-        total["kv_cache_usage_perc"] /= len(each)
+        total["kv_cache_usage_perc"] /= len(replicas)
         return total
 
     def plus(self, earlier: "Stats") -> "Stats":

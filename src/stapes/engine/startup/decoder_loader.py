@@ -25,14 +25,18 @@ log = logging.getLogger(__name__)
 
 # The freed activations that the allocator keeps for the next step. More saves page faults and holds memory.
 _KEPT_ACTIVATION_BYTES = 128 << 20
+# How much of the heap a server touches at start-up, for the activations of its first burst.
+_TOUCHED_HEAP_BYTES = _KEPT_ACTIVATION_BYTES // 2
 # How much of the paged cache a server touches at start-up, so that its first burst has no page faults there.
 _TOUCHED_CACHE_BYTES = 384 << 20
 
 
 def load_decoder(family: DecoderFamily, context: StartupContext) -> LoadedModel:
-    place, spec = context.place, family.spec
-    settings = resolve_precision(family, place.device, context.settings)
-    if len(set(place.group.all_gather_objects((settings.dtype, has_triton_kernels(place.device))))) > 1:
+    """The `KindLoader` of decoders."""
+    placement, spec = context.placement, family.spec
+    settings = resolve_precision(family, placement.device, context.settings)
+    setups = placement.group.all_gather_objects((settings.dtype, has_triton_kernels(placement.device)))
+    if len(set(setups)) > 1:
         raise StartupError("the ranks' GPUs are of kinds too different; choose with CUDA_VISIBLE_DEVICES")
     requested_length(settings, spec)  # A mistake should not have to wait for the weights.
 
@@ -43,26 +47,26 @@ def load_decoder(family: DecoderFamily, context: StartupContext) -> LoadedModel:
         compiled_layer = CompiledLayer(compilation.inductor)
     backend = partial(
         make_backend,
-        device=place.device,
-        group=place.group,
+        device=placement.device,
+        group=placement.group,
         float_layer=compiled_layer or float_layer,
         traced=settings.profiler_config is not None,
     )
-    model, ops, fold = choose_model(settings, family, place, backend)
+    model, ops, fold = choose_model(settings, family, placement, backend)
     if ops.precision.int8:
         compiled_layer = None
     if compiled_layer is not None:
         log.info("Compiling the layers, which can take a minute; --enforce-eager leaves that out")
-    limits, max_length = size_engine(settings, spec, model, ops.precision.dtype, place)
+    limits, max_length = size_engine(settings, spec, model, ops.precision.dtype, placement)
 
     has_graphs = ops.name == "cuda" and compilation.graphs and not settings.enforce_eager
     pages = limits.pages + 1 if has_graphs else limits.pages  # The graphs' padding writes to the last.
-    cache = PagedCache(model.cache_shape, pages, ops.precision.dtype, place.device)
+    cache = PagedCache(model.cache_shape, pages, ops.precision.dtype, placement.device)
     forward = model.forward
     if has_graphs:
         forward = DecodeGraphs(model, spec, cache, limits.max_sequences, max_sequence_pages(spec, max_length))
     runner = ModelRunner(model, cache, forward)
-    stepper_type = DecoderStepper if place.device == CPU else OverlappedStepper
+    stepper_type = DecoderStepper if placement.device == CPU else OverlappedStepper
     stepper = stepper_type(spec, runner, limits, max_length, context.shared_state, context.on_error)
 
     warmup = short_request(spec, max_length)
@@ -71,9 +75,9 @@ def load_decoder(family: DecoderFamily, context: StartupContext) -> LoadedModel:
         compiled_layer.freeze()
     return_freed_memory()
     keep_freed_memory(_KEPT_ACTIVATION_BYTES)
-    if context.serving and place.device == CPU:
+    if context.serving and placement.device == CPU:
         cache.touch(_TOUCHED_CACHE_BYTES // settings.tensor_parallel_size)
-        touch_heap(_KEPT_ACTIVATION_BYTES // 2)
+        touch_heap(_TOUCHED_HEAP_BYTES)
     if family.folds and settings.fold == "off":
         log.info("--fold auto would be faster on clips under 30 s")
     info = EngineInfo(
@@ -82,10 +86,10 @@ def load_decoder(family: DecoderFamily, context: StartupContext) -> LoadedModel:
         dtype=str(ops.precision.dtype).removeprefix("torch."),
         quantization="int8" if ops.precision.int8 else "none",
         fold=fold,
-        threads=place.threads,
+        threads=placement.threads,
         max_model_len=max_length,
         max_num_seqs=limits.max_sequences,
-        device=place.device.type,
+        device=placement.device.type,
         compiled=compiled_layer is not None,
         graphs=has_graphs,
         tensor_parallel_size=settings.tensor_parallel_size,

@@ -7,10 +7,10 @@ from typing import Any
 from stapes.config.engine import EngineSettings
 from stapes.engine.messages import EngineInfo, ModelRequest
 from stapes.engine.metrics.shared_state import SharedState
-from stapes.engine.startup.placement import Place
+from stapes.engine.startup.placement import Placement
 from stapes.engine.stepper import ErrorHandler, Stepper
 from stapes.errors import StartupError
-from stapes.models.interfaces import DecoderFamily
+from stapes.models.interfaces import Family
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class StartupContext:
     """What the engine gives a kind's loader, besides the family."""
 
     settings: EngineSettings
-    place: Place
+    placement: Placement
     shared_state: SharedState  # for the stepper
     on_error: ErrorHandler  # for the stepper
     # Whether the engine has a process of its own. It then touches its memory now, to spare its first burst.
@@ -33,8 +33,8 @@ class LoadedModel:
     warmup_requests: tuple[ModelRequest, ...]
 
 
-# It takes the start-up steps that its kind needs: precision, calibration, self-check and memory sizing. Its
-# first argument is a `Family` of that kind.
+# A loader takes the start-up steps that its kind needs: precision, calibration, self-check and memory sizing.
+# Its first argument is a `Family` of that kind.
 KindLoader = Callable[[Any, StartupContext], LoadedModel]
 
 _LOADERS: dict[str, KindLoader] = {}
@@ -44,7 +44,7 @@ def register_kind(kind: str, load: KindLoader) -> None:
     _LOADERS[kind] = load
 
 
-def loader_for(family: DecoderFamily) -> KindLoader:
+def loader_for(family: Family) -> KindLoader:
     if family.kind not in _LOADERS:
         raise StartupError(f"{family.files.name} is a {family.kind} model, for which there is no stepper")
     return _LOADERS[family.kind]

@@ -12,7 +12,7 @@ from stapes.engine.messages import EngineInfo
 from stapes.engine.metrics.shared_state import SharedState
 from stapes.engine.startup.decoder_loader import load_decoder
 from stapes.engine.startup.kinds import StartupContext, loader_for, register_kind
-from stapes.engine.startup.placement import Place, take_place
+from stapes.engine.startup.placement import Placement, claim_placement
 from stapes.engine.stepper import FatalEngineError, Stepper, fail_startup, run_trial
 from stapes.errors import StartupError
 from stapes.models.interfaces import DECODER
@@ -28,34 +28,35 @@ register_kind(DECODER, load_decoder)
 class _ErrorPolicy:
     """An `ErrorHandler` that raises if an error in a step cannot be confined to one request."""
 
-    def __init__(self, place: Place) -> None:
-        self._place = place
+    def __init__(self, placement: Placement) -> None:
+        self._device, self._ranks = placement.device, placement.group.size
         self.is_starting = True
 
     def __call__(self, error: Exception) -> None:
         if self.is_starting:
             fail_startup(error)
         # Ranks cannot know how far each other got, and a GPU's fault lasts as long as the process.
-        if self._place.group.size > 1 or (self._place.device != CPU and is_broken(self._place.device)):
+        if self._ranks > 1 or (self._device != CPU and is_broken(self._device)):
             raise FatalEngineError from error
 
 
 def load_engine(
     settings: EngineSettings,
-    place: Place | None = None,
+    placement: Placement | None = None,
     shared_state: SharedState | None = None,
     *,
     serving: bool = False,
 ) -> tuple[Stepper[Any], EngineInfo]:
     """Load the model as its kind prescribes, warm it up, and log how it runs."""
-    place, shared_state = place or take_place(settings), shared_state or SharedState()
+    placement, shared_state = placement or claim_placement(settings), shared_state or SharedState()
     settings, family = open_model(settings)
-    on_error = _ErrorPolicy(place)
+    on_error = _ErrorPolicy(placement)
+    load = loader_for(family)
     try:
-        loaded = loader_for(family)(family, StartupContext(settings, place, shared_state, on_error, serving))
+        loaded = load(family, StartupContext(settings, placement, shared_state, on_error, serving))
     except torch.OutOfMemoryError:
         raise StartupError(
-            f"{settings.model} does not fit the memory of {place.device}; free some, or split the model "
+            f"{settings.model} does not fit the memory of {placement.device}; free some, or split the model "
             "with --tensor-parallel-size"
         ) from None
     started_at = time.monotonic()

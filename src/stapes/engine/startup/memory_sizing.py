@@ -9,7 +9,7 @@ from stapes.config.engine import EngineSettings
 from stapes.engine.decoder.model_runner import ModelRunner
 from stapes.engine.decoder.scheduler import Limits
 from stapes.engine.decoder.stepper import DecoderStepper
-from stapes.engine.startup.placement import Place
+from stapes.engine.startup.placement import Placement
 from stapes.engine.startup.warmup import heaviest_requests
 from stapes.engine.stepper import fail_startup, run_trial
 from stapes.errors import StartupError
@@ -47,6 +47,8 @@ _GPU_SHARE = 0.92
 # Left free for the graphs, and for what a GPU's libraries take outside PyTorch's allocator: this many bytes,
 # or this share of a small GPU.
 _GPU_RESERVE_BYTES, _GPU_RESERVE_SHARE = 1 << 30, 1 / 16
+# A GPU's heaviest step is measured on a pool of the free memory over this. The step needs the rest.
+_TRIAL_POOL_DIVISOR = 3
 # The encoder cache: this many bytes, or this share of the room for the pool if that is less. A full window
 # of whisper-large takes 9.6 MB with its samples, so it holds the five windows that two threads decode.
 _ENCODER_CACHE_BYTES, _ENCODER_CACHE_SHARE = 64 << 20, 1 / 64
@@ -70,19 +72,19 @@ def max_sequence_pages(spec: DecoderSpec, max_length: int) -> int:
 
 
 def size_engine(
-    settings: EngineSettings, spec: DecoderSpec, model: Model, dtype: torch.dtype, place: Place
+    settings: EngineSettings, spec: DecoderSpec, model: Model, dtype: torch.dtype, placement: Placement
 ) -> tuple[Limits, int]:
     """The scheduler's limits, and the most positions that a sequence may have. All ranks get the same."""
-    limits, page_bytes = _step_limits(settings, spec, place), model.cache_shape.page_bytes(dtype)
-    on_cpu = place.device == CPU
+    limits, page_bytes = _step_limits(settings, spec, placement), model.cache_shape.page_bytes(dtype)
+    on_cpu = placement.device == CPU
     if on_cpu:
         room = memory_limit() // settings.processes
     else:
         page_bytes += model.cache_shape.extra_page_bytes
-        room = _measure_room(settings, spec, model, dtype, place, limits)
-    max_pages = min(place.group.all_gather_objects(room // page_bytes))
+        room = _measure_room(settings, spec, model, dtype, placement, limits)
+    max_pages = min(placement.group.all_gather_objects(room // page_bytes))
     # The ranks' pages differ in size if their alignment heads do, so all reckon with the largest.
-    page_bytes = max(place.group.all_gather_objects(page_bytes))
+    page_bytes = max(placement.group.all_gather_objects(page_bytes))
 
     encoder_bytes = 0
     if spec.window_samples:
@@ -99,7 +101,7 @@ def size_engine(
         raise StartupError(f"a max_model_len of {length} needs more memory than there is{remedy}")
     if settings.kv_cache_memory_bytes is None:
         if on_cpu:
-            pages = min(pages, _useful_cpu_pages(spec, limits, place, min_pages))
+            pages = min(pages, _useful_cpu_pages(spec, limits, placement, min_pages))
         else:
             pages -= encoder_bytes // page_bytes
         pages = max(pages, min_pages)
@@ -119,27 +121,29 @@ def size_engine(
 
 def _length_that_fits(settings: EngineSettings, spec: DecoderSpec, pages: int) -> int:
     """A language model's length is cut to what the pool holds, unless the caller has named one."""
-    length, held = requested_length(settings, spec), max(pages, 1) * PAGE_TOKENS
-    if settings.max_model_len is not None or spec.cross_attention or held >= length:
+    length, capacity = requested_length(settings, spec), max(pages, 1) * PAGE_TOKENS
+    if settings.max_model_len is not None or spec.cross_attention or capacity >= length:
         return length
-    log.info("The cache holds %d of the model's %d positions; --max-model-len asks for more", held, length)
-    return held
+    log.info(
+        "The cache holds %d of the model's %d positions; --max-model-len asks for more", capacity, length
+    )
+    return capacity
 
 
-def _useful_cpu_pages(spec: DecoderSpec, limits: Limits, place: Place, sequence_pages: int) -> int:
+def _useful_cpu_pages(spec: DecoderSpec, limits: Limits, placement: Placement, sequence_pages: int) -> int:
     """The size beyond which a pool gains nothing on a CPU."""
     if not spec.cross_attention:
         return pages_for(_USUAL_POSITIONS) * limits.max_sequences
-    threads = max(sum(place.group.all_gather_objects(place.threads)), 2)
+    threads = max(sum(placement.group.all_gather_objects(placement.threads)), 2)
     return sequence_pages * min(limits.max_sequences, _WINDOWS_PER_THREAD * threads + 1)
 
 
-def _step_limits(settings: EngineSettings, spec: DecoderSpec, place: Place) -> Limits:
+def _step_limits(settings: EngineSettings, spec: DecoderSpec, placement: Placement) -> Limits:
     """The limits that do not depend on memory. The pool is still empty."""
-    if place.device == CPU:
+    if placement.device == CPU:
         per_thread = _WHISPER_ROWS_PER_THREAD if spec.cross_attention else _LANGUAGE_MODEL_ROWS_PER_THREAD
         sequences, tokens = _CPU_SEQUENCES, _CPU_TOKENS_PER_STEP
-        encoder_rows = per_thread * sum(place.group.all_gather_objects(place.threads))
+        encoder_rows = per_thread * sum(placement.group.all_gather_objects(placement.threads))
     else:
         sequences, tokens, encoder_rows = _GPU_SEQUENCES, _GPU_TOKENS_PER_STEP, _GPU_ENCODER_ROWS_PER_STEP
     sequences = settings.max_num_seqs or sequences
@@ -150,7 +154,7 @@ def _step_limits(settings: EngineSettings, spec: DecoderSpec, place: Place) -> L
         tokens_per_step=tokens,
         encoder_rows_per_step=encoder_rows,
         prefix_caching=settings.enable_prefix_caching,
-        drafted_per_step=tokens if place.device == CPU else _GPU_DRAFTED_TOKENS,
+        draft_tokens_per_step=tokens if placement.device == CPU else _GPU_DRAFTED_TOKENS,
     )
 
 
@@ -159,24 +163,26 @@ def _measure_room(
     spec: DecoderSpec,
     model: Model,
     dtype: torch.dtype,
-    place: Place,
+    placement: Placement,
     limits: Limits,
 ) -> int:
     """The bytes of a GPU that are left beside the weights and the heaviest step.
 
-    That step is measured by running it, on a trial pool of a third of the free memory.
+    That step is measured by running it on a trial pool.
     """
-    runtime, shape = torch.get_device_module(place.device), model.cache_shape
+    runtime, shape = torch.get_device_module(placement.device), model.cache_shape
     page_bytes = shape.page_bytes(dtype) + shape.extra_page_bytes
     window = spec.audio_rows(spec.window_samples, fold=False) if spec.window_samples else 0
     length = min(requested_length(settings, spec), max(limits.tokens_per_step, window) + PAGE_TOKENS)
     runtime.empty_cache()
-    pages = min(place.group.all_gather_objects(runtime.mem_get_info()[0] // 3 // page_bytes))
+    pages = min(
+        placement.group.all_gather_objects(runtime.mem_get_info()[0] // _TRIAL_POOL_DIVISOR // page_bytes)
+    )
     if not spec.cross_attention:
         length = max(min(length, pages * PAGE_TOKENS), _MIN_MODEL_LEN)
     pages = max(pages, max_sequence_pages(spec, length))
 
-    cache = PagedCache(shape, pages, dtype, place.device)
+    cache = PagedCache(shape, pages, dtype, placement.device)
     runtime.reset_peak_memory_stats()
     before = runtime.memory_reserved()
     stepper = DecoderStepper(

@@ -16,13 +16,13 @@ _HELPER_THREADS = 2
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     device: torch.device
     group: Group  # the tensor-parallel ranks
     threads: int
 
 
-def take_place(settings: EngineSettings, rendezvous_file: str = "") -> Place:
+def claim_placement(settings: EngineSettings, rendezvous_file: str = "") -> Placement:
     """Claim this process's device and cores, and join the other ranks through `rendezvous_file`.
 
     Call it on the thread that will run the model.
@@ -47,7 +47,7 @@ def take_place(settings: EngineSettings, rendezvous_file: str = "") -> Place:
     threads = settings.threads or (threads if device == CPU else min(threads, _HELPER_THREADS))
     torch.set_num_threads(threads)
     if settings.tensor_parallel_size == 1:
-        return Place(device, SINGLE_RANK, threads)
-    return Place(
+        return Placement(device, SINGLE_RANK, threads)
+    return Placement(
         device, Group.join(settings.rank, settings.tensor_parallel_size, rendezvous_file, device), threads
     )

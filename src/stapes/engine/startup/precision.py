@@ -11,7 +11,7 @@ import torch
 from stapes.config.engine import EngineSettings
 from stapes.engine.startup import self_check
 from stapes.engine.startup.calibration import build_model
-from stapes.engine.startup.placement import Place
+from stapes.engine.startup.placement import Placement
 from stapes.errors import StartupError
 from stapes.models.checkpoint import DummyCheckpoint, StoredCheckpoint
 from stapes.models.interfaces import DecoderFamily
@@ -31,8 +31,8 @@ class _Variant(NamedTuple):
     int8: bool
     fold: bool
 
-    def divergence(self, found: self_check.Divergences) -> float:
-        return found.of(int8=self.int8, fold=self.fold)
+    def divergence(self, verdict: self_check.Divergences) -> float:
+        return verdict.of(int8=self.int8, fold=self.fold)
 
 
 def resolve_precision(
@@ -55,10 +55,13 @@ def resolve_precision(
 
 
 def choose_model(
-    settings: EngineSettings, family: DecoderFamily, place: Place, make_backend: Callable[..., Backend]
+    settings: EngineSettings,
+    family: DecoderFamily,
+    placement: Placement,
+    make_backend: Callable[..., Backend],
 ) -> tuple[Model, Backend, bool]:
     """The model, its back end, and whether to fold."""
-    checkpoint = DummyCheckpoint(place.device) if settings.load_format == "dummy" else family.checkpoint()
+    checkpoint = DummyCheckpoint(placement.device) if settings.load_format == "dummy" else family.checkpoint()
 
     @cache
     def build(precision: Precision) -> tuple[Model, Backend]:
@@ -70,23 +73,23 @@ def choose_model(
     variants = _allowed_variants(settings)
     chosen = variants[0]
     if len(variants) > 1 and isinstance(checkpoint, StoredCheckpoint):
-        found = _divergences(family, checkpoint, place, lambda: build(_INT8)[0])
-        chosen = next((v for v in variants if v.divergence(found) <= self_check.TOLERANCE), variants[-1])
-        _log_verdict(found, variants[0], chosen)
-        int8_failed = found.of(int8=True, fold=chosen.fold) > self_check.TOLERANCE
-        if int8_failed and not chosen.int8 and place.device == CPU:
+        verdict = _get_verdict(family, checkpoint, placement, lambda: build(_INT8)[0])
+        chosen = next((v for v in variants if v.divergence(verdict) <= self_check.TOLERANCE), variants[-1])
+        _log_verdict(verdict, variants[0], chosen)
+        int8_failed = verdict.of(int8=True, fold=chosen.fold) > self_check.TOLERANCE
+        if int8_failed and not chosen.int8 and placement.device == CPU:
             # The self-check wrote them, and no start will use them.
             discard_cached_weights(checkpoint.states)
         if _precision(settings, chosen.int8) != _INT8:
             build.cache_clear()
     precision = _precision(settings, chosen.int8)
-    if not chosen.int8 and isinstance(checkpoint, StoredCheckpoint) and place.device == CPU:
+    if not chosen.int8 and isinstance(checkpoint, StoredCheckpoint) and placement.device == CPU:
         _check_memory(settings, checkpoint, precision.dtype)
     return *build(precision), chosen.fold
 
 
 def _allowed_variants(settings: EngineSettings) -> list[_Variant]:
-    """The fastest first. Folding gains more than int8."""
+    """The variants that the settings allow, the fastest first. Folding gains more than int8."""
     # The reference back end's int8 is only a twin for testing: it is slower than float32.
     automatic_int8 = settings.dtype == "auto" and chosen_kernels() is not None
     int8_options = {"int8": [True], "none": [False], "auto": [True, False] if automatic_int8 else [False]}
@@ -116,39 +119,39 @@ def _check_memory(settings: EngineSettings, checkpoint: StoredCheckpoint, dtype:
         )
 
 
-def _divergences(
-    family: DecoderFamily, checkpoint: StoredCheckpoint, place: Place, quantised: Callable[[], Model]
+def _get_verdict(
+    family: DecoderFamily, checkpoint: StoredCheckpoint, placement: Placement, quantised: Callable[[], Model]
 ) -> self_check.Divergences:
     """The checkpoint's verdict: shipped, cached, or else measured now. All ranks get the first one's."""
     key = self_check.verdict_key(checkpoint.fingerprint())
-    if found := self_check.shipped(key, family):
-        return found
+    if verdict := self_check.shipped(key, family):
+        return verdict
     cache = self_check.VerdictCache(key, family)
     # What is measured on one whole model on a CPU vouches for shards and GPUs, but not the other way round.
     kernels = chosen_kernels()
-    whole = setup = kernels.name if kernels else "reference"
-    old_suffix = ""
-    if place.device != CPU:
-        setup, old_suffix = f"{place.device.type}, {place.group.size} ranks", "-unquantised"
-    elif place.group.size > 1:
-        setup, old_suffix = f"{whole}, {place.group.size} ranks", f"-{place.group.size}-ranks"
-    known = cache.load(whole) or cache.load(setup)
-    known = known or cache.migrate("", whole) or cache.migrate(old_suffix, setup)
-    found, *_ = place.group.all_gather_objects(known)
-    if found is None:
+    cpu_setup = setup = kernels.name if kernels else "reference"
+    old_suffix = ""  # of the file's name in format 2
+    if placement.device != CPU:
+        setup, old_suffix = f"{placement.device.type}, {placement.group.size} ranks", "-unquantised"
+    elif placement.group.size > 1:
+        setup, old_suffix = f"{cpu_setup}, {placement.group.size} ranks", f"-{placement.group.size}-ranks"
+    cached = cache.load(cpu_setup) or cache.load(setup)
+    cached = cached or cache.migrate("", cpu_setup) or cache.migrate(old_suffix, setup)
+    verdict, *_ = placement.group.all_gather_objects(cached)
+    if verdict is None:
         log.info(
             "Checking the approximations against this checkpoint's exact output. This happens once, and "
             "can take minutes for a large model"
         )
-        model = quantised() if place.device == CPU else None
-        found = self_check.measure(family, checkpoint, model, place.device, place.group)
-        found, *_ = place.group.all_gather_objects(found)
-        cache.save(setup, found)
-    return found
+        model = quantised() if placement.device == CPU else None
+        verdict = self_check.measure(family, checkpoint, model, placement.device, placement.group)
+        verdict, *_ = placement.group.all_gather_objects(verdict)
+        cache.save(setup, verdict)
+    return verdict
 
 
-def _log_verdict(found: self_check.Divergences, fastest: _Variant, chosen: _Variant) -> None:
-    measured = f"divergence {fastest.divergence(found):.4f}, limit {self_check.TOLERANCE}"
+def _log_verdict(verdict: self_check.Divergences, fastest: _Variant, chosen: _Variant) -> None:
+    measured = f"divergence {fastest.divergence(verdict):.4f}, limit {self_check.TOLERANCE}"
     if chosen == fastest:
         log.info("Self-check passed (%s)", measured)
         return

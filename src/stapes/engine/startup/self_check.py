@@ -55,17 +55,18 @@ class TeacherForcer:
     @torch.inference_mode()
     def logits(self, model: Model, clip: ProbeClip, *, fold: bool, dtype: torch.dtype) -> Tensor:
         """The logits before each token of the clip's text, and after the last. `dtype` is the cache's."""
-        sequence = Sequence(request := self._request(clip, fold), self._family.spec)
+        request = self._request(clip, fold)
+        sequence = Sequence(request, self._family.spec)
         length = len(sequence.tokens)
-        cross, own = pages_for(sequence.cross_rows), pages_for(length)
-        sequence.cross_pages, sequence.pages = list(range(cross)), list(range(cross, cross + own))
-        runner = ModelRunner(model, PagedCache(model.cache_shape, cross + own, dtype, self._device))
-        return runner.logits(
-            [ScheduledSequence(sequence, 0, length)], [range(length - len(request.forced) - 1, length)]
-        )
+        cross_pages, self_pages = pages_for(sequence.cross_rows), pages_for(length)
+        sequence.cross_pages = list(range(cross_pages))
+        sequence.pages = list(range(cross_pages, cross_pages + self_pages))
+        cache = PagedCache(model.cache_shape, cross_pages + self_pages, dtype, self._device)
+        scored = range(length - len(request.forced) - 1, length)
+        return ModelRunner(model, cache).logits([ScheduledSequence(sequence, 0, length)], [scored])
 
     def _request(self, clip: ProbeClip, fold: bool) -> GenerateRequest:
-        """A text model is given the first token of the clip's text, in place of its audio."""
+        """A request that forces the clip's text. A text model gets its first token in place of the audio."""
         spec = self._family.spec
         if self._speech:
             audio = Audio(clip.pcm(spec.window_samples), fold)
@@ -86,7 +87,9 @@ class Divergences:
     folded: float
 
     def of(self, *, int8: bool, fold: bool) -> float:
-        return (self.int8_folded if fold else self.int8) if int8 else (self.folded if fold else 0.0)
+        if int8:
+            return self.int8_folded if fold else self.int8
+        return self.folded if fold else 0.0
 
 
 @torch.inference_mode()
@@ -106,17 +109,19 @@ def measure(
     exact = family.build(checkpoint, TransientBackend(Precision(), device, group))
     variants: list[tuple[Model, bool]] = []  # in the order of the fields of `Divergences`
     if quantised is not None:
-        variants += [(quantised, True), (quantised, False)] if family.folds else [(quantised, False)]
+        if family.folds:
+            variants.append((quantised, True))
+        variants.append((quantised, False))
     if family.folds:
         variants.append((exact, True))
     divergences: list[list[Tensor]] = [[] for _ in variants]
     # Each clip counts alike, not each token: the shorter a clip, the more bad folding shows.
     for clip in probe_clips():
-        wanted = forcer.logits(exact, clip, fold=False, dtype=torch.float32).log_softmax(1)
+        reference = forcer.logits(exact, clip, fold=False, dtype=torch.float32).log_softmax(1)
         for (model, fold), results in zip(variants, divergences, strict=True):
             dtype = torch.float32 if model is exact else torch.float16
-            found = forcer.logits(model, clip, fold=fold, dtype=dtype).log_softmax(1)
-            results.append((wanted.exp() * (wanted - found)).sum(1).mean())
+            logprobs = forcer.logits(model, clip, fold=fold, dtype=dtype).log_softmax(1)
+            results.append((reference.exp() * (reference - logprobs)).sum(1).mean())
     means = [float(torch.stack(results).mean().nan_to_num(nan=_FAILED)) for results in divergences]
     if quantised is None:
         return Divergences(_FAILED, _FAILED, *means)
@@ -124,11 +129,12 @@ def measure(
 
 
 def verdict_key(fingerprint: str) -> str:
-    """It changes with the weights, and with our own arithmetic."""
+    """The name under which a verdict is stored. It changes with the weights, and with our own arithmetic."""
     return f"v{NUMERICS_VERSION}-{fingerprint}"
 
 
 def config_digest(family: DecoderFamily) -> str:
+    """It covers the names of the configs' fields too, so renaming one would orphan every stored verdict."""
     return _digest([asdict(config) for config in family.configs])
 
 
@@ -161,12 +167,12 @@ class VerdictCache:
 
     def migrate(self, suffix: str, setup: str) -> Divergences | None:
         """Adopt a file of format 2, named for the weights alone, for the first setup that opens it."""
-        found = _read(self._folder / f"{self._key}{suffix}.json")
+        verdict = _read(self._folder / f"{self._key}{suffix}.json")
         # Another rank or replica may just have done the same for this setup.
-        if found is None or set(self._folder.glob(f"{self._key}.*.json")) - {self._path(setup)}:
+        if verdict is None or set(self._folder.glob(f"{self._key}.*.json")) - {self._path(setup)}:
             return None
-        self.save(setup, found)
-        return found
+        self.save(setup, verdict)
+        return verdict
 
     def _path(self, setup: str) -> Path:
         return self._folder / f"{self._key}.{_digest([*self._inputs, setup])}.json"

@@ -44,7 +44,7 @@ def heaviest_requests(spec: DecoderSpec, max_length: int, limits: Limits) -> lis
     requests = [GenerateRequest(prompt, _HEAVY_STEPS, Sampling(temperature=1)) for prompt in prompts]
 
     drafting = replace(requests[-1], max_tokens=_DRAFT_TOKENS + 1, draft=(0,) * _DRAFT_TOKENS)
-    count = min(limits.drafted_per_step, limits.tokens_per_step) // _DRAFT_TOKENS + 1
+    count = min(limits.draft_tokens_per_step, limits.tokens_per_step) // _DRAFT_TOKENS + 1
     return requests + [drafting] * count
 
 

@@ -21,7 +21,7 @@ class _Job:
 
 
 class SpeakerStepper:
-    """It serves its requests in order: a whole one in a step, or a few clips while `others_busy()`."""
+    """Serves its requests in order: a whole one in a step, or a few clips while `others_busy()`."""
 
     request_type = SpeakerRequest
 

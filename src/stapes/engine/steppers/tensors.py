@@ -24,7 +24,7 @@ _MAX_PICKLE_BYTES = 4096
 
 
 class TensorStepper:
-    """It reads one tensor in each step."""
+    """Reads one tensor in each step."""
 
     request_type = TensorRequest
 
@@ -53,6 +53,7 @@ class TensorStepper:
 
 
 def load_rows(saved: bytes, max_values: float) -> NDArray[np.float32]:
+    """Read what `torch.save` wrote. Raises InvalidRequestError unless it is one tensor of bounded size."""
     try:
         _check_archive(saved)
         tensor = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
