@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stapes.config.engine_args import make_settings
+from stapes.engine.decoder.encoder_cache import EncoderCache
 from stapes.engine.decoder.model_runner import ModelRunner
 from stapes.engine.decoder.scheduler import Limits
 from stapes.engine.decoder.stepper import DecoderStepper
@@ -15,6 +16,7 @@ from stapes.engine.messages import GenerateRequest
 from stapes.engine.sampling import Sampling
 from stapes.engine.startup.loader import load_engine
 from stapes.models.prompt import Audio, Tokens
+from stapes.models.whisper.model import Whisper
 from stapes.ops.cache import PagedCache
 from tests.engine.decoder.test_decoder_only import SAMPLES, OneLayer
 from tests.engine.scripted import Spec, drain
@@ -147,3 +149,24 @@ def test_in_int8_a_retry_has_the_bits_of_the_uncached_path(saved, name, monkeypa
     encoded.clear()
     assert outputs(retries) == uncached
     assert encoded == [clips[1]]
+
+
+def test_a_transcription_shares_one_encoding_among_its_retries_but_not_with_the_next(shared_llm, monkeypatch):
+    """A benchmark that sends one clip again and again must measure the encoder each time."""
+    llm = shared_llm("whisper", quantization="int8", fold="off")
+    encode, acquire, encoded, attempts = Whisper.encode, EncoderCache.acquire, [], []
+    monkeypatch.setattr(Whisper, "encode", lambda self, clips: encoded.extend(clips) or encode(self, clips))
+    monkeypatch.setattr(EncoderCache, "acquire", lambda self, r: attempts.extend(r.clips) or acquire(self, r))
+
+    def transcribe():
+        """The transcript, and how often the whole clip was asked for and encoded. Random text is retried."""
+        encoded.clear()
+        attempts.clear()
+        transcript = llm.transcribe(DOOR.path, language="en", max_completion_tokens=8)
+        return transcript, attempts.count(attempts[0]), encoded.count(attempts[0])
+
+    transcript, num_attempts, num_encodings = transcribe()
+    assert (num_attempts > 2, num_encodings) == (True, 1)
+    assert transcribe() == (transcript, num_attempts, 1)
+    monkeypatch.setattr(EncoderCache, "charge", lambda *_: False)
+    assert transcribe() == (transcript, num_attempts, num_attempts)
