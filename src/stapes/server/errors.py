@@ -50,6 +50,7 @@ def error_body(error: Exception) -> ErrorResponse:
 
 
 def error_response(error: Exception) -> Response:
+    """Returns the error as an HTTP reply. A 503 says when to try again."""
     body = error_body(error)
     status = body["error"]["code"]
     if isinstance(error, HTTPException):
@@ -63,9 +64,8 @@ def error_response(error: Exception) -> Response:
 async def refuse(error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
     """Answers a request, or a WebSocket's handshake, that is not to reach its route."""
     if scope["type"] == "websocket" and "websocket.http.response" not in scope.get("extensions", {}):
-        await send(
-            {"type": "websocket.close", "code": WS_1008_POLICY_VIOLATION}
-        )  # The client gets a bare 403.
+        # The ASGI server cannot give a handshake a reply of ours, so the client gets a bare 403.
+        await send({"type": "websocket.close", "code": WS_1008_POLICY_VIOLATION})
     else:
         await error_response(error)(scope, receive, send)
 

@@ -21,7 +21,7 @@ _BYTES_PER_VALUE = 100
 # reads NaN and broken surrogates, so that the refusal can name their field.
 _MAX_LENIENT_BYTES = 1 << 20
 # A large frame is measured in slices, since measuring needs several times a slice's size in memory.
-_GAUGE_SLICE_BYTES = 1 << 20
+_SCAN_SLICE_BYTES = 1 << 20
 # Where a message holds base64, which does not count as text.
 _MEDIA_KEYS = ("data", "url", "audio_url", "audio_embeds")
 # In choosing a thread for a body's work, this many bytes count as one character of text. Parsing and base64
@@ -32,11 +32,11 @@ _BYTES_PER_WORK_UNIT = 64
 MAX_INLINE_FRAME_CHARS = 1 << 16
 
 
-class JsonGauge:
-    """Counts the values and the nesting of a text that comes in pieces."""
+class JsonScanner:
+    """Counts the values and the nesting depth of JSON that arrives in pieces, without parsing it."""
 
     def __init__(self) -> None:
-        self.values = self.deepest = self._depth = 0
+        self.num_values = self.max_depth = self._depth = 0
         self._in_string = False
         self._escape = b""  # a backslash at the end of the last piece
 
@@ -53,28 +53,28 @@ class JsonGauge:
         self._in_string, outside = bool(in_string[-1]), codes[~in_string]
         opens, closes = (np.isin(outside, list(brackets)) for brackets in (b"[{", b"]}"))
         depths = self._depth + np.cumsum(opens.astype(np.int32) - closes)
-        self.values += int(opens.sum() + (outside == ord(",")).sum())
+        self.num_values += int(opens.sum() + (outside == ord(",")).sum())
         if len(depths):
-            self.deepest, self._depth = max(self.deepest, int(depths.max())), int(depths[-1])
+            self.max_depth, self._depth = max(self.max_depth, int(depths.max())), int(depths[-1])
 
     def check(self, limits: RequestLimits) -> None:
-        limits.check("max_json_depth", self.deepest, "the body is nested deeper than the limit of {}")
-        limits.check("max_json_values", self.values, "the body has more than the limit of {} values")
+        limits.check("max_json_depth", self.max_depth, "the body is nested deeper than the limit of {}")
+        limits.check("max_json_values", self.num_values, "the body has more than the limit of {} values")
 
 
 async def read_json_object(request: Request, limits: RequestLimits) -> tuple[dict[str, Any], int]:
     """Returns the body's fields, and its size as `off_loop` takes it. An empty body has no fields."""
     too_large = "the body is larger than the limit of {} bytes"
     limits.check("max_json_bytes", int(request.headers.get("content-length", 0)), too_large)
-    body, gauge, share = bytearray(), JsonGauge(), share_of(request)
+    body, scanner, share = bytearray(), JsonScanner(), share_of(request)
     async for chunk in request.stream():
         limits.check("max_json_bytes", len(body) + len(chunk), too_large)
-        values_before = gauge.values
-        gauge.feed(chunk)
-        gauge.check(limits)
-        share.take(_BODY_COPIES * len(chunk) + _BYTES_PER_VALUE * (gauge.values - values_before))
+        values_before = scanner.num_values
+        scanner.feed(chunk)
+        scanner.check(limits)
+        share.take(_BODY_COPIES * len(chunk) + _BYTES_PER_VALUE * (scanner.num_values - values_before))
         body += chunk
-    size = len(body) // _BYTES_PER_WORK_UNIT + gauge.values
+    size = len(body) // _BYTES_PER_WORK_UNIT + scanner.num_values
     value, text_length = await off_loop(size, partial(_parse, body, limits))
     if not isinstance(value, dict):
         raise InvalidRequestError("the body must be a JSON object")
@@ -85,10 +85,10 @@ async def parse_frame(text: str, limits: RequestLimits) -> Any:
     """Parses a WebSocket's text frame, within the same limits on nesting and values as a body."""
 
     def parse() -> Any:
-        data, gauge = text.encode(), JsonGauge()
-        for start in range(0, len(data), _GAUGE_SLICE_BYTES):
-            gauge.feed(data[start : start + _GAUGE_SLICE_BYTES])
-            gauge.check(limits)
+        data, scanner = text.encode(), JsonScanner()
+        for start in range(0, len(data), _SCAN_SLICE_BYTES):
+            scanner.feed(data[start : start + _SCAN_SLICE_BYTES])
+            scanner.check(limits)
         try:
             return msgspec.json.decode(data)
         except ValueError:
@@ -120,6 +120,7 @@ def _parse(body: bytearray, limits: RequestLimits) -> tuple[Any, int]:
 
 
 def _text_length(value: Any, media_keys: tuple[str, ...]) -> int:
+    """Counts the characters of all keys and strings in a value, apart from those under `media_keys`."""
     if isinstance(value, dict):
         return sum(
             len(key) + _text_length(item, media_keys) for key, item in value.items() if key not in media_keys

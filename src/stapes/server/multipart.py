@@ -1,7 +1,7 @@
 """Reading a multipart form. Its files are spooled to disk, and its size is checked as it arrives."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager, closing
+from contextlib import aclosing, asynccontextmanager, closing, suppress
 from tempfile import SpooledTemporaryFile
 from typing import BinaryIO, TypeVar, cast
 
@@ -54,31 +54,39 @@ async def read_form(request: Request, limits: RequestLimits) -> AsyncIterator[li
         yield [*query, *reader.items]
 
 
-class _Spool(SpooledTemporaryFile[bytes]):
+class _Upload:
     """An uploaded file. The parser's callbacks cannot wait for the disk, so they only queue its data."""
 
     def __init__(self) -> None:
-        super().__init__(_MAX_BYTES_IN_MEMORY)
+        self.file = cast(BinaryIO, SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY))  # noqa: SIM115 (see `close`)
         self.queued: list[bytes] = []
         self._size = 0
+
+    @property
+    def _is_on_disk(self) -> bool:
+        return self._size > _MAX_BYTES_IN_MEMORY
 
     async def write_queued(self) -> None:
         for data in self.queued:
             self._size += len(data)
-            await self._run(self.write, data)
+            await self._run(self.file.write, data)
         self.queued.clear()
 
     async def rewind(self) -> None:
-        await self._run(self.seek, 0)
+        await self._run(self.file.seek, 0)
 
     async def _run(self, operation: Callable[[T], int], argument: T) -> None:
-        if self._size > _MAX_BYTES_IN_MEMORY:
+        if self._is_on_disk:
             await run_in_threadpool(operation, argument)
         else:
             operation(argument)
 
     def close(self) -> None:
-        close_quickly(self._file)  # `tempfile` documents this attribute.
+        if self._is_on_disk:
+            close_quickly(self.file)
+        else:  # `close_quickly` asks for a descriptor, which would move the file to disk.
+            with suppress(OSError):
+                self.file.close()
 
 
 class _FormReader:
@@ -88,32 +96,32 @@ class _FormReader:
         self.items: list[FormItem] = []
         self._limits = limits
         self._share = share
-        self._files: list[_Spool] = []
+        self._uploads: list[_Upload] = []
         self._num_fields = self._file_bytes = self._text_bytes = 0
         # Of the part that is being read.
         self._header_name = self._header_value = self._disposition = b""
         self._name = ""
-        self._content: _Spool | bytearray = bytearray()
+        self._content: _Upload | bytearray = bytearray()
 
     async def read(self, request: Request) -> None:
         parser = self._make_parser(request.headers["content-type"])
-        besides_file = self._limits.max_text_length + _FRAMING_BYTES
-        self._check_file_size(int(request.headers.get("content-length", 0)) - besides_file)
+        max_other_bytes = self._limits.max_text_length + _FRAMING_BYTES
+        self._check_file_size(int(request.headers.get("content-length", 0)) - max_other_bytes)
         received = 0
         async with aclosing(request.stream()) as chunks:
             async for chunk in chunks:
                 received += len(chunk)
-                self._check_file_size(received - besides_file)
+                self._check_file_size(received - max_other_bytes)
                 parser.write(chunk)
-                for file in self._files:
-                    await file.write_queued()
+                for upload in self._uploads:
+                    await upload.write_queued()
         parser.finalize()
-        for file in self._files:
-            await file.rewind()
+        for upload in self._uploads:
+            await upload.rewind()
 
     def close(self) -> None:
-        for file in self._files:
-            file.close()
+        for upload in self._uploads:
+            upload.close()
 
     def _make_parser(self, content_type: str) -> MultipartParser:
         _, parameters = parse_options_header(content_type)
@@ -150,10 +158,10 @@ class _FormReader:
             raise _unreadable("a part has no name in its Content-Disposition")
         self._name = _decode_name(parameters[b"name"])
         if b"filename" in parameters:
-            if len(self._files) == _MAX_FILES:
+            if len(self._uploads) == _MAX_FILES:
                 raise _unreadable(f"it has more than {_MAX_FILES} files")
-            self._content = _Spool()
-            self._files.append(self._content)
+            self._content = _Upload()
+            self._uploads.append(self._content)
         else:
             if self._num_fields == _MAX_FIELDS:
                 raise _unreadable(f"it has more than {_MAX_FIELDS} fields")
@@ -161,10 +169,10 @@ class _FormReader:
             self._content = bytearray()
 
     def _on_part_data(self, data: bytes, start: int, end: int) -> None:
-        if isinstance(self._content, _Spool):
+        if isinstance(self._content, _Upload):
             self._file_bytes += end - start
             self._check_file_size(self._file_bytes)
-            check_disk(self._content, self._file_bytes)
+            check_disk(self._content.file, self._file_bytes)
             self._content.queued.append(data[start:end])
         else:
             self._text_bytes += end - start
@@ -174,8 +182,8 @@ class _FormReader:
             self._content += data[start:end]
 
     def _on_part_end(self) -> None:
-        if isinstance(self._content, _Spool):
-            self.items.append((self._name, cast(BinaryIO, self._content)))
+        if isinstance(self._content, _Upload):
+            self.items.append((self._name, self._content.file))
         else:
             self.items.append((self._name, decode_field(self._name, self._content)))
 

@@ -91,6 +91,7 @@ def operation(
 
 
 def response(description: str, content: Json | None = None, headers: Mapping[str, str] | None = None) -> Json:
+    """Describes the reply for one status. `headers` has the description of each header, by name."""
     described: Json = {"description": description}
     if content:
         described["content"] = content

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stapes.server.json_body import JsonGauge
+from stapes.server.json_body import JsonScanner
 from stapes.server.protocol.completions import (
     ChatCompletionRequest,
     CompletionRequest,
@@ -176,7 +176,7 @@ TRICKY = st.text('"\\[]{},a')
     st.recursive(TRICKY, lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner)), st.integers(1, 9)
 )
 def test_json_is_measured_alike_in_pieces_of_any_size(value, size):
-    text, gauge = json.dumps(value).encode(), JsonGauge()
+    text, scanner = json.dumps(value).encode(), JsonScanner()
     for start in range(0, len(text), size):
-        gauge.feed(text[start : start + size])
-    assert (gauge.values, gauge.deepest) == measures(value)
+        scanner.feed(text[start : start + size])
+    assert (scanner.num_values, scanner.max_depth) == measures(value)

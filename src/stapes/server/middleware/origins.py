@@ -75,7 +75,7 @@ class OriginMiddleware:
         return self._is_public or not _came_over_loopback(scope)
 
     def _is_own_page(self, origin: str, headers: Headers, scope: Scope) -> bool:
-        """The scheme is not compared, as a proxy may have taken off TLS."""
+        """Whether the origin is this server. Its scheme is not compared, as a proxy may have ended TLS."""
         scheme, _, authority = origin.partition("://")
         if scheme not in ("http", "https"):  # such as `null`, from a local file or a sandboxed frame
             return False
@@ -91,14 +91,17 @@ class OriginMiddleware:
 
 
 def _came_over_loopback(scope: Scope) -> bool:
-    """Asks the connection, since under a Ray Serve config only Ray knows where the server listens."""
+    """Whether the connection's own address is a loopback one.
+
+    The options cannot tell, since under a Ray Serve config only Ray knows where the server listens.
+    """
     local = _ip_address(scope["server"][0]) if scope.get("server") else None
     if isinstance(local, IPv6Address):
         local = local.ipv4_mapped or local
     return local is not None and local.is_loopback
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=64)  # A server has few names, but a caller can send any number.
 def _ip_address(name: str) -> IPv4Address | IPv6Address | None:
     try:
         return ip_address(name.strip("[]"))

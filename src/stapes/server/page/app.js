@@ -3,6 +3,9 @@ import { transcribeMicrophone } from "./microphone.js";
 import { TranscriptView, clock } from "./transcript.js";
 import { authorization, transcribeFile } from "./upload.js";
 
+// A download's address must outlive the click, since the browser reads it later.
+const DOWNLOAD_LIFETIME_MS = 60_000;
+
 const $ = (id) => document.getElementById(id);
 const player = $("player");
 const view = new TranscriptView($("transcript"), player);
@@ -109,7 +112,7 @@ function download(format) {
   link.href = URL.createObjectURL(new Blob([files[format]], { type: "application/octet-stream" }));
   link.download = `${stem}.${format}`;
   link.click();
-  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
+  setTimeout(() => URL.revokeObjectURL(link.href), DOWNLOAD_LIFETIME_MS);
 }
 
 async function describeServer() {

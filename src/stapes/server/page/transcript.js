@@ -1,6 +1,16 @@
 // The text: growing while it arrives, and then as turns whose words can be played.
+
+// A new paragraph begins at a pause this long, or at the first segment after this much text.
 const PAUSE_SECONDS = 2;
 const LONG_TURN_CHARACTERS = 400;
+// Speakers' colours are the golden angle apart, so that any number of them differ.
+const FIRST_HUE_DEGREES = 172;
+const HUE_STEP_DEGREES = 137;
+// A word is marked from just before its start, since a seek may land early, until a little after its end,
+// so that the mark does not flicker between words.
+const MARK_EARLY_SECONDS = 0.01;
+const MARK_LATE_SECONDS = 0.3;
+// How many words each key moves the focus.
 const STEPS = { ArrowLeft: -1, ArrowUp: -10, ArrowRight: 1, ArrowDown: 10, Home: -Infinity, End: Infinity };
 
 export function clock(seconds) {
@@ -62,7 +72,7 @@ export class TranscriptView {
     const margin = element("div", "margin", clock(words[0].start));
     if (name) {
       margin.prepend(element("span", "speaker", name));
-      margin.style.setProperty("--hue", 172 + 137 * speaker);
+      margin.style.setProperty("--hue", FIRST_HUE_DEGREES + HUE_STEP_DEGREES * speaker);
     }
     const paragraph = Object.assign(element("p", ""), { dir: "auto" });
     let written = 0;
@@ -111,7 +121,8 @@ export class TranscriptView {
 
   #mark(time) {
     this.#marked?.removeAttribute("aria-current");
-    this.#marked = this.#words.findLast(({ start, end }) => start <= time + 0.01 && time < end + 0.3)?.node;
+    const isCurrent = ({ start, end }) => start <= time + MARK_EARLY_SECONDS && time < end + MARK_LATE_SECONDS;
+    this.#marked = this.#words.findLast(isCurrent)?.node;
     this.#marked?.setAttribute("aria-current", "true");
   }
 }

@@ -1,16 +1,19 @@
 """What the schemas of all APIs share. A request's field is honoured or refused by name; none is ignored."""
 
 import json
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
 
 from pydantic import (
-    AfterValidator,
     Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
 )
 from pydantic.fields import FieldInfo
+from pydantic_core import CoreSchema, core_schema
 
 from stapes.config.validation import Schema, Text, first_error
 
@@ -37,23 +40,30 @@ def reported_as(param: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-def fixed_field(allowed: Any, alias: str | None = None) -> Any:
-    """Declares a field that clients send out of habit. It takes only the value that asks for nothing."""
-    text = allowed if isinstance(allowed, str) and allowed else json.dumps(allowed)
+@dataclass(frozen=True)
+class Fixed:
+    """Marks a field that clients send out of habit. It takes only the value that asks for nothing."""
 
-    def check(value: object) -> object:
-        if value != allowed or isinstance(value, bool) != isinstance(allowed, bool):  # To Python, True is 1.
-            raise ValueError(f"is supported only as {text}")
+    allowed: object
+
+    def __get_pydantic_core_schema__(self, source: type, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_after_validator_function(self._check, handler(source))
+
+    def __get_pydantic_json_schema__(
+        self, schema: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> dict[str, Any]:
+        return handler(schema) | {"const": self.allowed, "description": self._description}
+
+    @property
+    def _description(self) -> str:
+        is_word = isinstance(self.allowed, str) and self.allowed
+        return f"supported only as {self.allowed if is_word else json.dumps(self.allowed)}"
+
+    def _check(self, value: object) -> object:
+        # To Python, True equals 1.
+        if value != self.allowed or isinstance(value, bool) != isinstance(self.allowed, bool):
+            raise ValueError(f"is {self._description}")
         return value
-
-    field = Field(
-        allowed,
-        alias=alias,
-        description=f"supported only as {text}",
-        json_schema_extra={"const": allowed},
-    )
-    field.metadata.append(AfterValidator(check))
-    return field
 
 
 class NoOpFields(Schema):
@@ -61,16 +71,16 @@ class NoOpFields(Schema):
 
     user: Any = Field(None, description="accepted; it only labels a request")
     parallel_tool_calls: Any = Field(None, description="accepted; there are no tools to call")
-    best_of: Any = fixed_field(1)
-    echo: Any = fixed_field(False)
-    length_penalty: Any = fixed_field(1)
-    modalities: Any = fixed_field(["text"])
-    response_format: Any = fixed_field({"type": "text"})
-    store: Any = fixed_field(False)
-    suffix: Any = fixed_field("")
-    tool_choice: Any = fixed_field("none")
-    tools: Any = fixed_field([])
-    use_beam_search: Any = fixed_field(False)
+    best_of: Annotated[Any, Fixed(1)] = 1
+    echo: Annotated[Any, Fixed(False)] = False
+    length_penalty: Annotated[Any, Fixed(1)] = 1
+    modalities: Annotated[Any, Fixed(["text"])] = Field(["text"])
+    response_format: Annotated[Any, Fixed({"type": "text"})] = Field({"type": "text"})
+    store: Annotated[Any, Fixed(False)] = False
+    suffix: Annotated[Any, Fixed("")] = ""
+    tool_choice: Annotated[Any, Fixed("none")] = "none"
+    tools: Annotated[Any, Fixed([])] = Field([])
+    use_beam_search: Annotated[Any, Fixed(False)] = False
 
 
 class JsonRequest(Schema):

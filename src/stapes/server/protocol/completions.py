@@ -141,6 +141,7 @@ class TokenizeChatRequest(ModelRequest, ChatOptions):
 
 
 def parse_tokenize_request(fields: dict[str, Any]) -> TokenizeTextRequest | TokenizeChatRequest:
+    """Validates the body of /tokenize as a text if it has a `prompt`, and otherwise as a conversation."""
     if fields.get("prompt") is not None:
         return TokenizeTextRequest.parse(fields)
     return TokenizeChatRequest.parse(fields)

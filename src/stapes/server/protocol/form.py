@@ -36,7 +36,7 @@ class FormRequest(Schema):
 
     # Fields that the route sets, and that a form may not.
     reserved: ClassVar[tuple[str, ...]] = ()
-    # List fields that are not split at commas, under the very name that the client sends.
+    # List fields that are not split at commas. A name with `[]` and one without count as two here.
     unsplit: ClassVar[tuple[str, ...]] = ()
 
     file: Annotated[Any, WithJsonSchema({"type": "string", "format": "binary"})] = Field(
@@ -76,6 +76,7 @@ class FormRequest(Schema):
 
     @classmethod
     def check_known(cls, name: str) -> None:
+        """Refuses a name that is no field of this form."""
         if name not in (types := _field_types(cls)):
             message = f"the field {shown(name)} is not supported{suggestion(name, types)}"
             raise InvalidRequestError(message, name[:MAX_PARAM_CHARS])
@@ -100,6 +101,7 @@ class FormRequest(Schema):
 
 @cache
 def _field_types(schema: type[FormRequest]) -> dict[str, object]:
+    """Returns the plain type of each field that a form may hold, by the name under which it is sent."""
     return {
         field.alias or name: _plain_type(field.annotation)
         for name, field in schema.model_fields.items()

@@ -56,8 +56,8 @@ _Delay = Literal["minimal", "low", "medium", "high", "xhigh"]
 _Eagerness = Literal["high", "auto", "medium", "low"]
 _FormatName = Literal["audio/pcm", "pcm16", "audio/pcmu", "g711_ulaw", "audio/pcma", "g711_alaw"]
 _Include = Literal["item.input_audio_transcription.logprobs", "tail", "words", "segments", "srt", "vtt"]
-_EMPTY_IS_LIST = BeforeValidator(lambda value: value or [])
-_Modalities = Annotated[ListOf[Literal["text", "audio"]], _EMPTY_IS_LIST]
+_EMPTY_AS_LIST = BeforeValidator(lambda value: value or [])
+_Modalities = Annotated[ListOf[Literal["text", "audio"]], _EMPTY_AS_LIST]
 
 
 class _SessionObject(Schema):
@@ -140,7 +140,7 @@ class SessionUpdate(_SessionObject):
     """The `session` of a session.update. What it leaves out stays as it was."""
 
     type: Annotated[Literal["transcription"], reported_as("session.type")] = "transcription"
-    include: Annotated[ListOf[_Include], _EMPTY_IS_LIST, reported_as("session.include")] = Field([])
+    include: Annotated[ListOf[_Include], _EMPTY_AS_LIST, reported_as("session.include")] = Field([])
     audio: Annotated[SessionAudio, reported_as("session.audio")] = Field(default_factory=SessionAudio)
     modalities: Annotated[_Modalities, reported_as("modalities")] = Field([])
     output_modalities: Annotated[_Modalities, reported_as("output_modalities")] = Field([])
@@ -204,6 +204,7 @@ class SessionConfig:
         return self.turn_detection.get("idle_timeout_ms") if self.turn_detection else None
 
     def updated(self, update: SessionUpdate) -> Self:
+        """Returns the configuration with what the update sets."""
         config, audio = self, update.audio.input
         if "include" in update.model_fields_set:
             config = replace(config, include=tuple(update.include))
@@ -219,14 +220,15 @@ class SessionConfig:
         return config
 
     def with_transcription(self, fields: dict[str, Any]) -> Self:
+        """Returns the configuration with these transcription options. A null or an empty text unsets one."""
         merged = merge_options(self.transcription, fields)
         config = replace(
             self, transcription={name: value for name, value in merged.items() if value not in (None, "")}
         )
         # As at OpenAI. These models' clients leave turn_detection out, and would get each turn cut twice.
         model = fields.get("model")
-        is_new_model = isinstance(model, str) and model != self.transcription.get("model")
-        if is_new_model and _MODELS_WITHOUT_TURN_DETECTION.fullmatch(str(model)):
+        is_new_model = model != self.transcription.get("model")
+        if is_new_model and isinstance(model, str) and _MODELS_WITHOUT_TURN_DETECTION.fullmatch(model):
             return replace(config, turn_detection=None)
         return config
 

@@ -15,7 +15,7 @@ from stapes.config.validation import ListOf, Range
 from stapes.errors import InvalidRequestError, shown
 from stapes.generation.messages import from_base64
 from stapes.models.interfaces import Task
-from stapes.server.protocol.base import MODEL_DESCRIPTION, fixed_field
+from stapes.server.protocol.base import MODEL_DESCRIPTION, Fixed
 from stapes.server.protocol.form import FormItem, FormRequest
 from stapes.speech.options import (
     MAX_BEAMS,
@@ -101,7 +101,7 @@ class AudioRequest(FormRequest, TranscriptionFields):
     chunking_strategy: str = Field(
         "auto", description="auto, or a JSON object that holds the four bracketed fields below"
     )
-    chunking_type: str = fixed_field("server_vad", alias="chunking_strategy[type]")
+    chunking_type: Annotated[str, Fixed("server_vad")] = Field("server_vad", alias="chunking_strategy[type]")
     chunking_threshold: Annotated[float, Range(0, 1)] | None = Field(
         None, alias="chunking_strategy[threshold]", description="the same as vad_threshold"
     )
@@ -111,9 +111,9 @@ class AudioRequest(FormRequest, TranscriptionFields):
     chunking_silence_duration_ms: Milliseconds | None = Field(
         None, alias="chunking_strategy[silence_duration_ms]", description="the same as vad_silence_ms"
     )
-    include_stop_str_in_output: bool = fixed_field(False)
-    watermarking: bool = fixed_field(False)
-    vllm_xargs: str = fixed_field("{}")
+    include_stop_str_in_output: Annotated[bool, Fixed(False)] = False
+    watermarking: Annotated[bool, Fixed(False)] = False
+    vllm_xargs: Annotated[str, Fixed("{}")] = "{}"
 
     @classmethod
     def decode(cls, items: Iterable[FormItem]) -> dict[str, Any]:
@@ -162,6 +162,7 @@ class AudioRequest(FormRequest, TranscriptionFields):
         )
 
     def _check_extras(self, response_format: ResponseFormat, stream: bool) -> None:
+        """Refuses `include` and `timestamp_granularities` where the reply has no place for them."""
         if stream or response_format.endswith("json"):
             return
         if self.include:
@@ -175,6 +176,7 @@ class AudioRequest(FormRequest, TranscriptionFields):
         raise InvalidRequestError(message, name)
 
     def _known_speakers(self, diarizes: bool) -> dict[str, bytes]:
+        """Pairs each known speaker's name with the bytes of the reference recording."""
         names, references = self.known_speaker_names, self.known_speaker_references
         if len(names) != len(references):
             message = "known_speaker_names and known_speaker_references must have the same number of items"

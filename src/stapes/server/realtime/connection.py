@@ -64,7 +64,7 @@ class LiveConnection(ABC):
         self.reader = PcmReader()
         self.has_audio = False  # since the last flush
         self._sessions = sessions
-        self._seed = secrets.randbits(63)  # for options that have none; the same for every update
+        self._default_seed = secrets.randbits(63)  # drawn once, so that repeated options are no change
         self._share = Share(budget)
         self._transcript_bytes = 0  # of the share, for text that the session still holds
         self._has_failed = False  # while transcribing, which cannot be resumed
@@ -178,6 +178,7 @@ class LiveConnection(ABC):
                 await self.on_caught_up()
 
     async def _deliver(self, events: AsyncGenerator[Event]) -> None:
+        """Hands the session's events to the protocol, and wakes a `feed` that waits for room."""
         try:
             async with aclosing(events):
                 async for event in events:
@@ -227,7 +228,7 @@ class LiveConnection(ABC):
     async def make_options(self, fields: dict[str, Any]) -> LiveOptions:
         """Validates a session's options. It does so on a thread, as a list of hotwords may be long."""
         fields = with_default_language(fields, self.model.language)
-        return await asyncio.to_thread(make_live_options, self._seed, **fields)
+        return await asyncio.to_thread(make_live_options, self._default_seed, **fields)
 
     async def configure(self, options: LiveOptions) -> None:
         """Applies options. A change ends the current utterance, so it affects only the audio that follows."""

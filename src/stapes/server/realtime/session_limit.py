@@ -17,6 +17,8 @@ _DURATION_BUCKETS_SECONDS = (1, 5, 30, 60, 300, 1800, 3600, 14400)
 
 
 class SessionLimit:
+    """Admits live sessions, and keeps their metrics under vLLM's names."""
+
     def __init__(self, limits: RequestLimits) -> None:
         self._limits = limits
         self._sessions: set[LiveSession] = set()

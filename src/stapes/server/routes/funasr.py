@@ -35,6 +35,8 @@ async def funasr(socket: WebSocket) -> None:
 
 
 class FunAsrConnection(LiveConnection):
+    """A session in FunASR's protocol. It takes audio between START and STOP."""
+
     subprotocols = ("binary",)
 
     def __init__(self, socket: WebSocket, state: ServerState) -> None:

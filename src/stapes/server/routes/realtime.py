@@ -168,6 +168,7 @@ class RealtimeConnection(LiveConnection):
         self._config = config
 
     async def _commit(self, *, is_final: bool) -> None:
+        """Ends the current item at the client's request, and sends its transcript."""
         if self._is_vllm and not is_final:  # It asks for decoding to begin, which happens by itself here.
             return
         if not self.has_audio:

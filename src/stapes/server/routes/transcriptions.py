@@ -32,7 +32,7 @@ from stapes.server.state import state_of
 from stapes.speech.diarization import Vectors
 from stapes.speech.known_speakers import known_voice, with_names
 from stapes.speech.transcript import Delta, Transcript
-from stapes.utils.threads import off_loop
+from stapes.utils.threads import close_quickly, off_loop
 
 router = APIRouter(tags=["Audio"])
 
@@ -94,6 +94,7 @@ async def _handle(request: Request, schema: type[AudioRequest], task: Task, resp
 def _parse(
     items: list[FormItem], schema: type[AudioRequest], task: Task, registry: ModelRegistry
 ) -> tuple[ServedModel, TranscriptionParams]:
+    """Validates the form. The model is found first, since it supplies the default language."""
     fields = schema.decode(items) | {"task": task}
     model = registry.get(fields.get("model"))
     return model, schema.parse(with_default_language(fields, model.language)).to_params()
@@ -107,11 +108,12 @@ async def _transcribe(
     responder: Responder,
     is_funasr: bool,
 ) -> None:
+    """Decodes the upload, transcribes it, and sends the reply whole or as a stream."""
     start, options = time.monotonic(), params.options
     voices = await _embed_known_speakers(model, decoders, params.known_speakers)
     separate = options.channels == "separate"
     with await decoders.decode(params.file, separate=separate, track=options.track) as recording:
-        params.file.close()  # It may be gigabytes, and its transcript hours away.
+        close_quickly(params.file)  # It may be gigabytes, and its transcript hours away.
         stored_seconds = recording.num_stored / SAMPLE_RATE  # A gap in the timeline yields no text.
         share.take(round(TRANSCRIPT_BYTES_PER_SECOND * stored_seconds * recording.channels))
         if params.stream:
@@ -143,6 +145,7 @@ async def _stream(
 async def _embed_known_speakers(
     model: ServedModel, decoders: DecoderPool, references: dict[str, bytes]
 ) -> dict[str, Vectors]:
+    """Returns the voice embeddings of each known speaker's reference recording, by name."""
     voices = {}
     for name, data in references.items():
         try:
