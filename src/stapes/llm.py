@@ -60,9 +60,8 @@ class LLM:
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, name="stapes-requests", daemon=True)
         thread.start()
-        engine = self._engine = asyncio.run_coroutine_threadsafe(
-            _launch(engine_settings), self._loop
-        ).result()
+        engine = asyncio.run_coroutine_threadsafe(_launch(engine_settings), self._loop).result()
+        self._engine = engine
         self._pid = os.getpid()
         self._can_profile = engine_settings.profiler_config is not None
         shut_down = partial(_shut_down, self._pid, self._loop, thread, engine)
@@ -99,10 +98,9 @@ class LLM:
         (array, sample rate). `options` are `task` and the decoding fields of the HTTP API, such as
         `language`, `prompt` and `beam_size`. The first recording that fails raises its error.
         """
+        sources = audio if isinstance(audio, list) else [audio]
         transcripts = []
-        with closing(
-            self.transcribe_each(audio if isinstance(audio, list) else [audio], **options)
-        ) as results:
+        with closing(self.transcribe_each(sources, **options)) as results:
             for result in results:
                 if isinstance(result, StapesError):
                     raise result
@@ -153,9 +151,8 @@ class LLM:
         if is_whole and rate is not None:
             raise InvalidRequestError("rate is for chunks; give an array as (samples, rate)", "rate")
         with ExitStack() as stack:
-            session = stack.enter_context(
-                closing(self._wait_for(LiveSession.open(self._transcriber, checked)))
-            )
+            session = self._wait_for(LiveSession.open(self._transcriber, checked))
+            stack.callback(session.close)
             warnings = []
             if is_whole:
                 track_options = make_options(audio_track=audio_track, languages=checked.speech.languages)
@@ -225,15 +222,17 @@ class LLM:
         )
         is_list = isinstance(messages, list) and bool(messages) and isinstance(messages[0], list)
         builds = [
-            partial(self._generator.prompts.from_messages, m, options, Caller())
-            for m in (messages if is_list else [messages])
+            partial(self._generator.prompts.from_messages, conversation, options, Caller())
+            for conversation in (messages if is_list else [messages])
         ]
         return self._generate_all(builds, sampling_params, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
+        """Return the parameters that `generate` and `chat` use when they are given none."""
         return self._generator.default_params()
 
     def get_tokenizer(self) -> ChatTokenizer:
+        """Return the model's tokenizer, which can also apply its chat template."""
         return ChatTokenizer(self._generator.prompts.model)
 
     def start_profile(
@@ -252,7 +251,12 @@ class LLM:
             }
         )
         self._check_can_profile()
-        request = ProfileRequest(True, start.profile_prefix, start.delay_iterations, start.max_iterations)
+        request = ProfileRequest(
+            start=True,
+            prefix=start.profile_prefix,
+            delay_iterations=start.delay_iterations,
+            max_iterations=start.max_iterations,
+        )
         self._wait_for(self._engine.start_profile(request))
 
     def stop_profile(self) -> None:
@@ -271,35 +275,32 @@ class LLM:
         params: SamplingParams | Sequence[SamplingParams] | None,
         show_progress: bool,
     ) -> list[RequestOutput]:
+        """Build each prompt and generate from it, a bounded number at once. Return the outputs in order."""
+        # Imported here so that a program which only transcribes need not load rich.
         from rich.console import Console
         from rich.progress import track
 
         self._check_usable()
-        each = (
-            params
-            if isinstance(params, Sequence)
-            else [params or self._generator.default_params()] * len(builds)
-        )
-        if len(each) != len(builds) or not all(isinstance(own, SamplingParams) for own in each):
+        if not isinstance(params, Sequence):
+            params = [params or self._generator.default_params()] * len(builds)
+        if len(params) != len(builds) or not all(isinstance(each, SamplingParams) for each in params):
             raise InvalidRequestError("give one SamplingParams, or one for each prompt", "sampling_params")
         # Enough to keep the batch full, without holding every prompt's audio at once.
         in_progress = asyncio.Semaphore(2 * self._engine.info.max_concurrency)
 
-        async def run(build: Callable[[], Awaitable[Prompt]], own: SamplingParams) -> RequestOutput:
+        async def run(build: Callable[[], Awaitable[Prompt]], prompt_params: SamplingParams) -> RequestOutput:
             async with in_progress:
-                return await self._generator.generate(await build(), replace(own))
+                return await self._generator.generate(await build(), replace(prompt_params))
 
         futures = [
             asyncio.run_coroutine_threadsafe(run(*pair), self._loop)
-            for pair in zip(builds, each, strict=True)
+            for pair in zip(builds, params, strict=True)
         ]
         console = Console(stderr=True)
         hidden = not (show_progress and console.is_terminal)
         try:
-            return [
-                f.result()
-                for f in track(futures, "Generating", console=console, transient=True, disable=hidden)
-            ]
+            tracked = track(futures, "Generating", console=console, transient=True, disable=hidden)
+            return [future.result() for future in tracked]
         finally:
             _cancel(futures)
 
@@ -339,6 +340,7 @@ def _cancel(futures: Iterable[Future[Any]]) -> None:
 
 
 async def _transcribe(bulk: BulkTranscriber, source: AudioInput) -> Transcript | StapesError:
+    """Return the transcript, or the error. An error about a file begins with its path."""
     try:
         return await bulk.transcribe(partial(_open_recording, source))
     except StapesError as error:
@@ -348,6 +350,7 @@ async def _transcribe(bulk: BulkTranscriber, source: AudioInput) -> Transcript |
 
 
 def _open_recording(source: Any, options: TranscriptionOptions) -> Recording:
+    """Decode any `AudioInput`, with the track and the channels that the options ask for."""
     separate = options.channels == "separate"
     if hasattr(source, "__array__") and getattr(source, "ndim", 1) > 0:
         source = (source, SAMPLE_RATE)

@@ -122,11 +122,11 @@ class ScriptedEngine:
                     times + times[-1:] * (len(request.forced) + 1 - len(tokens)),
                 )
             taken = sum(len(part.ids) for part in request.prompt if isinstance(part, Tokens))
-            most = min(request.max_tokens, self.info.max_model_len - taken)
+            max_tokens = min(request.max_tokens, self.info.max_model_len - taken)
             for count in range(len(request.forced) + 1, len(tokens) + 1):
                 await asyncio.sleep(0)
                 tails = repeating_tails(tokens[:count]) if count % 8 == 0 else []
-                finish = "stop" if count == len(tokens) else "length" if count == most else None
+                finish = "stop" if count == len(tokens) else "length" if count == max_tokens else None
                 if any(length >= max(request.max_repeat_tokens, 4 * period) for period, length in tails):
                     finish = "repetition"
                 logprob = -9 if tokens[count - 1] == self._token_of[ord("?")] else -0.1

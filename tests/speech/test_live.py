@@ -153,7 +153,7 @@ def test_what_a_live_session_cannot_honour_is_refused(options):
 
 
 @pytest.mark.parametrize("frame", [1600, 10**7])
-def test_a_long_pause_within_an_utterance_is_not_read(live, frame):
+def test_a_long_pause_within_an_utterance_is_not_decoded(live, frame):
     speech = [(0, 3), (15, 17), (40, 41)]
     result = live(audio=clock(50, speech), frame=frame, vad_silence_ms=20000)
     assert result.text == counted(*speech)

@@ -93,12 +93,10 @@ def test_too_many_hotwords_keep_the_first_whole(run):
 
 @pytest.mark.parametrize("max_model_len", [448, 30, 9])
 @pytest.mark.parametrize("conditioned", [False, True])
-def test_a_long_chinese_passage_as_both_leaves_room_and_whole_characters(run, max_model_len, conditioned):
-    passage = "今天天气很好我们去公园散步" * 100
+def test_a_long_chinese_text_as_both_leaves_room_and_whole_characters(run, max_model_len, conditioned):
+    text = "今天天气很好我们去公园散步" * 100
     engine = {"max_model_len": max_model_len}
-    result = run(
-        audio=40, prompt=passage, hotwords=passage, condition_on_previous_text=conditioned, engine=engine
-    )
+    result = run(audio=40, prompt=text, hotwords=text, condition_on_previous_text=conditioned, engine=engine)
     assert [warning.split()[1] for warning in result.warnings[:2]] == ["hotwords", "prompt"]
     assert result.text == counted((0, 40))
     for heard in result.heard:

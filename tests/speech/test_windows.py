@@ -18,7 +18,7 @@ from stapes.speech.transcriber import BulkTranscriber
 from stapes.speech.transcript_builder import TranscriptBuilder
 from stapes.speech.window import WindowTask, decode_window
 from tests.audio.media import marked
-from tests.speech.scripted import Heard, clock, counted, name_of
+from tests.speech.scripted import Heard, clock, counted, name_of, transcribe
 
 both_ways = pytest.mark.parametrize("streamed", [False, True])
 
@@ -197,6 +197,31 @@ def test_stored_window_results_give_the_same_transcript_without_the_audio(make):
         builder.add_window(pickle.loads(stored))
     assert builder.build("en") == asyncio.run(transcriber.transcribe(recording, options))
     assert builder.build("en").text == counted((0, 50))
+
+
+def test_the_values_between_steps_are_immutable(make, monkeypatch):
+    """A frozen dataclass can be hashed only if nothing in it is a list, a dict or an unfrozen dataclass."""
+    values = []
+
+    def record(owner, name):
+        function = getattr(owner, name)
+
+        async def recording_call(request, *rest):
+            result = await function(request, *rest)
+            values.extend([request, result])
+            return result
+
+        monkeypatch.setattr(owner, name, recording_call)
+
+    transcriber, engine = make(Heard.words, recording := clock(40))
+    record(transcriber, "run_window")
+    record(transcriber.recognizer, "recognize")
+    options = make_options(prompt="Notes:", hotwords="Stapes", condition_on_previous_text=True)
+    deltas, _ = transcribe(transcriber, recording, options, streamed=True)
+    values += [*deltas, *(heard.request for heard in engine.heard)]
+    names = {"WindowTask", "WindowResult", "RecognizeRequest", "Hypothesis", "GenerateRequest", "Delta"}
+    assert {type(value).__name__ for value in set(values)} == names
+    assert all(value.__dataclass_params__.frozen for value in values)
 
 
 def test_closing_a_stream_stops_every_window(make):

@@ -16,6 +16,8 @@ Span = tuple[int, int]
 
 # `AudioChunk.speech` has a value for this many samples.
 STEP_SAMPLES = SAMPLE_RATE // 100
+# `Recording.speech` keeps each probability in a byte, multiplied by this.
+SPEECH_SCALE = 255
 # Speech that has begun goes on until its probability falls below this share of the threshold.
 RELEASE_RATIO = 0.5
 # A step counts as speech if that is likelier than not, whatever threshold chose the chunk.
@@ -60,25 +62,26 @@ class AudioChunk:
     def spoken(cls, recording: Recording, channel: int, speech_filter: SpeechFilter) -> Self:
         """Take the channel without its long pauses. The chunk is empty if nobody speaks."""
         speech, end = recording.speech[channel], recording.num_stored
-        padding, silence = (
-            ms * SAMPLE_RATE // 1000 for ms in (speech_filter.padding_ms, speech_filter.silence_ms)
-        )
-        changes = np.diff(
-            speech >= 255 * speech_filter.threshold * RELEASE_RATIO, prepend=False, append=False
-        )
+        padding = speech_filter.padding_ms * SAMPLE_RATE // 1000
+        silence = speech_filter.silence_ms * SAMPLE_RATE // 1000
+        threshold = SPEECH_SCALE * speech_filter.threshold
+        # Speech is a run of frames above the release level, of which one at least reaches the threshold.
+        changes = np.diff(speech >= threshold * RELEASE_RATIO, prepend=False, append=False)
         spans: list[Span] = []
         for first, last in np.flatnonzero(changes).reshape(-1, 2).tolist():
-            if speech[first:last].max() < 255 * speech_filter.threshold:
+            if speech[first:last].max() < threshold:
                 continue
             start, stop = first * FRAME_SAMPLES, min(last * FRAME_SAMPLES, end)
             if spans and start - spans[-1][1] < max(silence, 2 * padding + 1):
                 start = spans.pop()[0]
             spans.append((start, stop))
         edge = max(silence, padding + 1)  # A shorter silence at either end of the recording is kept too.
-        padded = [(0 if a < edge else a - padding, end if end - b < edge else b + padding) for a, b in spans]
-        return cls(
-            recording, channel, tuple(span for stored in padded for span in recording.spans_of(*stored))
-        )
+        padded: list[Span] = []
+        for start, stop in spans:
+            padded += recording.spans_of(
+                0 if start < edge else start - padding, end if end - stop < edge else stop + padding
+            )
+        return cls(recording, channel, tuple(padded))
 
     @property
     def seconds(self) -> float:
@@ -96,6 +99,7 @@ class AudioChunk:
         return replace(self, spans=tuple(spans))
 
     def samples(self) -> Samples:
+        """Read the audio into a new array."""
         return np.concatenate(
             [np.empty(0, np.float32), *(self.recording.read(*span, self.channel) for span in self.spans)]
         )
@@ -104,7 +108,7 @@ class AudioChunk:
         """Return the probability of speech at every STEP_SAMPLES."""
         positions = self.on_timeline(np.arange(0, self.num_samples, STEP_SAMPLES))
         frames = self.recording.stored_at(positions) // FRAME_SAMPLES
-        return np.asarray(self.recording.speech[self.channel, frames] / 255, np.float32)
+        return np.asarray(self.recording.speech[self.channel, frames] / SPEECH_SCALE, np.float32)
 
     @cached_property
     def is_speech(self) -> NDArray[np.bool_]:
@@ -168,6 +172,7 @@ def best_pause(chunk: AudioChunk, earliest: int, latest: int) -> int:
 
 
 def _middle_of_best_pause(samples: Samples, speech: Samples) -> int:
+    """Find the quietest step, and return the position in the middle of the pause around it."""
     count = len(samples) // STEP_SAMPLES
     if not count:
         return len(samples)
@@ -187,6 +192,7 @@ def _middle_of_best_pause(samples: Samples, speech: Samples) -> int:
 
 
 def _decibels_around(power: Samples, width: int) -> Samples:
+    """Return the mean level of the `width` steps around each step."""
     # What lies beyond the ends is unseen, so it counts as speech.
     padded = np.pad(power, width // 2, constant_values=power.mean())
     decibels: Samples = 10 * np.log10(np.lib.stride_tricks.sliding_window_view(padded, width).mean(axis=1))

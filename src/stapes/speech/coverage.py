@@ -79,10 +79,10 @@ def find_gaps(hypothesis: Hypothesis, fixed_words: int, *, in_order: bool) -> li
         needed = min(spoken, _max_seconds(word))
         if chunk.speech_seconds(starts[index], starts[index + 1]) - needed <= GAPS.min_gap_seconds:
             continue
-        is_stretched = spoken > needed
-        before, after = (
-            _with_neighbours(words, index, fixed_words) if is_stretched else (index + 1, index + 1)
-        )
+        if spoken > needed:  # The word itself is stretched over the gap.
+            before, after = _with_neighbours(words, index, fixed_words)
+        else:
+            before = after = index + 1
         while before > fixed_words and _is_squeezed(hypothesis, words[before - 1]):
             before -= 1
         while after < len(words) and _is_squeezed(hypothesis, words[after]):
@@ -101,11 +101,11 @@ def _with_neighbours(words: Sequence[TokenWord], index: int, fixed_words: int) -
     A stretched word may lie at either end of its gap, and the words beside it may be misplaced too.
     """
     first, stop = index, index + 1
-    while first > max(index - GAPS.neighbour_words, fixed_words) and not ends_sentence(words[first - 1].text):
+    min_first = max(index - GAPS.neighbour_words, fixed_words)
+    max_stop = min(index + 1 + GAPS.neighbour_words, len(words))
+    while first > min_first and not ends_sentence(words[first - 1].text):
         first -= 1
-    while stop < min(index + 1 + GAPS.neighbour_words, len(words)) and not ends_sentence(
-        words[stop - 1].text
-    ):
+    while stop < max_stop and not ends_sentence(words[stop - 1].text):
         stop += 1
     return first, stop
 
@@ -115,10 +115,10 @@ def _is_squeezed(hypothesis: Hypothesis, word: TokenWord) -> bool:
 
 
 def _max_seconds(word: TokenWord) -> float:
-    digits = sum(1 for character in word.text if character.isdigit())
-    return (
-        GAPS.word_seconds + GAPS.byte_seconds * len(word.text.strip().encode()) + GAPS.digit_seconds * digits
-    )
+    """Return the longest that saying the word can take."""
+    num_bytes = len(word.text.strip().encode())
+    num_digits = sum(1 for character in word.text if character.isdigit())
+    return GAPS.word_seconds + GAPS.byte_seconds * num_bytes + GAPS.digit_seconds * num_digits
 
 
 def spans_to_retry(chunk: AudioChunk, gap: Gap) -> list[Span]:

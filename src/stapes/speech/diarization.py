@@ -1,6 +1,7 @@
 """Who said each word: sample the voices in short clips, cluster their embeddings, and label the words."""
 
 import asyncio
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, islice, pairwise
@@ -94,6 +95,7 @@ async def with_speakers(
 
 
 def _split(segment: Segment, speakers: list[int]) -> Iterator[Segment]:
+    """Yield a segment for each run of words that have the same speaker."""
     first = 0
     for speaker, run in groupby(zip(speakers, segment.words, strict=True), lambda pair: pair[0]):
         words = [word for _, word in run]
@@ -121,12 +123,14 @@ def voice_clips(recording: Recording, words: list[Word]) -> list[Span]:
         if not ((starts < stop) & (ends > start)).any():
             continue
         spare = max(stop - start - CLIPS.samples, 0)
-        for offset in np.linspace(0, spare, 1 + -(-spare // CLIPS.hop_samples)).astype(int).tolist():
+        num_clips = 1 + math.ceil(spare / CLIPS.hop_samples)
+        for offset in np.linspace(0, spare, num_clips).astype(int).tolist():
             clips.append((start + offset, min(start + offset + CLIPS.samples, stop)))
     return clips
 
 
 async def embed_voices(embedder: SpeakerEmbedder, recording: Recording, clips: list[Span]) -> Vectors:
+    """Return a unit vector for the voice in each clip, reading only a few clips at a time."""
     parts = []
     for first in range(0, len(clips), CLIPS.per_request):
         batch = clips[first : first + CLIPS.per_request]
@@ -160,6 +164,7 @@ def _evidence(word: Word, bounds: NDArray[np.float64], scores: Vectors) -> NDArr
 
 
 def _change_costs(words: list[Word]) -> list[float]:
+    """Return the cost of a change of speaker between each word and the next."""
     costs = []
     for before, after in pairwise(words):
         at_break = ends_sentence(before.word) or after.start - before.end >= TURNS.pause_seconds
@@ -191,7 +196,7 @@ def find_speakers(voices: Vectors, num_speakers: int | None) -> Vectors:
 
     There are `num_speakers` if that is given and there are voices enough.
     """
-    voices = voices[:: -(-len(voices) // CLUSTERS.max_vectors)]
+    voices = voices[:: math.ceil(len(voices) / CLUSTERS.max_vectors)]
     min_clusters = num_speakers or 1
     initial = min(len(voices) // CLUSTERS.vectors_per_cluster, CLUSTERS.initial_clusters)
     centres = _farthest_points(voices, min(max(initial, 2 * min_clusters), len(voices)))

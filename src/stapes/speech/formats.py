@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import asdict
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from stapes.errors import InvalidRequestError
@@ -35,7 +35,8 @@ def render(transcript: Transcript, name: str, extras: Collection[str] = ()) -> s
         case "verbose_json":
             body = _description(transcript) | summary(transcript, {"segment", *extras})
         case "diarized_json":
-            body = _description(transcript) | summary(transcript, extras) | {"segments": turns(transcript)}
+            body = _description(transcript) | summary(transcript, extras)
+            body["segments"] = diarized_segments(transcript)
         case _:
             raise InvalidRequestError(f"format must be one of {', '.join(FORMATS)}, not {name!r}", "format")
     usage = {"type": "duration", "seconds": math.ceil(transcript.duration)}
@@ -59,7 +60,7 @@ def _description(transcript: Transcript) -> dict[str, Any]:
     return {"task": transcript.task, "language": transcript.language or "", "duration": transcript.duration}
 
 
-def turns(transcript: Transcript) -> list[dict[str, Any]]:
+def diarized_segments(transcript: Transcript) -> list[dict[str, Any]]:
     """Return the segments as OpenAI's diarized_json has them."""
     if not all(map(speaker_label, transcript.segments)):
         raise InvalidRequestError(
@@ -89,17 +90,19 @@ def summary(transcript: Transcript, extras: Collection[str]) -> dict[str, Any]:
         body["skipped"] = [
             {k: v for k, v in asdict(gap).items() if v is not None} for gap in transcript.skipped
         ]
-    words = [[_word(word, segment) for word in segment.words] for segment in segments if "word" in extras]
+    words_by_segment = []
+    if "word" in extras:
+        words_by_segment = [[_word(word, segment) for word in segment.words] for segment in segments]
     # Only segments can say who said what.
     if "segment" in extras or any(map(speaker_label, segments)):
         body["segments"] = [
             {"id": index, **{name: getattr(segment, name) for name in _SEGMENT_FIELDS}, **_source(segment)}
             for index, segment in enumerate(segments)
         ]
-        for entry, own in zip(body["segments"], words, strict=False):
-            entry["words"] = own  # where FunASR's clients look for them
+        for entry, words in zip(body["segments"], words_by_segment, strict=False):
+            entry["words"] = words  # where FunASR's clients look for them
     if "word" in extras:
-        body["words"] = sorted((word for own in words for word in own), key=lambda word: word["start"])
+        body["words"] = sorted(chain.from_iterable(words_by_segment), key=lambda word: word["start"])
     if "logprobs" in extras:
         body["logprobs"] = logprob_entries(token for segment in segments for token in segment.logprobs)
     return body | {name: render(transcript, name) for name in ("srt", "vtt") if name in extras}
@@ -119,13 +122,18 @@ def _word(word: Word, segment: Segment) -> dict[str, Any]:
 
 
 def _source(segment: Segment) -> dict[str, Any]:
+    """Return the field that names the segment's speaker or channel, if it has one."""
     if segment.speaker is not None:
         return {"speaker": f"SPK{segment.speaker}"}
     return {} if segment.channel is None else {"channel": segment.channel}
 
 
 def _plain_text(transcript: Transcript) -> str:
+    """Write the text on one line, or on a labelled line for each change of speaker or channel."""
     if not any(map(speaker_label, transcript.segments)):
         return transcript.text + "\n"
-    said = ((who, "".join(s.text for s in turn)) for who, turn in groupby(transcript.segments, speaker_label))
-    return "".join(f"{who}: {' '.join(text.split())}\n" for who, text in said)
+    lines = []
+    for label, segments in groupby(transcript.segments, speaker_label):
+        text = "".join(segment.text for segment in segments)
+        lines.append(f"{label}: {' '.join(text.split())}\n")
+    return "".join(lines)

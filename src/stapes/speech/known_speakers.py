@@ -1,6 +1,7 @@
 """Naming a transcript's speakers, by comparing their voices with short recordings of known people."""
 
 import asyncio
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -34,11 +35,11 @@ async def with_names(
     words: dict[str, list[Word]] = {}
     for segment in transcript.segments:
         words.setdefault(speaker_letter(segment), []).extend(segment.words)
-    heard = {}
-    for letter, own in words.items():
-        if (voice := await _mean_voice(recording, own, embedder)) is not None:
-            heard[letter] = voice
-    names = match_voices(heard, known)
+    voices = {}
+    for letter, speaker_words in words.items():
+        if (voice := await _mean_voice(recording, speaker_words, embedder)) is not None:
+            voices[letter] = voice
+    names = match_voices(voices, known)
     warnings = [f"no speaker sounds like {name!r}" for name in known if name not in names.values()]
     # A known person may be called "A", and a stranger must not pass for them.
     for letter in words.keys() - names.keys():
@@ -48,11 +49,11 @@ async def with_names(
     return replace(transcript, speaker_names=names, warnings=transcript.warnings + warnings)
 
 
-def match_voices(heard: dict[str, Vectors], known: dict[str, Vectors]) -> dict[str, str]:
-    """Pair the keys of `heard` with those of `known`, the most alike first, and each at most once."""
+def match_voices(voices: dict[str, Vectors], known: dict[str, Vectors]) -> dict[str, str]:
+    """Pair the keys of `voices` with those of `known`, the most alike first, and each at most once."""
     pairs = [
         (float(similarities(voice[None], reference[None])[0, 0]), letter, name)
-        for letter, voice in heard.items()
+        for letter, voice in voices.items()
         for name, reference in known.items()
     ]
     names: dict[str, str] = {}
@@ -77,5 +78,6 @@ async def _mean_voice(recording: Recording, words: list[Word], embedder: Speaker
 
     if not (clips := await asyncio.to_thread(own_clips)):
         return None
-    total = (await embed_voices(embedder, recording, clips[:: -(-len(clips) // _MAX_CLIPS)])).sum(0)
+    stride = math.ceil(len(clips) / _MAX_CLIPS)
+    total = (await embed_voices(embedder, recording, clips[::stride])).sum(0)
     return np.asarray(total / np.linalg.norm(total), np.float32)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import islice, pairwise
 from statistics import fmean
 
 import numpy as np
@@ -32,18 +32,25 @@ PAUSES = PausePolicy()
 
 @dataclass(frozen=True, kw_only=True)
 class TextPiece:
-    """Final text from one hypothesis, as plain data that no longer refers to the audio."""
+    """Final text from one hypothesis, as immutable data that no longer refers to the audio."""
 
     tokens: tuple[Token, ...]
     language: str | None
     prompt_tokens: int
-    finished: bool  # if not, the next piece begins with the same tokens, and this one has no segments yet
-    segments: tuple[Segment, ...] = ()
-    timed: bool = True  # False if the times in its segments are estimates
+    finished: bool  # if not, the next piece begins with the same tokens, and this one has no words yet
+    words: tuple[Word, ...] = ()  # they take up the tokens in order, but for any without text at the end
+    timed: bool = True  # False if the words' times are estimates
     continues: bool = False  # it goes on from an earlier piece of the same hypothesis, so needs no space
+    # For the fields of the same names in its segments.
+    seek: int = 0
+    temperature: float = 0.0
+    avg_logprob: float = 0.0
+    compression_ratio: float = 0.0
+    no_speech_prob: float = 0.0
 
 
 def unfinished_piece(hypothesis: Hypothesis) -> TextPiece:
+    """Make a piece of the tokens that a stream may send before their hypothesis has ended."""
     return TextPiece(
         tokens=hypothesis.tokens,
         language=hypothesis.language.code,
@@ -52,21 +59,28 @@ def unfinished_piece(hypothesis: Hypothesis) -> TextPiece:
     )
 
 
-def finished_piece(
-    hypothesis: Hypothesis, first: int = 0, stop: int | None = None, *, channel: int | None = None
-) -> TextPiece:
-    """Make `tokens[first:stop]` into timed words and segments."""
+def finished_piece(hypothesis: Hypothesis, first: int = 0, stop: int | None = None) -> TextPiece:
+    """Make a piece of `tokens[first:stop]`, with timed words."""
     needs_estimates = bool(hypothesis.words) and not hypothesis.timed
     part = (_with_estimated_spans(hypothesis) if needs_estimates else hypothesis).part(first, stop)
-    segments = _make_segments(part, channel)
-    return TextPiece(
+    piece = TextPiece(
         tokens=hypothesis.tokens[first:stop],
         language=hypothesis.language.code,
         prompt_tokens=hypothesis.prompt_tokens,
         finished=True,
-        segments=segments,
-        timed=not (needs_estimates and segments),
         continues=first > 0,
+    )
+    if not part.words:
+        return piece
+    return replace(
+        piece,
+        words=_timed_words(part),
+        timed=not needs_estimates,
+        seek=part.chunk.spans[0][0] // STEP_SAMPLES,
+        temperature=part.temperature,
+        avg_logprob=part.avg_logprob,
+        compression_ratio=part.compression_ratio,
+        no_speech_prob=part.no_speech_prob,
     )
 
 
@@ -80,46 +94,48 @@ def _with_estimated_spans(hypothesis: Hypothesis) -> Hypothesis:
     return replace(hypothesis, tokens=tuple(token._replace(span=span) for token, span in spans))
 
 
-def _make_segments(hypothesis: Hypothesis, channel: int | None) -> tuple[Segment, ...]:
-    if not hypothesis.words:
-        return ()
-    words = _timed_words(hypothesis)
-    breaks = [index for index, pair in enumerate(pairwise(words), start=1) if _is_break(*pair)]
+def make_segments(piece: TextPiece, channel: int | None = None) -> list[Segment]:
+    """Split a piece's words into segments, after each sentence and at each long pause."""
+    if not piece.words:
+        return []
+    breaks = [index for index, pair in enumerate(pairwise(piece.words), start=1) if _is_break(*pair)]
+    remaining_tokens = iter(piece.tokens)
     segments = []
-    for first, stop in pairwise([0, *breaks, len(words)]):
-        tokens = hypothesis.tokens[hypothesis.words[first].first : hypothesis.words[stop - 1].stop]
+    for first, stop in pairwise([0, *breaks, len(piece.words)]):
+        words = piece.words[first:stop]
+        tokens = list(islice(remaining_tokens, sum(word.token_count for word in words)))
         segments.append(
             Segment(
-                text="".join(word.word for word in words[first:stop]),
-                start=words[first].start,
-                end=words[stop - 1].end,
+                text="".join(word.word for word in words),
+                start=words[0].start,
+                end=words[-1].end,
                 channel=channel,
-                language=hypothesis.language.code,
-                words=words[first:stop],
+                language=piece.language,
+                words=list(words),
                 tokens=[token.id for token in tokens],
                 logprobs=[TokenLogprob(token.bytes, token.logprob) for token in tokens],
-                seek=hypothesis.chunk.spans[0][0] // STEP_SAMPLES,
-                temperature=hypothesis.temperature,
-                avg_logprob=hypothesis.avg_logprob,
-                compression_ratio=hypothesis.compression_ratio,
-                no_speech_prob=hypothesis.no_speech_prob,
+                seek=piece.seek,
+                temperature=piece.temperature,
+                avg_logprob=piece.avg_logprob,
+                compression_ratio=piece.compression_ratio,
+                no_speech_prob=piece.no_speech_prob,
             )
         )
-    return tuple(segments)
+    return segments
 
 
 def _is_break(before: Word, after: Word) -> bool:
     return ends_sentence(before.word) or after.start - before.end >= PAUSES.segment_break_seconds
 
 
-def _timed_words(hypothesis: Hypothesis) -> list[Word]:
+def _timed_words(hypothesis: Hypothesis) -> tuple[Word, ...]:
     chunk = hypothesis.chunk
     spans = [
         _spoken_span(chunk, hypothesis.word_start(word), hypothesis.word_end(word))
         for word in hypothesis.words
     ]
     origins = chunk.on_timeline(np.array([start for start, _ in spans])).tolist()
-    return [
+    return tuple(
         Word(
             word=word.text,
             start=to_seconds(origin),
@@ -128,7 +144,7 @@ def _timed_words(hypothesis: Hypothesis) -> list[Word]:
             token_count=word.stop - word.first,
         )
         for word, origin, (start, stop) in zip(hypothesis.words, origins, spans, strict=True)
-    ]
+    )
 
 
 def _spoken_span(chunk: AudioChunk, start: int, stop: int) -> Span:
@@ -145,9 +161,8 @@ def _spoken_span(chunk: AudioChunk, start: int, stop: int) -> Span:
     # The end of the word before may reach into this one, so of several stretches the longest counts.
     stretches = np.split(speech, np.flatnonzero(np.diff(speech) > PAUSES.pause_samples) + 1)
     longest = max(reversed(stretches), key=len)
-    return max(start, int(longest[0]) - PAUSES.margin_samples), min(
-        stop, int(longest[-1]) + PAUSES.margin_samples
-    )
+    margin = PAUSES.margin_samples
+    return max(start, int(longest[0]) - margin), min(stop, int(longest[-1]) + margin)
 
 
 def join_sentences(parts: Iterable[Segment]) -> list[Segment]:

@@ -38,6 +38,7 @@ class _Cue:
 
 
 def to_srt(transcript: Transcript) -> str:
+    """Write SubRip, with any speaker or channel in brackets before the text."""
     blocks = []
     for number, cue in enumerate(_cues(transcript), start=1):
         # SubRip has no escapes. An invisible joiner keeps players from reading text as a tag or a time.
@@ -48,6 +49,7 @@ def to_srt(transcript: Transcript) -> str:
 
 
 def to_vtt(transcript: Transcript) -> str:
+    """Write WebVTT, with any speaker or channel in a voice tag."""
     blocks = ["WEBVTT\n\n"]
     for cue in _cues(transcript):
         text = html.escape("\n".join(cue.lines), quote=False)
@@ -88,11 +90,8 @@ def _sentences(transcript: Transcript) -> list[tuple[Segment, list[Word]]]:
     latest: dict[int | None, tuple[Segment, list[Word]]] = {}
     for segment in transcript.segments:
         opening, before = latest.get(segment.channel, (segment, []))
-        if (
-            before
-            and opening.speaker == segment.speaker
-            and segment.start - before[0].start < CUES.min_seconds
-        ):
+        is_too_brief = bool(before) and segment.start - before[0].start < CUES.min_seconds
+        if is_too_brief and opening.speaker == segment.speaker:
             first = segment.words[0]
             # A window's first word need not begin with a space.
             space = " " if takes_space(before[-1].word, segment.language) else ""

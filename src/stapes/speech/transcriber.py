@@ -93,6 +93,7 @@ class Transcriber:
     async def transcribe(
         self, recording: Recording, options: TranscriptionOptions, on_progress: OnProgress | None = None
     ) -> Transcript:
+        """Return the whole transcript. Cancelling the call stops its work."""
         return await _final_transcript(self._run(recording, options, on_progress, streaming=False))
 
     def stream(
@@ -101,12 +102,14 @@ class Transcriber:
         """Yield text as it becomes final, then the whole transcript. Closing the generator stops its work."""
         return self._run(recording, options, on_progress, streaming=True)
 
-    # Live sessions use the next five too.
+    # Live sessions share the public methods below with files.
 
     def count_audio(self, seconds: float) -> None:
+        """Add to the total of transcribed audio."""
         self.stats.audio_seconds += seconds
 
     async def prompt_builder(self, options: TranscriptionOptions) -> PromptBuilder:
+        """Prepare the caller's prompt and hotwords."""
         if options.prompt or options.hotwords:  # Tokenising a long one would hold up the event loop.
             return await asyncio.to_thread(self.recognizer.prompt_builder, options)
         return self.recognizer.prompt_builder(options)
@@ -122,6 +125,7 @@ class Transcriber:
         return Language(options.languages[0] if len(options.languages) == 1 else None)
 
     async def run_window(self, task: WindowTask, emit: Emit | None = None) -> WindowResult:
+        """Decode one window, and count its retries."""
         result = await decode_window(self.recognizer, task, emit)
         self.stats.fallbacks += result.num_fallbacks
         return result
@@ -162,6 +166,7 @@ class Transcriber:
         yield replace(transcript, warnings=warnings + transcript.warnings)
 
     async def _transcribe_channels(self, transcription: _Transcription) -> list[Transcript]:
+        """Transcribe all channels at once. If one fails, the others are stopped."""
         tasks = [
             asyncio.create_task(
                 _final_transcript(self._stream_channel(transcription, channel, streaming=False))
@@ -306,7 +311,10 @@ class BulkTranscriber:
         self._seconds_left: dict[Recording, float] = {}
 
     async def transcribe(self, open_recording: Callable[[TranscriptionOptions], Recording]) -> Transcript:
-        """`open_recording` runs on a thread, and is given the options, which choose track and channels."""
+        """Wait until more audio is needed, then open a recording and transcribe it.
+
+        `open_recording` runs on a thread. It is given the options, which choose the track and the channels.
+        """
         async with self._opening:
             while self._has_enough_work():
                 self._progressed.clear()

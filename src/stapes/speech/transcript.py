@@ -1,6 +1,7 @@
 """What a transcription gives. Times are seconds from the start of the recording."""
 
 from dataclasses import dataclass, field
+from string import ascii_uppercase
 from typing import Literal, NamedTuple, Self
 
 from stapes.audio.recording import SAMPLE_RATE
@@ -64,6 +65,8 @@ class Skipped:
 
 @dataclass(frozen=True, kw_only=True)
 class Transcript:
+    """The text of one recording, with its times and with whatever could not be done in full."""
+
     text: str
     language: str | None  # the code of the language, as given or detected; None if it is not known
     duration: float
@@ -88,7 +91,7 @@ class Delta:
     """Text that is final. A transcript's text is its deltas, joined."""
 
     text: str
-    logprobs: list[TokenLogprob]
+    logprobs: tuple[TokenLogprob, ...]
     # Running counts.
     prompt_tokens: int
     output_tokens: int
@@ -96,8 +99,8 @@ class Delta:
 
 def speaker_letter(segment: Segment) -> str:
     """Name the speaker as OpenAI does. Separate channels count as speakers, and after Z comes AA, then BB."""
-    rounds, letter = divmod(segment.speaker or segment.channel or 0, 26)
-    return chr(ord("A") + letter) * (rounds + 1)
+    rounds, letter = divmod(segment.speaker or segment.channel or 0, len(ascii_uppercase))
+    return ascii_uppercase[letter] * (rounds + 1)
 
 
 def speaker_label(segment: Segment) -> str | None:
@@ -113,7 +116,6 @@ def describe_skipped(gaps: list[Skipped]) -> list[str]:
         return []
     places = ", ".join(f"{gap.start:.1f} s to {gap.end:.1f} s" for gap in gaps[:_LISTED_SKIPS])
     if len(gaps) > _LISTED_SKIPS:
-        places += (
-            f" and {len(gaps) - _LISTED_SKIPS} more ({sum(gap.end - gap.start for gap in gaps):.0f} s in all)"
-        )
+        total = sum(gap.end - gap.start for gap in gaps)
+        places += f" and {len(gaps) - _LISTED_SKIPS} more ({total:.0f} s in all)"
     return [f"{places}: skipped, as no speech was detected there"]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from stapes.audio.chunking import AudioChunk, Span
 from stapes.speech.options import TranscriptionOptions
 from stapes.speech.recognizers.base import Language
-from stapes.speech.segments import TextPiece
+from stapes.speech.segments import TextPiece, make_segments
 from stapes.speech.transcript import Delta, Segment, Skipped, TokenLogprob, Transcript, describe_skipped
 from stapes.speech.window import WindowResult
 from stapes.speech.words import takes_space
@@ -26,7 +26,7 @@ class TextJoiner:
         self._at_piece_start = True
         self._held_tokens: list[TokenLogprob] = []
 
-    def add(self, data: bytes, logprob: float) -> tuple[str, list[TokenLogprob]]:
+    def add(self, data: bytes, logprob: float) -> tuple[str, tuple[TokenLogprob, ...]]:
         """Take a token. Return the text that can now be shown, if any, and the tokens that it came from."""
         if data:
             self._held_tokens.append(TokenLogprob(data, logprob))
@@ -36,10 +36,10 @@ class TextJoiner:
         visible = decoded.rstrip()
         if not visible:
             self._held_space += decoded
-            return "", []
+            return "", ()
         self.last_text = self._held_space + visible
         self._held_space, self._at_piece_start = decoded[len(visible) :], False
-        shown, self._held_tokens = self._held_tokens, []
+        shown, self._held_tokens = tuple(self._held_tokens), []
         return self.last_text, shown
 
     def end_piece(self, language: str | None) -> None:
@@ -70,11 +70,11 @@ class TranscriptBuilder:
         self._prompt_tokens = 0
         self._timed = True
         self._cut_off = False
-        # How much of the window in hand has been added: whole pieces, and tokens of the next.
+        # How much of the current window has been added: whole pieces, and tokens of the next.
         self._pieces_added = self._tokens_added = 0
 
     def add_piece(self, piece: TextPiece) -> list[Delta]:
-        """Take a piece that the window in hand has emitted. Return a delta for each token that adds text."""
+        """Take a piece that the current window has emitted. Return a delta for each token that adds text."""
         deltas = []
         for token in piece.tokens[self._tokens_added :]:
             self._token_ids.append(token.id)
@@ -86,14 +86,14 @@ class TranscriptBuilder:
         self._tokens_added = len(piece.tokens)
         if piece.finished:
             self._joiner.end_piece(_written_language(self._options, piece.language))
-            self._segments += piece.segments
+            self._segments += make_segments(piece, self._channel)
             self._prompt_tokens += piece.prompt_tokens
             self._timed = self._timed and piece.timed
             self._pieces_added, self._tokens_added = self._pieces_added + 1, 0
         return deltas
 
     def add_window(self, result: WindowResult) -> None:
-        """End the window in hand, adding whatever of its text was not emitted."""
+        """End the current window, adding whatever of its text was not emitted."""
         for piece in result.pieces[self._pieces_added :]:
             self.add_piece(piece)
         self._pieces_added = 0
@@ -141,7 +141,7 @@ def merge_channels(
         output_tokens += len(segment.tokens)
         text = "".join(joiner.add(*token)[0] for token in segment.logprobs)
         joiner.end_piece(_written_language(options, segment.language))
-        deltas.append(Delta(text, segment.logprobs, prompt_tokens, output_tokens))
+        deltas.append(Delta(text, tuple(segment.logprobs), prompt_tokens, output_tokens))
     return deltas, Transcript(
         text="".join(delta.text for delta in deltas),
         language=segments[0].language if segments else channels[0].language,

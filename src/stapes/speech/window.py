@@ -45,7 +45,7 @@ class WindowTask:
 
 @dataclass(frozen=True, kw_only=True)
 class WindowResult:
-    """All that a window adds to a transcript. It is plain data, and does not refer to the recording."""
+    """All that a window adds to a transcript. It is immutable, and does not refer to the recording."""
 
     pieces: tuple[TextPiece, ...]  # one for each hypothesis that was kept, in order
     language: Language
@@ -75,7 +75,7 @@ class _WindowDecoder:
         self._emit = emit
         self._no_text = PromptContext(itn=task.context.itn)
         self._language = task.language
-        self._streamed = task.prefix  # the final beginning of the hypothesis in hand
+        self._streamed = task.prefix  # the part of the current hypothesis that is final already
         self._last_committed: Hypothesis | None = None
         self._num_requests = 0
         self._num_fallbacks = 0
@@ -189,6 +189,7 @@ class _WindowDecoder:
     # Keeping what holds of a hypothesis, and decoding the audio that it leaves.
 
     async def _keep(self, hypothesis: Hypothesis) -> None:
+        """Commit as much of the hypothesis as holds, and decode the audio that this leaves."""
         if quality.loops(hypothesis):
             await self._resume_after_loop(hypothesis)
         elif hypothesis.finish_reason != "length":
@@ -201,7 +202,8 @@ class _WindowDecoder:
                 self._commit_cut_off(hypothesis, f"the model's limit ({hypothesis.num_generated} tokens)")
 
     async def _resume_after_loop(self, hypothesis: Hypothesis) -> None:
-        self._doubt(hypothesis, "the model repeated itself, so words may be invented or missing")
+        """Keep the loop's first round and go on after it, or else warn that the rest is missing."""
+        self._warn_of_doubt(hypothesis, "the model repeated itself, so words may be invented or missing")
         num_words = max(quality.words_before_loop(hypothesis), self._streamed_words(hypothesis))
         if self._take_resumption() and await self._resume(hypothesis, num_words):
             return
@@ -235,6 +237,7 @@ class _WindowDecoder:
         return True
 
     def _beginning(self, hypothesis: Hypothesis, num_words: int, num_samples: int) -> Hypothesis:
+        """Return the first words, and any more that were streamed, as the text of the first samples."""
         num_tokens = max(hypothesis.tokens_in_words(num_words), self._streamed_tokens)
         return hypothesis.part(0, num_tokens, (0, num_samples))
 
@@ -283,6 +286,7 @@ class _WindowDecoder:
         return None
 
     def _take_resumption(self) -> bool:
+        """Use up one of the window's resumptions. Return False if none is left."""
         if not self._resumptions_left:
             return False
         self._resumptions_left -= 1
@@ -298,6 +302,7 @@ class _WindowDecoder:
         return hypothesis.words_in_tokens(self._streamed_tokens)
 
     def _stream(self, partial: Hypothesis) -> None:
+        """Make the trusted beginning of an unfinished hypothesis final, if it has grown."""
         num_trusted = quality.num_trusted_tokens(partial)
         if num_trusted > self._streamed_tokens:
             self._streamed = partial.part(0, num_trusted)
@@ -305,11 +310,12 @@ class _WindowDecoder:
                 self._emit(unfinished_piece(self._streamed))
 
     def _commit(self, hypothesis: Hypothesis) -> None:
+        """Add the whole hypothesis to the result, with a warning for any doubt that remains."""
         previous = self._last_committed
         if previous and not self._streamed and coverage.splits_a_word(previous, hypothesis):
             hypothesis = hypothesis.part(hypothesis.tokens_in_words(1))
         if reason := quality.warning_for(hypothesis):
-            self._doubt(hypothesis, reason)
+            self._warn_of_doubt(hypothesis, reason)
         if self._task.context.has_text and not hypothesis.had_context:
             self._warn(
                 hypothesis, "decoded without the prompt, hotwords and earlier text, as it failed with them"
@@ -319,8 +325,7 @@ class _WindowDecoder:
 
         prefix = self._task.prefix
         first_token = len(prefix.tokens) if prefix and previous is None else 0
-        channel = hypothesis.chunk.channel if self._options.channels == "separate" else None
-        self._pieces.append(finished_piece(hypothesis, first_token, channel=channel))
+        self._pieces.append(finished_piece(hypothesis, first_token))
         if self._emit:
             self._emit(self._pieces[-1])
 
@@ -333,7 +338,8 @@ class _WindowDecoder:
         if self._language.code is None:
             self._language = hypothesis.language
 
-    def _doubt(self, hypothesis: Hypothesis, message: str) -> None:
+    def _warn_of_doubt(self, hypothesis: Hypothesis, message: str) -> None:
+        """Warn, and keep the window's text out of later prompts."""
         self._doubtful = True
         self._warn(hypothesis, message)
 

@@ -16,7 +16,7 @@ from stapes.models.interfaces import Task
 from stapes.server.protocol.base import doc
 from stapes.server.protocol.transcriptions import TranscriptionParams
 from stapes.server.request_context import request_id
-from stapes.speech.formats import logprob_entries, render, summary, turns, warnings_for
+from stapes.speech.formats import diarized_segments, logprob_entries, render, summary, warnings_for
 from stapes.speech.transcript import Delta, Transcript
 
 WARNINGS_HEADER = "X-Stapes-Warnings"
@@ -230,9 +230,9 @@ async def transcription_events(
             yield _delta_event(header, output, params)
             continue
         if params.response_format == "diarized_json":
-            for segment in turns(output):
+            for segment in diarized_segments(output):
                 yield {**header, **segment, "choices": []}
-        totals = Delta("", [], output.prompt_tokens, len(output.tokens))
+        totals = Delta("", (), output.prompt_tokens, len(output.tokens))
         last_delta = _delta_event(header, totals, params)
         last_delta["choices"][0].update({"finish_reason": output.finish_reason, "stop_reason": None})
         yield last_delta

@@ -14,9 +14,11 @@ from stapes.audio.recording import SAMPLE_RATE, Recording, Samples
 from stapes.errors import InvalidRequestError
 from stapes.speech.live.events import Event, Update, UtteranceEnded
 from stapes.speech.live.session import LiveSession
+from stapes.speech.transcript import Word
 
 
 def recording_chunks(recording: Recording, chunk_ms: int) -> Iterator[Samples]:
+    """Read a whole recording in chunks, as if it were arriving live."""
     size = chunk_ms * SAMPLE_RATE // 1000
     return (recording.read(start, start + size) for start in range(0, recording.num_samples, size))
 
@@ -75,7 +77,8 @@ class ChunkedSession:
         return answer | {"is_final": True, "transcript": transcript, "warnings": transcript.warnings}
 
     async def _answer(self, events: AsyncGenerator[Event]) -> dict[str, Any]:
-        words, utterance_ends = [], []
+        words: list[Word] = []
+        utterance_ends = []
         async for event in events:
             if isinstance(event, Update):
                 self._fixed_text, self._tail = self._fixed_text + event.text, event.tail

@@ -6,7 +6,7 @@ from dataclasses import replace
 from stapes.models.interfaces import PromptContext
 from stapes.speech.live.events import Update
 from stapes.speech.recognizers.base import PromptBuilder, Token
-from stapes.speech.segments import TextPiece
+from stapes.speech.segments import TextPiece, make_segments
 from stapes.speech.transcript import Segment, TokenLogprob
 from stapes.speech.transcript_builder import TextJoiner
 from stapes.speech.words import takes_space
@@ -56,9 +56,9 @@ class CommittedText:
                 logprobs += more_logprobs
                 text_length = count
         self._earlier = (*self._earlier, *piece.tokens[:text_length])[-_KEPT_TOKENS:]
-        segments = [self._in_order(segment) for segment in piece.segments]
-        words = [word for segment in segments for word in segment.words]
-        return Update(text=text, words=words, logprobs=logprobs), segments
+        segments = [self._in_order(segment) for segment in make_segments(piece)]
+        words = tuple(word for segment in segments for word in segment.words)
+        return Update(text=text, words=words, logprobs=tuple(logprobs)), segments
 
     def _in_order(self, segment: Segment) -> Segment:
         """Move words that begin before the last one ended, since each pass has its own times."""

@@ -1,6 +1,8 @@
 """Finding where utterances begin and end, as the speech detector rates each frame."""
 
-from stapes.audio.chunking import RELEASE_RATIO, SpeechFilter
+import math
+
+from stapes.audio.chunking import RELEASE_RATIO, SPEECH_SCALE, SpeechFilter
 from stapes.audio.growing import GrowingRecording
 from stapes.audio.recording import FRAME_SAMPLES, SAMPLE_RATE
 
@@ -58,7 +60,7 @@ class Endpointer:
     def restart(self, position: int) -> None:
         """Look for a new utterance, from `position` on."""
         self.floor, self._speech_end = position, None
-        self._frame = max(self._frame, -(-position // FRAME_SAMPLES))
+        self._frame = max(self._frame, math.ceil(position / FRAME_SAMPLES))
 
     def _reaches(self, probability: float) -> bool:
-        return bool(self._audio.speech[0, self._frame] >= 255 * probability)
+        return bool(self._audio.speech[0, self._frame] >= SPEECH_SCALE * probability)

@@ -1,6 +1,6 @@
 """What a live session gives. Times are seconds from its start."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from stapes.speech.transcript import TokenLogprob, Transcript, Word
 
@@ -12,9 +12,11 @@ class SpeechStarted:
 
 @dataclass(frozen=True, kw_only=True)
 class Update:
+    """What one pass of the model has changed."""
+
     text: str = ""  # newly committed, and final; a session's text is these, joined
-    words: list[Word] = field(default_factory=list)
-    logprobs: list[TokenLogprob] = field(default_factory=list)
+    words: tuple[Word, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] = ()
     tail: str = ""  # what may follow, in place of the last tail
 
 
@@ -25,7 +27,7 @@ class SpeechStopped:
 
 @dataclass(frozen=True)
 class UtteranceEnded:
-    """All of its text has been committed."""
+    """All of an utterance's text has been committed."""
 
     transcript: Transcript
 

@@ -36,7 +36,10 @@ SESSION = SessionPolicy()
 
 
 class LiveSession:
-    """Made by `open`. `feed` may be called at any time, but no two of the other methods may overlap."""
+    """Transcribes one stream of audio, utterance by utterance. Make one with `open`.
+
+    `feed` may be called at any time, but no two of the other methods may overlap.
+    """
 
     def __init__(
         self,
@@ -65,6 +68,7 @@ class LiveSession:
 
     @classmethod
     async def open(cls, transcriber: Transcriber, options: LiveOptions) -> Self:
+        """Start a session, or raise InvalidRequestError if the model cannot honour the options."""
         return cls(transcriber, options, *await _prepare(transcriber, options))
 
     @property
@@ -91,11 +95,13 @@ class LiveSession:
 
     @property
     def _needed_from(self) -> int:
+        """The first sample that a later pass may hear."""
         if self._utterance and not self._resume_deadline:
             return self._utterance.start
         return self._endpointer.earliest_start if self._skips_silence else self._endpointer.floor
 
     def feed(self, samples: Samples) -> None:
+        """Add 16 kHz audio. Nothing is decoded until `catch_up` or `flush`."""
         self._audio.append(samples, archive=self.options.speech.spk)
         self._transcriber.count_audio(len(samples) / SAMPLE_RATE)
 
@@ -240,6 +246,7 @@ class LiveSession:
         return UtteranceEnded(transcript)
 
     def _skip_to(self, position: int) -> None:
+        """Report the audio between the last speech and `position` as skipped, unless it is brief."""
         if position - self._endpointer.floor >= SESSION.min_reported_skip:
             self._skipped.append(Skipped.of_samples(self._endpointer.floor, position))
 

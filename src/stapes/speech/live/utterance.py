@@ -42,6 +42,8 @@ PASSES = PassPolicy()
 
 
 class Utterance:
+    """Speech between two endpoints. The session calls `advance` as audio arrives, then `finish`."""
+
     def __init__(
         self,
         transcriber: Transcriber,
@@ -95,9 +97,8 @@ class Utterance:
             return Update()
 
         last_tail = self._tail.words if self._tail else ()
-        update = self._commit(
-            hypothesis, stability.num_stable_tokens(hypothesis, self._prefix_length, last_tail)
-        )
+        num_stable = stability.num_stable_tokens(hypothesis, self._prefix_length, last_tail)
+        update = self._commit(hypothesis, num_stable)
         self._trim()
         if hypothesis.timed and stop - self._committed_to > PASSES.overdue_samples:
             return _joined(update, await self._decode_as_window(self._late_pause()))
@@ -140,6 +141,7 @@ class Utterance:
         return AudioChunk(self._audio, 0, ((self.start, stop),))
 
     async def _recognize(self, chunk: AudioChunk) -> Hypothesis:
+        """Make one pass, with the committed words as its prefix and the last pass's tail as its draft."""
         recognizer = self._transcriber.recognizer
         new_tokens = PASSES.base_tokens + chunk.num_samples * PASSES.tokens_per_second // SAMPLE_RATE
         request = RecognizeRequest(
@@ -212,17 +214,15 @@ class Utterance:
             return
         num_words = stability.words_to_trim(prefix, self._committed_to - self.start)
         if cut := position_after(prefix, num_words):
-            self._prefix = prefix.part(
-                prefix.tokens_in_words(num_words), None, (cut, prefix.chunk.num_samples)
-            )
+            first_kept = prefix.tokens_in_words(num_words)
+            self._prefix = prefix.part(first_kept, samples=(cut, prefix.chunk.num_samples))
             self.start += cut
 
     def _late_pause(self) -> int:
         """Return where to end a stretch that cannot go on: at a pause near its end, after its commits."""
         length = self.decoded_to - self.start
-        earliest = max(
-            self._committed_to - self.start, length - min(PASSES.pause_search_samples, length // 2)
-        )
+        search = min(PASSES.pause_search_samples, length // 2)
+        earliest = max(self._committed_to - self.start, length - search)
         return self.start + best_pause(self._chunk(self.decoded_to), earliest, length)
 
     async def _decode_as_window(self, stop: int) -> Update:

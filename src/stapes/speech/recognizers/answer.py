@@ -39,6 +39,7 @@ class Answer:
         ]
 
     def add(self, output: EngineOutput) -> None:
+        """Take the output's new tokens. The last output brings the spans of all tokens, if there are any."""
         for token_id, logprob in zip(output.tokens, output.logprobs, strict=True):
             self._append(token_id, logprob)
         if output.spans:
@@ -56,6 +57,7 @@ class Answer:
         self._prompts.tidy(self._texts)
 
     def _unwrap(self, wrapper: Wrapper, *, ended: bool) -> None:
+        """Drop the model's opening words once they are known, and their closing mark at the end."""
         if not self._preamble_is_known:
             opening = wrapper.opening(b"".join(self._texts), ended=ended)
             if opening is None:

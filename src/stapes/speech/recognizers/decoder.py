@@ -167,6 +167,7 @@ def _translates(prompts: SpeechPrompts) -> bool:
 
 
 def _audio(chunk: AudioChunk, fold: bool) -> Audio:
+    """Read the chunk as a part of a prompt, rescaled if it is very quiet or very loud."""
     samples = chunk.samples()
     peak = float(np.abs(samples).max())
     if peak > LEVEL.silent_peak and not LEVEL.min_peak <= peak <= LEVEL.max_peak:

@@ -17,8 +17,8 @@ from stapes.speech.recognizers.base import (
     RecognizeRequest,
 )
 
-# For each request that can run, one more may wait in the engine, so that a free place is filled at once.
-_REQUESTS_PER_PLACE = 2
+# For each request that can run, one more may wait in the engine, so that a free slot is filled at once.
+_REQUESTS_PER_SLOT = 2
 
 
 def refuse_unsupported(capabilities: Capabilities, options: TranscriptionOptions) -> None:
@@ -54,7 +54,7 @@ class BoundedRecognizer:
 
     @property
     def max_requests(self) -> int:
-        return _REQUESTS_PER_PLACE * self.max_concurrency
+        return _REQUESTS_PER_SLOT * self.max_concurrency
 
     @cached_property
     def _semaphore(self) -> asyncio.Semaphore:

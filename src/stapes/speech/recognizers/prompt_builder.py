@@ -14,7 +14,7 @@ _RESERVED_TOKENS = 4
 
 
 class DecoderPromptBuilder:
-    """The context may take half of `max_length`, which leaves the rest for output.
+    """Makes each window's context within half of `max_length`, which leaves the rest for output.
 
     Earlier text, if it is used, gets at least a third of that budget. Of the rest, the hotwords and the
     prompt are each guaranteed half, and may use what the other leaves.
