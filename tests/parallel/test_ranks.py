@@ -2,11 +2,15 @@
 
 import asyncio
 import os
+import pickle
 import shlex
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
+from itertools import cycle, islice
+from subprocess import Popen
 
 import pytest
 import torch
@@ -20,6 +24,7 @@ from stapes.ops.backend import Precision
 from stapes.ops.group import Group
 from stapes.ops.reference import ReferenceBackend
 from tests.mixed_requests import FAMILIES, assert_alike, mixed_requests
+from tests.parallel.rank import direct_answers
 from tests.random_llms import save_text
 from tests.server.faults import CLIPS, FIELDS, SEED_OF, faulty_serving, streamed_text
 from tests.server.monitoring import SERVE, events_of, run_profiled_benchmark
@@ -30,7 +35,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="binds and inspe
 
 
 def answers(folder, **settings):
-    """To the mixed requests together, and then to the first alone."""
+    """What `direct_answers` gives, but through the client and the engine's own processes."""
 
     async def last(engine, request):
         return [report async for report in engine.generate(request)][-1]
@@ -52,12 +57,41 @@ def answers(folder, **settings):
     return asyncio.run(run())
 
 
+def float32_settings(saved, name):
+    fold = "on" if name == "whisper" else "auto"
+    return make_settings(model=saved(name)[0], dtype="float32", fold=fold, enable_prefix_caching=False)
+
+
+@pytest.fixture(scope="module")
+def sharded_answers(saved, tmp_path_factory, pytestconfig):
+    """For each family, the answers of both ranks."""
+    models = [float32_settings(saved, name).to_json() for name in FAMILIES]
+    folder = tmp_path_factory.mktemp("sharded")
+    with ExitStack() as stack:
+        ranks = []
+        for index in range(2):
+            command = [
+                sys.executable,
+                "-m",
+                "tests.parallel.rank",
+                str(index),
+                folder / "rendezvous",
+                *models,
+            ]
+            output = stack.enter_context((folder / str(index)).open("wb"))
+            ranks.append(stack.enter_context(Popen(command, cwd=pytestconfig.rootpath, stdout=output)))
+            stack.callback(ranks[-1].kill)  # It would wait for ever for a rank that has failed.
+        wait_for(lambda: any(statuses := [each.poll() for each in ranks]) or None not in statuses)
+        assert [each.returncode for each in ranks] == [0, 0]
+    first, second = (pickle.loads((folder / str(index)).read_bytes()) for index in range(2))
+    return dict(zip(FAMILIES, zip(first, second, strict=True), strict=True))
+
+
 @pytest.mark.parametrize("name", FAMILIES)
-def test_float32_tokens_and_times_equal_one_ranks(saved, name):
-    settings = {"dtype": "float32", "fold": "on" if name == "whisper" else "auto"}
-    assert_alike(
-        answers(saved(name)[0], tensor_parallel_size=2, **settings), answers(saved(name)[0], **settings)
-    )
+def test_float32_tokens_and_times_equal_one_ranks(saved, sharded_answers, name):
+    first, second = sharded_answers[name]
+    assert first == second
+    assert_alike(first, direct_answers(float32_settings(saved, name)))
 
 
 def test_the_plain_twins_exchange_through_gloo(saved, monkeypatch):
@@ -93,9 +127,9 @@ def test_each_rank_holds_half_of_every_layer(saved, name):
 
     whole, first, second = (sizes(Group(*place)) for place in ((0, 1), (0, 2), (1, 2)))
     assert first == second
-    assert {all_of // part for all_of, part in zip(whole, first, strict=True)} <= {1, 2}
+    assert {full // part for full, part in zip(whole, first, strict=True)} <= {1, 2}
     # Filters, convolutions and projectors stay whole.
-    assert sum(all_of == part for all_of, part in zip(whole, first, strict=True)) <= 7 < len(whole)
+    assert sum(full == part for full, part in zip(whole, first, strict=True)) <= 7 < len(whole)
 
 
 def test_heads_that_do_not_divide_are_refused_with_the_sizes_that_do(saved):
@@ -105,8 +139,7 @@ def test_heads_that_do_not_divide_are_refused_with_the_sizes_that_do(saved):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    if len(cpus := sorted(os.sched_getaffinity(0))[:2]) < 2:
-        pytest.skip("needs two CPUs")
+    cpus = list(islice(cycle(sorted(os.sched_getaffinity(0))), 2))
     folder = tmp_path_factory.mktemp("ranks")
     flags = [*shlex.split(SERVE.replace("FOLDER", str(folder / "traces"))), "-tp", "2", "-q", "int8"]
     variables = {"VLLM_CPU_OMP_THREADS_BIND": f"{cpus[0]}|{cpus[1]}", "OMP_NUM_THREADS": "32"}
@@ -118,6 +151,7 @@ def server(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.all_cores
 def test_each_rank_is_bound_listens_only_on_loopback_and_leaves_a_trace(server, tmp_path):
     assert list(map(words, server.wanted[:2])) == [words(RIVER.text), words(KEYS.text)]
     assert [rank.cpu_affinity() for rank in server.ranks()] == [[cpu] for cpu in server.cpus]
@@ -135,6 +169,7 @@ def test_each_rank_is_bound_listens_only_on_loopback_and_leaves_a_trace(server, 
         assert first["Input Dims"][0][1] == 384 // 2
 
 
+@pytest.mark.all_cores
 @pytest.mark.parametrize("rank", [1, pytest.param(0, marks=pytest.mark.slow)])
 def test_killing_a_rank_loses_no_request(server, rank):
     ranks, struck = server.ranks(), server.folder / "struck-pause"
@@ -152,6 +187,7 @@ def test_killing_a_rank_loses_no_request(server, rank):
 
 
 @pytest.mark.slow
+@pytest.mark.all_cores
 def test_a_request_that_fails_on_the_ranks_is_singled_out(server):
     (server.folder / "struck-exception").touch()
     with ThreadPoolExecutor() as pool:

@@ -11,7 +11,10 @@ from tests.server.faults import CLIPS, FIELDS, SEED_OF, faulty_serving, streamed
 from tests.server.running import post, wait_for
 from tests.spoken import DOOR, long_speech, wav_bytes
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="binds and inspects processes")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="binds and inspects processes"),
+    pytest.mark.all_cores,
+]
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +43,16 @@ def test_the_cores_are_shared_out_and_each_leaves_a_trace(server):
         "dp0_rank0",
         "dp1_rank0",
     ]
+
+
+def test_only_the_web_process_has_pydantic_and_only_the_engines_have_pytorch(server):
+    def libraries(process):
+        paths = " ".join(region.path for region in process.memory_maps())
+        return {name for name in ("pydantic_core", "libtorch") if name in paths}
+
+    assert post(server).is_success
+    assert libraries(server.process) == {"pydantic_core"}
+    assert list(map(libraries, server.engines())) == [{"libtorch"}] * 2
 
 
 def test_requests_go_where_the_least_audio_is_queued(server):
