@@ -33,7 +33,8 @@ _WITHOUT_EFFECT = {
         "disable_log_requests disable_uvicorn_access_log",
         "uvicorn_log_level max_log_len",
     ),
-    "that is always so": ("enable_request_id_headers enable_prompt_tokens_details disable_fastapi_docs", ""),
+    "that is always so": ("enable_request_id_headers enable_prompt_tokens_details", ""),
+    "Stapes has no HTML documentation pages, and always serves /openapi.json": ("disable_fastapi_docs", ""),
     "Stapes brings its own models for speech detection and speakers": ("", "vad_model spk_model"),
 }
 SWITCHES = {name: reason for reason, (names, _) in _WITHOUT_EFFECT.items() for name in names.split()}
