@@ -50,9 +50,13 @@ def words_changed(prompts: SpeechPrompts, found: list[EngineOutput], wanted: lis
 
 def times_moved(found: list[EngineOutput], wanted: list[EngineOutput]) -> float:
     """The share of tokens that begin elsewhere, in the clips whose text is the same."""
-    pairs = zip(found, wanted, strict=True)
-    shifts = [np.subtract(own.spans, exact.spans) for own, exact in pairs if own.tokens == exact.tokens]
-    return float(np.mean(np.abs(np.concatenate(shifts)) > _SAME_TIME_SAMPLES)) if shifts else 1.0
+    shifts = [
+        start - exact_start
+        for own, exact in zip(found, wanted, strict=True)
+        if own.tokens == exact.tokens
+        for (start, _), (exact_start, _) in zip(own.spans, exact.spans, strict=True)
+    ]
+    return float(np.mean(np.abs(shifts) > _SAME_TIME_SAMPLES)) if shifts else 1.0
 
 
 def check_text(model: str, clips: list[Clip], device: str) -> Iterator[tuple[str, float, float]]:

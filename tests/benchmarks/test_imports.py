@@ -2,6 +2,8 @@
 
 import ast
 import pkgutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -50,3 +52,13 @@ def test_the_names_that_a_script_uses_exist(script):
 def test_a_name_that_is_gone_is_found():
     source = "from stapes import errors\ndef main():\n    from stapes.gone import a\n    errors.GoneError"
     assert missing(names_used(source)) == ["stapes.errors.GoneError", "stapes.gone.a"]
+
+
+def test_the_gpu_check_imports_on_a_machine_without_the_servers_packages():
+    absent = "aiohttp av fastapi jiwer msgspec psutil pydantic rich starlette transformers uvicorn"
+    code = (
+        f"import sys; sys.modules.update(dict.fromkeys({absent.split()}))\n"
+        "import benchmarks.gpu.__main__, stapes.ops.cuda.backend"
+    )
+    run = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr

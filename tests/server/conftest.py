@@ -1,5 +1,7 @@
 """The servers that these tests share. Those in processes belong to the group of tests named "server"."""
 
+import logging
+
 import pytest
 
 from tests.server.faults import faulty_serving
@@ -8,8 +10,9 @@ from tests.server.running import MODEL
 
 
 @pytest.fixture
-def server(tiny_server):
+def server(tiny_server, caplog):
     """The shared whisper-tiny server. Its log holds only this test's lines, and no traceback at the end."""
+    caplog.set_level(logging.INFO, "stapes")  # Another test's command may have set its own level.
     tiny_server.log.write_text("")
     yield tiny_server
     assert "Traceback" not in tiny_server.log.read_text()

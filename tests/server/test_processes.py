@@ -79,6 +79,8 @@ def test_a_killed_engine_is_replaced_and_a_stream_and_the_metrics_go_on(server):
         frames = [next(lines)]
         server.engine().kill()
         wait_for(lambda: server.http.get("/health").status_code == 503)
+        # A request that comes during the restart waits for it.
+        assert post(server, temperature="2", seed="1", max_completion_tokens="30", language="en").is_success
         frames += lines
     assert "".join(json.loads(frame[6:]).get("delta", "") for frame in frames[:-1]) == wanted
     assert server.http.get("/health").status_code == 200

@@ -33,7 +33,7 @@ def test_an_upload(server, fields):
 
 
 @pytest.mark.parametrize(
-    ("query", "heard", "commits"),
+    ("query", "audio_input", "commits"),
     [
         pytest.param(
             "&model=gpt-4o-mini-transcribe",
@@ -70,10 +70,11 @@ def test_an_upload(server, fields):
         ),
     ],
 )
-def test_a_realtime_session(server, dial, query, heard, commits):
+def test_a_realtime_session(server, dial, query, audio_input, commits):
     line = dial(server, f"/v1/realtime?intent=transcription{query}")
     line.send(
-        "session.update", session={"type": "transcription", "audio": {"input": {"format": PCM, **heard}}}
+        "session.update",
+        session={"type": "transcription", "audio": {"input": {"format": PCM, **audio_input}}},
     )
     line.until("session.updated")
     line.speak(SPEECH_THEN_PAUSE)

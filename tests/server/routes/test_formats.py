@@ -17,11 +17,11 @@ from tests.server.running import post
 from tests.spoken import DOOR, KEYS, RIVER, samples_of, wav_bytes, words
 
 SILENCE = np.zeros(5 * 16000, np.float32)
-APART = ("a.wav", wav_bytes(np.concatenate([samples_of(DOOR), SILENCE, samples_of(KEYS)])))
+TWO_SENTENCES = ("a.wav", wav_bytes(np.concatenate([samples_of(DOOR), SILENCE, samples_of(KEYS)])))
 DOOR_SECONDS = len(samples_of(DOOR)) / 16000
 
 
-def create(server, file=APART, **fields):
+def create(server, file=TWO_SENTENCES, **fields):
     return server.audio.transcriptions.create(model="whisper-1", file=file, **fields)
 
 
@@ -52,7 +52,7 @@ def test_subtitles(server, name, opening):
     assert reply.startswith(opening)
     assert reply.count(" --> ") == 2
     assert words(reply.removeprefix("WEBVTT")) == words(f"{DOOR.text} {KEYS.text}")
-    assert "skipped" in post(server, APART[1], response_format=name).headers["x-stapes-warnings"]
+    assert "skipped" in post(server, TWO_SENTENCES[1], response_format=name).headers["x-stapes-warnings"]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's, about translations
@@ -118,10 +118,10 @@ def test_the_speech_filter_under_each_of_its_names(server):
 
 
 def test_keywords_and_hotwords_both_reach_the_model(server):
-    hints = ["Kitchen Table", "Keys"]
-    by_keywords = create(server, KEYS.path, keywords=hints, response_format="verbose_json")
+    keywords = ["Kitchen Table", "Keys"]
+    by_keywords = create(server, KEYS.path, keywords=keywords, response_format="verbose_json")
     by_hotwords = create(
-        server, KEYS.path, extra_body={"hotwords": ", ".join(hints)}, response_format="verbose_json"
+        server, KEYS.path, extra_body={"hotwords": ", ".join(keywords)}, response_format="verbose_json"
     )
     assert (
         by_keywords.segments

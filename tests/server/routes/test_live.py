@@ -22,12 +22,12 @@ SAID = words(f"{RIVER.text} {DOOR.text} {KEYS.text}")
 def test_the_official_client_with_turn_detection_at_24_khz(server):
     with server.client.realtime.connect(extra_query={"intent": "transcription"}) as connection:
         SessionCreatedEvent.model_validate(connection.recv().to_dict())
-        heard = {
+        audio_input = {
             "format": {"type": "audio/pcm", "rate": 24000},
             "transcription": {"model": "whisper-1", "language": "en", "keywords": ["kitchen"]},
             "turn_detection": {"type": "server_vad", "silence_duration_ms": 600},
         }
-        connection.session.update(session={"type": "transcription", "audio": {"input": heard}})
+        connection.session.update(session={"type": "transcription", "audio": {"input": audio_input}})
         SessionUpdatedEvent.model_validate(connection.recv().to_dict())
         for piece in pieces(pcm(long_speech(1), 24000), 4800):
             connection.input_audio_buffer.append(audio=base64.b64encode(piece).decode())

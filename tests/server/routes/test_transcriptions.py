@@ -59,9 +59,9 @@ def test_german_is_detected_and_can_be_translated(server):
     audio = next(
         row["audio"] for row in manifest("multilingual/manifest.jsonl") if "fleurs-de" in row["audio"].name
     )
-    heard = server.audio.transcriptions.create(model=MODEL, file=audio)
-    assert heard.languages[0].code == "de"
-    assert "the" not in words(heard.text)
+    reply = server.audio.transcriptions.create(model=MODEL, file=audio)
+    assert reply.languages[0].code == "de"
+    assert "the" not in words(reply.text)
     assert "the" in words(server.audio.translations.create(model=MODEL, file=audio).text)
 
 
