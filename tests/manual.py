@@ -83,3 +83,11 @@ def table_row(page, start):
     lines = (ROOT / page).read_text(encoding="utf-8").splitlines()
     [row] = [line for line in lines if line.startswith(f"| {start}")]
     return re.findall(r"`([^`]+)`", row.split("|", 2)[2])
+
+
+def first_column(page, title):
+    """The code spans in the first column of every table whose first column has this title."""
+    text = (ROOT / page).read_text(encoding="utf-8")
+    tables = re.findall(rf"(?m)^\| {title} \|.*\n((?:\|.*\n)+)", text)
+    cells = [row.split("|")[1] for table in tables for row in table.splitlines()]
+    return [span for cell in cells for span in re.findall(r"`([^`]+)`", cell)]

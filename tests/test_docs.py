@@ -30,7 +30,7 @@ from tests.manual_runner import (
     spoken_in,
     write_example_files,
 )
-from tests.server.running import parse_flags, serving_in_process
+from tests.server.running import parse_flags, post, serving_in_process
 from tests.spoken import DOOR, words
 
 EXAMPLES = [example for page in PAGES for example in manual.examples(page)]
@@ -280,6 +280,14 @@ def test_dotted_names_and_classes_exist():
     assert [name for name in classes if not set(name.split(".")) <= identifiers] == []
 
 
+def test_the_glossary_says_where_each_name_is_defined():
+    rows = re.findall(r"(?m)^\| (`.*`) \| `([\w/]+\.py)` \|", (ROOT / "docs/glossary.md").read_text())
+    assert len(rows) > 20
+    for names, path in rows:
+        defined = re.findall(r"(?m)^class (\w+)", (ROOT / "src/stapes" / path).read_text())
+        assert set(re.findall(r"\w+", names)) <= set(defined), path
+
+
 @cache
 def flags_of(command):
     parser = FlagParser()
@@ -414,6 +422,42 @@ def test_a_completion_has_its_documented_attributes(shared_llm):
         assert [each for each in attributes if not hasattr(value, each)] == []
     lists = [result.prompt_token_ids, result.warnings, result.outputs, result.outputs[0].token_ids]
     assert {type(each) for each in lists} == {list}
+
+
+@pytest.fixture(scope="module")
+def openapi(tiny_server):
+    return tiny_server.http.get("/openapi.json").json()
+
+
+def test_the_documented_routes_are_those_that_are_served(openapi):
+    documented = spans(r"^(?:GET |POST )?(/[\w./]*)$", ["docs/http-api.md"])
+    websockets, absent = {"/v1/realtime", "/ws"}, {"/docs", "/redoc"}  # The examples use both WebSockets.
+    served = {re.sub("{.*}", "NAME", path) for path in openapi["paths"] if not path.startswith("/page/")}
+    assert documented - websockets - absent == served
+
+
+def fields_of(openapi, *schemas):
+    return {field for name in schemas for field in openapi["components"]["schemas"][name]["properties"]}
+
+
+def test_the_documented_fields_of_a_transcription_are_those_that_are_accepted(openapi):
+    documented = {field.removesuffix("[]") for field in manual.first_column("docs/http-api.md", "Field")}
+    assert documented == {field.partition("[")[0] for field in fields_of(openapi, "TranscriptionRequest")}
+
+
+def test_the_fields_of_chat_and_completions_are_documented(openapi):
+    accepted = fields_of(
+        openapi, "ChatCompletionRequest", "CompletionRequest", "TokenizeTextRequest", "DetokenizeRequest"
+    )
+    assert set(manual.first_column("docs/chat.md", "Field")) <= accepted
+    assert accepted - set(manual.code_spans("docs/chat.md")) == set()
+
+
+def test_the_documented_headers_are_sent(tiny_server):
+    reply = post(tiny_server, response_format="text", prompt="Too long. " * 200)  # It gets a warning.
+    assert {header.lower() for header in spans(r"^X-[\w-]+$")} == {
+        header for header in reply.headers if header.startswith("x-")
+    }
 
 
 def test_version_has_the_documented_keys(tiny_server):
