@@ -64,9 +64,9 @@ EXPECTED = {
     "-o meeting.srt": rf"^1\n00:00:0\d,\d+ --> 00:00:0\d,\d+\n{DOOR.text}",
     "response_format=srt": rf"^1\n00:00:0\d,\d+ --> 00:00:0\d,\d+\n{DOOR.text}",
     "--format text,vtt": rf"(?s)Channel 0: {DOOR.text}.*WEBVTT",
-    "timestamp_granularities[]=word": r'"word":"door\.","start":\d',
-    "stream=true": rf'(?s)transcript\.text\.delta.*"text":"{DOOR.text}".*data: \[DONE\]',
-    "temperature=warm": r'"param":"temperature"',
+    "timestamp_granularities[]=word": r'"word": "door\.", "start": \d',
+    "stream=true": rf'(?s)transcript\.text\.delta.*"text": "{DOOR.text}".*data: \[DONE\]',
+    "temperature=warm": r'"param": "temperature"',
     "/metrics": r"(?m)^stapes:audio_seconds_total\{",
     "/openapi.json": r'"/v1/audio/transcriptions"',
     '"vllm": stapes': r"stapes\.inputs\.TextPrompt",
@@ -128,7 +128,7 @@ def runner(example, request, monkeypatch, shared_llm):
     return Runner(monkeypatch, load_model, get_server)
 
 
-@pytest.mark.parametrize("example", filter(is_run, EXAMPLES), ids=str)
+@pytest.mark.parametrize("example", [*filter(is_run, EXAMPLES)], ids=str)
 def test_an_example_runs(example, folder, runner, capfd):
     if example.code.startswith("curl") and not shutil.which("curl"):
         pytest.skip("needs curl")

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -52,7 +53,9 @@ def test_a_bad_file_gets_one_line_and_the_others_go_on(transcribe, tmp_path):
 
 def test_ctrl_c_ends_it_while_standard_input_is_still_open():
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen([*COMMAND, DOOR.path, "-"], **pipes) as process:
+    # A shell starts its background jobs with SIGINT ignored, and children inherit that.
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen([*COMMAND, DOOR.path, "-"], preexec_fn=as_in_a_terminal, **pipes) as process:
         process.stdout.readline()
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 130

@@ -30,7 +30,7 @@ def test_the_forms_of_a_clip_and_of_a_tensor():
 @pytest.mark.parametrize(
     ("content", "keys", "complaint"),
     [
-        ("a", {"role": "tool"}, "role must be system or developer or user or assistant, not 'tool'"),
+        ("a", {"role": "tool"}, "role must be one of system, developer, user, assistant, not 'tool'"),
         ("a", {"tool_calls": [1]}, "'tool_calls' is not supported in a message"),
         ("\ud800", {}, "content.text must be valid Unicode text"),
         ({"type": "image_url"}, {}, "a content part must be text, input_audio"),

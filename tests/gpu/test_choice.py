@@ -62,7 +62,7 @@ def test_triton_is_used_only_if_it_can_launch(cards, monkeypatch, caplog, fault)
 
     cards(CUDA_13, (9, 0))
     monkeypatch.setattr(torch, "zeros", lambda *shape, device: torch.ones(shape))
-    monkeypatch.setattr(select, "_triton_launches", select._triton_launches.__wrapped__)
+    monkeypatch.setattr(select, "_can_launch_triton", select._can_launch_triton.__wrapped__)
     if fault:
         monkeypatch.setattr(InterpretedFunction, "run", fail)
     assert select.has_triton_kernels(torch.device("cuda", 0)) == (fault is None)

@@ -50,8 +50,9 @@ def test_compiling_is_bounded_shares_variants_between_sizes_and_can_be_stopped()
     with torch_compat.compiling_dynamic_shapes(max_variants=1):
         compiled(torch.ones(4, 4))
         compiled(torch.ones(3, 5))
-        with pytest.raises(Exception, match=r"(?i)recompile.limit"):
+        with pytest.raises(Exception, match="fullgraph") as refusal:
             compiled(torch.ones(7))
+    assert "RecompileLimit" in refusal.typename
     assert len(graphs) == 1
 
     frozen = torch_compat.without_compiling(double)

@@ -87,8 +87,9 @@ def test_the_size_of_a_file_is_exact(server):
         ("/tokenize", "application/json", "--max-json-bytes"),
     ],
 )
-def test_a_body_is_refused_by_its_stated_length_or_else_as_it_comes(server, route, kind, flag):
-    with raw_post(server, route, headers={"content-type": kind, "content-length": str(10**12)}) as connection:
+def test_a_body_is_refused_by_its_stated_length_or_else_as_it_comes(server, impatient, route, kind, flag):
+    headers = {"content-type": kind, "content-length": str(10**12)}
+    with raw_post(impatient, route, headers=headers) as connection:
         assert flag.encode() in read_all(connection)
     file_header = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'
     opening = file_header if route == "/asr" else b""
@@ -99,7 +100,7 @@ def test_a_body_is_refused_by_its_stated_length_or_else_as_it_comes(server, rout
 def test_a_form(server):
     assert "--max-audio-seconds, VLLM_MAX_AUDIO_DECODE_DURATION_S" in refusal(post(server, LONG_OPUS))
     assert "--max-text-length" in refusal(post(server, prompt="a" * 30000, hotwords="b" * 30000))
-    assert "Too many fields" in refusal(post(server, **{"keywords[]": ["a"] * 3000}))
+    assert "more than 2048 fields" in refusal(post(server, **{"keywords[]": ["a"] * 3000}))
     stereo = encode("ogg", "libopus", np.zeros((2, 16000 * 31), np.float32))
     assert "over its channels" in refusal(post(server, stereo, channels="separate"))
 

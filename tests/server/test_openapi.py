@@ -74,7 +74,10 @@ def test_the_document_is_valid_and_its_references_resolve(document):
     for schema in schemas.values():
         Draft202012Validator.check_schema(schema)
     references = set(re.findall(r'"\$ref": "([^"]*)"', json.dumps(document)))
-    assert references == {f"#/components/schemas/{name}" for name in schemas}
+    # Only a server with a key answers 401.
+    assert references == {
+        f"#/components/schemas/{name}" for name in schemas.keys() - {"UnauthorizedResponse"}
+    }
     ids = [operation["operationId"] for operation in operations(document).values()]
     assert len(set(ids)) == len(ids)
 

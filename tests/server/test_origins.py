@@ -25,6 +25,13 @@ def client_of(address="127.0.0.1", origins=(), **options):
     return TestClient(app, f"http://{address}:8000", raise_server_exceptions=False)
 
 
+@pytest.fixture
+def fresh_server(server):
+    """A server logs each reason for a refusal only once."""
+    with server.with_flags() as fresh:
+        yield fresh
+
+
 @pytest.mark.parametrize(
     ("headers", "remedy"),
     [
@@ -33,7 +40,8 @@ def client_of(address="127.0.0.1", origins=(), **options):
         ({"host": "rebound.test"}, "--allowed-hosts"),
     ],
 )
-def test_every_route_and_websocket_refuses_a_foreign_page(server, headers, remedy):
+def test_every_route_and_websocket_refuses_a_foreign_page(fresh_server, headers, remedy):
+    server = fresh_server
     for route in [*every_route(), ("OPTIONS", "/asr")]:
         assert server.http.request(*route, headers=headers).status_code == 403, route
     refused = server.http.post("/asr", files={"file": DOOR.path.read_bytes()}, headers=headers)

@@ -55,7 +55,7 @@ def test_the_encoder_equals_the_plain_network_on_each_clip_alone_at_any_level():
 
 
 def test_a_voice_request_fails_alone_and_can_be_cancelled():
-    stepper = SpeakerStepper(SharedState(), others_busy=lambda: False)
+    stepper = SpeakerStepper(SharedState())
     for id, clips in enumerate([[], [Audio(bytes(4))], [Audio(bytes(8))] * 3]):
         stepper.add(SpeakerRequest(clips, id))
     stepper.abort(1)

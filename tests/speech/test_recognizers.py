@@ -14,7 +14,7 @@ from stapes.speech.recognizers.base import Language, RecognizeRequest
 from tests.audio.media import marked
 from tests.speech.checks import final_answer
 from tests.speech.transducer import speak
-from tests.spoken import DOOR, samples_of
+from tests.spoken import DOOR, TRAIN, samples_of
 
 pytestmark = pytest.mark.xdist_group("recognizers")
 
@@ -50,7 +50,8 @@ def model(request, shared_llm, transducer):
         return Model(name, shared_llm(transducer), speak("hotel echo lima india papa oscar")[0])
     if name == "whisper":
         return Model(name, shared_llm("openai/whisper-tiny"), samples_of(DOOR))
-    return Model(name, shared_llm(name, max_model_len=1200), samples_of(DOOR))
+    # A CTC head gives no times to more text than the clip has room for, and random tokens are long.
+    return Model(name, shared_llm(name, max_model_len=1200), samples_of(TRAIN))
 
 
 def test_a_hypothesis_is_finished_and_in_the_given_language(model):

@@ -14,7 +14,7 @@ from tests.spoken import wav_bytes
 
 pytestmark = pytest.mark.xdist_group("recognizers")
 
-SENTENCES = ["hotel echo lima india", f"{ALPHABET} kilo delta", "golf alfa mike", "papa oscar bravo charlie"]
+SENTENCES = ["hotel echo lima india", ALPHABET, "golf alfa mike kilo delta lima", "papa oscar bravo charlie"]
 # It is longer than a window, and has a pause that is kept, one that is skipped and another that is kept.
 SAMPLES, WORDS = speak(0.5, SENTENCES[0], 1.2, SENTENCES[1], 5, SENTENCES[2], 1.2, SENTENCES[3], 0.5)
 TEXT = " ".join(SENTENCES)

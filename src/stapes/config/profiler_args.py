@@ -54,7 +54,8 @@ class ProfilerArgs(Schema):
         except OSError as error:
             raise StartupError(f"traces cannot be written to {folder}: {error.strerror}") from None
         values = {name: value for name, value in self if name != "profiler"}
-        return ProfilerSettings(**values | {"torch_profiler_dir": folder})
+        values["torch_profiler_dir"] = folder
+        return ProfilerSettings(**values)
 
 
 def _file_name_prefix(value: object) -> object:

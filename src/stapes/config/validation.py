@@ -141,10 +141,14 @@ def _complaint(details: ErrorDetails) -> str:
     if kind in ("string_type", "string_unicode"):
         return "must be valid Unicode text"
     if kind == "literal_error":
-        expected = details["ctx"]["expected"].replace("'", "").replace(", ", " or ")
+        expected = _any_of(re.split(", | or ", details["ctx"]["expected"].replace("'", "")))
     else:
         expected = _EXPECTED.get(kind) or details["msg"].removeprefix("Input should be ")
     return str(must_be(expected, value))
+
+
+def _any_of(choices: list[str]) -> str:
+    return " or ".join(choices) if len(choices) <= 2 else f"one of {', '.join(choices)}"
 
 
 def must_be(expected: str, value: object) -> ValueError:
@@ -208,7 +212,7 @@ def only(*allowed: object) -> BeforeValidator:
 
     def check(value: object) -> object:
         if not any(type(value) is type(choice) and value == choice for choice in allowed):
-            raise must_be(" or ".join(map(str, allowed)), value)
+            raise must_be(_any_of([*map(str, allowed)]), value)
         return value
 
     return BeforeValidator(check)

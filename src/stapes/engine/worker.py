@@ -110,7 +110,7 @@ def _load_core(
 
     placement = claim_placement(settings, f"/dev/fd/{rendezvous}")
     model, info = load_engine(settings, placement, shared_state, serving=serving)
-    speakers = SpeakerStepper(shared_state, others_busy=lambda: model.busy)
+    speakers = SpeakerStepper(shared_state)
     profiler = Profiler(settings, placement.device, placement.group, shared_state)
     return EngineCore([model, speakers, TensorStepper(shared_state)], shared_state, profiler, send), info
 

@@ -169,7 +169,7 @@ class Message(_MessageSchema):
         list[ContentPart],
         Field(fail_fast=True),
         BeforeValidator(_as_typed_parts, json_schema_input_type=str | list[ContentPart]),
-    ] = Field("", validate_default=True)  # type: ignore[assignment]
+    ] = Field("", validate_default=True)
     name: Annotated[Text | None, BeforeValidator(lambda name: name or None)] = None
 
 

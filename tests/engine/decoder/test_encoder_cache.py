@@ -126,7 +126,7 @@ def test_in_int8_a_retry_has_the_bits_of_the_uncached_path(saved, name, monkeypa
     model, encoded = stepper._runner._model, []
     encode = model.encode
     monkeypatch.setattr(model, "encode", lambda clips: encoded.extend(clips) or encode(clips))
-    clips = [Audio(clip.pcm(samples)) for clip, samples in ((RIVER, 21000), (DOOR, 9000), (KEYS, 14000))]
+    clips = [Audio(clip.pcm(samples)) for clip, samples in ((RIVER, 71000), (DOOR, 39000), (KEYS, 54000))]
     retries = [
         GenerateRequest(
             [clip, Tokens((7, 8))], 6, Sampling(1, seed=3), timed=True, tokens_per_report=9, id=id

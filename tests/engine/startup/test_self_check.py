@@ -13,7 +13,7 @@ from stapes.config.engine_args import make_settings
 from stapes.engine.probe import probe_clips
 from stapes.engine.startup import self_check
 from stapes.engine.startup.loader import load_engine
-from stapes.engine.startup.self_check import Divergences, TeacherForcer
+from stapes.engine.startup.self_check import Divergences
 from stapes.models.checkpoint import StoredCheckpoint
 from stapes.models.files import ModelFiles
 from stapes.models.registry import open_family
@@ -157,16 +157,18 @@ def test_a_shipped_verdict_holds_only_for_its_own_config(tmp_path, size):
 
 
 def test_a_slow_machine_hears_every_clip_too(saved, monkeypatch):
-    heard, logits, minutes = set(), TeacherForcer.logits, itertools.count(step=60)
+    heard, minutes = set(), itertools.count(step=60)
+    monkeypatch.setattr(time, "monotonic", lambda: next(minutes))
+    # A fresh copy of the module, so that a clock which it binds on import is the slow one too.
+    fresh = runpy.run_path(self_check.__file__)
+    logits = fresh["TeacherForcer"].logits
 
     def slowly(self, model, clip, **options):
         heard.add(clip.text)
         return logits(self, model, clip, **options)
 
-    monkeypatch.setattr(TeacherForcer, "logits", slowly)
-    monkeypatch.setattr(time, "monotonic", lambda: next(minutes))
-    # A fresh copy of the module, so that a clock which it binds on import is the slow one too.
-    monkeypatch.setattr(self_check, "measure", runpy.run_path(self_check.__file__)["measure"])
+    fresh["TeacherForcer"].logits = slowly
+    monkeypatch.setattr(self_check, "measure", fresh["measure"])
     measure(str(saved("qwen3")[0]))
     assert heard == {clip.text for clip in probe_clips()}
 

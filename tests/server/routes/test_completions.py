@@ -167,7 +167,7 @@ class Explosive:
         ),
         ([audio([])], "audio is empty"),
         ([{"type": "input_audio", "input_audio": {"data": "***"}}], "not valid base64"),
-        ([{"type": "input_audio", "input_audio": "a"}], "must hold an object with data"),
+        ([{"type": "input_audio", "input_audio": "a"}], "input_audio must be an object"),
         (
             [{"type": "audio_url", "audio_url": {"url": "file:a.wav"}}],
             "only under --allowed-local-media-path",

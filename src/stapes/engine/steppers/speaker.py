@@ -1,6 +1,5 @@
 """Speaker embeddings, computed between the served model's steps."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -9,9 +8,9 @@ from stapes.engine.metrics.shared_state import SharedState
 from stapes.engine.stepper import failure_from
 from stapes.models.speaker.encoder import SpeakerEncoder
 
-# The clips of one step while other requests wait for it. Fewer keep their tokens flowing more evenly, and
-# more make better use of the encoder's matrix products.
-CLIPS_PER_SHARED_STEP = 8
+# Few, so that the served model's tokens keep flowing. The number is fixed because an embedding's last bits
+# depend on its batch, and must not depend on other requests.
+CLIPS_PER_STEP = 8
 
 
 @dataclass
@@ -21,13 +20,12 @@ class _Job:
 
 
 class SpeakerStepper:
-    """Serves its requests in order: a whole one in a step, or a few clips while `others_busy()`."""
+    """Serves its requests in order, a few clips in each step."""
 
     request_type = SpeakerRequest
 
-    def __init__(self, shared_state: SharedState, others_busy: Callable[[], bool]) -> None:
+    def __init__(self, shared_state: SharedState) -> None:
         self._shared_state = shared_state
-        self._others_busy = others_busy
         self._jobs: dict[int, _Job] = {}
 
     @property
@@ -43,9 +41,7 @@ class SpeakerStepper:
     def step(self) -> list[Report]:
         request_id, job = next(iter(self._jobs.items()))
         self._shared_state.set_running([request_id])
-        clips = job.request.clips[len(job.embeddings) :]
-        if self._others_busy():
-            clips = clips[:CLIPS_PER_SHARED_STEP]
+        clips = job.request.clips[len(job.embeddings) :][:CLIPS_PER_STEP]
         try:
             rows = self._encoder([clip.samples for clip in clips])
         except Exception as error:

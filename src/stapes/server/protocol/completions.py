@@ -32,7 +32,9 @@ class GenerationRequest(ModelRequest, NoOpFields, GenerationFields):
     """What chat and text completions share."""
 
     stream: bool = Field(False, description="send the text as it is generated")
-    stream_options: StreamOptions = Field(default_factory=StreamOptions, description="only with stream")
+    stream_options: StreamOptions = Field(
+        default_factory=lambda: StreamOptions.parse({}), description="only with stream"
+    )
 
     @model_validator(mode="after")
     def _check_stream_options(self) -> Self:

@@ -239,7 +239,7 @@ async def transcription_events(
         yield {
             **header,
             "type": "transcript.text.done",
-            **summary(output, params.extras),
+            **summary(output, params.extras),  # type: ignore[typeddict-item]
             "choices": [],
             "usage": _token_usage(totals),
         }
