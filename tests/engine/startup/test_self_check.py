@@ -3,6 +3,7 @@ import json
 import logging
 import runpy
 import shutil
+import threading
 import time
 
 import pytest
@@ -158,7 +159,9 @@ def test_a_shipped_verdict_holds_only_for_its_own_config(tmp_path, size):
 
 def test_a_slow_machine_hears_every_clip_too(saved, monkeypatch):
     heard, minutes = set(), itertools.count(step=60)
-    monkeypatch.setattr(time, "monotonic", lambda: next(minutes))
+    # Only for this thread: the shared servers' event loops would set their timers by it.
+    clock, own = time.monotonic, threading.get_ident()
+    monkeypatch.setattr(time, "monotonic", lambda: next(minutes) if threading.get_ident() == own else clock())
     # A fresh copy of the module, so that a clock which it binds on import is the slow one too.
     fresh = runpy.run_path(self_check.__file__)
     logits = fresh["TeacherForcer"].logits

@@ -239,7 +239,7 @@ async def transcription_events(
         yield {
             **header,
             "type": "transcript.text.done",
-            **summary(output, params.extras),  # type: ignore[typeddict-item]
+            **summary(output, params.extras),
             "choices": [],
             "usage": _token_usage(totals),
         }
@@ -247,7 +247,7 @@ async def transcription_events(
 
 def _delta_event(header: _EventHeader, delta: Delta, params: TranscriptionParams) -> TranscriptionDeltaEvent:
     event: TranscriptionDeltaEvent = {
-        **header,
+        **header,  # type: ignore[typeddict-item]  # mypy wants the optional keys from it too
         "type": "transcript.text.delta",
         "delta": delta.text,
         "choices": [{"index": 0, "delta": {"content": delta.text}}],
