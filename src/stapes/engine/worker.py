@@ -20,6 +20,7 @@ from stapes.engine.process import FATAL_EXIT_STATUS, Followers
 from stapes.engine.serialization import encode_frame, read_frame
 from stapes.engine.stepper import FatalEngineError
 from stapes.errors import StartupError
+from stapes.utils.heap import collecting_rarely
 from stapes.utils.logs import log_to_stderr
 from stapes.utils.processes import end_with_parent
 
@@ -93,6 +94,7 @@ def _run(
         core.follow(inbox)
 
 
+@collecting_rarely()
 def _load_core(
     settings: EngineSettings,
     shared_state: SharedState,
