@@ -143,6 +143,8 @@ class EngineOutput:
     choice_logprobs: tuple[float, ...] = ()  # among the candidates
     finish_reason: FinishReason | None = None  # None unless this is the last output
     probe_prob: float | None = None  # the probability that the prompt's `TokenProbe` asked for
+    # For each span of the prompt's `SpanProbe`, the log probability of each candidate among them all.
+    span_logprobs: tuple[tuple[float, ...], ...] = ()
     # In the last output: the samples at which each token of the request starts and ends. Forced tokens have
     # spans too, but an `AudioRequest`'s prefix has none. Empty if the model cannot tell.
     spans: tuple[tuple[int, int], ...] = ()

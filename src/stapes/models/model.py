@@ -44,6 +44,15 @@ class AlignmentRequest:
     samples: int  # the clip's length
 
 
+@dataclass(frozen=True)
+class SpanRequest:
+    """A token that stands alone at the first position, and hears only one span of a clip."""
+
+    token: int
+    audio_pages: list[int]
+    span: tuple[int, int]  # in samples
+
+
 class Model(Protocol):
     """The forward passes of a next-token decoder and of its audio encoder."""
 
@@ -65,6 +74,9 @@ class CrossAttending(Protocol):
 
     def store_audio(self, encoded: Encoded, slots: Tensor, cache: PagedCache) -> None:
         """Write cross-attention keys and values."""
+
+    def listen(self, requests: list[SpanRequest], cache: PagedCache) -> Tensor:
+        """The logits that follow each request's token. Nothing is written to the cache."""
 
     def align(self, requests: list[AlignmentRequest], cache: PagedCache) -> list[Callable[[], list[int]]]:
         """Start aligning finished sequences. Their pages may be freed as soon as this returns.

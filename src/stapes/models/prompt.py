@@ -28,6 +28,19 @@ class TokenProbe:
 
 
 @dataclass(frozen=True)
+class SpanProbe:
+    """Asks which candidate would follow `token` if the decoder heard only one span of the clip, for each span.
+
+    Whisper tells the language of each stretch of speech this way, from a single pass of its encoder. The
+    answer does not depend on the rest of the prompt. It takes no position, and needs cross-attention.
+    """
+
+    token: int
+    candidates: tuple[int, ...]
+    spans: tuple[tuple[int, int], ...]  # in samples
+
+
+@dataclass(frozen=True)
 class Audio:
     pcm: bytes  # 16 kHz mono float32
     fold: bool = False  # whether the encoder may merge the rows of its padding, which saves work
@@ -47,4 +60,4 @@ class Embeddings:
         return np.frombuffer(self.data, np.float32).reshape(-1, self.width)
 
 
-Part = Tokens | Choice | TokenProbe | Audio | Embeddings
+Part = Tokens | Choice | TokenProbe | SpanProbe | Audio | Embeddings

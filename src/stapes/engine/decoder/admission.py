@@ -9,7 +9,7 @@ from stapes.engine.decoder.sequence import Sequence
 from stapes.engine.messages import GenerateRequest
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import DecoderSpec
-from stapes.models.prompt import Audio, Choice, Embeddings, Part, TokenProbe, Tokens
+from stapes.models.prompt import Audio, Choice, Embeddings, Part, SpanProbe, TokenProbe, Tokens
 from stapes.ops.pages import pages_for
 
 
@@ -28,6 +28,8 @@ def admit(request: GenerateRequest, spec: DecoderSpec, max_length: int, pool_pag
     sequence = BeamSearch(request, spec) if request.beams > 1 else Sequence(request, spec)
     if spec.cross_attention and len(sequence.clips) != 1:
         raise InvalidRequestError(f"this model takes one clip, not {len(sequence.clips)}", param="prompt")
+    for start, stop in sequence.span_probe.spans if sequence.span_probe else ():
+        _require(0 <= start < stop <= len(sequence.clips[0].samples), "a probe's span must lie in the clip")
     endings = [ending for choice in sequence.open_choices.values() for ending in choice.endings]
     length = len(sequence.tokens) + max(map(len, endings), default=0)
     if length >= max_length:
@@ -59,6 +61,10 @@ def _check_part(part: Part, spec: DecoderSpec) -> None:
             _check_ids(candidates, spec, "prompt")
         case TokenProbe(token):
             _check_ids([token], spec, "prompt")
+        case SpanProbe(token, candidates, spans):
+            _require(spec.cross_attention, "this model cannot listen to a part of a clip")
+            _require(bool(candidates and spans), "a probe needs at least one candidate and one span")
+            _check_ids([token, *candidates], spec, "prompt")
         case Audio(pcm):
             _require(
                 len(pcm) % 4 == 0 and 0 < len(part.samples) <= spec.window_samples,

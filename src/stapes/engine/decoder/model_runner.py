@@ -16,7 +16,7 @@ from stapes.engine.decoder.sampler import Sampled, SampledRow
 from stapes.engine.decoder.scheduler import ScheduledSequence
 from stapes.engine.decoder.sequence import Sequence
 from stapes.engine.decoder.stepper import Outcome
-from stapes.models.model import AlignmentRequest, Batch, CrossAttending, Encoded, Model
+from stapes.models.model import AlignmentRequest, Batch, CrossAttending, Encoded, Model, SpanRequest
 from stapes.models.prompt import Audio, Embeddings
 from stapes.ops.cache import PagedCache, PagedKeys, tile_bounds
 from stapes.ops.devices import CPU, Download, indices, upload
@@ -47,8 +47,12 @@ class _Clip(NamedTuple):
 class _Launched:
     """A step whose sampling has been queued on the device. `logits` are at its `_scored_positions`."""
 
-    def __init__(self, step: list[ScheduledSequence], logits: Tensor) -> None:
+    def __init__(
+        self, step: list[ScheduledSequence], logits: Tensor, span_logprobs: dict[Sequence, Tensor]
+    ) -> None:
         self.step = step
+        self._span_probed = list(span_logprobs)
+        self._span_logprobs = Download(list(span_logprobs.values()), logits.device)
         self._rows: dict[Sequence, slice] = {}  # among the sampled rows
         sampled_rows: list[SampledRow] = []
         logit_rows: list[int] = []  # where each of those is in `logits`
@@ -82,10 +86,15 @@ class _Launched:
     def outcomes(self, wanted: list[ScheduledSequence]) -> list[Outcome]:
         candidates = self._sampled.candidates()
         probe_probs = dict(zip(self._probed, map(float, self._probe_probs.wait()), strict=True))
+        span_logprobs = {
+            sequence: tuple(map(tuple, rows.tolist()))
+            for sequence, rows in zip(self._span_probed, self._span_logprobs.wait(), strict=True)
+        }
         outcomes = []
         for item in wanted:
             rows, beams = candidates[self._rows[item.sequence]], len(item.sequence.beams)
-            outcomes.append(Outcome(rows[:beams], probe_probs.get(item.sequence), rows[beams:]))
+            probe_prob, spans = probe_probs.get(item.sequence), span_logprobs.get(item.sequence, ())
+            outcomes.append(Outcome(rows[:beams], probe_prob, rows[beams:], spans))
         return outcomes
 
 
@@ -114,7 +123,25 @@ class ModelRunner:
     def launch(self, step: list[ScheduledSequence], after: Launched | None = None) -> Launched:
         """Queue a step without waiting for the device. See `LaunchingRunner`."""
         fed = after.tokens_for(step) if isinstance(after, _Launched) else None
-        return _Launched(step, self.logits(step, map(_scored_positions, step), fed))
+        logits = self.logits(step, map(_scored_positions, step), fed)
+        return _Launched(step, logits, self._probe_spans(step))
+
+    def _probe_spans(self, step: list[ScheduledSequence]) -> dict[Sequence, Tensor]:
+        """Answer the `SpanProbe`s of the sequences whose audio this step has stored."""
+        probes = {item.sequence: probe for item in step if (probe := item.sequence.span_probe) and not item.start}
+        if not probes:
+            return {}
+        assert self._cross is not None
+        requests = [
+            SpanRequest(probe.token, sequence.cross_pages, span)
+            for sequence, probe in probes.items()
+            for span in probe.spans
+        ]
+        logits = self._cross.listen(requests, self._cache).split([len(probe.spans) for probe in probes.values()])
+        return {
+            sequence: rows.index_select(1, self._indices(probe.candidates)).float().log_softmax(1)
+            for (sequence, probe), rows in zip(probes.items(), logits, strict=True)
+        }
 
     def token_times(self, sequence: Sequence) -> list[int]:
         return self.launch_token_times([sequence])[0]()

@@ -9,7 +9,7 @@ from stapes.engine.decoder.encoder_cache import CacheEntry
 from stapes.engine.messages import EngineOutput, FinishReason, GenerateRequest
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import DecoderSpec
-from stapes.models.prompt import Audio, Choice, Embeddings, TokenProbe, Tokens
+from stapes.models.prompt import Audio, Choice, Embeddings, SpanProbe, TokenProbe, Tokens
 from stapes.ops.pages import PAGE_TOKENS
 from stapes.utils.repetition import repeating_tails
 
@@ -41,6 +41,7 @@ class OutputBuffer:
     choice_logprobs: list[float] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     probe_prob: float | None = None
+    span_logprobs: tuple[tuple[float, ...], ...] = ()
     spans: tuple[tuple[int, int], ...] = ()
 
     def freeze(self) -> EngineOutput:
@@ -53,6 +54,7 @@ class OutputBuffer:
             tuple(self.choice_logprobs),
             self.finish_reason,
             self.probe_prob,
+            self.span_logprobs,
             self.spans,
         )
 
@@ -67,6 +69,7 @@ class Sequence:
         self.beam_width = 1  # the beams that it has pages for
         self.copies: list[BeamCopy] = []
         self.probe: tuple[int, int] | None = None  # the position that predicts the token, and the token
+        self.span_probe: SpanProbe | None = None  # until it has been answered
         self.inserts: dict[range, Audio | Embeddings] = {}  # by the positions that their rows take
         self.open_choices: dict[int, Choice] = {}  # by position, until the model has filled them
         self.clips = request.clips
@@ -80,6 +83,8 @@ class Sequence:
                     self.tokens.append(None)
                 case TokenProbe(token):
                     self.probe = len(self.tokens) - 1, token
+                case SpanProbe():
+                    self.span_probe = part
                 case Embeddings():
                     self._insert(part, len(part.rows))
                 case Audio():
@@ -184,7 +189,8 @@ class Sequence:
     def take_output(self) -> EngineOutput | None:
         """What has not been reported yet, if it is time to report it."""
         output = self.unreported
-        if output.finish_reason or output.choices or len(output.tokens) >= self.request.tokens_per_report:
+        is_urgent = output.finish_reason or output.choices or output.span_logprobs
+        if is_urgent or len(output.tokens) >= self.request.tokens_per_report:
             self.unreported = OutputBuffer(self.request.id)
             return output.freeze()
         return None

@@ -25,6 +25,7 @@ class Outcome:
     candidates: list[list[Candidate]] = field(default_factory=list)  # per beam, if it needs a token
     probe_prob: float | None = None
     after_draft: list[list[Candidate]] = field(default_factory=list)  # after each token of its draft
+    span_logprobs: tuple[tuple[float, ...], ...] = ()
 
 
 class StepRunner(Protocol):
@@ -115,6 +116,8 @@ class DecoderStepper:
             item.sequence.num_computed = item.stop
             if outcome.probe_prob is not None:
                 item.sequence.unreported.probe_prob = outcome.probe_prob
+            if outcome.span_logprobs:
+                item.sequence.unreported.span_logprobs, item.sequence.span_probe = outcome.span_logprobs, None
             if outcome.candidates:
                 self._deliver(item, outcome)
 

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from stapes.models.checkpoint import Checkpoint
 from stapes.models.layers import LayerReader, WhisperLayer, WhisperStem
-from stapes.models.model import AlignmentRequest, Batch, Encoded
+from stapes.models.model import AlignmentRequest, Batch, Encoded, SpanRequest
 from stapes.models.prompt import Audio
 from stapes.models.whisper.alignment import Aligner
-from stapes.models.whisper.config import WhisperConfig
+from stapes.models.whisper.config import ROW_SAMPLES, WhisperConfig
 from stapes.ops.backend import Backend
-from stapes.ops.cache import CacheShape, PagedCache
-from stapes.ops.devices import upload
+from stapes.ops.cache import CacheShape, PagedCache, PagedKeys
+from stapes.ops.devices import indices, upload
+from stapes.ops.pages import PAGE_TOKENS, pages_for
 
 
 class _DecoderLayer(WhisperLayer):
@@ -96,5 +97,32 @@ class Whisper:
             return x.new_empty(0, self._config.vocab_size)
         return self._lm_head(x.index_select(0, batch.scored_rows))
 
+    def listen(self, requests: list[SpanRequest], cache: PagedCache) -> Tensor:
+        tables, lengths = zip(*map(_pages_of_span, requests), strict=True)
+        keys = PagedKeys(
+            pages=indices([page for table in tables for page in table], cache.device),
+            page_starts=indices([0, *accumulate(map(len, tables[:-1]))], cache.device),
+            lengths=indices(lengths, cache.device),
+            biased=True,
+        )
+        tokens = indices([request.token for request in requests], cache.device)
+        x = self._embed_tokens(tokens) + self._embed_positions(torch.zeros_like(tokens))
+        for index, layer in enumerate(self._decoder):
+            # The first position attends to itself alone, so self-attention gives its own value.
+            x = layer.out_proj(layer.qkv(x).chunk(3, 1)[2].contiguous(), x)
+            x = layer.cross_out_proj(self._ops.paged_attention(layer.cross_q(x), keys, cache, index), x)
+            x = layer.fc2(layer.fc1(x), x)
+        return self._lm_head(x)
+
     def align(self, requests: list[AlignmentRequest], cache: PagedCache) -> list[Callable[[], list[int]]]:
         return self._aligner.align(requests, cache)
+
+
+def _pages_of_span(request: SpanRequest) -> tuple[list[int], int]:
+    """The pages that hold a span, and how many of their rows to attend to.
+
+    Attention can begin only at the start of a page, so the span begins at the nearest one.
+    """
+    first_row, stop_row = request.span[0] // ROW_SAMPLES, -(-request.span[1] // ROW_SAMPLES)
+    first = min(round(first_row / PAGE_TOKENS), (stop_row - 1) // PAGE_TOKENS)
+    return request.audio_pages[first : pages_for(stop_row)], stop_row - first * PAGE_TOKENS
