@@ -162,6 +162,30 @@ def cut_at_pauses(chunk: AudioChunk, max_samples: int) -> Iterator[AudioChunk]:
         yield chunk.part(start, end)
 
 
+def speech_stretches(chunk: AudioChunk, min_pause: int, min_speech: int) -> list[Span]:
+    """Return the stretches of speech between pauses, as positions.
+
+    One with less speech than `min_speech` is joined to the neighbour that lies nearer in the recording.
+    """
+    runs = np.flatnonzero(np.diff(chunk.is_speech, prepend=False, append=False)).reshape(-1, 2) * STEP_SAMPLES
+    stretches = [(start, min(stop, chunk.num_samples)) for start, stop in runs.tolist()]
+    speech = [stop - start for start, stop in stretches]
+    moments = chunk.on_timeline(runs)
+    pauses = (moments[1:, 0] - moments[:-1, 1]).tolist()
+    while True:
+        joinable = [
+            index
+            for index, pause in enumerate(pauses)
+            if pause < min_pause or min(speech[index], speech[index + 1]) < min_speech
+        ]
+        if not joinable:
+            return stretches
+        index = min(joinable, key=pauses.__getitem__)
+        stretches[index : index + 2] = [(stretches[index][0], stretches[index + 1][1])]
+        speech[index : index + 2] = [speech[index] + speech[index + 1]]
+        del pauses[index]
+
+
 def best_pause(chunk: AudioChunk, earliest: int, latest: int) -> int:
     """Return the position to cut at: where a long pause was left out, or else where it is quietest."""
     joint = chunk.edges[bisect_right(chunk.edges, latest, hi=len(chunk.spans)) - 1]

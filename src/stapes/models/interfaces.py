@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeGuard
 
-from stapes.models.prompt import Audio, Choice, Embeddings, Part, Tokens
+from stapes.models.prompt import Audio, Choice, Embeddings, Part, SpanProbe, Tokens
 
 if TYPE_CHECKING:
     from stapes.models.chat import ChatFormat
@@ -138,6 +138,9 @@ class SpeechPrompts(Protocol):
         If the model detects languages and is not given exactly one, the prompt holds a `Choice` among
         `languages`, or among all. A `TokenProbe` in it gives the probability that the audio has no speech.
         """
+
+    def language_probe(self, languages: Sequence[str], spans: tuple[tuple[int, int], ...]) -> SpanProbe | None:
+        """A part that asks for the language of each span of the clip. None if the model cannot tell that."""
 
     def language_of(self, chosen: int) -> str | None:
         """The language for the token that filled the `Choice`. None if the model named no language."""

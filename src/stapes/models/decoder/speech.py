@@ -48,6 +48,9 @@ class ChatTranscription:
     def encode_answer(self, text: str) -> list[int]:
         return self._tokenizer.encode_plain(text)
 
+    def language_probe(self, languages: Sequence[str], spans: tuple[tuple[int, int], ...]) -> None:
+        return None
+
     def language_of(self, chosen: int) -> str | None:
         raise AssertionError("its prompts hold no choice")
 

@@ -8,7 +8,7 @@ from typing import Any
 from stapes.errors import InvalidRequestError, StartupError
 from stapes.models.files import ModelFiles
 from stapes.models.interfaces import PromptContext, Task, Wrapper
-from stapes.models.prompt import Audio, Choice, Part, TokenProbe, Tokens
+from stapes.models.prompt import Audio, Choice, Part, SpanProbe, TokenProbe, Tokens
 from stapes.models.tokenizer import ByteTokenizer
 from stapes.models.whisper.config import WhisperConfig
 from stapes.utils.languages import language_code
@@ -45,6 +45,7 @@ class WhisperPrompts:
             for text, token in self._tokenizer.added.items()
             if (match := _LANGUAGE_TOKEN.fullmatch(text))
         }
+        self._codes = {token: code for code, token in self._languages.items()}
         multilingual = generation.get("is_multilingual", config.vocab_size >= _MULTILINGUAL_VOCAB_SIZE)
         self._only_language = None if multilingual else "en"
         tuned_language, self._tuned_task = self._fine_tuned_for(generation)
@@ -118,12 +119,20 @@ class WhisperPrompts:
         no_speech_probe = [] if self._no_speech is None else [TokenProbe(self._no_speech)]
         if self._only_language:
             return [*opening, *no_speech_probe, Tokens((self._no_timestamps,))]
-        candidates = tuple(self._languages[code] for code in languages or self._languages)
+        candidates = self._language_tokens(languages)
         language = Tokens(candidates) if len(languages) == 1 else Choice(candidates)
         return [*opening, *no_speech_probe, language, Tokens((self._tasks[task], self._no_timestamps))]
 
+    def language_probe(self, languages: Sequence[str], spans: tuple[tuple[int, int], ...]) -> SpanProbe | None:
+        if self._only_language:
+            return None
+        return SpanProbe(self._start, self._language_tokens(languages), spans)
+
+    def _language_tokens(self, languages: Sequence[str]) -> tuple[int, ...]:
+        return tuple(self._languages[code] for code in languages or self._languages)
+
     def language_of(self, chosen: int) -> str:
-        return next(code for code, token in self._languages.items() if token == chosen)
+        return self._codes[chosen]
 
     def token_bytes(self, token: int) -> bytes:
         return self._tokenizer.token_bytes(token) if token < self._end else b""

@@ -5,7 +5,7 @@ Nothing here imports the engine or PyTorch. Positions count samples from the sta
 
 import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
@@ -47,6 +47,9 @@ class Language(NamedTuple):
 
 UNKNOWN_LANGUAGE = Language(None)
 
+# The probability of each language, by its code. A model may give only its likeliest, or none at all.
+LanguageScores = Mapping[str, float]
+
 
 class Token(NamedTuple):
     id: int
@@ -76,6 +79,7 @@ class RecognizeRequest:
     context: PromptContext
     # If it is unknown, the model chooses among `options.languages`, or among all if those are empty.
     language: Language = UNKNOWN_LANGUAGE
+    language_spans: tuple[Span, ...] = ()  # stretches whose own languages are wanted; it may be ignored
     temperature: float = 0.0  # in place of the one in `options`
     fold: bool = False  # whether to fold the window's padding; see `Recognizer.can_fold`
     max_tokens: int | None = None  # the prefix included; None leaves it to the model's own limit
@@ -103,6 +107,7 @@ class Hypothesis:
     chunk: AudioChunk
     tokens: tuple[Token, ...]
     language: Language
+    span_languages: tuple[LanguageScores, ...]  # for the request's `language_spans`, if the model can tell
     finish_reason: FinishReason | None  # None while it is still being written
     no_speech_prob: float  # 0 if the model does not report it
     prompt_tokens: int
@@ -118,6 +123,7 @@ class Hypothesis:
         tokens: Sequence[Token],
         *,
         language: Language | None = None,
+        span_languages: tuple[LanguageScores, ...] = (),
         finish_reason: FinishReason | None = "stop",
         no_speech_prob: float = 0.0,
         prompt_tokens: int = 0,
@@ -128,6 +134,7 @@ class Hypothesis:
             chunk=request.chunk,
             tokens=tuple(tokens),
             language=language or request.language,
+            span_languages=span_languages,
             finish_reason=finish_reason,
             no_speech_prob=no_speech_prob,
             prompt_tokens=prompt_tokens,
@@ -255,8 +262,8 @@ class Recognizer(Protocol):
     def can_fold(self, chunk: AudioChunk) -> bool:
         """Say whether the model pads this chunk, and can save work by folding that padding."""
 
-    async def detect_language(self, chunk: AudioChunk, candidates: tuple[str, ...], group: int) -> Language:
-        """Choose among `candidates`, or among all if there are none. It needs `language_detection`."""
+    async def detect_language(self, chunk: AudioChunk, candidates: tuple[str, ...], group: int) -> LanguageScores:
+        """Score the `candidates`, or all languages if there are none. It needs `language_detection`."""
 
     async def recognize(self, request: RecognizeRequest, on_partial: OnPartial | None = None) -> Hypothesis:
         """Transcribe the request's chunk. Cancelling the call stops the model's work on it.

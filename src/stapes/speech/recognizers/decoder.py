@@ -11,13 +11,14 @@ from stapes.engine.client.async_engine import AsyncEngine
 from stapes.engine.messages import EngineOutput, GenerateRequest
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import DecoderSpec, PromptContext, SpeechPrompts, positions_taken
-from stapes.models.prompt import Audio
+from stapes.models.prompt import Audio, SpanProbe
 from stapes.speech.options import TranscriptionOptions
 from stapes.speech.recognizers.answer import Answer
 from stapes.speech.recognizers.base import (
     Capabilities,
     Hypothesis,
     Language,
+    LanguageScores,
     OnPartial,
     RecognizeRequest,
 )
@@ -95,24 +96,30 @@ class DecoderRecognizer:
         rows, samples = self._spec.audio_rows, chunk.num_samples
         return self._engine.info.fold and rows(samples, fold=True) < rows(samples, fold=False)
 
-    async def detect_language(self, chunk: AudioChunk, candidates: tuple[str, ...], group: int) -> Language:
-        audio = _audio(chunk, self._engine.info.fold)
-        prompt = self._prompts.build(audio, "transcribe", candidates, PromptContext())
-        request = GenerateRequest(tuple(prompt), max_tokens=1, group=group)
+    async def detect_language(self, chunk: AudioChunk, candidates: tuple[str, ...], group: int) -> LanguageScores:
+        prompt = self._prompts.build(_audio(chunk, self._engine.info.fold), "transcribe", candidates, PromptContext())
+        probe = self._prompts.language_probe(candidates, ((0, chunk.num_samples),))
+        request = GenerateRequest((*prompt, probe) if probe else tuple(prompt), max_tokens=1, group=group)
         async with aclosing(self._engine.generate(request)) as outputs:
-            return self._chosen_language(await anext(outputs))
+            output = await anext(outputs)
+        if probe and output.span_logprobs:
+            return self._span_languages(probe, output)[0]
+        code, probability = self._chosen_language(output)
+        return {code: probability} if code else {}
 
     async def recognize(self, request: RecognizeRequest, on_partial: OnPartial | None = None) -> Hypothesis:
         engine_request = self._engine_request(request, streaming=on_partial is not None)
         prompt_tokens = positions_taken(engine_request.prompt, self._spec)
         answer = Answer(self._prompts, request.prefix, request.preamble)
         language, no_speech_prob = request.language, 0.0
+        span_languages: tuple[LanguageScores, ...] = ()
 
         def hypothesis(output: EngineOutput) -> Hypothesis:
             return Hypothesis.for_request(
                 request,
                 answer.tokens(),
                 language=language,
+                span_languages=span_languages,
                 finish_reason=output.finish_reason,
                 no_speech_prob=no_speech_prob,
                 prompt_tokens=prompt_tokens,
@@ -123,6 +130,9 @@ class DecoderRecognizer:
             async for output in outputs:
                 if output.choices:
                     language = self._chosen_language(output)
+                if output.span_logprobs:
+                    [probe] = (part for part in engine_request.prompt if isinstance(part, SpanProbe))
+                    span_languages = self._span_languages(probe, output)
                 if output.probe_prob is not None:
                     no_speech_prob = output.probe_prob
                 answer.add(output)
@@ -134,6 +144,8 @@ class DecoderRecognizer:
         options, prompts, chunk = request.options, self._prompts, request.chunk
         languages = (request.language.code,) if request.language.code else options.languages
         prompt = prompts.build(_audio(chunk, request.fold), options.task, languages, request.context)
+        if request.language_spans and (probe := prompts.language_probe(options.languages, request.language_spans)):
+            prompt.append(probe)
         max_tokens = min(request.max_tokens or prompts.max_output_tokens, prompts.max_output_tokens)
         return GenerateRequest(
             tuple(prompt),
@@ -156,6 +168,13 @@ class DecoderRecognizer:
 
     def _chosen_language(self, output: EngineOutput) -> Language:
         return Language(self._prompts.language_of(output.choices[0]), math.exp(output.choice_logprobs[0]))
+
+    def _span_languages(self, probe: SpanProbe, output: EngineOutput) -> tuple[LanguageScores, ...]:
+        codes = [self._prompts.language_of(token) for token in probe.candidates]
+        return tuple(
+            {code: math.exp(logprob) for code, logprob in zip(codes, logprobs, strict=True) if code}
+            for logprobs in output.span_logprobs
+        )
 
 
 def _translates(prompts: SpeechPrompts) -> bool:

@@ -10,7 +10,7 @@ from stapes.speech.options import TranscriptionOptions
 from stapes.speech.recognizers.base import (
     Capabilities,
     Hypothesis,
-    Language,
+    LanguageScores,
     OnPartial,
     PromptBuilder,
     Recognizer,
@@ -78,7 +78,7 @@ class BoundedRecognizer:
     def can_fold(self, chunk: AudioChunk) -> bool:
         return self._inner.can_fold(chunk)
 
-    async def detect_language(self, chunk: AudioChunk, candidates: tuple[str, ...], group: int) -> Language:
+    async def detect_language(self, chunk: AudioChunk, candidates: tuple[str, ...], group: int) -> LanguageScores:
         async with self._semaphore:
             return await self._inner.detect_language(chunk, candidates, group)
 
