@@ -54,7 +54,9 @@ def faults_of(case: Case, transcript: Transcript) -> Iterator[str]:
             yield f"lost: {sentence.text}"
     if not translating:
         yield from _words_outside_speech(case, transcript)
-        if (found := {s.language for s in transcript.segments}) != {p.sentence.language for p in case.sentences}:
+        if (found := {s.language for s in transcript.segments}) != {
+            p.sentence.language for p in case.sentences
+        }:
             yield f"languages: {found}"
     if tag := re.fullmatch("zh-(.+)", case.options.get("language", "")):
         yield from _wrong_characters(transcript.text, simplified=tag[1] in ("CN", "Hans"))
@@ -99,7 +101,10 @@ def _samples_and_speech(clip: Clip) -> tuple[Samples, tuple[int, int]]:
     with decode(clip.audio) as recording:
         frames = np.flatnonzero(recording.speech[0] > 127)
         bounds = (int(frames[0]), int(frames[-1]) + 1) if len(frames) else (0, 0)
-        return recording.read(0, recording.num_samples), (bounds[0] * FRAME_SAMPLES, bounds[1] * FRAME_SAMPLES)
+        return recording.read(0, recording.num_samples), (
+            bounds[0] * FRAME_SAMPLES,
+            bounds[1] * FRAME_SAMPLES,
+        )
 
 
 def right_alone(llm: LLM, clips: Sequence[Clip], saved: Path) -> list[Sentence]:

@@ -27,7 +27,9 @@ def start_errors(found: TimedWords, wanted: TimedWords) -> list[float]:
     ours, theirs = ([letters_of(word) for word, _ in words] for words in (found, wanted))
     return [
         found[first + offset][1] - wanted[first_wanted + offset][1]
-        for first, first_wanted, size in SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
+        for first, first_wanted, size in SequenceMatcher(
+            None, ours, theirs, autojunk=False
+        ).get_matching_blocks()
         for offset in range(size)
     ]
 
@@ -52,7 +54,9 @@ def main() -> None:
     ]
     with LLM(arguments.model) as llm:
         transcripts = llm.transcribe([line.audio for line in lines], language="en")
-    print(f"| Recording | Words | Within {CLOSE_SECONDS} s | Off by over {FAR_SECONDS} s |\n|---|---:|---:|---:|")
+    print(
+        f"| Recording | Words | Within {CLOSE_SECONDS} s | Off by over {FAR_SECONDS} s |\n|---|---:|---:|---:|"
+    )
     all_errors = []
     for line, transcript in zip(lines, transcripts, strict=True):
         wanted = [(word["word"], word["start"]) for word in line.fields["words"]]

@@ -74,7 +74,7 @@ class ScriptedModel:
 
     def token_times(self, sequence):
         """Stands in for times with what the pool holds for the sequence."""
-        return self._read(sequence, 0, len(sequence.tokens) - 1)
+        return list(pairwise(self._read(sequence, 0, len(sequence.tokens) - 1)))
 
     def _read(self, sequence, beam, stop):
         return [self.pool[slot] for slot in slots_of(sequence.beam_pages(beam), 0, stop)]

@@ -11,7 +11,7 @@ from stapes.engine.steppers.speaker import SpeakerStepper
 from stapes.models.prompt import Audio
 from stapes.models.speaker.encoder import SpeakerEncoder
 from stapes.models.speaker.weights import weights_path
-from stapes.speech.diarization import find_speakers
+from stapes.speech.speakers.diarization import find_speakers
 from tests.shared_speech import SPEECH, manifest, needs_speech
 from tests.spoken import DOOR, RIVER, dialogue, samples_of
 

@@ -25,6 +25,7 @@ class GrowingRecording(Recording):
     def __init__(self) -> None:
         super().__init__(np.empty(0, np.float32), np.zeros((1, _INITIAL_FRAMES), np.uint8))
         self.vad_frames = 0  # the frames that speech detection has scored
+        self._power = np.zeros((1, _INITIAL_FRAMES), np.float32)
         self._buffer = np.zeros(CONTEXT_SAMPLES, np.float32)
         self._buffer_start = -CONTEXT_SAMPLES  # the position of the first sample held
         self._pending: list[Samples] = []  # samples that speech detection has not seen
@@ -47,8 +48,10 @@ class GrowingRecording(Recording):
             return
         if last >= self.speech.shape[1]:
             self.speech = np.pad(self.speech, ((0, 0), (0, last)))
+            self._power = np.pad(self._power, ((0, 0), (0, last)))
         samples = self.read(first * FRAME_SAMPLES - CONTEXT_SAMPLES, last * FRAME_SAMPLES)
         frames = sliding_window_view(samples, CONTEXT_SAMPLES + FRAME_SAMPLES)[::FRAME_SAMPLES]
+        self._power[0, first:last] = frames[:, CONTEXT_SAMPLES:].var(1)
         levels = []
         for peak in np.abs(frames).max(1).tolist():  # In a live stream, only the past sets the level.
             self._peaks.append(peak)
@@ -66,6 +69,9 @@ class GrowingRecording(Recording):
     def read(self, start: int, stop: int, channel: int = 0) -> Samples:
         assert self._buffer_start <= start <= stop <= self._buffer_start + len(self._buffer)
         return self._buffer[start - self._buffer_start : stop - self._buffer_start].copy()
+
+    def frame_power(self) -> Samples:
+        return self._power[:, : self.vad_frames]
 
     def discard_before(self, position: int) -> None:
         """Drop the samples before `position`, except those that speech detection still needs."""

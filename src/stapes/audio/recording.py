@@ -1,5 +1,6 @@
 """Decoded audio, in the one form that the rest of Stapes reads."""
 
+import copy
 import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ FRAME_SAMPLES = 512
 Samples = NDArray[np.float32]
 
 _SAMPLE_BYTES = 4
+_BLOCK_FRAMES = 512  # measured at a time, which bounds the memory
 
 
 def stored_samples(store: Samples | IO[bytes]) -> int:
@@ -67,6 +69,7 @@ class Recording:
         self.speech = speech
         self.channels = len(speech)
         self.warnings = warnings or []
+        self._silenced: NDArray[np.bool_] | None = None  # for each channel and stored frame
         # The omissions cut the store into segments. Each has its first stored sample, and the number of
         # samples that were omitted before it.
         self._stored_starts = [0, *(omission.before_frame * FRAME_SAMPLES for omission in omissions)]
@@ -111,6 +114,8 @@ class Recording:
         first, last = self.stored_at(np.array([start, stop])).tolist()
         interleaved = read_samples(self._store, first * self.channels, last * self.channels)
         stored = np.ascontiguousarray(interleaved[channel :: self.channels])
+        if self._silenced is not None:
+            stored[self._silenced[channel, np.arange(first, last) // FRAME_SAMPLES]] = 0
         if len(stored) == stop - start:
             return stored
         samples, taken = np.zeros(stop - start, np.float32), 0
@@ -118,6 +123,26 @@ class Recording:
             samples[a - start : b - start] = stored[taken : taken + b - a]
             taken += b - a
         return samples
+
+    def frame_power(self) -> Samples:
+        """Measure the mean square of each whole stored frame, with a row per channel. It reads all samples."""
+        power = np.empty((self.channels, self.num_stored // FRAME_SAMPLES), np.float32)
+        frame_size = FRAME_SAMPLES * self.channels
+        for first in range(0, power.shape[1], _BLOCK_FRAMES):
+            last = min(first + _BLOCK_FRAMES, power.shape[1])
+            block = read_samples(self._store, first * frame_size, last * frame_size)
+            frames = block.reshape(-1, FRAME_SAMPLES, self.channels).transpose(2, 0, 1)
+            power[:, first:last] = np.ascontiguousarray(frames).var(2)
+        if self._silenced is not None:
+            power[self._silenced[:, : power.shape[1]]] = 0
+        return power
+
+    def silenced(self, frames: NDArray[np.bool_]) -> Self:
+        """Return a view in which the marked frames of each channel are silent. Close only the original."""
+        view = copy.copy(self)
+        view._silenced = np.pad(frames, ((0, 0), (0, self.speech.shape[1] - frames.shape[1])), "edge")
+        view.speech = np.where(view._silenced, np.uint8(0), self.speech)
+        return view
 
     def close(self) -> None:
         if not isinstance(self._store, np.ndarray):

@@ -17,7 +17,7 @@ from stapes.config.engine import EngineSettings
 from stapes.errors import InvalidRequestError, StapesError
 from stapes.models.names import full_name
 from stapes.speech.options import OPTION_NAMES, make_options
-from stapes.utils.languages import language_code
+from stapes.utils.languages import language_tag
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +143,7 @@ def _line_options(line: ManifestLine) -> dict[str, Any]:
         if not _describes_recording(name, value):
             line_options["spk" if name == "speakers" else name] = value
     if isinstance(language := line_options.get("language"), str):
-        line_options["language"] = language_code(language)
+        line_options["language"] = language_tag(language)
         if not line_options["language"]:
             del line_options["language"]
     if isinstance(task := line_options.get("task"), str):

@@ -139,7 +139,9 @@ class SpeechPrompts(Protocol):
         `languages`, or among all. A `TokenProbe` in it gives the probability that the audio has no speech.
         """
 
-    def language_probe(self, languages: Sequence[str], spans: tuple[tuple[int, int], ...]) -> SpanProbe | None:
+    def language_probe(
+        self, languages: Sequence[str], spans: tuple[tuple[int, int], ...]
+    ) -> SpanProbe | None:
         """A part that asks for the language of each span of the clip. None if the model cannot tell that."""
 
     def language_of(self, chosen: int) -> str | None:

@@ -9,6 +9,9 @@ from torch import Tensor
 from stapes.models.prompt import Audio
 from stapes.ops.cache import CacheShape, PagedCache, PagedKeys
 
+# The samples at which each token starts and ends, in order. There may be a pause between two tokens.
+Spans = list[tuple[int, int]]
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -50,6 +53,8 @@ class SpanRequest:
 
     token: int
     audio_pages: list[int]
+    audio_rows: int  # in those pages, the padding included
+    samples: int  # the clip's length
     span: tuple[int, int]  # in samples
 
 
@@ -78,9 +83,8 @@ class CrossAttending(Protocol):
     def listen(self, requests: list[SpanRequest], cache: PagedCache) -> Tensor:
         """The logits that follow each request's token. Nothing is written to the cache."""
 
-    def align(self, requests: list[AlignmentRequest], cache: PagedCache) -> list[Callable[[], list[int]]]:
+    def align(self, requests: list[AlignmentRequest], cache: PagedCache) -> list[Callable[[], Spans]]:
         """Start aligning finished sequences. Their pages may be freed as soon as this returns.
 
-        Each function waits for its result: the sample at which each token begins, and then where the last
-        ends.
+        Each function waits for its result, which has a span for each generated token.
         """

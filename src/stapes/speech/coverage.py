@@ -1,9 +1,11 @@
 """Pure functions that find speech which has no words, and the places where a chunk can be cut."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
-from stapes.audio.chunking import AudioChunk, Span, best_pause
+from stapes.audio.chunking import AudioChunk, Span, best_pause, speech_stretches
 from stapes.audio.recording import SAMPLE_RATE
 from stapes.speech.recognizers.base import Hypothesis
 from stapes.speech.words import TokenWord, ends_sentence, letters_of
@@ -25,6 +27,11 @@ class GapPolicy:
     squeezed_samples: int = SAMPLE_RATE // 20
     # A gap over this share of its chunk is decoded in halves, since whole it would give the same again.
     whole_share: float = 0.9
+    # A translation is judged between pauses this long. Its words there must be able to fill this share of the
+    # speech, and the last may end this early, since languages differ in the order of their words.
+    sentence_pause_samples: int = SAMPLE_RATE * 2 // 5
+    min_translated_share: float = 0.6
+    early_stop_seconds: float = 2.5
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,7 @@ class Gap:
 def find_gaps(hypothesis: Hypothesis, fixed_words: int, *, in_order: bool) -> list[Gap]:
     """Find the speech that the words do not account for. No gap is widened into the first `fixed_words`.
 
-    A translation's words are not `in_order` with the speech, so there only an early stop can be told.
+    A translation's words are not `in_order` with the speech, so there only whole stretches count.
     """
     words, chunk = hypothesis.words, hypothesis.chunk
     end = chunk.num_samples
@@ -68,12 +75,12 @@ def find_gaps(hypothesis: Hypothesis, fixed_words: int, *, in_order: bool) -> li
     if not hypothesis.timed:
         return []
     if not in_order:
-        if chunk.speech_seconds(hypothesis.token_span(-1)[1], end) <= GAPS.min_gap_seconds:
-            return []
-        return [Gap(position_after(hypothesis, len(words)), end, len(words), len(words))]
+        return _stretches_without_words(hypothesis, fixed_words)
 
     starts = [*map(hypothesis.word_start, words), end]
     gaps: list[Gap] = []
+    if not fixed_words and chunk.speech_seconds(0, starts[0]) > GAPS.min_gap_seconds:
+        gaps.append(Gap(0, _nearest_pause(chunk, starts[0], CUTS.leeway), 0, 0))
     for index, word in enumerate(words):
         spoken = chunk.speech_seconds(starts[index], hypothesis.word_end(word))
         needed = min(spoken, _max_seconds(word))
@@ -92,6 +99,32 @@ def find_gaps(hypothesis: Hypothesis, fixed_words: int, *, in_order: bool) -> li
             before, after = min(before, earlier.words_before), max(after, earlier.next_word)
         stop = end if after == len(words) else _nearest_pause(chunk, starts[after], CUTS.leeway)
         gaps.append(Gap(position_after(hypothesis, before), stop, before, after))
+    return gaps
+
+
+def _stretches_without_words(hypothesis: Hypothesis, fixed_words: int) -> list[Gap]:
+    """Find the stretches of speech between pauses that have far too little text."""
+    chunk, words = hypothesis.chunk, hypothesis.words
+    starts = [*map(hypothesis.word_start, words)]
+    stretches = speech_stretches(
+        chunk, GAPS.sentence_pause_samples, round(GAPS.min_gap_seconds * SAMPLE_RATE)
+    )
+    cuts = [0, *((before[1] + after[0]) // 2 for before, after in pairwise(stretches)), chunk.num_samples]
+    gaps: list[Gap] = []
+    for start, stop in pairwise(cuts):
+        before, after = bisect_left(starts, start), bisect_left(starts, stop)
+        speech = chunk.speech_seconds(start, stop)
+        needed = sum(map(_max_seconds, words[before:after]))
+        if before < fixed_words or speech - needed <= GAPS.min_gap_seconds:
+            continue
+        if needed < GAPS.min_translated_share * speech:
+            gaps.append(Gap(start, stop, before, after))
+    last_end = position_after(hypothesis, len(words))
+    is_covered = bool(gaps) and gaps[-1].stop == chunk.num_samples
+    if not is_covered and chunk.speech_seconds(last_end, chunk.num_samples) > GAPS.early_stop_seconds:
+        gaps.append(
+            Gap(max([last_end, *(gap.stop for gap in gaps)]), chunk.num_samples, len(words), len(words))
+        )
     return gaps
 
 

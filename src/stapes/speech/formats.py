@@ -13,7 +13,7 @@ from stapes.speech.transcript import Segment, TokenLogprob, Transcript, Word, sp
 
 FORMATS = ("json", "text", "verbose_json", "diarized_json", "srt", "vtt")
 _SEGMENT_FIELDS = (
-    *("seek", "start", "end", "text", "tokens"),
+    *("seek", "start", "end", "text", "language", "tokens"),
     *("temperature", "avg_logprob", "compression_ratio", "no_speech_prob"),
 )
 
@@ -80,10 +80,9 @@ def diarized_segments(transcript: Transcript) -> list[dict[str, Any]]:
 def summary(transcript: Transcript, extras: Collection[str]) -> dict[str, Any]:
     """Return the body of the `json` format, on which the other JSON formats build."""
     segments = transcript.segments
-    languages = dict.fromkeys([transcript.language, *(segment.language for segment in segments)])
     body: dict[str, Any] = {
         "text": transcript.text,
-        "languages": [{"code": code} for code in languages if code],
+        "languages": [{"code": code} for code in transcript.languages],
         "warnings": warnings_for(transcript, "json", extras),
     }
     if transcript.skipped:

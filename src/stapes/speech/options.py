@@ -14,7 +14,7 @@ from stapes.config.validation import Range, Schema, valid_text
 from stapes.engine.sampling import Sampling
 from stapes.errors import InvalidRequestError, shown, suggestion
 from stapes.models.interfaces import Task
-from stapes.utils.languages import language_code, language_name
+from stapes.utils.languages import Script, chinese_script, language_code, language_name, language_tag
 
 MAX_BEAMS = 16  # Each beam is a sequence of its own in the engine, so this bounds one window's cost.
 MAX_SPEAKERS = 16  # that diarization tells apart in one recording
@@ -35,6 +35,7 @@ class TranscriptionOptions:
 
     task: Task = "transcribe"
     languages: tuple[str, ...] = ()  # one is the language spoken; several are candidates; none stands for all
+    script: Script | None = None  # for Chinese text; None leaves it to the model
     prompt: str = ""
     hotwords: tuple[str, ...] = ()
     condition_on_previous_text: bool = False
@@ -82,19 +83,19 @@ def _without_byte_order_marks(value: object) -> str:
 
 
 def _split_languages(value: object) -> tuple[str, ...]:
-    """Read language codes. Unlike a hotword, a language holds no comma, so a list's items are split too."""
+    """Read language tags. Unlike a hotword, a language holds no comma, so a list's items are split too."""
     items = value if isinstance(value, list | tuple) else [value]
-    return tuple(code for item in items for term in _split_terms(item) for code in _codes_in(term))
+    return tuple(tag for item in items for term in _split_terms(item) for tag in _tags_in(term))
 
 
-def _codes_in(text: str) -> list[str]:
+def _tags_in(text: str) -> list[str]:
     """The languages that a text names: two in "en de", but one in "pt BR" or "Norwegian Nynorsk"."""
     whole = language_code(text)
     words = re.split(r"[\s,;/|+\uff0c\u3001]+", re.sub(r"(?<=[a-z]) [A-Z]{2}\b", "", text))
     codes = [language_code(word) for word in words if word]
     if len(codes) > 1 and whole == codes[0] and all(map(language_name, codes)):
-        return list(dict.fromkeys(codes))
-    return [whole]
+        return list(dict.fromkeys(language_tag(word) for word in words if word))
+    return [language_tag(text)]
 
 
 Terms = Annotated[tuple[str, ...], PlainValidator(_split_terms, json_schema_input_type=str | list[str])]
@@ -156,9 +157,11 @@ class TranscriptionFields(SamplingFields, _SpeechFields):
     def to_options(self) -> TranscriptionOptions:
         """Check the rules between fields, and resolve the languages and the seed."""
         self._check_combinations()
+        tags = self._language_tags()
         return TranscriptionOptions(
             task=self.task,
-            languages=self._language_codes(),
+            languages=tuple(dict.fromkeys(map(language_code, tags))),
+            script=next(filter(None, map(chinese_script, tags)), None),
             prompt=self.prompt,
             hotwords=self.hotwords,
             condition_on_previous_text=self.condition_on_previous_text,
@@ -189,14 +192,14 @@ class TranscriptionFields(SamplingFields, _SpeechFields):
         if self._labels_speakers and self.channels == "separate":
             raise InvalidRequestError("separate channels are the speakers; leave out one or the other", "spk")
 
-    def _language_codes(self) -> tuple[str, ...]:
+    def _language_tags(self) -> tuple[str, ...]:
         if self.language.strip().lower() in ("", "auto"):
-            return tuple(dict.fromkeys(self.languages))
+            return self.languages
         if self.languages:
             raise InvalidRequestError("give language or languages, not both", "languages")
-        if len(codes := _codes_in(self.language)) > 1:
+        if len(tags := _tags_in(self.language)) > 1:
             raise InvalidRequestError("language takes one language; give candidates as languages", "language")
-        return tuple(codes)
+        return tuple(tags)
 
     def _speech_filter(self) -> SpeechFilter | None:
         if self.vad_filter:

@@ -74,7 +74,7 @@ class StreamPolicy:
     """How far a stream stays behind the model, in tokens. What has been sent cannot be taken back."""
 
     held_tokens: int = 3  # so that a retry can still replace a bad ending
-    recent_tokens: int = 6  # judged alone too, since the mean of a long good start would hide them
+    doubtful_logprob: float = -1.0  # from the first token under this, the text waits until it has been judged
 
 
 CONFIDENCE = ConfidencePolicy()
@@ -201,8 +201,8 @@ def _looks_invented(hypothesis: Hypothesis) -> bool:
 
 
 def num_trusted_tokens(partial: Hypothesis) -> int:
-    """Count the tokens of an unfinished text that may be streamed. A possible loop is held back."""
-    if is_unsure(partial.logprobs) or is_unsure(partial.logprobs[-STREAM.recent_tokens :]):
-        return 0
+    """Count the tokens of an unfinished text that may be streamed: those before any doubt or possible loop."""
+    doubtful = (index for index, logprob in enumerate(partial.logprobs) if logprob < STREAM.doubtful_logprob)
     repeated = max((length - period for period, length in repeating_tails(partial.token_ids)), default=0)
-    return max(len(partial.tokens) - max(STREAM.held_tokens, repeated), 0)
+    end = next(doubtful, len(partial.tokens))
+    return max(min(end - STREAM.held_tokens, len(partial.tokens) - repeated), 0)

@@ -17,7 +17,7 @@ from stapes.speech.words import ends_sentence
 
 @dataclass(frozen=True)
 class PausePolicy:
-    """What becomes of pauses. A decoder's token ends where the next starts, so its words include them."""
+    """What becomes of pauses. A word's tokens may have been placed on both sides of one."""
 
     # A longer word is taken to hold a pause, and is cut down to its speech. Others keep the model's times.
     max_word_samples: int = SAMPLE_RATE
@@ -169,7 +169,11 @@ def join_sentences(parts: Iterable[Segment]) -> list[Segment]:
     """Make whole again the sentences that a live session committed a few words at a time."""
     segments: list[Segment] = []
     for part in parts:
-        if not segments or _is_break(segments[-1].words[-1], part.words[0]):
+        if (
+            not segments
+            or segments[-1].language != part.language
+            or _is_break(segments[-1].words[-1], part.words[0])
+        ):
             segments.append(part)
             continue
         last = segments[-1]

@@ -1,6 +1,6 @@
 """From a recording to its transcript: the one way in for every route and command.
 
-The transcriber finds the language, cuts the speech into windows, keeps a bounded number of them decoding,
+The transcriber cuts the speech into windows, keeps a bounded number of them decoding,
 and hands their text to a `TranscriptBuilder` in order.
 """
 
@@ -13,16 +13,27 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stapes.audio.chunking import AudioChunk, SpeechFilter, cut_at_pauses
+from stapes.audio.crosstalk import without_crosstalk
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.errors import InvalidRequestError
-from stapes.speech.diarization import SpeakerEmbedder, with_speakers
+from stapes.speech.language_changes import LanguageTracker, language_spans, likeliest
 from stapes.speech.options import TranscriptionOptions
-from stapes.speech.recognizers.base import MAX_CONTEXT_TOKENS, Language, PromptBuilder, Recognizer, Token
+from stapes.speech.recognizers.base import (
+    MAX_CONTEXT_TOKENS,
+    UNKNOWN_LANGUAGE,
+    Language,
+    PromptBuilder,
+    Recognizer,
+    Token,
+)
 from stapes.speech.recognizers.limits import BoundedRecognizer, refuse_unsupported
 from stapes.speech.segments import TextPiece
+from stapes.speech.skipped import warn_of_skipped
+from stapes.speech.speakers.diarization import SpeakerEmbedder, with_speakers
 from stapes.speech.transcript import Delta, Transcript
 from stapes.speech.transcript_builder import TranscriptBuilder, merge_channels
 from stapes.speech.window import Emit, WindowResult, WindowTask, decode_window
+from stapes.speech.writing import may_be_rewritten
 
 # Given the seconds just finished and the duration of the recording that they belong to.
 OnProgress = Callable[[float, float], None]
@@ -30,6 +41,7 @@ OnProgress = Callable[[float, float], None]
 # The language is detected on the first speech that the detector is sure of. Noise would mislead it.
 _SURE_SPEECH = SpeechFilter(threshold=0.98, padding_ms=200, silence_ms=600)
 _DETECTION_SAMPLES = 15 * SAMPLE_RATE  # more would cost more, in a pass that gives no text
+_MIN_FIRST_SPEECH_SECONDS = 5  # A first window with less is too little to set a long recording's language by.
 # A `BulkTranscriber` keeps this much audio decoded for each window of a full batch: the window, and half
 # of the next, at Whisper's 30 s.
 _SECONDS_AHEAD_PER_WINDOW = 45
@@ -124,6 +136,10 @@ class Transcriber:
             return Language(self.recognizer.capabilities.default_language)
         return Language(options.languages[0] if len(options.languages) == 1 else None)
 
+    def follows_language(self, options: TranscriptionOptions) -> bool:
+        """Say whether the language is detected, and so may change."""
+        return self.recognizer.capabilities.language_detection and not self.given_language(options).code
+
     async def run_window(self, task: WindowTask, emit: Emit | None = None) -> WindowResult:
         """Decode one window, and count its retries."""
         result = await decode_window(self.recognizer, task, emit)
@@ -139,6 +155,8 @@ class Transcriber:
         streaming: bool,
     ) -> AsyncGenerator[Delta | Transcript]:
         warnings = self.check(options)
+        if options.channels == "separate":
+            recording = await asyncio.to_thread(without_crosstalk, recording)
         transcription = _Transcription(
             recording=recording,
             options=options,
@@ -193,21 +211,16 @@ class Transcriber:
         position = 0  # the recording's sample up to which progress has been reported
         self._active_channels += 1
         try:
-            builder = TranscriptBuilder(options, speech, await self._find_language(transcription, speech))
+            language = await self._find_language(transcription, speech)
+            builder, tracker = TranscriptBuilder(options, speech, language), None
+            if self.follows_language(options):
+                tracker = LanguageTracker(self.recognizer, options.languages, transcription.group, language)
             while True:
                 vacancies = max(self._max_running_windows(transcription) - len(running), 0)
                 for index, chunk in itertools.islice(chunks, vacancies):
-                    task = WindowTask(
-                        index=index,
-                        chunk=chunk,
-                        options=options,
-                        context=transcription.prompt_builder.build(earlier),
-                        language=builder.language,
-                        group=transcription.group,
-                        # A window that must wait for others gains nothing by streaming its tokens, and would
-                        # lose the freedom to retry from its start.
-                        streaming=streaming and (index == 0 or options.condition_on_previous_text),
-                    )
+                    task = _window_task(transcription, index, chunk, earlier, language, tracker)
+                    if streaming and self._can_stream_tokens(task):
+                        task = replace(task, streaming=True)
                     running.append(self._start_window(task))
                 if not running:
                     break
@@ -220,29 +233,50 @@ class Transcriber:
                 running.popleft()
                 builder.add_window(result)
                 if options.condition_on_previous_text:
-                    earlier = _earlier_text(earlier, result)
+                    earlier, language = _earlier_text(earlier, language.code, result), result.language
                 self._report_progress(transcription, window.end - position)
                 position = window.end
         finally:
             self._active_channels -= 1
             await _cancel([window.result for window in running])
         self._report_progress(transcription, recording.num_samples - position)
-        yield builder.build(self.given_language(options).code)
+        transcript = builder.build(self.given_language(options).code)
+        if transcript.skipped:
+            warnings = await asyncio.to_thread(
+                warn_of_skipped, recording, channel, transcript.skipped, has_text=bool(transcript.text)
+            )
+            transcript = replace(transcript, warnings=warnings + transcript.warnings)
+        yield transcript
 
     async def _find_language(self, transcription: _Transcription, speech: AudioChunk) -> Language:
         """Return the given language, or detect it in a pass of its own if one is needed.
 
-        It is needed if a prompt would sway the choice, or several windows must agree. A lone window without
-        a prompt finds its language as it decodes.
+        It is needed if a prompt would sway the choice, or a long recording begins with little speech.
+        Otherwise the first window finds the language as it decodes.
         """
-        options, capabilities = transcription.options, self.recognizer.capabilities
-        given, window_samples = self.given_language(options), capabilities.max_window_samples
-        needs_pass = transcription.prompt_builder.build().has_text or speech.num_samples > window_samples
-        if given.code or not (capabilities.language_detection and speech.spans and needs_pass):
-            return given
+        options, window_samples = transcription.options, self.recognizer.capabilities.max_window_samples
+        if not (self.follows_language(options) and speech.spans):
+            return self.given_language(options)
+        if not transcription.prompt_builder.build().has_text:
+            shortest_first = speech.part(0, window_samples // 2)
+            has_speech = shortest_first.speech_seconds(0, window_samples) >= _MIN_FIRST_SPEECH_SECONDS
+            if has_speech or speech.num_samples <= window_samples:
+                return UNKNOWN_LANGUAGE
         sure = AudioChunk.spoken(speech.recording, speech.channel, _SURE_SPEECH)
         sample = (sure if sure.spans else speech).part(0, min(_DETECTION_SAMPLES, window_samples))
-        return await self.recognizer.detect_language(sample, options.languages, transcription.group)
+        return likeliest(
+            await self.recognizer.detect_language(sample, options.languages, transcription.group)
+        )
+
+    def _can_stream_tokens(self, task: WindowTask) -> bool:
+        """Say whether a window's tokens may be sent before its whole text has been judged."""
+        # A window that must wait for others gains nothing by it, and would lose the freedom to start afresh.
+        if task.index and (task.tracker or not task.options.condition_on_previous_text):
+            return False
+        if may_be_rewritten(task.options):
+            return False
+        # A sentence that is left out, or in another language, lies between pauses.
+        return not self.recognizer.capabilities.skips_sentences or len(language_spans(task.chunk)) == 1
 
     def _max_running_windows(self, transcription: _Transcription) -> int:
         """Return how many windows of one channel may be under way.
@@ -271,12 +305,42 @@ class Transcriber:
             transcription.on_progress(seconds, recording.duration)
 
 
-def _earlier_text(earlier: tuple[Token, ...], result: WindowResult) -> tuple[Token, ...]:
+def _window_task(
+    transcription: _Transcription,
+    index: int,
+    chunk: AudioChunk,
+    earlier: tuple[Token, ...],
+    language: Language,
+    tracker: LanguageTracker | None,
+) -> WindowTask:
+    """Make a window's task. `language` is the latest that is known whatever the timing of other windows."""
+    context = transcription.prompt_builder.build(earlier)
+    # With nothing to sway it, the model's own choice is the best guess for a later window.
+    if tracker and index and not context.has_text:
+        language = UNKNOWN_LANGUAGE
+    return WindowTask(
+        index=index,
+        chunk=chunk,
+        options=transcription.options,
+        context=context,
+        language=language,
+        group=transcription.group,
+        tracker=tracker,
+        context_after_change=transcription.prompt_builder.build(),
+    )
+
+
+def _earlier_text(
+    earlier: tuple[Token, ...], language: str | None, result: WindowResult
+) -> tuple[Token, ...]:
     """Return the text that precedes the next window. Doubt erases it, or a loop would spread to all."""
     if result.doubtful:
         return ()
-    added = (token for piece in result.pieces for token in piece.tokens if not token.special)
-    return (*earlier, *added)[-MAX_CONTEXT_TOKENS:]
+    for piece in result.pieces:
+        if piece.language != language:  # Text in one language would draw the model back from the next.
+            earlier, language = (), piece.language
+        earlier += tuple(token for token in piece.tokens if not token.special)
+    return earlier[-MAX_CONTEXT_TOKENS:]
 
 
 async def _final_transcript(stream: AsyncGenerator[Delta | Transcript]) -> Transcript:

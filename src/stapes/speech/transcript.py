@@ -1,13 +1,13 @@
 """What a transcription gives. Times are seconds from the start of the recording."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from string import ascii_uppercase
 from typing import Literal, NamedTuple, Self
 
 from stapes.audio.recording import SAMPLE_RATE
 from stapes.models.interfaces import Task
-
-_LISTED_SKIPS = 3  # in the warning, which must stay one readable line; `Transcript.skipped` has them all
 
 
 def to_seconds(samples: int) -> float:
@@ -68,7 +68,7 @@ class Transcript:
     """The text of one recording, with its times and with whatever could not be done in full."""
 
     text: str
-    language: str | None  # the code of the language, as given or detected; None if it is not known
+    language: str | None  # the code of the main language, as given or detected; None if it is not known
     duration: float
     task: Task = field(repr=False)
     segments: list[Segment] = field(repr=False)
@@ -76,10 +76,15 @@ class Transcript:
     skipped: list[Skipped] = field(repr=False)
     tokens: list[int] = field(repr=False)  # all that were kept, stop tokens included
     prompt_tokens: int = field(repr=False)  # how many the model was given
-    warnings: list[str]  # whatever was skipped, trimmed or doubtful
+    warnings: list[str]  # whatever deserves a look, such as doubtful text
     finish_reason: Literal["stop", "length"] = field(repr=False)  # "length" if any text was cut off
     # By the speaker's letter, for those who were matched with a known voice.
     speaker_names: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def languages(self) -> list[str]:
+        """The codes of all languages that are spoken, the main one first."""
+        return [code for code in dict.fromkeys([self.language, *languages_of(self.segments)]) if code]
 
     @property
     def words(self) -> list[Word]:
@@ -97,6 +102,15 @@ class Delta:
     output_tokens: int
 
 
+def languages_of(segments: Iterable[Segment]) -> list[str]:
+    """List the segments' languages by how long each is spoken, the longest first."""
+    milliseconds: Counter[str] = Counter()
+    for segment in segments:
+        if segment.language:
+            milliseconds[segment.language] += round(1000 * (segment.end - segment.start))
+    return [code for code, _ in milliseconds.most_common()]
+
+
 def speaker_letter(segment: Segment) -> str:
     """Name the speaker as OpenAI does. Separate channels count as speakers, and after Z comes AA, then BB."""
     rounds, letter = divmod(segment.speaker or segment.channel or 0, len(ascii_uppercase))
@@ -108,14 +122,3 @@ def speaker_label(segment: Segment) -> str | None:
     if segment.channel is not None:
         return f"Channel {segment.channel}"
     return None if segment.speaker is None else f"Speaker {speaker_letter(segment)}"
-
-
-def describe_skipped(gaps: list[Skipped]) -> list[str]:
-    """Return one warning that sums up the gaps, or none."""
-    if not gaps:
-        return []
-    places = ", ".join(f"{gap.start:.1f} s to {gap.end:.1f} s" for gap in gaps[:_LISTED_SKIPS])
-    if len(gaps) > _LISTED_SKIPS:
-        total = sum(gap.end - gap.start for gap in gaps)
-        places += f" and {len(gaps) - _LISTED_SKIPS} more ({total:.0f} s in all)"
-    return [f"{places}: skipped, as no speech was detected there"]

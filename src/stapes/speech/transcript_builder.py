@@ -8,7 +8,7 @@ from stapes.audio.chunking import AudioChunk, Span
 from stapes.speech.options import TranscriptionOptions
 from stapes.speech.recognizers.base import Language
 from stapes.speech.segments import TextPiece, make_segments
-from stapes.speech.transcript import Delta, Segment, Skipped, TokenLogprob, Transcript, describe_skipped
+from stapes.speech.transcript import Delta, Segment, Skipped, TokenLogprob, Transcript, languages_of
 from stapes.speech.window import WindowResult
 from stapes.speech.words import takes_space
 
@@ -106,16 +106,17 @@ class TranscriptBuilder:
     def build(self, given_language: str | None) -> Transcript:
         """Return the transcript. Without any text, a detected language means nothing and is not reported."""
         skipped = [Skipped.of_samples(*span, self._channel) for span in _merged(self._skipped)]
-        warnings = describe_skipped(skipped)
+        warnings = []
         code, probability = self.language
-        if self._segments and code and probability < _MIN_LANGUAGE_PROBABILITY:
+        main = next(iter(languages_of(self._segments)), None)
+        if code and code == main and probability < _MIN_LANGUAGE_PROBABILITY:
             warnings.append(
                 f"the language was detected as {code} with a probability of only {probability:.2f}; "
                 "name it if you know it"
             )
         return Transcript(
             text="".join(self._texts),
-            language=code if self._segments else given_language,
+            language=main if self._segments else given_language,
             duration=self._duration,
             task=self._options.task,
             segments=self._segments,
@@ -144,7 +145,7 @@ def merge_channels(
         deltas.append(Delta(text, tuple(segment.logprobs), prompt_tokens, output_tokens))
     return deltas, Transcript(
         text="".join(delta.text for delta in deltas),
-        language=segments[0].language if segments else channels[0].language,
+        language=next(iter(languages_of(segments)), channels[0].language),
         duration=channels[0].duration,
         task=options.task,
         segments=segments,

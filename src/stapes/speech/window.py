@@ -14,6 +14,7 @@ from stapes.models.interfaces import PromptContext
 from stapes.speech import coverage, fallback, quality
 from stapes.speech.coverage import CUTS, Gap
 from stapes.speech.fallback import FALLBACK
+from stapes.speech.language_changes import LanguageTracker, language_spans
 from stapes.speech.options import TranscriptionOptions
 from stapes.speech.recognizers.base import (
     UNKNOWN_LANGUAGE,
@@ -23,6 +24,7 @@ from stapes.speech.recognizers.base import (
     RecognizeRequest,
 )
 from stapes.speech.segments import TextPiece, finished_piece, unfinished_piece
+from stapes.speech.writing import recognize_as_asked
 
 _MISSING_WORDS = "there is more speech than text, so words may be missing"
 
@@ -37,6 +39,10 @@ class WindowTask:
     context: PromptContext
     language: Language  # if it is unknown, the window finds it as it decodes
     group: int
+    # Set if the language may change. The window then has the turn `index`, and `language` is only a guess.
+    tracker: LanguageTracker | None = None
+    # The context without earlier text, which would draw the model back after a change of language.
+    context_after_change: PromptContext | None = None
     # Whether tokens become final as soon as they can be trusted. Retries must then go on from them.
     streaming: bool = False
     # Text at the start of the chunk that is final already, and is left out of the result. Needs `streaming`.
@@ -48,7 +54,7 @@ class WindowResult:
     """All that a window adds to a transcript. It is immutable, and does not refer to the recording."""
 
     pieces: tuple[TextPiece, ...]  # one for each hypothesis that was kept, in order
-    language: Language
+    language: Language  # at its end
     skipped: tuple[Span, ...]  # samples of the recording that were judged to hold no speech
     warnings: tuple[str, ...]
     doubtful: bool  # its text should not become the context of later windows
@@ -73,6 +79,7 @@ class _WindowDecoder:
         self._task = task
         self._options = task.options
         self._emit = emit
+        self._context = task.context
         self._no_text = PromptContext(itn=task.context.itn)
         self._language = task.language
         self._streamed = task.prefix  # the part of the current hypothesis that is final already
@@ -90,8 +97,12 @@ class _WindowDecoder:
     async def run(self) -> WindowResult:
         if self._task.prefix:
             await self._keep(await self._decode_with_fallback(self._task.chunk))
-        else:
+        elif self._task.tracker is None:
             await self._decode_unless_noise(self._task.chunk)
+        elif quality.has_clear_speech(self._task.chunk):
+            await self._decode_each_language(self._task.tracker)
+        else:
+            await self._decode_in_current_language(self._task.tracker)
         return WindowResult(
             pieces=tuple(self._pieces),
             language=self._language,
@@ -101,6 +112,37 @@ class _WindowDecoder:
             cut_off=self._cut_off,
             num_fallbacks=self._num_fallbacks,
         )
+
+    # Finding the language of each part.
+
+    async def _decode_each_language(self, tracker: LanguageTracker) -> None:
+        task = self._task
+        spans = language_spans(task.chunk)
+        # The first stretch of a recording has nothing to differ from, and streamed text cannot be taken back.
+        may_change = (len(spans) > 1 or task.index > 0) and not task.streaming
+        first = await self._recognize(
+            replace(self._request(task.chunk), language_spans=spans if may_change else ())
+        )
+        async with tracker.turn(task.index):
+            parts = await tracker.split(first, spans)
+        for chunk, language in parts:
+            self._language = language
+            if language.code != first.language.code:
+                self._context = task.context_after_change or task.context
+            elif len(parts) == 1:
+                await self._keep(await self._retry_if_doubtful(first))
+                return
+            await self._decode_unless_noise(chunk)
+
+    async def _decode_in_current_language(self, tracker: LanguageTracker) -> None:
+        """Decode audio that may be noise, which is no evidence for a change."""
+        async with tracker.turn(self._task.index):
+            self._language = tracker.current
+            if self._language.code is None:
+                await self._decode_unless_noise(self._task.chunk)
+                tracker.settle(self._language)
+                return
+        await self._decode_unless_noise(self._task.chunk)
 
     # Getting the best hypothesis for a chunk.
 
@@ -121,7 +163,7 @@ class _WindowDecoder:
         """Decode audio that may be noise, and return None if it is. The first attempt is never streamed."""
         if not chunk.samples().any():
             return None
-        first = await self._recognizer.recognize(self._request(chunk))
+        first = await recognize_as_asked(self._recognizer, self._request(chunk))
         if self._recognizer.capabilities.writes_after_no_speech and quality.says_no_speech(first):
             return first if await self._is_speech_after_all(first) else None
         if quality.is_noise(first, vad_filter=self._options.speech_filter is not None):
@@ -170,7 +212,7 @@ class _WindowDecoder:
         return RecognizeRequest(
             chunk=chunk,
             options=self._options,
-            context=task.context if with_context else self._no_text,
+            context=self._context if with_context else self._no_text,
             language=self._language,
             temperature=self._options.sampling.temperature,
             fold=fold,
@@ -183,8 +225,8 @@ class _WindowDecoder:
 
     async def _recognize(self, request: RecognizeRequest) -> Hypothesis:
         if not self._task.streaming:
-            return await self._recognizer.recognize(request)
-        return await self._recognizer.recognize(request.continuing(self._streamed), self._stream)
+            return await recognize_as_asked(self._recognizer, request)
+        return await recognize_as_asked(self._recognizer, request.continuing(self._streamed), self._stream)
 
     # Keeping what holds of a hypothesis, and decoding the audio that it leaves.
 
@@ -278,9 +320,11 @@ class _WindowDecoder:
         chunk = original.chunk.part(*span)
         self._settle_language(original)
         # A context that does not fit the speech is a common reason for passing over it.
-        for with_context in (True, False) if self._task.context.has_text else (True,):
+        for with_context in (True, False) if self._context.has_text else (True,):
             self._num_fallbacks += 1
-            retry = await self._recognizer.recognize(self._request(chunk, with_context=with_context))
+            retry = await recognize_as_asked(
+                self._recognizer, self._request(chunk, with_context=with_context)
+            )
             if quality.should_accept_gap_text(retry, original):
                 return retry
         return None
@@ -316,7 +360,7 @@ class _WindowDecoder:
             hypothesis = hypothesis.part(hypothesis.tokens_in_words(1))
         if reason := quality.warning_for(hypothesis):
             self._warn_of_doubt(hypothesis, reason)
-        if self._task.context.has_text and not hypothesis.had_context:
+        if self._context.has_text and not hypothesis.had_context:
             self._warn(
                 hypothesis, "decoded without the prompt, hotwords and earlier text, as it failed with them"
             )

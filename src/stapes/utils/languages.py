@@ -1,6 +1,7 @@
 """Language codes, and the names and locale tags that stand for them."""
 
 import re
+from typing import Literal
 from unicodedata import normalize
 
 # Each code, then what else the language is called: in English, in itself, and in three letters.
@@ -45,14 +46,46 @@ _CODES |= {name: code for code, name in CHINESE_NAMES.items()}
 
 WRITTEN_WITHOUT_SPACES = frozenset({"zh", "yue", "ja", "th", "lo", "my", "km", "bo"})
 
+CHINESE_LANGUAGES = ("zh", "yue")
+Script = Literal["simplified", "traditional", "hong_kong"]  # Hong Kong has its own traditional forms.
+# What a tag or name may say of the script. A script's own name outweighs a region, so it comes first.
+_SCRIPT_WORDS: dict[Script, str] = {
+    "simplified": "hans simplified chs 简体",
+    "traditional": "hant traditional cht 繁體",
+}
+_REGION_WORDS: dict[Script, str] = {"simplified": "cn sg my", "traditional": "tw", "hong_kong": "hk mo"}
+SCRIPT_TAGS: dict[Script, str] = {"simplified": "Hans", "traditional": "Hant", "hong_kong": "HK"}
+
 
 def language_code(text: str) -> str:
     """The code for a code, tag or name, such as pt-BR, en_US.UTF-8 or Chinese (Simplified).
 
     Text that names no known language is returned as it is.
     """
-    parts = [part for part in re.split(r"[-_\s(),.]+", normalize("NFKC", text).lower()) if part]
+    parts = _parts(text)
     return _CODES.get(" ".join(parts[:2])) or _CODES.get(parts[0] if parts else "") or text.strip()
+
+
+def chinese_script(text: str) -> Script | None:
+    """The script that a tag or name of Chinese asks for, such as zh-TW, zh-Hans or Chinese (Simplified)."""
+    if language_code(text) not in CHINESE_LANGUAGES:
+        return None
+    parts = set(_parts(text))
+    named, regional = (
+        next((script for script, words in table.items() if parts & set(words.split())), None)
+        for table in (_SCRIPT_WORDS, _REGION_WORDS)
+    )
+    return regional if (named, regional) == ("traditional", "hong_kong") else named or regional
+
+
+def language_tag(text: str) -> str:
+    """The code, followed by the script if the text asks for one: de for de-AT, but zh-Hant for zh-TW."""
+    script = chinese_script(text)
+    return f"{language_code(text)}-{SCRIPT_TAGS[script]}" if script else language_code(text)
+
+
+def _parts(text: str) -> list[str]:
+    return [part for part in re.split(r"[-_\s(),.]+", normalize("NFKC", text).lower()) if part]
 
 
 def language_name(code: str) -> str | None:

@@ -16,7 +16,7 @@ from stapes.engine.decoder.sampler import Sampled, SampledRow
 from stapes.engine.decoder.scheduler import ScheduledSequence
 from stapes.engine.decoder.sequence import Sequence
 from stapes.engine.decoder.stepper import Outcome
-from stapes.models.model import AlignmentRequest, Batch, CrossAttending, Encoded, Model, SpanRequest
+from stapes.models.model import AlignmentRequest, Batch, CrossAttending, Encoded, Model, SpanRequest, Spans
 from stapes.models.prompt import Audio, Embeddings
 from stapes.ops.cache import PagedCache, PagedKeys, tile_bounds
 from stapes.ops.devices import CPU, Download, indices, upload
@@ -128,26 +128,32 @@ class ModelRunner:
 
     def _probe_spans(self, step: list[ScheduledSequence]) -> dict[Sequence, Tensor]:
         """Answer the `SpanProbe`s of the sequences whose audio this step has stored."""
-        probes = {item.sequence: probe for item in step if (probe := item.sequence.span_probe) and not item.start}
+        probes = {
+            item.sequence: probe for item in step if (probe := item.sequence.span_probe) and not item.start
+        }
         if not probes:
             return {}
         assert self._cross is not None
         requests = [
-            SpanRequest(probe.token, sequence.cross_pages, span)
+            SpanRequest(
+                probe.token, sequence.cross_pages, sequence.cross_rows, len(sequence.clips[0].samples), span
+            )
             for sequence, probe in probes.items()
             for span in probe.spans
         ]
-        logits = self._cross.listen(requests, self._cache).split([len(probe.spans) for probe in probes.values()])
+        logits = self._cross.listen(requests, self._cache).split(
+            [len(probe.spans) for probe in probes.values()]
+        )
         return {
             sequence: rows.index_select(1, self._indices(probe.candidates)).float().log_softmax(1)
             for (sequence, probe), rows in zip(probes.items(), logits, strict=True)
         }
 
-    def token_times(self, sequence: Sequence) -> list[int]:
+    def token_times(self, sequence: Sequence) -> Spans:
         return self.launch_token_times([sequence])[0]()
 
     @torch.inference_mode()
-    def launch_token_times(self, sequences: list[Sequence]) -> list[Callable[[], list[int]]]:
+    def launch_token_times(self, sequences: list[Sequence]) -> list[Callable[[], Spans]]:
         if self._cross is None:
             return [self._encoder_times(sequence).copy for sequence in sequences]
         # The last token was never fed to the model; the position before each token is what predicted it.
@@ -162,10 +168,10 @@ class ModelRunner:
         ]
         return self._cross.align(requests, self._cache)
 
-    def _encoder_times(self, sequence: Sequence) -> list[int]:
+    def _encoder_times(self, sequence: Sequence) -> Spans:
         """Token times from the aligner that the encoder gave with the clip, such as a CTC head."""
         aligner, generated = self._aligners.get(sequence), sequence.tokens[sequence.prompt_length :]
-        return aligner([token for token in generated if token is not None]) if aligner else []
+        return [*pairwise(aligner([token for token in generated if token is not None]))] if aligner else []
 
     def logits(
         self, step: list[ScheduledSequence], scored: Iterable[Iterable[int]], fed: Tensor | None = None

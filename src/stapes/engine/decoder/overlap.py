@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import pairwise
 from typing import Protocol
 
 from stapes.engine.decoder.scheduler import Limits, ScheduledSequence
@@ -20,7 +19,7 @@ _RUNNING_PER_WAITING = 8
 _MAX_STEPS_WAITED = 8
 
 # Waits for the device, and then gives what `StepRunner.token_times` gives.
-Timer = Callable[[], list[int]]
+Timer = Callable[[], list[tuple[int, int]]]
 
 
 class Launched(Protocol):
@@ -159,7 +158,7 @@ class OverlappedStepper(DecoderStepper):
 
     def _with_spans(self, output: EngineOutput, timer: Timer) -> Report:
         try:
-            return replace(output, spans=tuple(pairwise(timer())))
+            return replace(output, spans=tuple(timer()))
         except Exception as error:
             self._on_error(error)
             return failure_from(output.id, error)

@@ -3,7 +3,6 @@
 import math
 import time
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Protocol
 
 from stapes.engine.decoder.admission import admit
@@ -33,8 +32,8 @@ class StepRunner(Protocol):
 
     def run(self, step: list[ScheduledSequence]) -> list[Outcome]: ...
 
-    def token_times(self, sequence: Sequence) -> list[int]:
-        """The sample at which each generated token starts, and then where the last ends, or nothing.
+    def token_times(self, sequence: Sequence) -> list[tuple[int, int]]:
+        """The samples at which each generated token starts and ends, or nothing.
 
         The sequence has finished, and still has its pages.
         """
@@ -122,7 +121,7 @@ class DecoderStepper:
                 self._deliver(item, outcome)
 
     def _finish_timed(self, sequence: Sequence) -> None:
-        sequence.unreported.spans = tuple(pairwise(self._runner.token_times(sequence)))
+        sequence.unreported.spans = tuple(self._runner.token_times(sequence))
         self._report(sequence)
 
     def _execute(self, step: list[ScheduledSequence]) -> None:

@@ -1,4 +1,8 @@
-"""Token times for Whisper, by dynamic time warping over the alignment heads' cross-attention."""
+"""Token times for Whisper, from the alignment heads' cross-attention.
+
+Whisper's own method gives every moment to some token, and so stretches words over pauses, music and speech
+that was left out. Here a token gets only the audio that it attends to, and the rest belongs to none.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,29 +10,30 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stapes.models.model import AlignmentRequest
+from stapes.models.model import AlignmentRequest, Spans
 from stapes.models.whisper.config import ROW_SAMPLES, WhisperConfig
 from stapes.ops.backend import Backend
 from stapes.ops.cache import PagedCache
 from stapes.ops.devices import CPU, Download, indices
 from stapes.ops.pages import PAGE_TOKENS, pages_for
 
-# As in Whisper's own method, attention is normalised over the text's tokens and the three prompt tokens
-# before them.
+# The three prompt tokens before the text help to tell what all tokens attend to, even in a short text.
 _PROMPT_ROWS = 3
-_SMOOTHING_MARGIN = 3  # on each side of a median of seven
-# The path ends this many rows (1.5 s) after the furthest that the tokens attend to. Forced on to the end
-# of the clip, it would spread the words over any speech that the decoder left out.
-_ROWS_PAST_LAST_PEAK = 75
+# Attention rests on a few rows in pauses, whatever the token. So this quantile of each row's attention, over
+# the tokens, is taken off.
+_RESTING_QUANTILE = 0.25
+# A row of 20 ms counts for a token if it gets more than this share of the token's attention. More makes words
+# start late, and less makes them start in the pause before. It was set on one meeting with whisper-base.
+_MIN_SHARE = 0.025
+_SHARE_FLOOR = 1e-4  # bounds what one row can count against a token
 # A GPU pays for each kernel launch, so it aligns several heads and sequences at once. A CPU takes one of each
 # at a time, whose matrices then stay in its cache.
 _GPU_HEADS_PER_BATCH = 16
-# The values in one tensor of a batch. The median filter holds about twelve such: some 400 MB in all.
-_GPU_BATCH_VALUES = 8 << 20
+# The values in one tensor of a batch. About three such are held at once: some 400 MB in all.
+_GPU_BATCH_VALUES = 32 << 20
 
 
 def alignment_heads(config: WhisperConfig, listed: Any) -> list[tuple[int, int]]:
@@ -71,14 +76,14 @@ class Aligner:
             side_by_side = torch.cat([queries[layer] for layer in self._layers], 1)
             cache.queries.index_copy_(0, slots, side_by_side.index_select(1, self._columns).float())
 
-    def align(self, requests: list[AlignmentRequest], cache: PagedCache) -> list[Callable[[], list[int]]]:
+    def align(self, requests: list[AlignmentRequest], cache: PagedCache) -> list[Callable[[], Spans]]:
         """Start aligning the sequences. See `CrossAttending.align`."""
-        results: dict[int, Callable[[], list[int]]] = {}
+        results: dict[int, Callable[[], Spans]] = {}
         for batch in self._batches(requests):
-            both = self._attention_and_scores([requests[index] for index in batch], cache)
-            download = Download([self._group.all_reduce(both)], cache.device)
+            attention = self._attention([requests[index] for index in batch], cache)
+            download = Download([self._group.all_reduce(attention)], cache.device)
             for position, index in enumerate(batch):
-                results[index] = partial(_token_starts, download, position, requests[index])
+                results[index] = partial(_token_spans, download, position, requests[index])
         return [results[index] for index in range(len(requests))]
 
     def _batches(self, requests: list[AlignmentRequest]) -> list[list[int]]:
@@ -97,29 +102,25 @@ class Aligner:
                 tokens = sequence.count
         return batches
 
-    def _attention_and_scores(self, requests: list[AlignmentRequest], cache: PagedCache) -> Tensor:
-        """Sum the heads' attention, both as it is and normalised and median-filtered.
+    def _attention(self, requests: list[AlignmentRequest], cache: PagedCache) -> Tensor:
+        """Sum the heads' attention, as [sequences, tokens, rows].
 
-        The result is [2, sequences, tokens, rows]. Padding comes before a sequence's tokens, and after its
-        rows.
+        Padding comes before a sequence's tokens, and after its rows.
         """
         device = cache.device
         slots = [sequence.slots[-sequence.count - _PROMPT_ROWS :] for sequence in requests]
-        token_counts, row_counts = [*map(len, slots)], [*map(_audio_rows, requests)]
-        tokens, rows = max(token_counts), max(row_counts)
+        row_counts = [*map(_audio_rows, requests)]
+        tokens, rows = max(map(len, slots)), max(row_counts)
         width = pages_for(rows)
-        # A shorter sequence is padded by repeating its own pages and its first slot. The masks hide those.
+        # A shorter sequence is padded by repeating its own pages and its first slot.
         pages = indices([(sequence.audio_pages * width)[:width] for sequence in requests], device).flatten()
         padded_slots = [row[:1] * (tokens - len(row)) + row for row in slots]
-        sizes = indices([token_counts, row_counts], device)
-        num_tokens, num_rows = sizes[:, :, None, None]
-        is_token = torch.arange(tokens, device=device)[:, None] >= tokens - num_tokens
-        is_past_end = torch.arange(rows, device=device) >= num_rows
+        is_past_end = torch.arange(rows, device=device) >= indices(row_counts, device)[:, None, None]
 
         stored = cache.queries[indices(padded_slots, device)]
         queries = stored.view(len(requests), tokens, len(self._heads), self._head_size).permute(2, 0, 1, 3)
         queries = queries * self._head_size**-0.5
-        attention, scores = both = stored.new_zeros(2, len(requests), tokens, rows)
+        attention = stored.new_zeros(len(requests), tokens, rows)
         for first in range(0, len(self._heads), self._heads_per_batch):
             heads = slice(first, first + self._heads_per_batch)
             keys = torch.stack(
@@ -127,71 +128,52 @@ class Aligner:
             )
             keys = keys.view(len(keys), len(requests), width, self._head_size, PAGE_TOKENS).transpose(2, 3)
             weights = queries[heads] @ keys.flatten(3)[..., :rows].float()
-            weights = weights.masked_fill_(is_past_end, -torch.inf).softmax(3).mul_(is_token)
-            attention += weights.sum(0)
-            weights.sub_(weights.sum(2, keepdim=True) / num_tokens).mul_(is_token)
-            weights /= (weights.square().sum(2, keepdim=True) / num_tokens).sqrt_().clamp_(min=1e-18)
-            scores += median_of_seven(_reflect_pad(weights, num_rows)).sum(0)
-        return both
+            attention += weights.masked_fill_(is_past_end, -torch.inf).softmax(3).sum(0)
+        return attention
 
 
 def _audio_rows(request: AlignmentRequest) -> int:
     return -(-request.samples // ROW_SAMPLES)
 
 
-def _reflect_pad(x: Tensor, lengths: Tensor) -> Tensor:
-    """Pad the last axis by reflection: before its start, and after each sequence's own length."""
-    steps = torch.arange(1, _SMOOTHING_MARGIN + 1, device=x.device)
-    last, shape = lengths - 1, (*x.shape[:-1], -1)
-    sources = torch.cat([steps.minimum(last), (last - steps).clamp_(min=0)], -1)
-    targets = torch.cat([(-steps).expand(*last.shape[:-1], -1), last + steps], -1) + _SMOOTHING_MARGIN
-    padded = F.pad(x, (_SMOOTHING_MARGIN, _SMOOTHING_MARGIN))
-    return padded.scatter_(-1, targets.expand(shape), x.gather(-1, sources.expand(shape)))
+def _token_spans(download: Download, position: int, request: AlignmentRequest) -> Spans:
+    """Wait for one sequence's attention, and return the samples at which each token starts and ends."""
+    num_tokens = min(request.count + _PROMPT_ROWS, len(request.slots))
+    attention = download.wait()[0].numpy()[position, -num_tokens:, : _audio_rows(request)]
+    # The last token is mostly the stop token, which attends to no place in particular.
+    rows = best_spans(_scores(attention)[-request.count : -1])
+    end = rows[-1][1] if rows else 0
+    samples = np.minimum(np.array([*rows, (end, end)]) * ROW_SAMPLES, request.samples)
+    return [(start, stop) for start, stop in samples.tolist()]
 
 
-def _token_starts(download: Download, position: int, request: AlignmentRequest) -> list[int]:
-    """Wait for one sequence's scores, and return the sample at which each token begins, then the end."""
-    attention, scores = download.wait()[0].numpy()[:, position, -request.count :, : _audio_rows(request)]
-    end = min(_last_peak(attention) + _ROWS_PAST_LAST_PEAK, scores.shape[1])
-    return [min(row * ROW_SAMPLES, request.samples) for row in [*best_path(scores[:, :end]), end]]
+def _scores(attention: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Score each row for each token. A score is above 0 where the token is likelier than a pause."""
+    rank = int(_RESTING_QUANTILE * (len(attention) - 1))
+    own = np.maximum(attention - np.partition(attention, rank, axis=0)[rank], 0)
+    padded = np.pad(own, ((0, 0), (1, 1)), "edge")
+    smooth = padded[:, :-2] + own + padded[:, 2:]
+    shares = smooth / np.maximum(smooth.sum(1, keepdims=True), np.finfo(np.float32).tiny)
+    return np.asarray(np.log((shares + _SHARE_FLOOR) / _MIN_SHARE))
 
 
-def _last_peak(attention: NDArray[np.float32]) -> int:
-    """The furthest audio row on which the tokens' attention peaks."""
-    # The last token is mostly the stop token, which says nothing of how far the words got.
-    peaks = attention[: max(len(attention) - 1, 1)].argmax(1)
-    if len(peaks) < 3:
-        return int(peaks.max())
-    # Two neighbouring tokens must get that far, so that one stray peak does not count.
-    return int(np.minimum(peaks[1:], peaks[:-1]).max())
+def best_spans(scores: NDArray[np.float32]) -> Spans:
+    """Give each token a run of rows, in order, so that the sum of their scores is highest.
 
-
-def median_of_seven(x: Tensor) -> Tensor:
-    """The median of each seven neighbours along the last axis. Neighbouring windows share comparisons."""
-    first, second, third = x[..., :-2], x[..., 1:-1], x[..., 2:]
-    smaller, larger = first.minimum(second), first.maximum(second)
-    triples = smaller.minimum(third), third.clamp(smaller, larger), larger.maximum(third)
-    # Pairing the sorted three on the left with the sorted three on the right, reversed, splits the six
-    # into a lower and an upper half.
-    pairs = [(left[..., :-4], right[..., 4:]) for left, right in zip(triples, triples[::-1], strict=True)]
-    lower, upper = [a.minimum(b) for a, b in pairs], [a.maximum(b) for a, b in pairs]
-    return x[..., 3:-3].clamp(
-        lower[0].maximum(lower[1]).maximum(lower[2]), upper[0].minimum(upper[1]).minimum(upper[2])
-    )
-
-
-def best_path(scores: NDArray[np.float32]) -> list[int]:
-    """Dynamic time warping: the column at which each row begins, on the monotonic path of highest sum."""
+    Rows between two runs count for nothing. A run has at least one row, but may share its last with the next
+    run, which then gets it. So there is a result even for more tokens than rows.
+    """
     sums = scores.cumsum(1, dtype=np.float64)
-    entries = scores - sums  # becomes: the best total on entering a row at a column, less the row so far
-    totals = np.empty_like(sums)
-    totals[0] = sums[0]
-    for row in range(1, len(scores)):
-        entries[row, 0] += totals[row - 1, 0]
-        entries[row, 1:] += np.maximum(totals[row - 1, 1:], totals[row - 1, :-1])
-        totals[row] = sums[row] + np.maximum.accumulate(entries[row])
-    starts, last = [0] * len(scores), scores.shape[1] - 1
-    for row in range(len(scores) - 1, 0, -1):
-        start = starts[row] = int(entries[row, : last + 1].argmax())
-        last = start - 1 if start and totals[row - 1, start - 1] >= totals[row - 1, start] else start
-    return starts
+    starting = scores - sums  # becomes: the best total if the token starts at a row, less its sum so far
+    ending = np.empty_like(sums)  # the best total if the token ends at a row
+    for token in range(len(scores)):
+        if token:
+            starting[token] += np.maximum.accumulate(ending[token - 1])
+        ending[token] = sums[token] + np.maximum.accumulate(starting[token])
+    spans, next_start = [], scores.shape[1]
+    for token in reversed(range(len(scores))):
+        last = int(ending[token, : next_start + 1].argmax())
+        start = int(starting[token, : last + 1].argmax())
+        spans.append((start, min(last + 1, next_start)))
+        next_start = start
+    return spans[::-1]

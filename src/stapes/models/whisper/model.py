@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stapes.models.checkpoint import Checkpoint
 from stapes.models.layers import LayerReader, WhisperLayer, WhisperStem
-from stapes.models.model import AlignmentRequest, Batch, Encoded, SpanRequest
+from stapes.models.model import AlignmentRequest, Batch, Encoded, SpanRequest, Spans
 from stapes.models.prompt import Audio
 from stapes.models.whisper.alignment import Aligner
 from stapes.models.whisper.config import ROW_SAMPLES, WhisperConfig
@@ -114,15 +114,19 @@ class Whisper:
             x = layer.fc2(layer.fc1(x), x)
         return self._lm_head(x)
 
-    def align(self, requests: list[AlignmentRequest], cache: PagedCache) -> list[Callable[[], list[int]]]:
+    def align(self, requests: list[AlignmentRequest], cache: PagedCache) -> list[Callable[[], Spans]]:
         return self._aligner.align(requests, cache)
 
 
 def _pages_of_span(request: SpanRequest) -> tuple[list[int], int]:
-    """The pages that hold a span, and how many of their rows to attend to.
+    """The pages that hold a span, rounded to whole ones, then those of the padding, and their rows in all.
 
-    Attention can begin only at the start of a page, so the span begins at the nearest one.
+    Attention has learned to rest on the padding. Without it, a third of the languages come out wrong.
     """
-    first_row, stop_row = request.span[0] // ROW_SAMPLES, -(-request.span[1] // ROW_SAMPLES)
-    first = min(round(first_row / PAGE_TOKENS), (stop_row - 1) // PAGE_TOKENS)
-    return request.audio_pages[first : pages_for(stop_row)], stop_row - first * PAGE_TOKENS
+    page_samples, num_pages = PAGE_TOKENS * ROW_SAMPLES, pages_for(request.audio_rows)
+    padding = min(-(-request.samples // page_samples), num_pages - 1)
+    start, stop = request.span
+    stop_page = padding if stop == request.samples else min(max(round(stop / page_samples), 1), padding)
+    first_page = max(min(round(start / page_samples), stop_page - 1), 0)
+    pages = request.audio_pages[first_page:stop_page] + request.audio_pages[padding:num_pages]
+    return pages, request.audio_rows - (num_pages - len(pages)) * PAGE_TOKENS

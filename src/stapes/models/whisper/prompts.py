@@ -123,7 +123,9 @@ class WhisperPrompts:
         language = Tokens(candidates) if len(languages) == 1 else Choice(candidates)
         return [*opening, *no_speech_probe, language, Tokens((self._tasks[task], self._no_timestamps))]
 
-    def language_probe(self, languages: Sequence[str], spans: tuple[tuple[int, int], ...]) -> SpanProbe | None:
+    def language_probe(
+        self, languages: Sequence[str], spans: tuple[tuple[int, int], ...]
+    ) -> SpanProbe | None:
         if self._only_language:
             return None
         return SpanProbe(self._start, self._language_tokens(languages), spans)

@@ -55,6 +55,7 @@ class TranscriptionSegment(TypedDict):
     start: Seconds
     end: Seconds
     text: str
+    language: Annotated[str | None, doc("the code of the language that is spoken in it")]
     tokens: list[int]
     seek: Annotated[int, doc("the start of its window, in hundredths of a second")]
     temperature: Annotated[float, doc("at which its window was decoded")]
@@ -103,8 +104,10 @@ class TranscriptKeys(TypedDict):
     """What every JSON form of a transcript may hold, besides its segments."""
 
     text: str
-    languages: Annotated[list[TranscriptionLanguage], doc("given or detected; empty if not known")]
-    warnings: Annotated[list[str], doc("whatever was skipped, trimmed or doubtful")]
+    languages: Annotated[
+        list[TranscriptionLanguage], doc("given or detected, the main one first; empty if not known")
+    ]
+    warnings: Annotated[list[str], doc("whatever deserves a look, such as doubtful text")]
     skipped: NotRequired[list[SkippedAudio]]
     words: NotRequired[Annotated[list[TranscriptionWord], doc("with timestamp_granularities=word")]]
     logprobs: NotRequired[Annotated[list[TranscriptionLogprob], doc("with include=logprobs")]]

@@ -29,8 +29,8 @@ from stapes.server.registry import ModelRegistry, ServedModel
 from stapes.server.request_context import share_of
 from stapes.server.responses import DeferredResponse, Responder
 from stapes.server.state import state_of
-from stapes.speech.diarization import Vectors
-from stapes.speech.known_speakers import known_voice, with_names
+from stapes.speech.speakers.diarization import Vectors
+from stapes.speech.speakers.known import known_voice, with_names
 from stapes.speech.transcript import Delta, Transcript
 from stapes.utils.threads import close_quickly, off_loop
 

@@ -45,6 +45,8 @@ class CommittedText:
         """Commit a piece. Return it as an update, and as segments."""
         if not piece.continues:  # The model started afresh, and may have written no space.
             self._joiner.end_piece(self._language)
+        if piece.language != self._language:  # Text in one language would draw the model back from the next.
+            self.forget_earlier_text()
         self._language = piece.language
         text = ""
         logprobs: list[TokenLogprob] = []

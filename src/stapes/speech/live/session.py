@@ -7,7 +7,6 @@ from typing import Self
 
 from stapes.audio.growing import GrowingRecording
 from stapes.audio.recording import FRAME_SAMPLES, SAMPLE_RATE, Samples
-from stapes.speech.diarization import with_speakers
 from stapes.speech.live.committed_text import CommittedText
 from stapes.speech.live.endpointing import Endpointer
 from stapes.speech.live.events import Event, SpeechStarted, SpeechStopped, Update, UtteranceEnded
@@ -15,8 +14,10 @@ from stapes.speech.live.options import LiveOptions
 from stapes.speech.live.stability import COMMITS
 from stapes.speech.live.utterance import Utterance
 from stapes.speech.recognizers.base import Language, PromptBuilder
+from stapes.speech.skipped import warn_of_skipped
+from stapes.speech.speakers.diarization import with_speakers
 from stapes.speech.transcriber import Transcriber
-from stapes.speech.transcript import Skipped, Transcript, describe_skipped, to_seconds
+from stapes.speech.transcript import Skipped, Transcript, languages_of, to_seconds
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class LiveSession:
         # Set while the utterance is in a pause that is not decoded: speech before this belongs to it still.
         self._resume_deadline: int | None = None
         self._speakers_since = 0.0  # the time from which audio has been kept to tell speakers apart
-        self._language: str | None = None  # once an utterance has left no doubt of it
+        self._language: str | None = None  # the latest of which an utterance left no doubt
         self._ended: list[Transcript] = []
         self._skipped: list[Skipped] = []
         self._pass_started: float | None = None  # on the monotonic clock
@@ -135,15 +136,19 @@ class LiveSession:
         utterances, options = self._ended, self.options.speech
         skipped = [*self._skipped, *(gap for each in utterances for gap in each.skipped)]
         skipped.sort(key=lambda gap: gap.start)
-        warnings = [*self._option_warnings, *describe_skipped(skipped)]
+        segments = [segment for each in utterances for segment in each.segments]
+        warnings = [
+            *self._option_warnings,
+            *warn_of_skipped(self._audio, 0, skipped, has_text=bool(segments)),
+        ]
         warnings += [warning for each in utterances for warning in each.warnings]
         self._ended, self._skipped, self._option_warnings = [], [], []
         transcript = Transcript(
             text="".join(each.text for each in utterances).lstrip(),
-            language=next((each.language for each in reversed(utterances) if each.text), None),
+            language=next(iter(languages_of(segments)), None),
             duration=to_seconds(self._endpointer.floor),
             task=options.task,
-            segments=[segment for each in utterances for segment in each.segments],
+            segments=segments,
             timed=all(each.timed for each in utterances),
             skipped=skipped,
             tokens=[token for each in utterances for token in each.tokens],

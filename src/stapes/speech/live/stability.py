@@ -7,6 +7,7 @@ from statistics import fmean
 from stapes.audio.recording import SAMPLE_RATE
 from stapes.speech import quality
 from stapes.speech.coverage import GAPS, find_gaps
+from stapes.speech.language_changes import evidence_against
 from stapes.speech.recognizers.base import Hypothesis
 from stapes.speech.words import TokenWord, ends_sentence, letters_of
 
@@ -30,6 +31,10 @@ class CommitPolicy:
     # A commit fixes the language, so none is made until that is this likely, or this much has been heard.
     sure_language: float = 0.8
     language_samples: int = 4 * SAMPLE_RATE
+    # After a pause, the language is checked once there is this much speech, which is before a word can be
+    # final. With this much evidence for another, commits wait until the stretch has been decoded as a window.
+    new_stretch_samples: int = SAMPLE_RATE * 3 // 5
+    other_language_evidence: float = 2.0
 
 
 @dataclass(frozen=True)
@@ -47,9 +52,13 @@ TRIMS = TrimPolicy()
 
 
 def has_gone_wrong(hypothesis: Hypothesis, prefix_length: int, committed_end: int, *, in_order: bool) -> bool:
-    """Say whether a pass loops, ran on, or left out speech after the position `committed_end`."""
+    """Say whether a pass loops, ran on, hears another language, or left out speech after `committed_end`."""
     if hypothesis.finish_reason != "stop" or quality.loops(hypothesis):
         return True
+    if code := hypothesis.language.code:
+        evidence = [evidence_against(scores, code) for scores in hypothesis.span_languages]
+        if max(evidence, default=0) > COMMITS.other_language_evidence:
+            return True
     gaps = find_gaps(hypothesis, hypothesis.words_in_tokens(prefix_length), in_order=in_order)
     return any(
         hypothesis.chunk.speech_seconds(max(gap.start, committed_end), gap.stop) > GAPS.min_gap_seconds

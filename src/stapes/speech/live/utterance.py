@@ -7,10 +7,11 @@ Positions here count samples from the start of the session.
 
 from dataclasses import dataclass, replace
 
-from stapes.audio.chunking import AudioChunk, best_pause
+from stapes.audio.chunking import AudioChunk, Span, best_pause
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.speech import quality
 from stapes.speech.coverage import position_after
+from stapes.speech.language_changes import LanguageTracker, language_spans
 from stapes.speech.live import stability
 from stapes.speech.live.committed_text import CommittedText
 from stapes.speech.live.events import Update
@@ -19,8 +20,9 @@ from stapes.speech.options import TranscriptionOptions
 from stapes.speech.recognizers.base import Hypothesis, Language, RecognizeRequest
 from stapes.speech.segments import TextPiece, finished_piece, join_sentences
 from stapes.speech.transcriber import Transcriber
-from stapes.speech.transcript import Segment, Skipped, Transcript, to_seconds
+from stapes.speech.transcript import Segment, Skipped, Transcript, languages_of, to_seconds
 from stapes.speech.window import WindowTask
+from stapes.speech.writing import recognize_as_asked
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Utterance:
         self._committed_text = committed_text
         self._options = options
         self._group = group
-        self.language = language  # fixed by the first commit, if it is not known
+        self.language = language  # if it is not known, the first commit sets it
         self.began = start
         self.start = start  # of the audio that a pass hears
         self.decoded_to = start  # the end of the last pass
@@ -121,7 +123,7 @@ class Utterance:
         segments = join_sentences(self._segments)
         return Transcript(
             text=self._text,
-            language=self.language.code,
+            language=next(iter(languages_of(segments)), self.language.code),
             duration=to_seconds(end),
             task=self._options.task,
             segments=segments,
@@ -149,6 +151,7 @@ class Utterance:
             options=self._options,
             context=self._committed_text.prompt_context(self._prefix_length),
             language=Language(self.language.code),  # Once it is fixed, its doubt delays no more commits.
+            language_spans=self._spans_to_check(chunk),
             temperature=self._options.sampling.temperature,
             fold=recognizer.can_fold(chunk),
             max_tokens=self._prefix_length + new_tokens,
@@ -156,9 +159,17 @@ class Utterance:
             seed_key=(self.start,),
             group=self._group,
         )
-        hypothesis = await recognizer.recognize(request.continuing(self._prefix))
+        hypothesis = await recognize_as_asked(recognizer, request.continuing(self._prefix))
         self._prompt_tokens = max(self._prompt_tokens, hypothesis.prompt_tokens)
         return hypothesis
+
+    def _spans_to_check(self, chunk: AudioChunk) -> tuple[Span, ...]:
+        """Return the stretches whose language may differ from the one in use: those with no committed word."""
+        if not (self.language.code and self._transcriber.follows_language(self._options)):
+            return ()
+        spans = language_spans(chunk, COMMITS.new_stretch_samples)
+        committed_end = self._committed_to - self.start
+        return tuple(span for span in spans if span[0] + COMMITS.new_stretch_samples > committed_end)
 
     def _has_gone_wrong(self, hypothesis: Hypothesis) -> bool:
         committed_end, in_order = self._committed_to - self.start, self._options.task == "transcribe"
@@ -235,6 +246,8 @@ class Utterance:
             result = await self._transcriber.run_window(self._window_task(start, stop, prefix))
             for piece in result.pieces:
                 update = _joined(update, self._add(piece))
+            if self.language.code not in (None, result.language.code):
+                self.language = Language(result.language.code)  # A change is made only on good evidence.
             self._settle_language(result.language)
             self._warnings += result.warnings
             self._skipped += [Skipped.of_samples(*span) for span in result.skipped]
@@ -249,6 +262,10 @@ class Utterance:
             context = self._committed_text.prompt_context(len(prefix.tokens) if prefix else 0)
         else:  # For mere noise, the model would say the earlier text again.
             context = self._committed_text.prompt_context_without_earlier_text()
+        tracker = None
+        if self._transcriber.follows_language(self._options) and not prefix:
+            recognizer, candidates = self._transcriber.recognizer, self._options.languages
+            tracker = LanguageTracker(recognizer, candidates, self._group, self.language, first_turn=start)
         return WindowTask(
             index=start,
             chunk=chunk,
@@ -256,6 +273,8 @@ class Utterance:
             context=context,
             language=self.language,
             group=self._group,
+            tracker=tracker,
+            context_after_change=self._committed_text.prompt_context_without_earlier_text(),
             streaming=prefix is not None,
             prefix=prefix,
         )

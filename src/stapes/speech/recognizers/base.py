@@ -36,6 +36,8 @@ class Capabilities:
     language_detection: bool = False
     # For a request that names no language: the only one that the model knows, or the one it was tuned for.
     default_language: str | None = None
+    # It may pass over a sentence without a sign of doubt, which shows only in the finished text's times.
+    skips_sentences: bool = False
     # The model may say that there is no speech and still write text, which then counts.
     writes_after_no_speech: bool = False
 
@@ -262,7 +264,9 @@ class Recognizer(Protocol):
     def can_fold(self, chunk: AudioChunk) -> bool:
         """Say whether the model pads this chunk, and can save work by folding that padding."""
 
-    async def detect_language(self, chunk: AudioChunk, candidates: tuple[str, ...], group: int) -> LanguageScores:
+    async def detect_language(
+        self, chunk: AudioChunk, candidates: tuple[str, ...], group: int
+    ) -> LanguageScores:
         """Score the `candidates`, or all languages if there are none. It needs `language_detection`."""
 
     async def recognize(self, request: RecognizeRequest, on_partial: OnPartial | None = None) -> Hypothesis:

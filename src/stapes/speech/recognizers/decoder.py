@@ -23,6 +23,7 @@ from stapes.speech.recognizers.base import (
     RecognizeRequest,
 )
 from stapes.speech.recognizers.prompt_builder import DecoderPromptBuilder
+from stapes.speech.recognizers.token_times import fit_to_sound
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class DecoderRecognizer:
             itn=prompts.normalises_on_request,
             language_detection=prompts.detects_language,
             default_language=prompts.default_language,
+            skips_sentences=spec.cross_attention,
             writes_after_no_speech=prompts.writes_after_no_speech,
         )
 
@@ -96,8 +98,12 @@ class DecoderRecognizer:
         rows, samples = self._spec.audio_rows, chunk.num_samples
         return self._engine.info.fold and rows(samples, fold=True) < rows(samples, fold=False)
 
-    async def detect_language(self, chunk: AudioChunk, candidates: tuple[str, ...], group: int) -> LanguageScores:
-        prompt = self._prompts.build(_audio(chunk, self._engine.info.fold), "transcribe", candidates, PromptContext())
+    async def detect_language(
+        self, chunk: AudioChunk, candidates: tuple[str, ...], group: int
+    ) -> LanguageScores:
+        prompt = self._prompts.build(
+            _audio(chunk, self._engine.info.fold), "transcribe", candidates, PromptContext()
+        )
         probe = self._prompts.language_probe(candidates, ((0, chunk.num_samples),))
         request = GenerateRequest((*prompt, probe) if probe else tuple(prompt), max_tokens=1, group=group)
         async with aclosing(self._engine.generate(request)) as outputs:
@@ -108,16 +114,18 @@ class DecoderRecognizer:
         return {code: probability} if code else {}
 
     async def recognize(self, request: RecognizeRequest, on_partial: OnPartial | None = None) -> Hypothesis:
-        engine_request = self._engine_request(request, streaming=on_partial is not None)
+        audio = _audio(request.chunk, request.fold)
+        engine_request = self._engine_request(request, audio, streaming=on_partial is not None)
         prompt_tokens = positions_taken(engine_request.prompt, self._spec)
         answer = Answer(self._prompts, request.prefix, request.preamble)
         language, no_speech_prob = request.language, 0.0
         span_languages: tuple[LanguageScores, ...] = ()
 
         def hypothesis(output: EngineOutput) -> Hypothesis:
+            tokens = answer.tokens()
             return Hypothesis.for_request(
                 request,
-                answer.tokens(),
+                fit_to_sound(tokens, audio.samples, request.chunk.speech()) if output.spans else tokens,
                 language=language,
                 span_languages=span_languages,
                 finish_reason=output.finish_reason,
@@ -140,11 +148,13 @@ class DecoderRecognizer:
                     on_partial(hypothesis(output))
         return hypothesis(output)
 
-    def _engine_request(self, request: RecognizeRequest, *, streaming: bool) -> GenerateRequest:
+    def _engine_request(self, request: RecognizeRequest, audio: Audio, *, streaming: bool) -> GenerateRequest:
         options, prompts, chunk = request.options, self._prompts, request.chunk
         languages = (request.language.code,) if request.language.code else options.languages
-        prompt = prompts.build(_audio(chunk, request.fold), options.task, languages, request.context)
-        if request.language_spans and (probe := prompts.language_probe(options.languages, request.language_spans)):
+        prompt = prompts.build(audio, options.task, languages, request.context)
+        if request.language_spans and (
+            probe := prompts.language_probe(options.languages, request.language_spans)
+        ):
             prompt.append(probe)
         max_tokens = min(request.max_tokens or prompts.max_output_tokens, prompts.max_output_tokens)
         return GenerateRequest(

@@ -78,7 +78,9 @@ class BoundedRecognizer:
     def can_fold(self, chunk: AudioChunk) -> bool:
         return self._inner.can_fold(chunk)
 
-    async def detect_language(self, chunk: AudioChunk, candidates: tuple[str, ...], group: int) -> LanguageScores:
+    async def detect_language(
+        self, chunk: AudioChunk, candidates: tuple[str, ...], group: int
+    ) -> LanguageScores:
         async with self._semaphore:
             return await self._inner.detect_language(chunk, candidates, group)
 

@@ -9,7 +9,13 @@ import numpy as np
 from stapes.audio.chunking import Span
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.errors import InvalidRequestError
-from stapes.speech.diarization import SpeakerEmbedder, Vectors, embed_voices, similarities, voice_clips
+from stapes.speech.speakers.diarization import (
+    SpeakerEmbedder,
+    Vectors,
+    embed_voices,
+    similarities,
+    voice_clips,
+)
 from stapes.speech.transcript import Transcript, Word, speaker_letter
 
 # The cosine between two mean voices from which they count as one person. With one utterance on each side,

@@ -1,0 +1,165 @@
+"""Following a recording from one language to the next.
+
+The model scores the languages of each stretch of speech while it transcribes a window, at little cost. Only
+where those scores suggest a change is the audio heard again by itself, to confirm it.
+"""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from stapes.audio.chunking import AudioChunk, Span, best_pause, speech_stretches
+from stapes.audio.recording import SAMPLE_RATE
+from stapes.speech.recognizers.base import UNKNOWN_LANGUAGE, Hypothesis, Language, LanguageScores, Recognizer
+
+
+@dataclass(frozen=True)
+class LanguagePolicy:
+    """When the language changes. Evidence is the log of how much likelier one language is than another."""
+
+    # A stretch that is judged by itself lies between pauses this long, and has this much speech.
+    min_pause_samples: int = SAMPLE_RATE // 5
+    min_speech_samples: int = SAMPLE_RATE
+    # What a change costs the best path through a window's stretches. A change there and back costs it twice.
+    change_cost: float = 2.5
+    # Asked of the audio by itself. An accent, or a language that the model knows badly, gives less.
+    new_evidence: float = 3.5
+    new_probability: float = 0.5
+    return_evidence: float = 1.0  # for a language that the recording has had before
+    min_probability: float = 1e-6  # so that no one stretch can outweigh all others
+
+
+LANGUAGES = LanguagePolicy()
+
+
+class LanguagePart(NamedTuple):
+    chunk: AudioChunk
+    language: Language
+
+
+def likeliest(scores: LanguageScores) -> Language:
+    return Language(*max(scores.items(), key=lambda item: item[1])) if scores else UNKNOWN_LANGUAGE
+
+
+def evidence_against(scores: LanguageScores, code: str) -> float:
+    """Return how much the scores favour their likeliest language over `code`."""
+    if not scores:
+        return 0.0
+    unlisted = 1 - sum(scores.values())
+    return math.log(max(scores.values()) / max(scores.get(code, unlisted), LANGUAGES.min_probability))
+
+
+def language_spans(chunk: AudioChunk, min_speech: int = LANGUAGES.min_speech_samples) -> tuple[Span, ...]:
+    """Divide the chunk in the middle of each pause between two stretches of speech."""
+    stretches = speech_stretches(chunk, LANGUAGES.min_pause_samples, min_speech)
+    cuts = [(before[1] + after[0]) // 2 for before, after in pairwise(stretches)]
+    return tuple(pairwise([0, *cuts, chunk.num_samples]))
+
+
+def best_languages(scores: Sequence[LanguageScores], before: str | None) -> list[str]:
+    """Choose a language for each span by the Viterbi algorithm, given the language `before` the first."""
+    codes = list(scores[0])
+    logprobs = np.log(
+        np.maximum([[each[code] for code in codes] for each in scores], LANGUAGES.min_probability)
+    )
+    totals = [
+        np.array([0 if before in (None, code) else -LANGUAGES.change_cost for code in codes]) + logprobs[0]
+    ]
+    for row in logprobs[1:]:
+        totals.append(np.maximum(totals[-1], totals[-1].max() - LANGUAGES.change_cost) + row)
+    path = [int(totals[-1].argmax())]
+    for earlier in reversed(totals[:-1]):
+        stays = earlier[path[-1]] >= earlier.max() - LANGUAGES.change_cost
+        path.append(path[-1] if stays else int(earlier.argmax()))
+    return [codes[index] for index in reversed(path)]
+
+
+class LanguageTracker:
+    """The languages of one channel so far.
+
+    Its windows are decoded side by side, but consult it in their order, so that timing changes no result.
+    """
+
+    def __init__(
+        self,
+        recognizer: Recognizer,
+        candidates: tuple[str, ...],
+        group: int,
+        first: Language,
+        first_turn: int = 0,
+    ) -> None:
+        self._recognizer = recognizer
+        self._candidates = candidates
+        self._group = group
+        self.current = first
+        self._spoken = {first.code}
+        self._next_turn = first_turn
+        self._turn_ended = asyncio.Condition()
+
+    @asynccontextmanager
+    async def turn(self, index: int) -> AsyncIterator[None]:
+        """Wait until every earlier window has had its turn."""
+        async with self._turn_ended:
+            await self._turn_ended.wait_for(lambda: self._next_turn == index)
+            yield
+            self._next_turn += 1
+            self._turn_ended.notify_all()
+
+    def settle(self, language: Language) -> None:
+        """Take the first language that a window finds."""
+        if self.current.code is None:
+            self._change_to(language)
+
+    async def split(self, first: Hypothesis, spans: Sequence[Span]) -> list[LanguagePart]:
+        """Cut a window where its language changes. `first` is its first attempt, which scored the `spans`."""
+        chunk, before = first.chunk, self.current.code
+        self.settle(first.language)
+        if first.span_languages:
+            suggested: Sequence[str | None] = best_languages(first.span_languages, before)
+        else:
+            spans, suggested = [(0, chunk.num_samples)], [first.language.code or self.current.code]
+        if set(suggested) == {self.current.code}:
+            return [LanguagePart(chunk, self.current)]
+
+        changes = [start for (start, _), (a, b) in zip(spans[1:], pairwise(suggested), strict=True) if a != b]
+        bounds = [0, *(_quietest_near(chunk, position) for position in changes), chunk.num_samples]
+        runs = []
+        for span, (code, _) in zip(pairwise(bounds), groupby(suggested), strict=True):
+            if code != self.current.code:
+                await self._change_if_confirmed(chunk.part(*span))
+            runs.append((span, self.current))
+        parts = []
+        for language, group in groupby(runs, lambda run: run[1]):
+            own = [span for span, _ in group]
+            parts.append(LanguagePart(chunk.part(own[0][0], own[-1][1]), language))
+        return parts
+
+    async def _change_if_confirmed(self, chunk: AudioChunk) -> None:
+        assert self.current.code is not None
+        if chunk.speech_seconds(0, chunk.num_samples) * SAMPLE_RATE < LANGUAGES.min_speech_samples:
+            return
+        scores = await self._recognizer.detect_language(chunk, self._candidates, self._group)
+        best, evidence = likeliest(scores), evidence_against(scores, self.current.code)
+        if best.code in self._spoken:
+            is_confirmed = evidence >= LANGUAGES.return_evidence
+        else:
+            is_confirmed = (
+                evidence >= LANGUAGES.new_evidence and best.probability >= LANGUAGES.new_probability
+            )
+        if is_confirmed:
+            self._change_to(best)
+
+    def _change_to(self, language: Language) -> None:
+        self.current = language
+        self._spoken.add(language.code)
+
+
+def _quietest_near(chunk: AudioChunk, position: int) -> int:
+    leeway = LANGUAGES.min_pause_samples // 2
+    return best_pause(chunk, position - leeway, position + leeway)
