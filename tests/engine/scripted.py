@@ -1,5 +1,6 @@
 """A model without tensors, which checks what the scheduler hands it."""
 
+from itertools import pairwise
 from dataclasses import dataclass
 
 from stapes.engine.decoder.scheduler import Limits

@@ -1,30 +1,45 @@
+from itertools import combinations_with_replacement, pairwise
+
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration
-from transformers.models.whisper.generation_whisper import _dynamic_time_warping
 
 from stapes.audio.decode import decode
 from stapes.models.files import ModelFiles
-from stapes.models.whisper.alignment import alignment_heads, best_path, median_of_seven
+from stapes.models.whisper.alignment import alignment_heads, best_spans
 from stapes.models.whisper.config import WhisperConfig
 from tests.shared_speech import manifest, needs_speech
 from tests.spoken import KEYS, RIVER, TRAIN
 
 
-@pytest.mark.parametrize("columns", [4, 7, 100])
-def test_the_median_is_the_plain_one(columns):
-    x = torch.randn(200, columns, generator=torch.Generator().manual_seed(0))
-    x = F.pad(x, (3, 3), "reflect")
-    assert torch.equal(median_of_seven(x), x.unfold(1, 7, 1).median(2).values)
+def best_total(scores, token=0, first_row=0):
+    """The plain twin of `best_spans`: it tries every run of rows for every token."""
+    if token == len(scores):
+        return 0
+    runs = combinations_with_replacement(range(first_row, scores.shape[1]), 2)
+    return max(scores[token, a : b + 1].sum() + best_total(scores, token + 1, b) for a, b in runs)
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (1, 9), (9, 1), (12, 80), (30, 20)])
-def test_the_path_is_transformers(shape):
-    scores = np.random.default_rng(0).normal(size=shape).astype(np.float32)
-    rows, columns = _dynamic_time_warping(-scores.astype(np.float64))
-    assert best_path(scores) == columns[np.diff(rows, prepend=-1) > 0].tolist()
+@pytest.mark.parametrize("shape", [(1, 1), (1, 9), (5, 1), (3, 8), (5, 4)])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_spans_are_the_best_of_all(shape, seed):
+    scores = np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+    spans = best_spans(scores)
+    bounds = [bound for span in spans for bound in span]
+    assert bounds == sorted(bounds)
+    # A run that ends where the next starts may have shared that row with it.
+    next_starts = [start for start, _ in spans[1:]] + [None]
+    total = sum(
+        max(row[start:end].sum() for end in {stop, stop + (stop == next_start)} if end > start)
+        for row, (start, stop), next_start in zip(scores, spans, next_starts, strict=True)
+    )
+    assert total == pytest.approx(best_total(scores), abs=1e-5)
+
+
+def test_rows_that_no_token_attends_to_belong_to_none():
+    scores = np.full((2, 30), -1, np.float32)
+    scores[0, 5:9] = scores[1, 20:23] = 1
+    assert best_spans(scores) == [(5, 9), (20, 23)]
 
 
 @pytest.mark.parametrize("listed", [None, [], [[7, 0]], [[0, 1], [25, 3]], "none", [[0]]])
@@ -56,9 +71,12 @@ def assert_starts_agree(tiny, paths):
         starts = result["token_timestamps"][0, 3:].tolist()
         pieces = [token.bytes for segment in transcript.segments for token in segment.logprobs]
         wanted = [start for start, piece in zip(starts, pieces, strict=False) if piece.startswith(b" ")]
+        # It also counts a pause as part of the next word, so only words that follow another at once compare.
         close += [
-            abs(word.start - start) <= 0.2 for word, start in zip(transcript.words, wanted, strict=True)
-        ][2:]
+            abs(word.start - start) <= 0.2
+            for (before, word), start in zip(pairwise(transcript.words[1:]), wanted[2:], strict=True)
+            if word.start - before.end < 0.1
+        ]
     assert len(close) > 30
     assert np.mean(close) >= 0.95
 

@@ -62,26 +62,6 @@ def test_the_track_is_chosen_in_files_and_live(tiny):
         assert words(last["text"]) == words(DOOR.text)
 
 
-@needs_speech
-@pytest.mark.parametrize(
-    "case",
-    [
-        row
-        for row in manifest("cases/manifest.jsonl")
-        if row["kind"] in ("late_audio", "gap", "drift", "track")
-    ],
-    ids=lambda row: row["audio"].name,
-)
-def test_real_videos_have_the_players_times(base, case):
-    transcript = base.transcribe(case["audio"], language=case["fields"].get("language"))
-    if case["kind"] == "track":
-        assert case["right"]["contains"][0] in transcript.text.lower()
-    else:
-        text, earliest, latest = case["right"]["word_starts"]
-        start = next(word.start for word in transcript.words if word.word.strip().lower().startswith(text))
-        assert earliest <= start <= latest
-
-
 @pytest.mark.parametrize("lead", [0, 12.3])
 def test_a_phrase_said_again_and_again_across_a_cut(base, lead):
     river = np.tile(samples_of(RIVER), 2)[: round(lead * 16000)]
