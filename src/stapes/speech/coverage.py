@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Literal
 
 from stapes.audio.chunking import AudioChunk, Span, best_pause, speech_stretches
 from stapes.audio.recording import SAMPLE_RATE
@@ -25,6 +26,9 @@ class GapPolicy:
     neighbour_words: int = 3
     # A shorter word was given no real time, so it may belong in a gap beside it.
     squeezed_samples: int = SAMPLE_RATE // 20
+    # Attention often places a word or two at the start of speech that was left out, this far from their own.
+    stray_words: int = 2
+    stray_samples: int = SAMPLE_RATE * 3 // 10
     # A gap over this share of its chunk is decoded in halves, since whole it would give the same again.
     whole_share: float = 0.9
     # A translation is judged between pauses this long. Its words there must be able to fill this share of the
@@ -61,6 +65,9 @@ class Gap:
     # The number of words before it, and the index of the first after it. Any between are stretched over it.
     words_before: int
     next_word: int
+    # If it is set, the words between were merely drawn to the gap's start, and stay unless its text has them.
+    # They then go on this side of it.
+    strays_go: Literal["before", "after"] | None = None
 
 
 def find_gaps(hypothesis: Hypothesis, fixed_words: int, *, in_order: bool) -> list[Gap]:
@@ -80,7 +87,7 @@ def find_gaps(hypothesis: Hypothesis, fixed_words: int, *, in_order: bool) -> li
     starts = [*map(hypothesis.word_start, words), end]
     gaps: list[Gap] = []
     if not fixed_words and chunk.speech_seconds(0, starts[0]) > GAPS.min_gap_seconds:
-        gaps.append(Gap(0, _nearest_pause(chunk, starts[0], CUTS.leeway), 0, 0))
+        gaps.append(Gap(0, _pause_before(hypothesis, 0, 0), 0, 0))
     for index, word in enumerate(words):
         spoken = chunk.speech_seconds(starts[index], hypothesis.word_end(word))
         needed = min(spoken, _max_seconds(word))
@@ -97,9 +104,43 @@ def find_gaps(hypothesis: Hypothesis, fixed_words: int, *, in_order: bool) -> li
         if gaps and before <= gaps[-1].next_word:
             earlier = gaps.pop()
             before, after = min(before, earlier.words_before), max(after, earlier.next_word)
-        stop = end if after == len(words) else _nearest_pause(chunk, starts[after], CUTS.leeway)
-        gaps.append(Gap(position_after(hypothesis, before), stop, before, after))
+        earliest = max(fixed_words, gaps[-1].next_word + 1 if gaps else 0)
+        first_stray = _first_stray(hypothesis, before, earliest) if before == after else None
+        before = before if first_stray is None else first_stray
+        start = position_after(hypothesis, before)
+        stop = end if after == len(words) else _pause_before(hypothesis, after, start)
+        gaps.append(Gap(start, stop, before, after, None if first_stray is None else _side(words, before, after)))
     return gaps
+
+
+def _first_stray(hypothesis: Hypothesis, stop: int, earliest: int) -> int | None:
+    """If the last few words before `stop` stand apart from those before them, return the first."""
+    words = hypothesis.words
+    for first in reversed(range(max(stop - GAPS.stray_words, earliest), stop)):
+        if not first:
+            return first
+        if hypothesis.word_start(words[first]) - hypothesis.word_end(words[first - 1]) >= GAPS.stray_samples:
+            return first
+    return None
+
+
+def _side(words: Sequence[TokenWord], first: int, stop: int) -> Literal["before", "after"]:
+    """Say on which side of a gap its stray words belong: after it, if they begin the sentence that follows."""
+    begins_sentence = not first or ends_sentence(words[first - 1].text)
+    goes_on = stop < len(words) and not ends_sentence(words[stop - 1].text)
+    # Chinese and Japanese often come without punctuation, and there the next text's opening is the likelier.
+    is_unpunctuated = not any(word.has_punctuation_after for word in words)
+    return "after" if goes_on and (begins_sentence or is_unpunctuated) else "before"
+
+
+def keeping_strays(hypothesis: Hypothesis, gap: Gap, fill: Sequence[TokenWord]) -> Gap:
+    """Narrow the gap so that it replaces none of its stray words, unless its text `fill` begins with them."""
+    strays = hypothesis.words[gap.words_before : gap.next_word]
+    opening = {letters_of(word.text) for word in fill[: len(strays) + 1]}
+    if gap.strays_go is None or any(letters_of(word.text) in opening for word in strays):
+        return gap
+    place = gap.words_before if gap.strays_go == "after" else gap.next_word
+    return Gap(gap.start, gap.stop, place, place)
 
 
 def _stretches_without_words(hypothesis: Hypothesis, fixed_words: int) -> list[Gap]:
@@ -118,7 +159,8 @@ def _stretches_without_words(hypothesis: Hypothesis, fixed_words: int) -> list[G
         if before < fixed_words or speech - needed <= GAPS.min_gap_seconds:
             continue
         if needed < GAPS.min_translated_share * speech:
-            gaps.append(Gap(start, stop, before, after))
+            has_strays = 0 < after - before <= GAPS.stray_words
+            gaps.append(Gap(start, stop, before, after, _side(words, before, after) if has_strays else None))
     last_end = position_after(hypothesis, len(words))
     is_covered = bool(gaps) and gaps[-1].stop == chunk.num_samples
     if not is_covered and chunk.speech_seconds(last_end, chunk.num_samples) > GAPS.early_stop_seconds:
@@ -193,6 +235,13 @@ def position_after(hypothesis: Hypothesis, num_words: int) -> int:
     word = hypothesis.words[num_words - 1]
     leeway = CUTS.leeway_after_punctuation if word.has_punctuation_after else CUTS.leeway
     return _nearest_pause(hypothesis.chunk, hypothesis.word_end(word), leeway)
+
+
+def _pause_before(hypothesis: Hypothesis, index: int, earliest: int) -> int:
+    """Return where to cut before a word that follows a gap. Any of its sound would draw the model to it."""
+    chunk, start = hypothesis.chunk, hypothesis.word_start(hypothesis.words[index])
+    latest = min(start + CUTS.leeway, chunk.num_samples)
+    return best_pause(chunk, min(max(start - CUTS.leeway_after_punctuation, earliest + 1), latest), latest)
 
 
 def _nearest_pause(chunk: AudioChunk, position: int, leeway_after: int) -> int:

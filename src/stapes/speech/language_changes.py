@@ -31,7 +31,7 @@ class LanguagePolicy:
     # Asked of the audio by itself. An accent, or a language that the model knows badly, gives less.
     new_evidence: float = 3.5
     new_probability: float = 0.5
-    return_evidence: float = 1.0  # for a language that the recording has had before
+    expected_evidence: float = 1.0  # for a language that the recording has had, or that the caller listed
     min_probability: float = 1e-6  # so that no one stretch can outweigh all others
 
 
@@ -98,7 +98,7 @@ class LanguageTracker:
         self._candidates = candidates
         self._group = group
         self.current = first
-        self._spoken = {first.code}
+        self._expected = {first.code, *candidates}
         self._next_turn = first_turn
         self._turn_ended = asyncio.Condition()
 
@@ -146,8 +146,8 @@ class LanguageTracker:
             return
         scores = await self._recognizer.detect_language(chunk, self._candidates, self._group)
         best, evidence = likeliest(scores), evidence_against(scores, self.current.code)
-        if best.code in self._spoken:
-            is_confirmed = evidence >= LANGUAGES.return_evidence
+        if best.code in self._expected:
+            is_confirmed = evidence >= LANGUAGES.expected_evidence
         else:
             is_confirmed = (
                 evidence >= LANGUAGES.new_evidence and best.probability >= LANGUAGES.new_probability
@@ -157,7 +157,7 @@ class LanguageTracker:
 
     def _change_to(self, language: Language) -> None:
         self.current = language
-        self._spoken.add(language.code)
+        self._expected.add(language.code)
 
 
 def _quietest_near(chunk: AudioChunk, position: int) -> int:

@@ -48,6 +48,7 @@ class SpeechPolicy:
     certain: float = 0.97
     high: float = 0.95
     high_seconds: float = 0.5
+    sentence_seconds: float = 1.0  # of certain speech; a murmur or a laugh has less
     weak: float = 0.7  # most of the noise that still gave text never reached this
     faint: float = 0.2  # words for audio that never reaches this get a warning
 
@@ -160,7 +161,15 @@ def should_accept_gap_text(retry: Hypothesis, original: Hypothesis) -> bool:
     if not retry.words or loops(retry) or (retry.had_context and is_rushed(retry)):
         return False
     min_logprob = max(min(CONFIDENCE.convincing_logprob, original.avg_logprob), CONFIDENCE.unsure_logprob)
+    if _is_sentence(retry.chunk):
+        min_logprob = CONFIDENCE.unsure_logprob
     return retry.avg_logprob >= min_logprob
+
+
+def _is_sentence(chunk: AudioChunk) -> bool:
+    """Say whether the chunk has as much certain speech as a sentence, and so is no murmur."""
+    certain_steps = int(np.count_nonzero(chunk.speech() >= SPEECH.certain))
+    return certain_steps * STEP_SAMPLES >= SPEECH.sentence_seconds * SAMPLE_RATE
 
 
 def has_clear_speech(chunk: AudioChunk) -> bool:

@@ -289,11 +289,13 @@ class _WindowDecoder:
         in_order = self._options.task == "transcribe"
         token = position = 0  # the first of each that is not committed yet
         for gap in coverage.find_gaps(hypothesis, self._streamed_words(hypothesis), in_order=in_order):
-            gap_token = hypothesis.tokens_in_words(gap.words_before)
-            fills = await self._decode_gap(hypothesis, gap) if gap_token >= self._streamed_tokens else []
+            is_open = hypothesis.tokens_in_words(gap.words_before) >= self._streamed_tokens
+            fills = await self._decode_gap(hypothesis, gap) if is_open else []
             if not fills:
                 self._warn(hypothesis, _MISSING_WORDS, (gap.start, gap.stop))
                 continue
+            gap = coverage.keeping_strays(hypothesis, gap, next(fill.words for _, fill in fills if fill))
+            gap_token = hypothesis.tokens_in_words(gap.words_before)
             self._commit(hypothesis.part(token, gap_token, (position, max(gap.start, position + 1))))
             for span, fill in fills:
                 if fill:

@@ -22,6 +22,7 @@ class SoundPolicy:
     min_speech_probability: float = (
         0.3  # the detector lags behind a word's start, so this holds for ends only
     )
+    max_inner_pause_steps: int = 50  # between the tokens of one word
     max_added_steps: int = 50  # what lies further on is more likely a word that the model left out
 
 
@@ -40,10 +41,11 @@ def fit_to_sound(tokens: Sequence[Token], samples: Samples, speech: Samples) -> 
     num_steps = len(samples) // STEP_SAMPLES
     steps = samples[: num_steps * STEP_SAMPLES].reshape(num_steps, STEP_SAMPLES)
     power = np.einsum("ij,ij->i", steps, steps)
-    starts = [spans[_first_spoken(tokens, word.first, word.spoken_stop)][0] for word in words]
+    cores = [_core(spans[_first_spoken(tokens, word.first, word.spoken_stop) : word.spoken_stop]) for word in words]
+    limits = [*(start for start, _ in cores[1:]), len(samples)]
     fitted: list[Span] = []
-    for word, start, next_start in zip(words, starts, [*starts[1:], len(samples)], strict=True):
-        start, stop = _sounding((start, spans[word.spoken_stop - 1][1]), next_start, power, speech)
+    for word, core, limit in zip(words, cores, limits, strict=True):
+        start, stop = _sounding(core, limit, power, speech)
         own = [
             (min(max(a, start), stop), min(max(b, start), stop))
             for a, b in spans[word.first : word.spoken_stop]
@@ -61,6 +63,17 @@ def _first_spoken(tokens: Sequence[Token], first: int, stop: int) -> int:
         if any(character.isalnum() or character == "\ufffd" for character in text):
             return index
     return stop - 1
+
+
+def _core(spans: Sequence[Span]) -> Span:
+    """Return where a word lies. If a long pause parts its tokens, that is the side which takes more time."""
+    sides = [[spans[0]]]
+    for span in spans[1:]:
+        if span[0] - sides[-1][-1][1] > SOUND.max_inner_pause_steps * STEP_SAMPLES:
+            sides.append([])
+        sides[-1].append(span)
+    longest = max(sides, key=lambda side: sum(stop - start for start, stop in side))
+    return longest[0][0], longest[-1][1]
 
 
 def _sounding(span: Span, limit: int, power: Samples, speech: Samples) -> Span:
