@@ -32,6 +32,9 @@ class LanguagePolicy:
     new_evidence: float = 3.5
     new_probability: float = 0.5
     expected_evidence: float = 1.0  # for a language that the recording has had, or that the caller listed
+    # A first language under `sure` is a guess. If its text is doubtful, one over `second` is tried as well.
+    sure_probability: float = 0.7
+    second_probability: float = 0.1
     min_probability: float = 1e-6  # so that no one stretch can outweigh all others
 
 

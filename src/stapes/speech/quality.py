@@ -48,7 +48,7 @@ class SpeechPolicy:
     certain: float = 0.97
     high: float = 0.95
     high_seconds: float = 0.5
-    sentence_seconds: float = 1.0  # of certain speech; a murmur or a laugh has less
+    sentence_seconds: float = 1.0  # a murmur or a laugh has less speech
     weak: float = 0.7  # most of the noise that still gave text never reached this
     faint: float = 0.2  # words for audio that never reaches this get a warning
 
@@ -167,9 +167,8 @@ def should_accept_gap_text(retry: Hypothesis, original: Hypothesis) -> bool:
 
 
 def _is_sentence(chunk: AudioChunk) -> bool:
-    """Say whether the chunk has as much certain speech as a sentence, and so is no murmur."""
-    certain_steps = int(np.count_nonzero(chunk.speech() >= SPEECH.certain))
-    return certain_steps * STEP_SAMPLES >= SPEECH.sentence_seconds * SAMPLE_RATE
+    """Say whether the chunk has as much clear speech as a sentence, and so is no murmur."""
+    return has_clear_speech(chunk) and chunk.speech_seconds(0, chunk.num_samples) >= SPEECH.sentence_seconds
 
 
 def has_clear_speech(chunk: AudioChunk) -> bool:

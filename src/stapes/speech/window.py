@@ -14,7 +14,7 @@ from stapes.models.interfaces import PromptContext
 from stapes.speech import coverage, fallback, quality
 from stapes.speech.coverage import CUTS, Gap
 from stapes.speech.fallback import FALLBACK
-from stapes.speech.language_changes import LanguageTracker, language_spans
+from stapes.speech.language_changes import LANGUAGES, LanguageTracker, language_spans, likeliest
 from stapes.speech.options import TranscriptionOptions
 from stapes.speech.recognizers.base import (
     UNKNOWN_LANGUAGE,
@@ -123,6 +123,8 @@ class _WindowDecoder:
         first = await self._recognize(
             replace(self._request(task.chunk), language_spans=spans if may_change else ())
         )
+        if not (task.index or task.language.code or self._streamed):
+            first = await self._try_second_language(first)
         async with tracker.turn(task.index):
             parts = await tracker.split(first, spans)
         for chunk, language in parts:
@@ -133,6 +135,18 @@ class _WindowDecoder:
                 await self._keep(await self._retry_if_doubtful(first))
                 return
             await self._decode_unless_noise(chunk)
+
+    async def _try_second_language(self, first: Hypothesis) -> Hypothesis:
+        """Doubtful text in a language that was a guess often means the wrong language, as with an accent."""
+        if first.language.probability >= LANGUAGES.sure_probability or not quality.is_doubtful(first):
+            return first
+        scores = await self._recognizer.detect_language(first.chunk, self._options.languages, self._task.group)
+        second = likeliest({code: score for code, score in scores.items() if code != first.language.code})
+        if second.probability < LANGUAGES.second_probability:
+            return first
+        self._num_fallbacks += 1
+        other = await recognize_as_asked(self._recognizer, replace(self._request(first.chunk), language=second))
+        return first if quality.is_doubtful(other) else other
 
     async def _decode_in_current_language(self, tracker: LanguageTracker) -> None:
         """Decode audio that may be noise, which is no evidence for a change."""

@@ -203,13 +203,13 @@ class Hypothesis:
         return replace(
             self,
             chunk=self.chunk.part(*samples),
-            tokens=tuple(_moved_into(samples, token) for token in tokens),
+            tokens=tuple(moved_into(samples, token) for token in tokens),
             # The prompt is counted once, with the part that begins the chunk.
             prompt_tokens=self.prompt_tokens if samples[0] == 0 else 0,
         )
 
 
-def _moved_into(samples: Span, token: Token) -> Token:
+def moved_into(samples: Span, token: Token) -> Token:
     """Clip the token's span to `samples`, and count it from their start."""
     if token.span is None:
         return token

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stapes.audio.chunking import AudioChunk
+from stapes.audio.recording import SAMPLE_RATE
 from stapes.engine.client.async_engine import AsyncEngine
 from stapes.engine.messages import EngineOutput, GenerateRequest
 from stapes.errors import InvalidRequestError
@@ -21,6 +22,7 @@ from stapes.speech.recognizers.base import (
     LanguageScores,
     OnPartial,
     RecognizeRequest,
+    moved_into,
 )
 from stapes.speech.recognizers.prompt_builder import DecoderPromptBuilder
 from stapes.speech.recognizers.token_times import fit_to_sound
@@ -44,6 +46,15 @@ class RepetitionPolicy:
     tokens_per_second: int = 8  # of the chunk
 
 
+@dataclass(frozen=True)
+class LeadInPolicy:
+    """Silence that is put before a very short chunk. Whisper mishears a word that begins with its window."""
+
+    max_chunk_samples: int = SAMPLE_RATE * 3 // 2
+    samples: int = SAMPLE_RATE
+
+
+LEAD_IN = LeadInPolicy()
 LEVEL = LevelPolicy()
 REPETITION = RepetitionPolicy()
 
@@ -114,7 +125,8 @@ class DecoderRecognizer:
         return {code: probability} if code else {}
 
     async def recognize(self, request: RecognizeRequest, on_partial: OnPartial | None = None) -> Hypothesis:
-        audio = _audio(request.chunk, request.fold)
+        lead_in = self._lead_in(request.chunk)
+        audio = _audio(request.chunk, request.fold, lead_in)
         engine_request = self._engine_request(request, audio, streaming=on_partial is not None)
         prompt_tokens = positions_taken(engine_request.prompt, self._spec)
         answer = Answer(self._prompts, request.prefix, request.preamble)
@@ -123,9 +135,12 @@ class DecoderRecognizer:
 
         def hypothesis(output: EngineOutput) -> Hypothesis:
             tokens = answer.tokens()
+            if output.spans:
+                tokens = [moved_into((lead_in, len(audio.samples)), token) for token in tokens]
+                tokens = fit_to_sound(tokens, audio.samples[lead_in:], request.chunk.speech())
             return Hypothesis.for_request(
                 request,
-                fit_to_sound(tokens, audio.samples, request.chunk.speech()) if output.spans else tokens,
+                tokens,
                 language=language,
                 span_languages=span_languages,
                 finish_reason=output.finish_reason,
@@ -148,13 +163,18 @@ class DecoderRecognizer:
                     on_partial(hypothesis(output))
         return hypothesis(output)
 
+    def _lead_in(self, chunk: AudioChunk) -> int:
+        """It rearranges the padding, as folding does, so the exact model has none."""
+        is_short = chunk.num_samples <= min(LEAD_IN.max_chunk_samples, self._spec.window_samples - LEAD_IN.samples)
+        return LEAD_IN.samples if is_short and self._spec.cross_attention and self._engine.info.fold else 0
+
     def _engine_request(self, request: RecognizeRequest, audio: Audio, *, streaming: bool) -> GenerateRequest:
         options, prompts, chunk = request.options, self._prompts, request.chunk
         languages = (request.language.code,) if request.language.code else options.languages
         prompt = prompts.build(audio, options.task, languages, request.context)
-        if request.language_spans and (
-            probe := prompts.language_probe(options.languages, request.language_spans)
-        ):
+        lead_in = len(audio.samples) - chunk.num_samples
+        spans = tuple((start + lead_in, stop + lead_in) for start, stop in request.language_spans)
+        if spans and (probe := prompts.language_probe(options.languages, spans)):
             prompt.append(probe)
         max_tokens = min(request.max_tokens or prompts.max_output_tokens, prompts.max_output_tokens)
         return GenerateRequest(
@@ -195,10 +215,10 @@ def _translates(prompts: SpeechPrompts) -> bool:
     return True
 
 
-def _audio(chunk: AudioChunk, fold: bool) -> Audio:
+def _audio(chunk: AudioChunk, fold: bool, lead_in: int = 0) -> Audio:
     """Read the chunk as a part of a prompt, rescaled if it is very quiet or very loud."""
     samples = chunk.samples()
     peak = float(np.abs(samples).max())
     if peak > LEVEL.silent_peak and not LEVEL.min_peak <= peak <= LEVEL.max_peak:
         samples *= LEVEL.target_peak / peak
-    return Audio(samples.tobytes(), fold)
+    return Audio(bytes(lead_in * samples.itemsize) + samples.tobytes(), fold)
