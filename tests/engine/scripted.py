@@ -1,7 +1,7 @@
 """A model without tensors, which checks what the scheduler hands it."""
 
-from itertools import pairwise
 from dataclasses import dataclass
+from itertools import pairwise
 
 from stapes.engine.decoder.scheduler import Limits
 from stapes.engine.decoder.stepper import DecoderStepper, Outcome

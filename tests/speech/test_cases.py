@@ -42,7 +42,11 @@ def test_a_real_recording_comes_out_right(shared_llm, size, name):
     assert [phrase for phrase in right.get("lacks", []) if letters(phrase) in text] == []
     if "word_starts" in right:
         opening, earliest, latest = right["word_starts"]
-        assert earliest <= next(w.start for w in transcript.words if letters(w.word).startswith(opening)) <= latest
+        assert (
+            earliest
+            <= next(w.start for w in transcript.words if letters(w.word).startswith(opening))
+            <= latest
+        )
     if "nothing_starts" in right:
         start, stop = right["nothing_starts"]
         assert [word for word in transcript.words if start <= word.start <= stop] == []
@@ -56,10 +60,13 @@ def test_a_real_recording_comes_out_right(shared_llm, size, name):
 
 @needs_speech
 @pytest.mark.parametrize(
-    ("name", "languages"), [("english_then_german.wav", ["en", "de"]), ("greeting_then_spanish.flac", ["en", "es"])]
+    ("name", "languages"),
+    [("english_then_german.wav", ["en", "de"]), ("greeting_then_spanish.flac", ["en", "es"])],
 )
 def test_live_audio_follows_a_change_of_language(base, name, languages):
-    transcript = final_answer(list(base.streaming_generate(CASES[name]["audio"], chunk_ms=1000)))["transcript"]
+    transcript = final_answer(list(base.streaming_generate(CASES[name]["audio"], chunk_ms=1000)))[
+        "transcript"
+    ]
     assert list(dict.fromkeys(segment.language for segment in transcript.segments)) == languages
     assert all(letters(phrase) in letters(transcript.text) for phrase in CASES[name]["right"]["contains"])
 
@@ -74,7 +81,10 @@ def test_no_word_lies_in_a_pause(tiny):
 
 def test_each_side_of_a_call_says_only_its_own_words(tiny):
     sides = np.zeros((2, len(samples_of(RIVER)) + len(samples_of(KEYS))), np.float32)
-    sides[0, : len(samples_of(RIVER))], sides[1, -len(samples_of(KEYS)) :] = samples_of(RIVER), samples_of(KEYS)
+    sides[0, : len(samples_of(RIVER))], sides[1, -len(samples_of(KEYS)) :] = (
+        samples_of(RIVER),
+        samples_of(KEYS),
+    )
     transcript = tiny.transcribe(sides + 0.02 * sides[::-1], channels="separate")
     said = [words("".join(s.text for s in transcript.segments if s.channel == channel)) for channel in (0, 1)]
     assert (said, transcript.warnings) == ([words(RIVER.text), words(KEYS.text)], [])
@@ -90,4 +100,6 @@ def test_only_loud_sound_that_is_skipped_gets_a_warning(tiny, level, warns, live
     else:
         transcript = tiny.transcribe(samples)
     assert len(transcript.skipped) == 1
-    assert ["loud sound was skipped" in warning for warning in transcript.warnings] == ([True] if warns else [])
+    assert ["loud sound was skipped" in warning for warning in transcript.warnings] == (
+        [True] if warns else []
+    )

@@ -71,7 +71,9 @@ def run(turns, *, streamed=False, options=None, **settings):
     _, transcript = transcribe(
         Transcriber(model, None), recording, make_options(**options or {}), streamed=streamed
     )
-    assert all(word.word[1:3] == segment.language for segment in transcript.segments for word in segment.words)
+    assert all(
+        word.word[1:3] == segment.language for segment in transcript.segments for word in segment.words
+    )
     return transcript, model.passes
 
 
@@ -86,7 +88,9 @@ def language_of_each_sentence(transcript, count):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-@pytest.mark.parametrize("spoken", ["en de de", "de en de de", "en " * 7 + "de " * 9 + "en", "en de " * 6 + "de"])
+@pytest.mark.parametrize(
+    "spoken", ["en de de", "de en de de", "en " * 7 + "de " * 9 + "en", "en de " * 6 + "de"]
+)
 def test_each_sentence_is_in_its_own_language_and_the_main_one_comes_first(spoken, streamed):
     transcript, _ = run(sentences(*spoken.split()), streamed=streamed)
     assert language_of_each_sentence(transcript, len(spoken.split())) == spoken.split()

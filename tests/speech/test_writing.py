@@ -21,7 +21,10 @@ def hypothesis(text, language, size=2):
 @pytest.mark.parametrize(
     ("tags", "wanted"),
     [
-        (["zh-CN", "zh-Hans", "zh_SG", "Chinese (Simplified)", "zh-Hans-TW"], "然后接着说,什么是著名的头发 OK"),
+        (
+            ["zh-CN", "zh-Hans", "zh_SG", "Chinese (Simplified)", "zh-Hans-TW"],
+            "然后接着说,什么是著名的头发 OK",
+        ),
         (["zh-TW", "zh-Hant", "zh-Hant-CN"], "然後接著說,什麼是著名的頭髮 OK"),
         (["zh"], MIXED),
     ],

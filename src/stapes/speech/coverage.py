@@ -109,7 +109,9 @@ def find_gaps(hypothesis: Hypothesis, fixed_words: int, *, in_order: bool) -> li
         before = before if first_stray is None else first_stray
         start = position_after(hypothesis, before)
         stop = end if after == len(words) else _pause_before(hypothesis, after, start)
-        gaps.append(Gap(start, stop, before, after, None if first_stray is None else _side(words, before, after)))
+        gaps.append(
+            Gap(start, stop, before, after, None if first_stray is None else _side(words, before, after))
+        )
     return gaps
 
 

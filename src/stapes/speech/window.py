@@ -120,11 +120,10 @@ class _WindowDecoder:
         spans = language_spans(task.chunk)
         # The first stretch of a recording has nothing to differ from, and streamed text cannot be taken back.
         may_change = (len(spans) > 1 or task.index > 0) and not task.streaming
-        first = await self._recognize(
-            replace(self._request(task.chunk), language_spans=spans if may_change else ())
-        )
+        request = replace(self._request(task.chunk), language_spans=spans if may_change else ())
+        first = await self._recognize(request)
         if not (task.index or task.language.code or self._streamed):
-            first = await self._try_second_language(first)
+            first = await self._try_second_language(request, first)
         async with tracker.turn(task.index):
             parts = await tracker.split(first, spans)
         for chunk, language in parts:
@@ -136,16 +135,18 @@ class _WindowDecoder:
                 return
             await self._decode_unless_noise(chunk)
 
-    async def _try_second_language(self, first: Hypothesis) -> Hypothesis:
+    async def _try_second_language(self, request: RecognizeRequest, first: Hypothesis) -> Hypothesis:
         """Doubtful text in a language that was a guess often means the wrong language, as with an accent."""
         if first.language.probability >= LANGUAGES.sure_probability or not quality.is_doubtful(first):
             return first
-        scores = await self._recognizer.detect_language(first.chunk, self._options.languages, self._task.group)
+        scores = await self._recognizer.detect_language(
+            first.chunk, self._options.languages, self._task.group
+        )
         second = likeliest({code: score for code, score in scores.items() if code != first.language.code})
         if second.probability < LANGUAGES.second_probability:
             return first
         self._num_fallbacks += 1
-        other = await recognize_as_asked(self._recognizer, replace(self._request(first.chunk), language=second))
+        other = await recognize_as_asked(self._recognizer, replace(request, language=second))
         return first if quality.is_doubtful(other) else other
 
     async def _decode_in_current_language(self, tracker: LanguageTracker) -> None:

@@ -165,7 +165,9 @@ class DecoderRecognizer:
 
     def _lead_in(self, chunk: AudioChunk) -> int:
         """It rearranges the padding, as folding does, so the exact model has none."""
-        is_short = chunk.num_samples <= min(LEAD_IN.max_chunk_samples, self._spec.window_samples - LEAD_IN.samples)
+        is_short = chunk.num_samples <= min(
+            LEAD_IN.max_chunk_samples, self._spec.window_samples - LEAD_IN.samples
+        )
         return LEAD_IN.samples if is_short and self._spec.cross_attention and self._engine.info.fold else 0
 
     def _engine_request(self, request: RecognizeRequest, audio: Audio, *, streaming: bool) -> GenerateRequest:

@@ -41,7 +41,9 @@ def fit_to_sound(tokens: Sequence[Token], samples: Samples, speech: Samples) -> 
     num_steps = len(samples) // STEP_SAMPLES
     steps = samples[: num_steps * STEP_SAMPLES].reshape(num_steps, STEP_SAMPLES)
     power = np.einsum("ij,ij->i", steps, steps)
-    cores = [_core(spans[_first_spoken(tokens, word.first, word.spoken_stop) : word.spoken_stop]) for word in words]
+    cores = [
+        _core(spans[_first_spoken(tokens, word.first, word.spoken_stop) : word.spoken_stop]) for word in words
+    ]
     limits = [*(start for start, _ in cores[1:]), len(samples)]
     fitted: list[Span] = []
     for word, core, limit in zip(words, cores, limits, strict=True):
