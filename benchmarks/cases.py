@@ -34,7 +34,7 @@ _SIMPLIFIED, _TRADITIONAL = OpenCC("t2s"), OpenCC("s2t")
 
 
 def share_found(sentence: str, text: str, language: str) -> float:
-    """The share of the sentence's letters that `text` has in order, in runs too long to be there by chance."""
+    """The share of the sentence's letters that `text` has in order, in runs too long to be chance."""
     wanted, found = (re.sub(r"\W", "", _SIMPLIFIED.convert(each)).lower() for each in (sentence, text))
     blocks = SequenceMatcher(None, wanted, found, autojunk=False).get_matching_blocks()
     min_run = 1 if language in UNSPACED else 3

@@ -55,7 +55,7 @@ def main() -> None:
     with LLM(arguments.model) as llm:
         transcripts = llm.transcribe([line.audio for line in lines], language="en")
     print(
-        f"| Recording | Words | Within {CLOSE_SECONDS} s | Off by over {FAR_SECONDS} s |\n|---|---:|---:|---:|"
+        f"| Recording | Words | Within {CLOSE_SECONDS} s | Over {FAR_SECONDS} s |\n|---|---:|---:|---:|"
     )
     all_errors = []
     for line, transcript in zip(lines, transcripts, strict=True):

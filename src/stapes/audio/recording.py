@@ -125,7 +125,7 @@ class Recording:
         return samples
 
     def frame_power(self) -> Samples:
-        """Measure the mean square of each whole stored frame, with a row per channel. It reads all samples."""
+        """Measure the mean square of each whole stored frame, in a row per channel. It reads all samples."""
         power = np.empty((self.channels, self.num_stored // FRAME_SAMPLES), np.float32)
         frame_size = FRAME_SAMPLES * self.channels
         for first in range(0, power.shape[1], _BLOCK_FRAMES):

@@ -29,7 +29,7 @@ class TokenProbe:
 
 @dataclass(frozen=True)
 class SpanProbe:
-    """Asks which candidate would follow `token` if the decoder heard only one span of the clip, for each span.
+    """Asks, for each span of the clip, which candidate would follow `token` if only that span were heard.
 
     Whisper tells the language of each stretch of speech this way, from a single pass of its encoder. The
     answer does not depend on the rest of the prompt. It takes no position, and needs cross-attention.

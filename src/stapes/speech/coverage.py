@@ -127,7 +127,7 @@ def _first_stray(hypothesis: Hypothesis, stop: int, earliest: int) -> int | None
 
 
 def _side(words: Sequence[TokenWord], first: int, stop: int) -> Literal["before", "after"]:
-    """Say on which side of a gap its stray words belong: after it, if they begin the sentence that follows."""
+    """Say on which side of a gap its stray words belong: after it, if they begin the next sentence."""
     begins_sentence = not first or ends_sentence(words[first - 1].text)
     goes_on = stop < len(words) and not ends_sentence(words[stop - 1].text)
     # Chinese and Japanese often come without punctuation, and there the next text's opening is the likelier.

@@ -209,7 +209,7 @@ def _looks_invented(hypothesis: Hypothesis) -> bool:
 
 
 def num_trusted_tokens(partial: Hypothesis) -> int:
-    """Count the tokens of an unfinished text that may be streamed: those before any doubt or possible loop."""
+    """Count the tokens of an unfinished text that may be streamed: those before any doubt or loop."""
     doubtful = (index for index, logprob in enumerate(partial.logprobs) if logprob < STREAM.doubtful_logprob)
     repeated = max((length - period for period, length in repeating_tails(partial.token_ids)), default=0)
     end = next(doubtful, len(partial.tokens))

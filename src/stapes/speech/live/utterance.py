@@ -164,7 +164,7 @@ class Utterance:
         return hypothesis
 
     def _spans_to_check(self, chunk: AudioChunk) -> tuple[Span, ...]:
-        """Return the stretches whose language may differ from the one in use: those with no committed word."""
+        """Return the stretches whose language may yet change: those with no committed word."""
         if not (self.language.code and self._transcriber.follows_language(self._options)):
             return ()
         spans = language_spans(chunk, COMMITS.new_stretch_samples)
