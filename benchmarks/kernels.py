@@ -29,7 +29,9 @@ def linear_cases(ops: Backend) -> Iterator[Case]:
     ]:
         before = norm if inputs == WIDTH else None
         weight, bias = torch.randn(outputs, inputs), torch.randn(outputs)
-        layer = ops.linear(partial(LinearWeights, weight, bias, before, gelu, many_rows=rows == ROWS))
+        layer = ops.linear(
+            partial(LinearWeights, weight, bias, before, "gelu" if gelu else None, many_rows=rows == ROWS)
+        )
         call = partial(layer, torch.randn(rows, inputs), None if before else torch.randn(rows, outputs))
         yield f"{name}, {rows} x {inputs} x {outputs}", 2 * rows * inputs * outputs, call
 

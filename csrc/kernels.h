@@ -12,6 +12,10 @@ constexpr int64_t kRotationBlock = 128;
 constexpr int64_t kPageTokens = 64;
 // Head sizes must be a multiple of this.
 constexpr int64_t kHeadMultiple = 16;
+// The rows of a stem's filters: nine taps, frame by frame, and then the bias.
+constexpr int kFilterRows = 10;
+// The columns that a table of relative positions must have to spare at each end, for whole tiles.
+constexpr int64_t kSparePositions = 32;
 
 template <class T>
 struct Matrix {
@@ -29,7 +33,7 @@ struct Prologue {
   bool centre = true;  // without, normalising leaves the mean alone and divides by the root mean square
 };
 
-enum class Activation { none, gelu };
+enum class Activation { none, gelu, silu, relu };
 
 // What happens to a product on its way out: activation(product + bias) + residual.
 struct Epilogue {
@@ -98,6 +102,16 @@ struct Kernels {
   void (*rotate_heads)(Input x, Input turns, const float* norm_weight, float epsilon, Output out);
   // Convolves each column with its column of `taps`, whose middle row lies on the row itself.
   void (*depthwise)(Input x, Input taps, Output out);
+
+  // ops/backend.py describes these.
+  void (*relative_attention)(Input q, Input k, Input v, Input positions, const float* position_bias,
+                             const int64_t* offsets, int64_t sequences, int64_t head_size, Output out);
+  void (*gated_depthwise)(Input x, Input taps, const float* bias, const int64_t* offsets, int64_t sequences,
+                          Output out);
+  void (*halve)(Input x, int64_t bins, Input filters, Output out);
+  void (*halve_twice)(Input features, Input first_filters, Input second_filters, Output out);
+  // Each row of `out` is the new hidden row, and then the new cell row.
+  void (*lstm_cell)(Input gates, Input cell, Output out);
 };
 
 // The instruction sets that this build has and this CPU runs, fastest first, ending in nullptr.

@@ -1,6 +1,6 @@
 """Run the self-check on the named checkpoints and update the verdicts that ship in the package.
 
-python tools/measure_verdicts.py tiny base small medium turbo
+python tools/measure_verdicts.py tiny base small medium turbo parakeet
 """
 
 import json
@@ -9,9 +9,10 @@ from dataclasses import asdict
 
 import torch
 
-from stapes.engine.startup import self_check
+from stapes.engine.startup import self_check, transducer_loader
 from stapes.models.checkpoint import StoredCheckpoint
 from stapes.models.files import ModelFiles
+from stapes.models.interfaces import is_transducer
 from stapes.models.registry import open_family
 from stapes.ops.backend import Precision
 from stapes.ops.select import make_backend
@@ -25,7 +26,8 @@ def main(models: list[str]) -> None:
         files = ModelFiles(name)
         family, checkpoint = open_family(files), StoredCheckpoint(files)
         quantised = family.build(checkpoint, make_backend(Precision(torch.float16, int8=True)))
-        found = self_check.measure(family, checkpoint, quantised)
+        measure = transducer_loader.measure if is_transducer(family) else self_check.measure
+        found = measure(family, checkpoint, quantised)
         rounded = {setting: round(value, 5) for setting, value in asdict(found).items()}
         entry = {"model": files.name, "config": self_check.config_digest(family), **rounded}
         results[self_check.verdict_key(checkpoint.fingerprint())] = entry

@@ -77,7 +77,11 @@ def _linear(width: int, centred: bool, given: Inputs) -> Tensor:
     scale, shift = 1 + given.host(width) / 8, given.host(width)
     norm = LayerNorm(scale, shift if centred else torch.zeros_like(shift), 1e-5, centred)
     weights = LinearWeights(
-        given.host(45, width) / 16, given.host(45) if centred else None, norm, gelu=centred, inner=centred
+        given.host(45, width) / 16,
+        given.host(45) if centred else None,
+        norm,
+        activation="gelu" if centred else None,
+        inner=centred,
     )
     return given.ops.linear(lambda: weights)(
         3 + 50 * given.wide(5, width), None if centred else given.wide(5, 45)

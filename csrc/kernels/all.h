@@ -3,10 +3,12 @@
 #pragma once
 
 #include "attention.h"
+#include "conformer.h"
 #include "float_linear.h"
 #include "int8_linear.h"
 #include "lstm.h"
 #include "paged_attention.h"
+#include "relative_attention.h"
 #include "rowwise.h"
 
 namespace stapes {
@@ -31,7 +33,12 @@ constexpr Kernels make_kernels(const char* name, Attention coarse_attention = at
           paged_attention,
           gated_silu,
           rotate_heads,
-          depthwise};
+          depthwise,
+          relative_attention,
+          gated_depthwise,
+          halve,
+          halve_twice,
+          lstm_cell};
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 // a row lies.
 #pragma once
 
-#include "lstm.h"
+#include "vector.h"
 
 namespace stapes {
 namespace {

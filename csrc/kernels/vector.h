@@ -187,6 +187,11 @@ STAPES_INLINE Floats power_of_two(Floats x) {
          whole;
 }
 
+STAPES_INLINE Floats sigmoid(Floats x) {
+  const Floats decay = power_of_two(-magnitude(x) * kLog2E);
+  return (x < 0 ? decay : splat(1.0f)) / (decay + 1.0f);
+}
+
 // x * Phi(x), within 1e-6. The polynomial is a minimax fit of log2 of the normal tail on [0, 6].
 STAPES_INLINE Floats gelu(Floats x) {
   const Floats distance = smaller(splat(6.0f), magnitude(x));

@@ -23,12 +23,19 @@ Prologue read_prologue(const nb::tuple& parts, int64_t columns) {
           Array(parts[1], "channel scale").vector<const float>(columns), nb::cast<bool>(parts[2])};
 }
 
-// `parts` is (bias or None, whether to apply GELU, residual or None).
+Activation read_activation(Object name) {
+  if (name.is_none()) return Activation::none;
+  const std::string text = nb::cast<const char*>(name);
+  require(text == "gelu" || text == "silu" || text == "relu", "activation", "is unknown");
+  return text == "gelu" ? Activation::gelu : text == "silu" ? Activation::silu : Activation::relu;
+}
+
+// `parts` is (bias or None, the activation's name or None, residual or None).
 Epilogue read_epilogue(const nb::tuple& parts, const Output& out) {
   require(parts.size() == 3, "epilogue", "must have three parts");
   return {
       optional_floats(parts[0], "bias", out.columns),
-      nb::cast<bool>(parts[1]) ? Activation::gelu : Activation::none,
+      read_activation(parts[1]),
       parts[2].is_none() ? Input{} : Array(parts[2], "residual").matrix<const float>(out.rows, out.columns)};
 }
 
@@ -52,6 +59,22 @@ const int64_t* indices_below(const Array& array, int64_t size, int64_t limit) {
   for (int64_t i = 0; i < array.shape[0]; ++i)
     array.check(indices[i] >= 0 && indices[i] < limit, "is out of range");
   return indices;
+}
+
+struct Offsets {
+  const int64_t* starts;
+  int64_t sequences;
+};
+
+Offsets read_offsets(Object offsets, int64_t rows, int64_t longest) {
+  const Array bounds(offsets, "offsets");
+  const int64_t *starts = bounds.vector<const int64_t>(), sequences = bounds.shape[0] - 1;
+  bounds.check(starts[0] == 0 && starts[sequences] == rows, "must run from 0 to the number of rows");
+  for (int64_t i = 0; i < sequences; ++i) {
+    bounds.check(starts[i] < starts[i + 1], "must rise");
+    bounds.check(starts[i + 1] - starts[i] <= longest, "has a sequence that is too long");
+  }
+  return {starts, sequences};
 }
 
 void quantize_weight(const Kernels& kernels, Object weight, Object channel_scale, Object out, Object scales) {
@@ -148,10 +171,7 @@ void attention(const Kernels& kernels, Object q, Object k, Object v, Object offs
   const Input values = Array(v, "v").matrix<const float>(rows, columns);
   const Output to = Array(out, "out").matrix<float>(rows, columns);
   const float* bias = optional_floats(key_bias, "key bias", rows);
-  const Array bounds(offsets, "offsets");
-  const int64_t *starts = bounds.vector<const int64_t>(), sequences = bounds.shape[0] - 1;
-  bounds.check(starts[0] == 0 && starts[sequences] == rows, "must run from 0 to the number of rows");
-  for (int64_t i = 0; i < sequences; ++i) bounds.check(starts[i] < starts[i + 1], "must rise");
+  const auto [starts, sequences] = read_offsets(offsets, rows, rows);
   Unlocked unlocked;
   (coarse ? kernels.coarse_attention : kernels.attention)(queries, keys, values, starts, sequences, bias,
                                                           head_size, to);
@@ -214,6 +234,70 @@ void depthwise(const Kernels& kernels, Object x, Object taps, Object out) {
   kernels.depthwise(from, filter, to);
 }
 
+void relative_attention(const Kernels& kernels, Object q, Object k, Object v, Object positions,
+                        Object position_bias, Object offsets, int64_t head_size, Object out) {
+  const Input queries = Array(q, "q").matrix<const float>();
+  const int64_t rows = queries.rows, columns = queries.columns;
+  require(head_size > 0 && head_size % kHeadMultiple == 0 && columns % head_size == 0, "head size",
+          "must be a multiple of 16 that divides the row");
+  const Input keys = Array(k, "k").matrix<const float>(rows, columns);
+  const Input values = Array(v, "v").matrix<const float>(rows, columns);
+  const Input table = Array(positions, "positions").matrix<const float>(columns);
+  const float* bias = Array(position_bias, "position bias").vector<const float>(columns);
+  const Output to = Array(out, "out").matrix<float>(rows, columns);
+  const auto [starts, sequences] = read_offsets(offsets, rows, table.columns / 2 - kSparePositions);
+  Unlocked unlocked;
+  kernels.relative_attention(queries, keys, values, table, bias, starts, sequences, head_size, to);
+}
+
+Output whole_vectors(Object out) {
+  const Output to = Array(out, "out").matrix<float>();
+  require(to.columns % kHeadMultiple == 0, "out", "must have a width that 16 divides");
+  return to;
+}
+
+void gated_depthwise(const Kernels& kernels, Object x, Object taps, Object bias, Object offsets, Object out) {
+  const Output to = whole_vectors(out);
+  const Input from = Array(x, "x").matrix<const float>(to.rows, 2 * to.columns);
+  const Input filter = Array(taps, "taps").matrix<const float>(-1, to.columns);
+  require(filter.rows % 2 == 1, "taps", "must have a middle row");
+  const float* added = Array(bias, "bias").vector<const float>(to.columns);
+  const auto [starts, sequences] = read_offsets(offsets, to.rows, to.rows);
+  Unlocked unlocked;
+  kernels.gated_depthwise(from, filter, added, starts, sequences, to);
+}
+
+void halve(const Kernels& kernels, Object x, int64_t bins, Object filters, Object out) {
+  const Output to = whole_vectors(out);
+  const Input from = Array(x, "x").matrix<const float>(-1, to.columns);
+  require(bins > 0 && bins % 2 == 0 && from.rows % bins == 0, "bins", "must be even and divide the rows");
+  require(to.rows == (from.rows / bins + 1) / 2 * (bins / 2), "out", "has the wrong shape");
+  const Input taps = Array(filters, "filters").matrix<const float>(kFilterRows, to.columns);
+  Unlocked unlocked;
+  kernels.halve(from, bins, taps, to);
+}
+
+void halve_twice(const Kernels& kernels, Object features, Object first_filters, Object second_filters,
+                 Object out) {
+  const Output to = whole_vectors(out);
+  const Input from = Array(features, "features").matrix<const float>();
+  require(from.columns % 4 == 0, "features", "must have a width that 4 divides");
+  require(to.rows == (from.rows + 3) / 4 * (from.columns / 4), "out", "has the wrong shape");
+  const Input first = Array(first_filters, "first filters").matrix<const float>(kFilterRows, to.columns);
+  const Input second = Array(second_filters, "second filters").matrix<const float>(kFilterRows, to.columns);
+  Unlocked unlocked;
+  kernels.halve_twice(from, first, second, to);
+}
+
+void lstm_cell(const Kernels& kernels, Object gates, Object cell, Object out) {
+  const Input before = Array(cell, "cell").matrix<const float>();
+  require(before.columns % kHeadMultiple == 0, "cell", "must have a width that 16 divides");
+  const Input sums = Array(gates, "gates").matrix<const float>(before.rows, 4 * before.columns);
+  const Output to = Array(out, "out").matrix<float>(before.rows, 2 * before.columns);
+  Unlocked unlocked;
+  kernels.lstm_cell(sums, before, to);
+}
+
 void meet_ranks(Object counters, int64_t rank, int64_t turn) {
   const Matrix<int64_t> lines = Array(counters, "counters").matrix<int64_t>();
   require(rank >= 0 && rank < lines.rows, "rank", "has no counter");
@@ -247,6 +331,11 @@ NB_MODULE(_native, module) {
       .def("gated_silu", gated_silu)
       .def("rotate_heads", rotate_heads, arg, arg, optional, arg, arg)
       .def("depthwise", depthwise)
+      .def("relative_attention", relative_attention)
+      .def("gated_depthwise", gated_depthwise)
+      .def("halve", halve)
+      .def("halve_twice", halve_twice)
+      .def("lstm_cell", lstm_cell)
       .def("write_cache", write_cache)
       .def("paged_attention", paged_attention, arg, arg, arg, arg, arg, optional, arg);
 

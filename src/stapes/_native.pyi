@@ -6,8 +6,8 @@ _Floats = NDArray[np.float32]
 
 # Norm epsilon (None for no norm), scale per channel, whether the norm removes the mean.
 _Prologue = tuple[float | None, Tensor, bool]
-# Bias, whether to apply GELU, residual.
-_Epilogue = tuple[Tensor | None, bool, Tensor | None]
+# Bias, the activation's name, residual.
+_Epilogue = tuple[Tensor | None, str | None, Tensor | None]
 
 class Kernels:
     name: str
@@ -33,7 +33,7 @@ class Kernels:
     ) -> None: ...
     def float_linear(self, x: Tensor, packed: Tensor, epilogue: _Epilogue, out: Tensor, /) -> None: ...
     def serial_float_linear(
-        self, x: _Floats, packed: _Floats, epilogue: tuple[_Floats, bool, None], out: _Floats, /
+        self, x: _Floats, packed: _Floats, epilogue: tuple[_Floats, None, None], out: _Floats, /
     ) -> None: ...
     def lstm(self, gates: _Floats, packed: _Floats, state: _Floats, out: _Floats, /) -> None: ...
     def attention(
@@ -53,6 +53,26 @@ class Kernels:
         self, x: Tensor, turns: Tensor, norm_weight: Tensor | None, epsilon: float, out: Tensor, /
     ) -> None: ...
     def depthwise(self, x: Tensor, taps: Tensor, out: Tensor, /) -> None: ...
+    def relative_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        positions: Tensor,
+        position_bias: Tensor,
+        offsets: Tensor,
+        head_size: int,
+        out: Tensor,
+        /,
+    ) -> None: ...
+    def gated_depthwise(
+        self, x: Tensor, taps: Tensor, bias: Tensor, offsets: Tensor, out: Tensor, /
+    ) -> None: ...
+    def halve(self, x: Tensor, bins: int, filters: Tensor, out: Tensor, /) -> None: ...
+    def halve_twice(
+        self, features: Tensor, first_filters: Tensor, second_filters: Tensor, out: Tensor, /
+    ) -> None: ...
+    def lstm_cell(self, gates: Tensor, cell: Tensor, out: Tensor, /) -> None: ...
     def write_cache(self, k: Tensor, v: Tensor, slots: Tensor, cache: Tensor, /) -> None: ...
     def paged_attention(
         self,

@@ -5,7 +5,7 @@ import torch
 
 X = torch.zeros(4, 64)
 CACHE = torch.zeros(2, 2, 1, 64 * 64)
-PLAIN = (None, False, None)
+PLAIN = (None, None, None)
 
 
 def ints(*values):

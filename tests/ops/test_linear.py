@@ -14,10 +14,10 @@ from stapes.ops.reference import FloatLinear, Int8Linear
 SHAPES = [(1, 128, 16), (5, 80, 7), (13, 201, 33), (31, 384, 1000), (200, 3072, 70), (530, 256, 129)]
 
 
-def random_weights(inputs, outputs, *, norm=True, gelu=False):
+def random_weights(inputs, outputs, *, norm=True, activation=None):
     before = LayerNorm(torch.rand(inputs) + 0.5, torch.randn(inputs), 1e-5) if norm else None
     weight = torch.randn(outputs, inputs) / inputs**0.5
-    return LinearWeights(weight, torch.randn(outputs), before, gelu, many_rows=True)
+    return LinearWeights(weight, torch.randn(outputs), before, activation, many_rows=True)
 
 
 def int8_layer(kernels, weights, selector=None):
@@ -36,7 +36,7 @@ class AlwaysOneDnn:
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), SHAPES)
 @pytest.mark.parametrize("fused", [False, True])
 def test_int8_matches_its_twin_and_is_near_float(kernels, rows, inputs, outputs, fused):
-    weights = random_weights(inputs, outputs, norm=fused, gelu=fused)
+    weights = random_weights(inputs, outputs, norm=fused, activation="gelu" if fused else None)
     x = (torch.randn(rows, inputs + 3) + 0.5)[:, 3:]
     residual = torch.randn(rows, outputs) if fused else None
     found = int8_layer(kernels, weights)(x, residual)
@@ -85,7 +85,7 @@ def test_integer_sums_are_exact_at_the_extremes(kernels, columns):
     packed = torch.empty((rows + -rows % kernels.int8_panel) * columns, dtype=torch.int8)
     kernels.pack_int8(weight, packed)
     out = torch.empty(rows, rows)
-    kernels.int8_linear(x, (None, ones, False), packed, torch.ones(rows), (None, False, None), out)
+    kernels.int8_linear(x, (None, ones, False), packed, torch.ones(rows), (None, None, None), out)
     assert torch.equal(out, (values.long() @ weight.long().T).float() * scales[:, None])
 
 
@@ -100,7 +100,7 @@ def test_an_outlier_channel_does_not_drown_the_rest(kernels):
 
 @pytest.mark.parametrize("kind", ["int8", "float"])
 def test_a_row_has_the_same_bits_in_any_batch_at_any_thread_count(kernels, kind):
-    weights = random_weights(384, 200, norm=kind == "int8", gelu=True)
+    weights = random_weights(384, 200, norm=kind == "int8", activation="gelu")
     x = torch.randn(50, 384)
     results = []
     for threads, batch in [(2, 50), (1, 1), (3, 7)]:
@@ -114,7 +114,7 @@ def test_a_row_has_the_same_bits_in_any_batch_at_any_thread_count(kernels, kind)
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_non_finite_row_shows_and_spares_its_neighbours(kernels, poison):
-    layer = int8_layer(kernels, random_weights(256, 40, norm=False, gelu=True))
+    layer = int8_layer(kernels, random_weights(256, 40, norm=False, activation="gelu"))
     x = torch.randn(3, 256)
     clean = layer(x)
     x[1, 9] = poison
@@ -130,7 +130,7 @@ def test_zeros_give_the_bias(kernels):
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(40, 201, 40), (1100, 256, 72)])
 def test_onednn_gives_the_same_bits(kernels, rows, inputs, outputs):
-    weights = random_weights(inputs, outputs, gelu=True)
+    weights = random_weights(inputs, outputs, activation="gelu")
     layer = int8_layer(kernels, weights, AlwaysOneDnn())
     x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
     assert layer.uses_onednn
@@ -151,7 +151,7 @@ def test_onednn_is_used_only_if_exact_and_clearly_faster(monkeypatch, seconds, e
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), SHAPES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_float_matches_pytorch(kernels, rows, inputs, outputs, dtype):
-    weights = random_weights(inputs, outputs, norm=rows > 10, gelu=True)
+    weights = random_weights(inputs, outputs, norm=rows > 10, activation="gelu")
     x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
     rounded = replace(weights, weight=weights.weight.to(dtype), bias=weights.bias.to(dtype))
     wanted = FloatLinear(rounded, torch.float32)(x, residual)
@@ -161,5 +161,5 @@ def test_float_matches_pytorch(kernels, rows, inputs, outputs, dtype):
 
 def test_gelu_is_within_a_millionth(kernels):
     x = torch.cat([torch.linspace(-12, 12, 20001), torch.tensor([-1e30, 1e30])])[:, None]
-    found = NativeFloatLinear(kernels, LinearWeights(torch.ones(1, 1), gelu=True), Arena())(x)
+    found = NativeFloatLinear(kernels, LinearWeights(torch.ones(1, 1), activation="gelu"), Arena())(x)
     torch.testing.assert_close(found.double(), F.gelu(x.double()), atol=1e-6, rtol=1e-7)

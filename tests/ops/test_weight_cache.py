@@ -24,7 +24,7 @@ class Model:
         self.source, self.reads = source, 0
         source.write_bytes(b"weights")
         norm = LayerNorm(torch.rand(200) + 0.5, torch.randn(200), 1e-5)
-        self.weights = LinearWeights(torch.randn(40, 200), torch.randn(40), norm, gelu=True)
+        self.weights = LinearWeights(torch.randn(40, 200), torch.randn(40), norm, activation="gelu")
 
     def load(self):
         self.reads += 1

@@ -49,7 +49,7 @@ class _Linear:
         if self.kernels is None:
             return x @ self.weight.T + self._bias
         out = np.empty((len(x), len(self._bias)), np.float32)
-        self.kernels.serial_float_linear(np.ascontiguousarray(x), self.weight, (self._bias, False, None), out)
+        self.kernels.serial_float_linear(np.ascontiguousarray(x), self.weight, (self._bias, None, None), out)
         return out
 
 

@@ -1,6 +1,6 @@
 """What the layers above know of a model family. Nothing here needs PyTorch, as the web process has none.
 
-Every family is a `Family`. The rest of this module is for next-token decoders only.
+Every family is a `Family`. Most of this module is for next-token decoders.
 """
 
 import re
@@ -16,12 +16,15 @@ if TYPE_CHECKING:
     from stapes.models.files import ModelFiles
     from stapes.models.model import Model
     from stapes.models.text_tokenizer import TextTokenizer
+    from stapes.models.transducer import CtcModel, TdtModel
     from stapes.ops.backend import Backend
 
 Task = Literal["transcribe", "translate"]
 
 # The kind of model that continues a prompt token by token: Whisper and the language models.
 DECODER = "decoder"
+# The kind that takes no prompt, and gives tokens frame by frame: Parakeet's TDT and CTC.
+TRANSDUCER = "transducer"
 
 
 class Family(Protocol):
@@ -36,6 +39,10 @@ class Family(Protocol):
 
 def is_decoder(family: Family) -> TypeGuard["DecoderFamily"]:
     return family.kind == DECODER
+
+
+def is_transducer(family: Family) -> TypeGuard["TransducerFamily"]:
+    return family.kind == TRANSDUCER
 
 
 class DecoderSpec(Protocol):
@@ -165,11 +172,8 @@ class TextPrompts:
     sampling_defaults: dict[str, Any] = field(default_factory=dict)  # as published with the checkpoint
 
 
-class DecoderFamily(Family, Protocol):
-    """A family of the kind `DECODER`."""
-
-    @property
-    def spec(self) -> DecoderSpec: ...
+class CheckedFamily(Family, Protocol):
+    """A family whose precision is chosen by the self-check."""
 
     @property
     def configs(self) -> tuple[Any, ...]:
@@ -186,13 +190,41 @@ class DecoderFamily(Family, Protocol):
     def overflows_float16(self) -> bool:
         """Whether its activations exceed that type's range, so that it must run in another."""
 
+    def checkpoint(self) -> "StoredCheckpoint":
+        """Its weights. Only the engine calls this and `build`, so they may import PyTorch."""
+
+
+class DecoderFamily(CheckedFamily, Protocol):
+    """A family of the kind `DECODER`."""
+
+    @property
+    def spec(self) -> DecoderSpec: ...
+
     def prompts(self) -> SpeechPrompts | None:
         """How to ask it for a transcript. None for a model that takes no audio."""
 
     def text_prompts(self) -> TextPrompts: ...
 
-    def checkpoint(self) -> "StoredCheckpoint":
-        """Its weights. Only the engine calls this and `build`, so they may import PyTorch."""
-
     def build(self, checkpoint: "Checkpoint", ops: "Backend") -> "Model":
+        """The forward passes, over the back end's operations."""
+
+
+class TransducerFamily(CheckedFamily, Protocol):
+    """A family of the kind `TRANSDUCER`."""
+
+    vocab_size: int
+    window_samples: int  # the most that one request may hold
+    row_samples: int  # for each of the encoder's rows
+
+    def encoder_rows(self, samples: int) -> int: ...
+
+    @property
+    def token_bytes(self) -> Sequence[bytes]:
+        """Each token's text in UTF-8, which may be part of a character. Empty for a special token."""
+
+    @property
+    def languages(self) -> tuple[str, ...] | None:
+        """The codes of those that it knows. None if that cannot be told."""
+
+    def build(self, checkpoint: "Checkpoint", ops: "Backend") -> "TdtModel | CtcModel":
         """The forward passes, over the back end's operations."""

@@ -86,7 +86,7 @@ class LayerReader:
                 torch.cat(weights) if len(weights) > 1 else weights[0].contiguous(),
                 torch.cat(biases).float(),
                 None if norm is None else self.norm(norm, columns),
-                gelu,
+                "gelu" if gelu else None,
                 many_rows=many_rows,
                 inner=split == "outputs" or is_row_parallel,
             )
@@ -107,7 +107,7 @@ class LayerReader:
         def load() -> LinearWeights:
             weight = self.get(f"{name}.weight", outputs, inputs, *kernel).movedim(1, -1).flatten(1)
             bias = self.get(f"{name}.bias", outputs)
-            return LinearWeights(weight, bias, gelu=True, keep_float32=keep_float32, many_rows=True)
+            return LinearWeights(weight, bias, activation="gelu", keep_float32=keep_float32, many_rows=True)
 
         return self.ops.linear(load, self._key(name, outputs, inputs, kernel, keep_float32))
 

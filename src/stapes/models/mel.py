@@ -18,13 +18,13 @@ _FLOOR = 1e-10
 _DYNAMIC_RANGE = 8  # in powers of ten below the clip's peak, which is 80 dB
 
 
-def mel_filters(bins: int) -> Tensor:
+def mel_filters(bins: int, fft_samples: int = _FFT_SAMPLES) -> Tensor:
     """Triangles of equal area on Slaney's scale: linear up to 1 kHz (15 mels), then logarithmic."""
     log_step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(_NYQUIST / 1000) / log_step, bins + 2)
     corners = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp((mels - 15) * log_step))
     low, peak, high = corners[:-2, None], corners[1:-1, None], corners[2:, None]
-    frequencies = np.linspace(0, _NYQUIST, _FFT_SAMPLES // 2 + 1)
+    frequencies = np.linspace(0, _NYQUIST, fft_samples // 2 + 1)
     triangles = np.minimum((frequencies - low) / (peak - low), (high - frequencies) / (high - peak))
     return torch.from_numpy(triangles.clip(min=0) * 2 / (high - low)).float()
 

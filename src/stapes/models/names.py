@@ -6,7 +6,8 @@ _WHISPER_SIZES = ("tiny", "base", "small", "medium")
 _CONFIG_FILES = ("config.json", "config.yaml")
 _DISTILLED = ("small.en", "medium.en", "large-v2", "large-v3", "large-v3.5")
 
-# The names that openai-whisper and faster-whisper take, with the meanings that they give them.
+# The names that openai-whisper and faster-whisper take, with the meanings that they give them, and one
+# for Parakeet.
 SHORT_NAMES = {
     **{size: f"openai/whisper-{size}" for size in _WHISPER_SIZES},
     **{f"{size}.en": f"openai/whisper-{size}.en" for size in _WHISPER_SIZES},
@@ -17,6 +18,7 @@ SHORT_NAMES = {
     "large-v3-turbo": "openai/whisper-large-v3-turbo",
     "turbo": "openai/whisper-large-v3-turbo",
     **{f"distil-{size}": f"distil-whisper/distil-{size}" for size in _DISTILLED},
+    "parakeet": "nvidia/parakeet-tdt-0.6b-v3",
 }
 
 

@@ -11,12 +11,15 @@ from stapes.models.decoder.family import TextFamily
 from stapes.models.files import ModelFiles
 from stapes.models.fun_asr.family import FunAsrFamily
 from stapes.models.interfaces import Family
+from stapes.models.parakeet.family import ParakeetFamily
 from stapes.models.qwen2_audio.family import Qwen2AudioFamily
 from stapes.models.qwen3_asr.family import Qwen3AsrFamily
 from stapes.models.whisper.family import WhisperFamily
 
 _FAMILIES: dict[str, Callable[[ModelFiles], Family]] = {
     "whisper": WhisperFamily,
+    "parakeet_tdt": ParakeetFamily,
+    "parakeet_ctc": ParakeetFamily,
     "qwen2_audio": Qwen2AudioFamily,
     "qwen3_asr": Qwen3AsrFamily,
     **dict.fromkeys(MODEL_TYPES, TextFamily),

@@ -6,7 +6,7 @@ Activations are float32 matrices on the back end's device, with one row per posi
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import Literal, Protocol, Self
 
 import numpy as np
 import torch
@@ -15,6 +15,10 @@ from torch import Tensor
 
 from stapes.ops.cache import PagedCache, PagedKeys
 from stapes.ops.group import Group
+
+Activation = Literal["gelu", "silu", "relu"]
+# The columns that a table of relative positions has to spare at each end, for the kernels' whole tiles.
+SPARE_POSITIONS = 32
 
 
 @dataclass(frozen=True)
@@ -48,12 +52,12 @@ class HeadNorm:
 
 @dataclass(frozen=True)
 class LinearWeights:
-    """One fused layer, as read from a checkpoint: gelu(norm(x) @ weight.T + bias)."""
+    """One fused layer, as read from a checkpoint: activation(norm(x) @ weight.T + bias)."""
 
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
     norm: LayerNorm | None = None
-    gelu: bool = False
+    activation: Activation | None = None
     keep_float32: bool = False  # for small layers at the input, where rounding would cost most
     many_rows: bool = False  # a hint: the layer runs on hundreds of rows at a time
     inner: bool = False  # whether only the operations, other layers or the ranks' sum read the result
@@ -114,3 +118,33 @@ class Backend(Protocol):
 
     def depthwise(self, x: Tensor, taps: Tensor) -> Tensor:
         """Convolve each column of one sequence with its column of `taps`, padding the ends with zeros."""
+
+    def relative_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        positions: Tensor,
+        position_bias: Tensor,
+        offsets: Tensor,
+        head_size: int,
+    ) -> Tensor:
+        """Like `attention`, but query i's score for key j gains `(q[i] + position_bias) @ r[j - i]`.
+
+        `r[0]` is the middle column of `positions`, which must reach `SPARE_POSITIONS` past any sequence.
+        """
+
+    def gated_depthwise(self, x: Tensor, taps: Tensor, bias: Tensor, offsets: Tensor) -> Tensor:
+        """A GLU over each row, then `depthwise` within each packed sequence, then the bias and a SiLU."""
+
+    def halve(self, x: Tensor, bins: int, filters: Tensor) -> Tensor:
+        """A 3 by 3 depthwise convolution with stride 2, over one clip's [frames * bins, channels].
+
+        `filters` has a row for each of the nine taps, and then the bias.
+        """
+
+    def halve_twice(self, features: Tensor, first_filters: Tensor, second_filters: Tensor) -> Tensor:
+        """Copy one clip's [frames, bins] to every channel, and apply `halve`, a ReLU and `halve` again."""
+
+    def lstm_cell(self, gates: Tensor, cell: Tensor) -> Tensor:
+        """One step of an LSTM, from its summed gates. Each row is the new hidden state, then the new cell."""

@@ -16,6 +16,8 @@ from stapes.ops.pages import PAGE_TOKENS, pages_for
 
 FloatLayer = Callable[[Tensor, LinearWeights, Tensor | None], Tensor]
 
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": F.gelu, "silu": F.silu, "relu": F.relu}
+
 
 def apply_norm(x: Tensor, norm: LayerNorm | None) -> Tensor:
     """Apply a layer norm, an RMS norm, or none."""
@@ -29,8 +31,8 @@ def apply_norm(x: Tensor, norm: LayerNorm | None) -> Tensor:
 def float_layer(x: Tensor, weights: LinearWeights, residual: Tensor | None) -> Tensor:
     """Run one unquantised fused layer. This is the function that `torch.compile` is given."""
     product = F.linear(apply_norm(x, weights.norm).to(weights.weight.dtype), weights.weight, weights.bias)
-    if weights.gelu:
-        product = F.gelu(product if weights.inner else product.float())
+    if weights.activation:
+        product = _ACTIVATIONS[weights.activation](product if weights.inner else product.float())
     if residual is not None:
         return residual + product
     return product if weights.inner else product.float()
@@ -60,7 +62,7 @@ class FloatLinear:
         norm = None if weights.norm is None else weights.norm.on(device)
         bias = None if weights.bias is None else placed(weights.bias)
         self._weights = LinearWeights(
-            placed(weights.weight), bias, norm, weights.gelu, inner=weights.inner and keep_16_bit
+            placed(weights.weight), bias, norm, weights.activation, inner=weights.inner and keep_16_bit
         )
         self._run = run
 
@@ -75,7 +77,7 @@ class Int8Linear:
         self._balance = quantize.balance(weights)
         self._weight, self._scales = quantize.quantize_weight(weights.weight * self._balance.weight_scale)
         self._norm = weights.norm
-        self._gelu = weights.gelu
+        self._activation = weights.activation
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self._norm is not None:
@@ -86,7 +88,7 @@ class Int8Linear:
         product = (values.float() @ self._weight.float().T) * (scales[:, None] * self._scales)
         if self._balance.bias is not None:
             product += self._balance.bias
-        result = F.gelu(product) if self._gelu else product
+        result = _ACTIVATIONS[self._activation](product) if self._activation else product
         return result if residual is None else result.add_(residual)
 
 
@@ -179,6 +181,52 @@ class ReferenceBackend:
 
     def depthwise(self, x: Tensor, taps: Tensor) -> Tensor:
         return F.conv1d(x.T, taps.T[:, None], padding=len(taps) // 2, groups=x.shape[1]).T.contiguous()
+
+    def relative_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        positions: Tensor,
+        position_bias: Tensor,
+        offsets: Tensor,
+        head_size: int,
+    ) -> Tensor:
+        moved, k, v = (x.unflatten(1, (-1, head_size)).transpose(0, 1) for x in (q + position_bias, k, v))
+        table, middle = positions.unflatten(0, (-1, head_size)), positions.shape[1] // 2
+        results = []
+        for start, stop in pairwise(offsets.tolist()):
+            length, rows = stop - start, slice(start, stop)
+            by_distance = moved[:, rows] @ table[:, :, middle - length + 1 : middle + length]
+            steps = torch.arange(length, device=q.device)
+            columns = (steps - steps[:, None] + length - 1).expand(len(table), -1, -1)
+            bias = by_distance.gather(2, columns) * head_size**-0.5
+            results.append(_grouped_attention(q[rows], k[:, rows], v[:, rows], bias[None]))
+        return torch.cat(results)
+
+    def gated_depthwise(self, x: Tensor, taps: Tensor, bias: Tensor, offsets: Tensor) -> Tensor:
+        sequences = F.glu(x).split(offsets.diff().tolist())
+        return F.silu(torch.cat([self.depthwise(sequence, taps) for sequence in sequences]) + bias)
+
+    def halve(self, x: Tensor, bins: int, filters: Tensor) -> Tensor:
+        # Written as products and sums, because cuDNN would plan anew for each length.
+        padded = F.pad(x.unflatten(0, (-1, bins)), (0, 0, 1, 1, 1, 1))
+        frames, result = len(padded) - 2, filters[-1]
+        for tap, weights in enumerate(filters[:-1]):
+            down, across = divmod(tap, 3)
+            result = result.addcmul(padded[down : down + frames : 2, across : across + bins : 2], weights)
+        return result.flatten(0, 1)
+
+    def halve_twice(self, features: Tensor, first_filters: Tensor, second_filters: Tensor) -> Tensor:
+        bins = features.shape[1]
+        return self.halve(
+            self.halve(features.reshape(-1, 1), bins, first_filters).relu_(), bins // 2, second_filters
+        )
+
+    def lstm_cell(self, gates: Tensor, cell: Tensor) -> Tensor:
+        input_gate, forget_gate, candidate, output_gate = gates.chunk(4, 1)
+        cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+        return torch.cat([output_gate.sigmoid() * cell.tanh(), cell], 1)
 
 
 class TransientBackend(ReferenceBackend):

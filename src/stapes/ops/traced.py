@@ -19,8 +19,14 @@ OPERATIONS: dict[str, Callable[..., float]] = {
     "attention": lambda q, k, v, offsets, *_: 4 * q.shape[1] * np.square(np.diff(offsets.tolist())).sum(),
     "paged_attention": lambda q, cache, pages, starts, lengths, *_: 4 * q.shape[1] * sum(lengths.tolist()),
     "depthwise": lambda x, taps, out: 2 * len(taps) * out.numel(),
+    "relative_attention": lambda q, k, v, positions, bias, offsets, *_: (
+        6 * q.shape[1] * np.square(np.diff(offsets.tolist())).sum()
+    ),
+    "gated_depthwise": lambda x, taps, *rest: 2 * len(taps) * rest[-1].numel(),
+    "halve": lambda *arguments: 2 * 9 * arguments[-1].numel(),
+    "halve_twice": lambda *arguments: 2 * 9 * (4 + 1) * arguments[-1].numel(),
     "write_cache": lambda k, *_: 2 * k.numel(),
-    **dict.fromkeys(["quantize_rows", "dequantize", "rotate_heads"], lambda x, *_: x.numel()),
+    **dict.fromkeys(["quantize_rows", "dequantize", "rotate_heads", "lstm_cell"], lambda x, *_: x.numel()),
     "gated_silu": lambda x, out: out.numel(),
 }
 

@@ -8,6 +8,8 @@ from stapes.engine.decoder.model_runner import ModelRunner
 from stapes.engine.decoder.overlap import OverlappedStepper
 from stapes.engine.decoder.stepper import DecoderStepper
 from stapes.engine.messages import EngineInfo
+from stapes.engine.startup import self_check
+from stapes.engine.startup.calibration import build_model
 from stapes.engine.startup.kinds import LoadedModel, StartupContext
 from stapes.engine.startup.memory_sizing import max_sequence_pages, requested_length, size_engine
 from stapes.engine.startup.precision import choose_model, resolve_precision
@@ -52,7 +54,14 @@ def load_decoder(family: DecoderFamily, context: StartupContext) -> LoadedModel:
         float_layer=compiled_layer or float_layer,
         traced=settings.profiler_config is not None,
     )
-    model, ops, fold = choose_model(settings, family, placement, backend)
+    model, ops, fold = choose_model(
+        settings,
+        family,
+        placement,
+        backend,
+        partial(build_model, family),
+        partial(self_check.measure, family),
+    )
     if ops.precision.int8:
         compiled_layer = None
     if compiled_layer is not None:

@@ -13,9 +13,10 @@ from stapes.engine.metrics.shared_state import SharedState
 from stapes.engine.startup.decoder_loader import load_decoder
 from stapes.engine.startup.kinds import StartupContext, loader_for, register_kind
 from stapes.engine.startup.placement import Placement, claim_placement
+from stapes.engine.startup.transducer_loader import load_transducer
 from stapes.engine.stepper import FatalEngineError, Stepper, fail_startup, run_trial
 from stapes.errors import StartupError
-from stapes.models.interfaces import DECODER
+from stapes.models.interfaces import DECODER, TRANSDUCER
 from stapes.models.registry import open_model
 from stapes.ops.devices import CPU, is_broken
 from stapes.utils.native import native_kernels
@@ -23,6 +24,7 @@ from stapes.utils.native import native_kernels
 log = logging.getLogger(__name__)
 
 register_kind(DECODER, load_decoder)
+register_kind(TRANSDUCER, load_transducer)
 
 
 class _ErrorPolicy:

@@ -4,27 +4,30 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from stapes.config.engine import EngineSettings
 from stapes.engine.startup import self_check
-from stapes.engine.startup.calibration import build_model
 from stapes.engine.startup.placement import Placement
 from stapes.errors import StartupError
-from stapes.models.checkpoint import DummyCheckpoint, StoredCheckpoint
-from stapes.models.interfaces import DecoderFamily
-from stapes.models.model import Model
+from stapes.models.checkpoint import Checkpoint, DummyCheckpoint, StoredCheckpoint
+from stapes.models.interfaces import CheckedFamily, is_decoder
 from stapes.ops.backend import Backend, Precision
 from stapes.ops.cpu.weight_store import discard_cached_weights
 from stapes.ops.devices import CPU, has_arithmetic
+from stapes.ops.group import Group
 from stapes.utils.native import chosen_kernels
 from stapes.utils.resources import memory_limit
 
 log = logging.getLogger(__name__)
 
 _INT8 = Precision(torch.float16, int8=True)
+
+Model = TypeVar("Model")
+# A kind's self-check. It is given the model in int8, unless the device has no such precision.
+Measure = Callable[[Checkpoint, Model | None, torch.device, Group], self_check.Divergences]
 
 
 class _Variant(NamedTuple):
@@ -36,15 +39,15 @@ class _Variant(NamedTuple):
 
 
 def resolve_precision(
-    family: DecoderFamily, device: torch.device, settings: EngineSettings
+    family: CheckedFamily, device: torch.device, settings: EngineSettings
 ) -> EngineSettings:
     """The settings with a dtype and a folding that this family can have on this device."""
     if not family.folds and settings.fold == "on":
         raise StartupError(f"{settings.model} does not pad its audio, so there is nothing to fold")
     dtype = settings.dtype
     if dtype == "auto" and device != CPU:
-        # Whisper was trained in float16. The language models' activations may pass its range.
-        dtype = "float16" if family.spec.cross_attention else "bfloat16"
+        # Whisper was trained in float16. The other models' activations may pass its range.
+        dtype = "float16" if is_decoder(family) and family.spec.cross_attention else "bfloat16"
     if family.overflows_float16 and dtype == "float16" and settings.quantization != "int8":
         log.warning("%s overflows in float16, so it runs in bfloat16", settings.model)
         dtype = "bfloat16"
@@ -56,9 +59,11 @@ def resolve_precision(
 
 def choose_model(
     settings: EngineSettings,
-    family: DecoderFamily,
+    family: CheckedFamily,
     placement: Placement,
     make_backend: Callable[..., Backend],
+    build_model: Callable[[Checkpoint, Backend], Model],
+    measure: Measure[Model],
 ) -> tuple[Model, Backend, bool]:
     """The model, its back end, and whether to fold."""
     checkpoint = DummyCheckpoint(placement.device) if settings.load_format == "dummy" else family.checkpoint()
@@ -68,12 +73,12 @@ def choose_model(
         ops = make_backend(
             precision, sources=checkpoint.states if isinstance(checkpoint, StoredCheckpoint) else ()
         )
-        return build_model(family, checkpoint, ops), ops
+        return build_model(checkpoint, ops), ops
 
     variants = _allowed_variants(settings)
     chosen = variants[0]
     if len(variants) > 1 and isinstance(checkpoint, StoredCheckpoint):
-        verdict = _get_verdict(family, checkpoint, placement, lambda: build(_INT8)[0])
+        verdict = _get_verdict(family, checkpoint, placement, lambda: build(_INT8)[0], measure)
         chosen = next((v for v in variants if v.divergence(verdict) <= self_check.TOLERANCE), variants[-1])
         _log_verdict(verdict, variants[0], chosen)
         int8_failed = verdict.of(int8=True, fold=chosen.fold) > self_check.TOLERANCE
@@ -120,7 +125,11 @@ def _check_memory(settings: EngineSettings, checkpoint: StoredCheckpoint, dtype:
 
 
 def _get_verdict(
-    family: DecoderFamily, checkpoint: StoredCheckpoint, placement: Placement, quantised: Callable[[], Model]
+    family: CheckedFamily,
+    checkpoint: StoredCheckpoint,
+    placement: Placement,
+    quantised: Callable[[], Model],
+    measure: Measure[Model],
 ) -> self_check.Divergences:
     """The checkpoint's verdict: shipped, cached, or else measured now. All ranks get the first one's."""
     key = self_check.verdict_key(checkpoint.fingerprint())
@@ -144,7 +153,7 @@ def _get_verdict(
             "can take minutes for a large model"
         )
         model = quantised() if placement.device == CPU else None
-        verdict = self_check.measure(family, checkpoint, model, placement.device, placement.group)
+        verdict = measure(checkpoint, model, placement.device, placement.group)
         verdict, *_ = placement.group.all_gather_objects(verdict)
         cache.save(setup, verdict)
     return verdict

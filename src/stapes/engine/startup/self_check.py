@@ -22,7 +22,7 @@ from stapes.engine.messages import GenerateRequest
 from stapes.engine.probe import ProbeClip, probe_clips
 from stapes.errors import StapesError
 from stapes.models.checkpoint import Checkpoint
-from stapes.models.interfaces import DecoderFamily, PromptContext
+from stapes.models.interfaces import CheckedFamily, DecoderFamily, PromptContext
 from stapes.models.model import Model
 from stapes.models.prompt import Audio, Tokens
 from stapes.ops.backend import Precision
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 # the measurements behind it.
 TOLERANCE = 0.02
 # The divergence of a variant that gave NaN or could not be measured. It is finite, so that JSON can hold it.
-_FAILED = 1e9
+FAILED = 1e9
 SHIPPED = Path(__file__).with_name("verdicts.json")
 
 
@@ -114,18 +114,28 @@ def measure(
         variants.append((quantised, False))
     if family.folds:
         variants.append((exact, True))
-    divergences: list[list[Tensor]] = [[] for _ in variants]
-    # Each clip counts alike, not each token: the shorter a clip, the more bad folding shows.
+    pairs: list[list[tuple[Tensor, Tensor]]] = [[] for _ in variants]
     for clip in probe_clips():
-        reference = forcer.logits(exact, clip, fold=False, dtype=torch.float32).log_softmax(1)
-        for (model, fold), results in zip(variants, divergences, strict=True):
+        reference = forcer.logits(exact, clip, fold=False, dtype=torch.float32)
+        for (model, fold), results in zip(variants, pairs, strict=True):
             dtype = torch.float32 if model is exact else torch.float16
-            logprobs = forcer.logits(model, clip, fold=fold, dtype=dtype).log_softmax(1)
-            results.append((reference.exp() * (reference - logprobs)).sum(1).mean())
-    means = [float(torch.stack(results).mean().nan_to_num(nan=_FAILED)) for results in divergences]
+            results.append((reference, forcer.logits(model, clip, fold=fold, dtype=dtype)))
+    means = [*map(mean_divergence, pairs)]
     if quantised is None:
-        return Divergences(_FAILED, _FAILED, *means)
+        return Divergences(FAILED, FAILED, *means)
     return Divergences(*means) if family.folds else Divergences(means[0], means[0], 0.0)
+
+
+def mean_divergence(clips: list[tuple[Tensor, Tensor]]) -> float:
+    """The mean KL divergence, from the exact model's and another's logits for each clip.
+
+    Each clip counts alike, not each token: the shorter a clip, the more bad folding shows.
+    """
+    means = []
+    for logits in clips:
+        exact, other = (each.log_softmax(1) for each in logits)
+        means.append((exact.exp() * (exact - other)).sum(1).mean())
+    return float(torch.stack(means).mean().nan_to_num(nan=FAILED))
 
 
 def verdict_key(fingerprint: str) -> str:
@@ -133,12 +143,12 @@ def verdict_key(fingerprint: str) -> str:
     return f"v{NUMERICS_VERSION}-{fingerprint}"
 
 
-def config_digest(family: DecoderFamily) -> str:
+def config_digest(family: CheckedFamily) -> str:
     """It covers the names of the configs' fields too, so renaming one would orphan every stored verdict."""
     return _digest([asdict(config) for config in family.configs])
 
 
-def shipped(key: str, family: DecoderFamily) -> Divergences | None:
+def shipped(key: str, family: CheckedFamily) -> Divergences | None:
     """The verdict that ships for these weights, if the config is the one that it was measured with.
 
     It holds on every machine, as all kernels share one int8 scheme.
@@ -150,7 +160,7 @@ def shipped(key: str, family: DecoderFamily) -> Divergences | None:
 class VerdictCache:
     """One checkpoint's verdicts on this machine, each for a `setup`: the kernels or device, and the ranks."""
 
-    def __init__(self, key: str, family: DecoderFamily) -> None:
+    def __init__(self, key: str, family: CheckedFamily) -> None:
         self._key = key
         self._folder = cache_folder() / "verdicts"
         self._inputs = [config_digest(family), family.prompt_key(), [clip.text for clip in probe_clips()]]

@@ -95,3 +95,38 @@ class CpuBackend(ReferenceBackend):
         out = x.new_empty(x.shape)
         self._kernels.depthwise(x, taps, out)
         return out
+
+    def relative_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        positions: Tensor,
+        position_bias: Tensor,
+        offsets: Tensor,
+        head_size: int,
+    ) -> Tensor:
+        out = q.new_empty(q.shape)
+        self._kernels.relative_attention(q, k, v, positions, position_bias, offsets, head_size, out)
+        return out
+
+    def gated_depthwise(self, x: Tensor, taps: Tensor, bias: Tensor, offsets: Tensor) -> Tensor:
+        out = x.new_empty(len(x), len(bias))
+        self._kernels.gated_depthwise(x, taps, bias, offsets, out)
+        return out
+
+    def halve(self, x: Tensor, bins: int, filters: Tensor) -> Tensor:
+        out = x.new_empty((len(x) // bins + 1) // 2 * (bins // 2), x.shape[1])
+        self._kernels.halve(x, bins, filters, out)
+        return out
+
+    def halve_twice(self, features: Tensor, first_filters: Tensor, second_filters: Tensor) -> Tensor:
+        frames, bins = features.shape
+        out = features.new_empty((frames + 3) // 4 * (bins // 4), first_filters.shape[1])
+        self._kernels.halve_twice(features, first_filters, second_filters, out)
+        return out
+
+    def lstm_cell(self, gates: Tensor, cell: Tensor) -> Tensor:
+        out = cell.new_empty(len(cell), 2 * cell.shape[1])
+        self._kernels.lstm_cell(gates, cell, out)
+        return out

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stapes._native import Kernels
-from stapes.ops.backend import Linear, LinearWeights
+from stapes.ops.backend import Activation, Linear, LinearWeights
 from stapes.ops.devices import CPU
 from stapes.ops.memory import Arena
 from stapes.ops.quantize import balance, padded_columns
@@ -35,12 +35,15 @@ class NativeFloatLinear:
         self._packed = arena.take(panels.nbytes).view(dtype)
         self._packed.view(panels.shape).copy_(panels)
         self._bias = None if weights.bias is None else weights.bias.to(dtype).float()
-        self._norm, self._gelu = None if weights.norm is None else weights.norm.on(CPU), weights.gelu
+        self._norm, self._activation = (
+            None if weights.norm is None else weights.norm.on(CPU),
+            weights.activation,
+        )
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         out = x.new_empty(x.shape[0], self._outputs)
         self._kernels.float_linear(
-            apply_norm(x, self._norm), self._packed, (self._bias, self._gelu, residual), out
+            apply_norm(x, self._norm), self._packed, (self._bias, self._activation, residual), out
         )
         return out
 
@@ -58,7 +61,7 @@ class Int8Weights:
     bias: Tensor | None
     epsilon: float | None  # of the norm, if there is one
     centred: bool
-    gelu: bool
+    activation: Activation | None
     many_rows: bool
 
 
@@ -77,7 +80,7 @@ def round_to_int8(kernels: Kernels, weights: LinearWeights) -> Int8Weights:
         factors.bias,
         norm.epsilon if norm else None,
         norm is not None and norm.centred,
-        weights.gelu,
+        weights.activation,
         weights.many_rows,
     )
 
@@ -98,7 +101,7 @@ class NativeInt8Linear:
         self._kernels = kernels
         self._outputs, inputs = len(weights.values), len(weights.activation_scale)
         self._prologue = (weights.epsilon, weights.activation_scale, weights.centred)
-        self._scales, self._bias, self._gelu = weights.scales, weights.bias, weights.gelu
+        self._scales, self._bias, self._activation = weights.scales, weights.bias, weights.activation
         self._unpacked = weights.values
         size = (self._outputs + -self._outputs % kernels.int8_panel) * self._unpacked.shape[1]
 
@@ -122,7 +125,7 @@ class NativeInt8Linear:
 
     def _with_kernels(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         out = x.new_empty(x.shape[0], self._outputs)
-        epilogue = (self._bias, self._gelu, residual)
+        epilogue = (self._bias, self._activation, residual)
         self._kernels.int8_linear(x, self._prologue, self._packed, self._scales, epilogue, out)
         return out
 
@@ -134,7 +137,7 @@ class NativeInt8Linear:
         for block in range(blocks):
             rows = slice(len(x) * block // blocks, len(x) * (block + 1) // blocks)
             sums = int8_matmul(values[rows], self._unpacked.T)
-            epilogue = (self._bias, self._gelu, None if residual is None else residual[rows])
+            epilogue = (self._bias, self._activation, None if residual is None else residual[rows])
             self._kernels.dequantize(sums, scales[rows], self._scales, epilogue, out[rows])
         return out
 

@@ -22,7 +22,7 @@ from stapes.utils.version import __version__
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Nothing is written that would leave less than this free. The cache only saves time.
 _DISK_RESERVE_BYTES = 2 << 30
 
@@ -36,7 +36,7 @@ class WeightCache:
     def __init__(self, sources: Sequence[FileState], variant: str) -> None:
         """`variant` names all that the layers depend on, apart from the checkpoint's files and their keys."""
         self._folder = LayerFolder(sources[0].path, variant)
-        self._stamp = repr((FORMAT_VERSION, NUMERICS_VERSION, __version__, [*sources]))
+        self._sources = [*sources]
         self._has_written, self._can_write = False, True
         self._folder.trim()  # The size limit may have been lowered, and this start may write nothing.
 
@@ -47,9 +47,13 @@ class WeightCache:
             with safe_open(self._path(key), "pt") as file:
                 metadata = file.metadata()
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-            if metadata["checksum"] == self._checksum(key, metadata["settings"], tensors):
+            version, settings = int(metadata["format_version"]), json.loads(metadata["settings"])
+            if version == 1:  # It knew only one activation.
+                settings["activation"] = "gelu" if settings.pop("gelu") else None
+            checksum = self._checksum(version, key, metadata["settings"], tensors)
+            if version <= FORMAT_VERSION and metadata["checksum"] == checksum:
                 small = {name: tensor.clone() for name, tensor in tensors.items() if name != "values"}
-                return Int8Weights(tensors["values"], **small, **json.loads(metadata["settings"]))
+                return Int8Weights(tensors["values"], **small, **settings)
         with suppress(OSError):
             self._path(key).unlink()
         return None
@@ -63,7 +67,7 @@ class WeightCache:
         metadata = {
             "format_version": str(FORMAT_VERSION),
             "settings": settings,
-            "checksum": self._checksum(key, settings, tensors),
+            "checksum": self._checksum(FORMAT_VERSION, key, settings, tensors),
         }
         if layer.values.nbytes > self._folder.max_bytes:
             self._stop_writing()
@@ -91,8 +95,9 @@ class WeightCache:
     def _path(self, key: str) -> Path:
         return self._folder.path / f"{digest(key.splitlines()[0])}.safetensors"
 
-    def _checksum(self, key: str, settings: str, tensors: dict[str, Tensor]) -> str:
-        total = zlib.crc32(f"{self._stamp} {key} {settings}".encode())
+    def _checksum(self, version: int, key: str, settings: str, tensors: dict[str, Tensor]) -> str:
+        stamp = (version, NUMERICS_VERSION, __version__, self._sources)
+        total = zlib.crc32(f"{stamp!r} {key} {settings}".encode())
         for name, tensor in sorted(tensors.items()):
             total = zlib.crc32(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode(), total)
             parts = [tensor]

@@ -24,18 +24,9 @@ from stapes.speech.recognizers.base import (
     RecognizeRequest,
     moved_into,
 )
+from stapes.speech.recognizers.level import levelled_samples
 from stapes.speech.recognizers.prompt_builder import DecoderPromptBuilder
 from stapes.speech.recognizers.token_times import fit_to_sound
-
-
-@dataclass(frozen=True)
-class LevelPolicy:
-    """When a chunk is rescaled, since the models' features depend on its level. All are peak amplitudes."""
-
-    min_peak: float = 0.02
-    max_peak: float = 4.0
-    target_peak: float = 0.5  # what a chunk outside that range is brought to
-    silent_peak: float = 1e-6  # under this, there is only rounding noise to amplify
 
 
 @dataclass(frozen=True)
@@ -55,7 +46,6 @@ class LeadInPolicy:
 
 
 LEAD_IN = LeadInPolicy()
-LEVEL = LevelPolicy()
 REPETITION = RepetitionPolicy()
 
 
@@ -218,9 +208,5 @@ def _translates(prompts: SpeechPrompts) -> bool:
 
 
 def _audio(chunk: AudioChunk, fold: bool, lead_in: int = 0) -> Audio:
-    """Read the chunk as a part of a prompt, rescaled if it is very quiet or very loud."""
-    samples = chunk.samples()
-    peak = float(np.abs(samples).max())
-    if peak > LEVEL.silent_peak and not LEVEL.min_peak <= peak <= LEVEL.max_peak:
-        samples *= LEVEL.target_peak / peak
+    samples = levelled_samples(chunk)
     return Audio(bytes(lead_in * samples.itemsize) + samples.tobytes(), fold)

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from stapes.engine.client.async_engine import AsyncEngine
 from stapes.errors import StartupError
-from stapes.models.interfaces import DECODER, Family, is_decoder
+from stapes.models.interfaces import DECODER, TRANSDUCER, Family, is_decoder, is_transducer
 from stapes.speech.recognizers.base import Recognizer
 from stapes.speech.recognizers.decoder import DecoderRecognizer
+from stapes.speech.recognizers.transducer import TransducerRecognizer
 
 # It gives None for a model that takes no audio. The engine may still be starting.
 RecognizerFactory = Callable[[AsyncEngine, Family], Recognizer | None]
@@ -18,7 +19,12 @@ def _decoder_recognizer(engine: AsyncEngine, family: Family) -> Recognizer | Non
     return None if prompts is None else DecoderRecognizer(engine, family.spec, prompts)
 
 
-_FACTORIES: dict[str, RecognizerFactory] = {DECODER: _decoder_recognizer}
+def _transducer_recognizer(engine: AsyncEngine, family: Family) -> Recognizer:
+    assert is_transducer(family)
+    return TransducerRecognizer(engine, family)
+
+
+_FACTORIES: dict[str, RecognizerFactory] = {DECODER: _decoder_recognizer, TRANSDUCER: _transducer_recognizer}
 
 
 def register_recognizer(kind: str, factory: RecognizerFactory) -> None:

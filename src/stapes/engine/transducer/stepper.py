@@ -1,0 +1,233 @@
+"""The stepper of transducers: it encodes new clips, and decodes them together with those under way."""
+
+import math
+import time
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from stapes.engine.messages import AudioRequest, EngineOutput, Failure, Report
+from stapes.engine.metrics.shared_state import SharedState
+from stapes.engine.stepper import ErrorHandler, failure_from
+from stapes.engine.transducer.search import Transcription, make_search
+from stapes.errors import InvalidRequestError
+from stapes.models.interfaces import TransducerFamily
+from stapes.models.transducer import CtcModel, TdtModel
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_sequences: int
+    # The encoder's rows in one step, unless a single clip has more. More rows share one reading of the
+    # weights, and keep other requests waiting for longer.
+    rows_per_step: int
+    # While clips wait, a step decodes only so far. The rest is done in the next, in a larger batch.
+    choices_per_step: int = 64
+
+
+@dataclass(eq=False)
+class _Job:
+    request: AudioRequest
+    sent_at: float
+    started_at: float = 0.0
+    encoded_at: float = 0.0
+    transcription: Transcription | None = None  # once it has been started
+
+
+class TransducerStepper:
+    """Groups are admitted in turn. If a step raises, each of its requests is run again by itself."""
+
+    request_type = AudioRequest
+
+    def __init__(
+        self,
+        family: TransducerFamily,
+        model: TdtModel | CtcModel,
+        limits: Limits,
+        device: torch.device,
+        shared_state: SharedState | None = None,
+        on_error: ErrorHandler = lambda error: None,
+    ) -> None:
+        self._family, self._model, self._limits, self._on_error = family, model, limits, on_error
+        self._shared_state = shared_state or SharedState()
+        self._stats = self._shared_state.stats
+        with torch.inference_mode():
+            self._search = make_search(
+                model, limits.max_sequences, family.encoder_rows(family.window_samples), device
+            )
+        self._jobs: dict[int, _Job] = {}
+        self._waiting: dict[int, deque[_Job]] = {}  # by group, the one whose turn it is first
+        self._suspects: deque[_Job] = deque()  # each runs alone, so that a fault can be traced to it
+        self._running: list[_Job] = []
+        self._reports: list[Report] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs or self._reports)
+
+    def add(self, request: AudioRequest) -> None:
+        try:
+            self._check(request)
+        except InvalidRequestError as error:
+            self._reports.append(failure_from(request.id, error))
+            return
+        job = self._jobs[request.id] = _Job(request, request.sent_at or time.monotonic())
+        if request.isolated:
+            self._suspects.append(job)
+        else:
+            self._waiting.setdefault(request.group, deque()).append(job)
+
+    def _check(self, request: AudioRequest) -> None:
+        if len(request.audio.pcm) % 4 or not 0 < len(request.audio.samples) <= self._family.window_samples:
+            raise InvalidRequestError(f"a clip must have 1 to {self._family.window_samples} samples")
+        if not np.isfinite(request.audio.samples).all():
+            raise InvalidRequestError("the audio has NaN or infinity")
+        if request.prefix_end < 0 or not all(
+            0 <= token < self._family.vocab_size for token in request.prefix
+        ):
+            raise InvalidRequestError("the prefix is out of range")
+
+    def abort(self, request_id: int) -> None:
+        if job := self._jobs.get(request_id):
+            self._remove(job, "abort")
+
+    @torch.inference_mode()
+    def step(self) -> list[Report]:
+        if self._suspects and not self._running:
+            self._run([self._suspects.popleft()], to_the_end=True)
+        elif self._jobs:
+            admitted = [] if self._suspects else self._admit()
+            self._run(admitted, to_the_end=not self._waiting)
+        self._set_gauges()
+        reports, self._reports = self._reports, []
+        return reports
+
+    def _admit(self) -> list[_Job]:
+        admitted: list[_Job] = []
+        rows = 0
+        while self._waiting and len(self._running) + len(admitted) < self._limits.max_sequences:
+            group, queue = next(iter(self._waiting.items()))
+            rows += self._num_rows(queue[0])
+            if admitted and rows > self._limits.rows_per_step:
+                break
+            admitted.append(queue.popleft())
+            del self._waiting[group]
+            if queue:
+                self._waiting[group] = queue
+        return admitted
+
+    def _run(self, admitted: list[_Job], *, to_the_end: bool) -> None:
+        self._running += admitted
+        self._shared_state.set_running([job.request.id for job in self._running])
+        self._set_gauges()
+        try:
+            if admitted:
+                self._start(admitted)
+            self._decode(to_the_end=to_the_end)
+        except Exception as error:
+            self._on_error(error)
+            if len(self._running) == 1:
+                self._fail(self._running[0], failure_from(self._running[0].request.id, error))
+            for job in self._running:
+                self._release(job)
+                self._suspects.append(job)
+            self._running = []
+
+    def _start(self, jobs: list[_Job]) -> None:
+        started_at, transcriptions = time.monotonic(), []
+        for job in jobs:
+            request = job.request
+            job.transcription = Transcription(
+                self._num_rows(job),
+                request.prefix,
+                row=request.prefix_end // self._family.row_samples,
+                max_tokens=math.inf
+                if request.max_tokens is None
+                else request.max_tokens - len(request.prefix),
+            )
+            transcriptions.append(job.transcription)
+        rows = self._model.encode([job.request.audio for job in jobs])
+        self._search.start(transcriptions, rows)
+        self._stats["prompt_tokens"] += len(rows)
+        self._stats.observe("iteration_tokens_total", len(rows))
+        for job in jobs:
+            job.started_at, job.encoded_at = started_at, time.monotonic()
+
+    def _decode(self, *, to_the_end: bool) -> None:
+        choices = 0
+        while True:
+            for job in [*self._running]:
+                assert job.transcription
+                if job.transcription.finish_reason:
+                    self._finish(job, job.transcription)
+            if not self._running or (choices >= self._limits.choices_per_step and not to_the_end):
+                return
+            self._search.advance()
+            choices += 1
+
+    def _finish(self, job: _Job, result: Transcription) -> None:
+        assert result.finish_reason
+        request, size = job.request, self._family.row_samples
+        if not result.is_finite:
+            self._fail(job, Failure(request.id, "the model's output was not finite; try --dtype float32"))
+            return
+        end = len(request.audio.samples)
+        self._reports.append(
+            EngineOutput(
+                request.id,
+                tokens=tuple(result.tokens),
+                logprobs=tuple(result.logprobs),
+                finish_reason=result.finish_reason,
+                spans=tuple((min(start * size, end), min(stop * size, end)) for start, stop in result.spans),
+            )
+        )
+        self._count(job, result)
+        self._remove(job, result.finish_reason)
+
+    def _count(self, job: _Job, result: Transcription) -> None:
+        now, tokens = time.monotonic(), len(result.tokens)
+        self._stats["generation_tokens"] += tokens
+        for name, value in (
+            ("time_to_first_token_seconds", now - job.sent_at),  # All tokens are sent together.
+            ("e2e_request_latency_seconds", now - job.sent_at),
+            ("request_queue_time_seconds", job.started_at - job.sent_at),
+            ("request_inference_time_seconds", now - job.started_at),
+            ("request_prefill_time_seconds", job.encoded_at - job.started_at),
+            ("request_decode_time_seconds", now - job.encoded_at),
+            ("request_time_per_output_token_seconds", (now - job.encoded_at) / max(tokens, 1)),
+            ("request_prompt_tokens", result.num_rows),
+            ("request_generation_tokens", tokens),
+        ):
+            self._stats.observe(name, value)
+
+    def _fail(self, job: _Job, failure: Failure) -> None:
+        self._reports.append(failure)
+        self._remove(job, "error")
+
+    def _remove(self, job: _Job, reason: str) -> None:
+        del self._jobs[job.request.id]
+        self._release(job)
+        self._stats[reason] += 1
+        if job in self._running:
+            self._running.remove(job)
+        elif job in self._suspects:
+            self._suspects.remove(job)
+        else:
+            queue = self._waiting[job.request.group]
+            queue.remove(job)
+            if not queue:
+                del self._waiting[job.request.group]
+        self._set_gauges()
+
+    def _release(self, job: _Job) -> None:
+        if job.transcription:
+            self._search.drop(job.transcription)
+
+    def _set_gauges(self) -> None:
+        self._stats["num_requests_running"] = len(self._running)
+        self._stats["num_requests_waiting"] = len(self._jobs) - len(self._running)
+
+    def _num_rows(self, job: _Job) -> int:
+        return self._family.encoder_rows(len(job.request.audio.samples))

@@ -1,0 +1,41 @@
+"""What the engine needs of a model that gives tokens frame by frame. `model.py` is the same for decoders."""
+
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+from torch import Tensor
+
+from stapes.models.prompt import Audio
+
+
+class CtcModel(Protocol):
+    """A model that scores every token, and the blank, at each row of its encoder."""
+
+    blank: int
+
+    def encode(self, clips: Sequence[Audio]) -> Tensor:
+        """The logits of the clips' rows, end to end."""
+
+
+@runtime_checkable
+class TdtModel(Protocol):
+    """A token-and-duration transducer. It chooses a token or the blank, and how many rows to move on.
+
+    A prediction network keeps a state for the tokens so far, which is a row of `state_size` values.
+    """
+
+    blank: int
+    vocab_size: int
+    durations: tuple[int, ...]
+    max_symbols: int  # the most tokens on one row
+    row_size: int
+    state_size: int
+
+    def encode(self, clips: Sequence[Audio]) -> Tensor:
+        """The clips' rows, end to end."""
+
+    def predict(self, tokens: Tensor, states: Tensor) -> Tensor:
+        """The states after one more token each. A text begins with the blank, on a state of zeros."""
+
+    def join(self, rows: Tensor, states: Tensor) -> Tensor:
+        """For each pair, the logits of the vocabulary and then those of the `durations`."""

@@ -1,0 +1,99 @@
+"""The recognizer of models that take no prompt and give tokens frame by frame: Parakeet's TDT and CTC."""
+
+from contextlib import aclosing
+
+from stapes.audio.chunking import AudioChunk
+from stapes.engine.client.async_engine import AsyncEngine
+from stapes.engine.messages import AudioRequest
+from stapes.errors import InvalidRequestError
+from stapes.models.interfaces import TransducerFamily
+from stapes.models.prompt import Audio
+from stapes.speech.options import TranscriptionOptions
+from stapes.speech.recognizers.base import (
+    Capabilities,
+    Hypothesis,
+    LanguageScores,
+    NoPrompt,
+    OnPartial,
+    RecognizeRequest,
+    Token,
+)
+from stapes.speech.recognizers.level import levelled_samples
+from stapes.speech.recognizers.token_times import fit_to_sound
+
+
+class TransducerRecognizer:
+    """Turns a `RecognizeRequest` into an `AudioRequest`, and the engine's one output into a `Hypothesis`."""
+
+    def __init__(self, engine: AsyncEngine, family: TransducerFamily) -> None:
+        self._engine = engine
+        self._family = family
+        self._token_bytes, self._languages = family.token_bytes, family.languages
+        self.capabilities = Capabilities(
+            max_window_samples=family.window_samples,
+            default_language=self._languages[0] if self._languages and len(self._languages) == 1 else None,
+        )
+
+    @property
+    def max_concurrency(self) -> int:
+        return self._engine.info.max_concurrency
+
+    @property
+    def full_batch_size(self) -> int:
+        return self._engine.info.target_concurrency
+
+    def validate(self, options: TranscriptionOptions) -> list[str]:
+        for language in options.languages:
+            if self._languages is not None and language not in self._languages:
+                message = (
+                    f"this model has no language {language[:40]!r}; it knows {', '.join(self._languages)}"
+                )
+                raise InvalidRequestError(message, param="language")
+        return []
+
+    def prompt_builder(self, options: TranscriptionOptions) -> NoPrompt:
+        return NoPrompt()
+
+    def can_fold(self, chunk: AudioChunk) -> bool:
+        return False
+
+    async def detect_language(
+        self, chunk: AudioChunk, candidates: tuple[str, ...], group: int
+    ) -> LanguageScores:
+        return {}  # The model does not say which language it hears.
+
+    async def recognize(self, request: RecognizeRequest, on_partial: OnPartial | None = None) -> Hypothesis:
+        samples, prefix = levelled_samples(request.chunk), request.prefix
+        message = AudioRequest(
+            Audio(samples.tobytes()),
+            prefix=tuple(token.id for token in prefix),
+            prefix_end=_resume_position(prefix),
+            max_tokens=request.max_tokens,
+            group=request.group,
+        )
+        async with aclosing(self._engine.generate(message)) as outputs:
+            [output] = [output async for output in outputs]
+        end = prefix[-1].span[1] if prefix and prefix[-1].span else 0
+        tokens = [
+            Token(
+                token, text := self._token_bytes[token], logprob, (max(start, end), max(stop, end)), not text
+            )
+            for token, logprob, (start, stop) in zip(
+                output.tokens, output.logprobs, output.spans, strict=True
+            )
+        ]
+        return Hypothesis.for_request(
+            request,
+            [*prefix, *fit_to_sound(tokens, samples, request.chunk.speech())],
+            finish_reason=output.finish_reason,
+            prompt_tokens=self._family.encoder_rows(len(samples)),
+        )
+
+
+def _resume_position(prefix: tuple[Token, ...]) -> int:
+    """Return the start of the prefix's last spoken token.
+
+    The next token may begin before that one's end, and the model does not repeat what it has been fed.
+    """
+    spans = [token.span for token in prefix if token.span]
+    return next((start for start, stop in reversed(spans) if stop > start), spans[-1][0] if spans else 0)
