@@ -54,9 +54,7 @@ def main() -> None:
     ]
     with LLM(arguments.model) as llm:
         transcripts = llm.transcribe([line.audio for line in lines], language="en")
-    print(
-        f"| Recording | Words | Within {CLOSE_SECONDS} s | Over {FAR_SECONDS} s |\n|---|---:|---:|---:|"
-    )
+    print(f"| Recording | Words | Within {CLOSE_SECONDS} s | Over {FAR_SECONDS} s |\n|---|---:|---:|---:|")
     all_errors = []
     for line, transcript in zip(lines, transcripts, strict=True):
         wanted = [(word["word"], word["start"]) for word in line.fields["words"]]

@@ -291,7 +291,8 @@ def test_rows_in_format_1_count_as_done(job, name):
     rows = job.run(lines, output=output)
     assert (heard(job), rows[0]["speaker"], len(rows)) == (["c", "d"], "Ann", 4)
     for before, row in zip(old[:2], rows, strict=False):
-        assert row | before | {"format_version": 2} == row
+        segments = [segment | {"language": None} for segment in before["segments"]]
+        assert row | before | {"format_version": 2, "segments": segments} == row
     Path("a.wav").write_text("new")
     assert texts(job.run(output=output)) == ["new", old[1]["text"], "c", "d"]
 

@@ -15,7 +15,7 @@ from stapes.server.middleware.auth import AuthenticationMiddleware
 from stapes.server.routes.page import PAGE_FILES
 from tests.server.realtime_client import pcm
 from tests.server.running import MODEL, every_route, post, serving_in_process
-from tests.spoken import DOOR, samples_of
+from tests.spoken import DOOR, KEYS, samples_of
 
 KEY, OTHER_KEY, ORIGIN = "sk-first-4711", "sk-second-0815", "http://app.test"
 BEARER = {"authorization": f"Bearer {KEY}"}
@@ -141,7 +141,7 @@ def test_the_default_language_holds_in_every_live_protocol(server, dial):
 
     def funasr_sentences(query):
         line = dial(server, f"/ws{query}", additional_headers=BEARER)
-        for frame in ('OPTIONS:{"fallback": false}', "START", english):
+        for frame in ('OPTIONS:{"fallback": false}', "START", pcm(samples_of(KEYS))):
             line.ask(frame)
         return line.ask("STOP")["sentences"]
 

@@ -43,6 +43,7 @@ class Heard:
     timeline: np.ndarray  # the recording's sample at each position
     is_speech: np.ndarray
     context: bytes
+    lead_in: int  # the samples of silence before the timeline
 
     @property
     def start(self):
@@ -88,9 +89,12 @@ class ScriptedEngine:
         self.heard, self.open, self.timed = [], 0, True
 
     def _listen(self, request):
-        timeline = np.round((request.prompt[0].samples.astype(np.float64) - 0.25) * 2**25).astype(int)
+        samples = np.trim_zeros(request.prompt[0].samples, "f")
+        timeline = np.round((samples.astype(np.float64) - 0.25) * 2**25).astype(int)
         context = b"".join(map(self._prompts.token_bytes, request.prompt[1].ids))
-        self.heard.append(Heard(request, timeline, self._recording.speech[0, timeline // 512] > 0, context))
+        is_speech = self._recording.speech[0, timeline // 512] > 0
+        lead_in = len(request.prompt[0].samples) - len(samples)
+        self.heard.append(Heard(request, timeline, is_speech, context, lead_in))
         return self.heard[-1]
 
     def _plan(self, heard):
@@ -102,8 +106,11 @@ class ScriptedEngine:
         for text, start, stop in said:
             data = text if isinstance(text, bytes) else text.encode()
             tokens += [self._token_of[byte] for byte in data]
-            times += [start + (stop - start) * i // len(data) for i in range(len(data))]
-        return [*tokens, ID["endoftext"]], [*times, *[said[-1][2] if said else 0] * 2]
+            spoken = len(data.lstrip())  # The space before a word takes no time.
+            times += [start] * (len(data) - spoken)
+            times += [start + (stop - start) * i // spoken for i in range(spoken)]
+        times += [said[-1][2] if said else 0] * 2
+        return [*tokens, ID["endoftext"]], [heard.lead_in + time for time in times]
 
     async def generate(self, request):
         self.open += 1

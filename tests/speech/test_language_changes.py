@@ -21,7 +21,8 @@ class Polyglot:
     capabilities = Capabilities(max_window_samples=30 * 16000, language_detection=True, skips_sentences=True)
     max_concurrency = full_batch_size = 8
 
-    def __init__(self, turns, in_context=None, delays=()):
+    def __init__(self, turns, in_context=None, delays=(), unsure_in=()):
+        self._unsure_in = unsure_in
         self._turns, self._in_context, self._delays = turns, in_context or turns, list(delays)
         self.passes = 0
 
@@ -51,8 +52,11 @@ class Polyglot:
         chunk, scores = request.chunk, self._scores(request.chunk, self._in_context)
         code = request.language.code or max(scores, key=scores.get)
         starts = np.flatnonzero(chunk.is_speech)[::50] * 160
+        logprob = -2 if code in self._unsure_in else -0.1
         tokens = [
-            Token(at, f" {code}{chr(97 + index % 26)}{chr(97 + index // 26)}".encode(), -0.1, (at, at + 160))
+            Token(
+                at, f" {code}{chr(97 + index % 26)}{chr(97 + index // 26)}".encode(), logprob, (at, at + 160)
+            )
             for index, at in enumerate(starts.tolist())
         ]
         return Hypothesis.for_request(
@@ -83,7 +87,7 @@ def sentences(*languages):
 
 
 def language_of_each_sentence(transcript, count):
-    found = [{w.word[1:3] for w in transcript.words if 6 * i <= w.start < 6 * i + 6} for i in range(count)]
+    found = [{w.word[1:3] for w in transcript.words if (w.start + 0.5) // 6 == i} for i in range(count)]
     return [" ".join(codes) for codes in found]
 
 
@@ -114,6 +118,15 @@ def test_an_accent_is_no_evidence(index):
     for each in np.atleast_1d(np.arange(15)[index]):
         turns[each] = (*turns[each][:2], ACCENTED)
     assert run(turns)[0].languages == ["en"]
+
+
+@pytest.mark.parametrize(
+    ("probability", "unsure_in", "wanted"),
+    [(0.6, ["nl"], "en"), (0.6, [], "nl"), (0.6, ["nl", "en"], "nl"), (0.8, ["nl"], "nl")],
+)
+def test_doubtful_text_in_a_guessed_language_is_tried_in_the_next(probability, unsure_in, wanted):
+    scores = {"nl": probability, "en": 1 - probability}
+    assert run([(0, 5, scores)], unsure_in=unsure_in)[0].languages == [wanted]
 
 
 def test_a_change_must_hold_when_the_audio_is_heard_alone():

@@ -88,7 +88,9 @@ def test_pauses_end_utterances_and_long_ones_are_declared(live):
     assert [now for now, event in result.events if isinstance(event, UtteranceEnded)] == pytest.approx(
         [6.7, 9.7, 42], abs=0.11
     )
-    assert result.warnings == ["0.0 s to 2.6 s, 9.4 s to 39.6 s: skipped, as no speech was detected there"]
+    assert result.warnings == [
+        "0.0 s to 2.6 s, 9.4 s to 39.6 s: loud sound was skipped, as no speech was detected in it"
+    ]
     assert sum(each.timeline[-1] > 10 * 16000 > each.timeline[0] for each in result.heard) == 0
 
 

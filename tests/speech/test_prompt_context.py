@@ -18,11 +18,15 @@ def choices(result):
     ]
 
 
-@pytest.mark.parametrize(("seconds", "prompt", "passes"), [(5, "", 1), (5, "Hello.", 2), (31, "", 3)])
-def test_language_is_detected_once_and_without_the_prompt(run, seconds, prompt, passes):
+@pytest.mark.parametrize(
+    ("seconds", "prompt", "detects"), [(5, "", [True]), (5, "Hello.", [True, False]), (31, "", [True, True])]
+)
+def test_language_is_detected_without_the_prompt_and_only_then_in_a_pass_of_its_own(
+    run, seconds, prompt, detects
+):
     result = run(audio=seconds, language="auto", prompt=prompt)
     assert result.language == "zh"
-    assert [bool(candidates) for candidates in choices(result)] == [True] + [False] * (passes - 1)
+    assert [bool(candidates) for candidates in choices(result)] == detects
     assert result.heard[0].context == b""
 
 
@@ -42,11 +46,6 @@ def test_an_unsure_detection_is_declared(run, seconds):
     assert run(audio=seconds, language=None, engine={"language_logprob": -1}).warnings == [
         "the language was detected as zh with a probability of only 0.37; name it if you know it"
     ]
-
-
-def test_a_retry_doubts_the_detected_language_too(run):
-    result = run(lambda heard: "????" if heard.fold else heard.words(), language=None)
-    assert [bool(candidates) for candidates in choices(result)] == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 
 from stapes import InvalidRequestError
 from stapes.audio.chunking import AudioChunk
+from stapes.speech.language_changes import likeliest
 from stapes.speech.options import make_options
 from stapes.speech.recognizers.base import Language, RecognizeRequest
 from tests.audio.media import marked
@@ -118,8 +119,9 @@ def test_a_full_window_with_the_longest_context_leaves_room_for_text(model):
 def test_a_language_is_chosen_among_the_candidates_or_they_are_refused(model):
     options = make_options(languages=["de", "en"])
     if model.recognizer.capabilities.language_detection:
-        detected = model.run(model.recognizer.detect_language(model.request.chunk, options.languages, 0))
-        assert detected.code in options.languages
+        scores = model.run(model.recognizer.detect_language(model.request.chunk, options.languages, 0))
+        detected = likeliest(scores)
+        assert set(scores) <= set(options.languages)
         assert 0.5 <= detected.probability <= 1
         unknown = replace(model.request, options=options, language=Language(None))
         assert model.recognize(unknown).language.code == detected.code

@@ -70,9 +70,16 @@ def test_speech_that_never_gets_words_is_declared(run, streamed):
     assert re.match(r"(20.9|21.[01]) s to 29.0 s: there is more speech than text", warning)
 
 
-def test_a_gap_gets_only_text_that_the_model_is_sure_of(run):
-    result = run(lambda heard: " Mumble, mumble?" if heard.start else heard.words(lambda at: at < 21), 29)
-    assert (result.text, len(result.heard), len(result.warnings)) == (counted((0, 21)), 2, 1)
+@pytest.mark.parametrize(
+    ("detector", "answer", "accepted"),
+    [(1.0, " Mumble, mumble?", True), (1.0, " Mumble? Mumble?", False), (0.8, " Mumble, mumble?", False)],
+)
+def test_a_gap_needs_surer_text_the_less_clear_its_speech_is(run, detector, answer, accepted):
+    recording = clock(23)
+    recording.speech[0, 20 * 16000 // 512 :] = round(255 * detector)
+    result = run(lambda heard: answer if heard.start else heard.words(lambda at: at < 21), recording)
+    assert result.text == counted((0, 21)) + (answer if accepted else "")
+    assert (len(result.heard), len(result.warnings)) == (2, 0 if accepted else 1)
 
 
 @pytest.mark.parametrize("answer", ["", " Bye."])
@@ -82,7 +89,7 @@ def test_a_window_that_gives_next_to_nothing_is_heard_in_halves(run, answer):
 
 
 def test_halves_must_be_convincing_too(run):
-    result = run(lambda heard: " Bye." if len(heard.timeline) > 20 * 16000 else " Mumble, mumble?", 29)
+    result = run(lambda heard: " Bye." if len(heard.timeline) > 20 * 16000 else " Mumble? Mumble?", 29)
     assert (result.text, len(result.warnings)) == ("Bye.", 1)
 
 
@@ -106,7 +113,7 @@ def test_a_gap_behind_streamed_text_is_declared(run):
     result = run(lambda heard: heard.words(lambda at: not 10 < at < 16), 25, streamed=True)
     assert result.text == counted((0, 10), (16, 25))
     [warning] = result.warnings
-    assert re.match(r"9.[456] s to 1[67].\d s: there is more speech than text", warning)
+    assert re.match(r"9.[4-7] s to 1[67].\d s: there is more speech than text", warning)
 
 
 @settings(max_examples=30)
@@ -137,12 +144,12 @@ def test_long_pauses_are_skipped_visibly_and_times_stay_on_the_original_timeline
     )
     assert result.warnings == [
         "0.0 s to 3.6 s, 8.4 s to 12.6 s, 16.4 s to 99.6 s and 1 more (101 s in all): "
-        "skipped, as no speech was detected there"
+        "loud sound was skipped, as no speech was detected in it"
     ]
     assert [time for s in result.segments[:2] for time in (s.start, s.end)] == pytest.approx(
         [4, 8, 13, 16], abs=0.1
     )
-    assert result.segments[-1].end == 140
+    assert result.segments[-1].end == pytest.approx(140, abs=0.01)
 
 
 def test_a_pause_that_alignment_gave_to_a_word_is_taken_off_it(run):

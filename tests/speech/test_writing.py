@@ -7,7 +7,7 @@ from stapes.speech.options import make_options
 from stapes.speech.recognizers.base import Hypothesis, Language, RecognizeRequest, Token
 from stapes.speech.writing import in_script, is_untranslated
 
-MIXED = "然後接着说,什么是著名的頭发 OK"
+MIXED = "然後接着说,什么是著名的头发 OK"
 
 
 def hypothesis(text, language, size=2):

@@ -17,6 +17,7 @@ FORMAT_VERSION = 2
 SUFFIXES = (".jsonl", ".parquet")
 # Rows that are held in memory at a time while Parquet is read or written.
 _PARQUET_ROW_GROUP = 2000
+_SEGMENT_FIELDS = ("start", "end", "text", "language", "speaker", "channel")
 _WORD_FIELDS = ("start", "end", "probability")
 _COLUMNS = (
     *("audio", "id", "text", "language", "duration", "error", "warnings", "segments"),
@@ -36,7 +37,7 @@ def make_row(task: Task, result: Transcript | str, fingerprint: Fingerprint | No
         return row | {"error": _escape_surrogates(f"{task.location}: {result}" if task.location else result)}
     for segment in result.segments:
         words = [{"word": w.word.strip(), **{n: getattr(w, n) for n in _WORD_FIELDS}} for w in segment.words]
-        fields = {name: getattr(segment, name) for name in ("start", "end", "text", "speaker", "channel")}
+        fields = {name: getattr(segment, name) for name in _SEGMENT_FIELDS}
         row["segments"].append(fields | {"words": words if task.word_times else None})
     summary = {name: getattr(result, name) for name in ("text", "language", "duration")}
     return row | summary | {"warnings": warnings_for(result, "verbose_json")}
@@ -64,9 +65,10 @@ def column_name(key: str) -> str:
 def upgrade_row(row: Row) -> Row:
     """Bring a stored row to the current format.
 
-    Format 1 lacks `job_settings`, `audio_sha256` and `audio_stat`.
+    Format 1 lacks `job_settings`, `audio_sha256`, `audio_stat` and the segments' `language`.
     """
-    return dict.fromkeys(_COLUMNS) | row | {"format_version": FORMAT_VERSION}
+    segments = [{"language": None} | segment for segment in row.get("segments") or []]
+    return dict.fromkeys(_COLUMNS) | row | {"segments": segments, "format_version": FORMAT_VERSION}
 
 
 def _escape_surrogates(text: str) -> str:
@@ -91,9 +93,8 @@ def write_rows(rows: Callable[[], Iterator[Row]], file: IO[bytes], suffix: str) 
 
     span, text = [("start", pa.float64()), ("end", pa.float64())], pa.string()
     words = pa.list_(pa.struct([("word", text), *span, ("probability", pa.float64())]))
-    segment = pa.struct(
-        [*span, ("text", text), ("speaker", pa.int32()), ("channel", pa.int32()), ("words", words)]
-    )
+    labels = [("language", text), ("speaker", pa.int32()), ("channel", pa.int32())]
+    segment = pa.struct([*span, ("text", text), *labels, ("words", words)])
     known = dict.fromkeys(_COLUMNS, text) | {"duration": pa.float64(), "format_version": pa.int32()}
     known |= {"warnings": pa.list_(text), "segments": pa.list_(segment)}
     values: dict[str, list[Any]] = {}

@@ -52,7 +52,8 @@ def test_subtitles(server, name, opening):
     assert reply.startswith(opening)
     assert reply.count(" --> ") == 2
     assert words(reply.removeprefix("WEBVTT")) == words(f"{DOOR.text} {KEYS.text}")
-    assert "skipped" in post(server, TWO_SENTENCES[1], response_format=name).headers["x-stapes-warnings"]
+    assert "x-stapes-warnings" not in post(server, TWO_SENTENCES[1], response_format=name).headers
+    assert "skipped" in post(server, wav_bytes(SILENCE), response_format=name).headers["x-stapes-warnings"]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's, about translations
@@ -91,7 +92,9 @@ def test_each_side_of_a_call(server):
     turns = [(0, DOOR.text), (1, KEYS.text), (0, DOOR.text)]
     assert [(segment["channel"], segment["text"].strip()) for segment in reply["segments"]] == turns
     assert reply["text"] == " ".join(text for _, text in turns)
-    assert reply["warnings"][0].startswith("channel 0: ")
+    assert (reply["warnings"], {gap["channel"] for gap in reply["skipped"]}) == ([], {0, 1})
+    one_side = wav(np.stack([left, np.zeros_like(left)], 1) * 32767)
+    assert post(server, one_side, channels="separate").json()["warnings"][0].startswith("channel 1: ")
     assert post(server, call, channels="separate", response_format="text").text.splitlines() == [
         f"Channel {channel}: {text}" for channel, text in turns
     ]

@@ -19,9 +19,8 @@ class SoundPolicy:
     """What counts as part of a word. Lengths are in steps of 10 ms."""
 
     quiet_ratio: float = 1e-3  # a step with less than this share of the word's peak power is a pause
-    min_speech_probability: float = (
-        0.3  # the detector lags behind a word's start, so this holds for ends only
-    )
+    # The detector lags behind a word's start, so this holds for ends only.
+    min_speech_probability: float = 0.3
     max_inner_pause_steps: int = 50  # between the tokens of one word
     max_added_steps: int = 50  # what lies further on is more likely a word that the model left out
 
@@ -89,6 +88,10 @@ def _sounding(span: Span, limit: int, power: Samples, speech: Samples) -> Span:
     spoken = np.flatnonzero(is_sound & (speech[first : first + len(nearby)] >= SOUND.min_speech_probability))
     if not len(spoken):
         return start, max(start, span[1])
-    if spoken[-1] == len(nearby) - 1 and last + SOUND.max_added_steps >= limit // STEP_SAMPLES:
+    if spoken[-1] < len(nearby) - 1:
+        return start, (first + int(spoken[-1]) + 1) * STEP_SAMPLES
+    if last + SOUND.max_added_steps >= limit // STEP_SAMPLES:
         return start, limit
-    return start, (first + int(spoken[-1]) + 1) * STEP_SAMPLES
+    # Speech goes on that has no words. What this word took of it would be lost when the rest is decoded.
+    pauses = np.flatnonzero(~is_sound[last - first :])
+    return start, max(start, span[1], (last + int(pauses[0])) * STEP_SAMPLES if len(pauses) else 0)
