@@ -26,7 +26,7 @@ class Sentence:
     """A clip that the model gets right alone, and what it writes for it."""
 
     name: str
-    samples: Samples
+    samples: Samples  # levelled
     speech: tuple[int, int]  # the samples at which the speech detector first and last hears it
     language: str
     text: str
@@ -52,6 +52,8 @@ class Case:
     samples: Samples
     sentences: list[Placed]
     options: dict[str, Any] = field(default_factory=dict)
+    # The sentences that were made quiet or narrow, with their new samples. They too must be right alone.
+    changed: list[tuple[Sentence, Samples]] = field(default_factory=list)
 
 
 class CaseBuilder:
@@ -80,7 +82,7 @@ class CaseBuilder:
         case, music = self._join(self._pick("en", 2)), self._random.choice(self._music)
         length = min(round(self._random.uniform(4, 14) * SAMPLE_RATE), len(music))
         first = self._random.randint(0, len(music) - length)
-        intro = _gain(_levelled(music[first : first + length]), -self._random.uniform(0, 10))
+        intro = _gain(levelled(music[first : first + length]), -self._random.uniform(0, 10))
         delay = length / SAMPLE_RATE
         moved = [Placed(each.sentence, each.start + delay, each.end + delay) for each in case.sentences]
         return Case(np.concatenate([intro, case.samples]), moved)
@@ -90,9 +92,9 @@ class CaseBuilder:
         return self._join(self._pick(language, self._random.randint(3, 4), translated=True), task="translate")
 
     def translation_with_prompt(self) -> Case:
-        language = self._language(PROMPTS, at_least=2, translated=True)
-        sentences = self._pick(language, self._random.randint(1, 2), translated=True)
-        return self._join(sentences, task="translate", prompt=PROMPTS[language])
+        language = self._language(PROMPTS, at_least=3, translated=True)
+        earlier, *sentences = self._pick(language, self._random.randint(2, 3), translated=True)
+        return self._join(sentences, task="translate", prompt=f"{PROMPTS[language]} {earlier.text}")
 
     def chinese_script(self) -> Case:
         tag = self._random.choice(["zh-CN", "zh-Hans", "zh-TW", "zh-Hant"])
@@ -115,7 +117,7 @@ class CaseBuilder:
         sentences, placed, position = self._pick("en", 4), [], 0
         sides = np.zeros((2, sum(len(each.samples) + SAMPLE_RATE for each in sentences)), np.float32)
         for turn, sentence in enumerate(sentences):
-            sides[turn % 2, position : position + len(sentence.samples)] += _levelled(sentence.samples)
+            sides[turn % 2, position : position + len(sentence.samples)] += sentence.samples
             start, end = ((position + sample) / SAMPLE_RATE for sample in sentence.speech)
             placed.append(Placed(sentence, start, end, turn % 2))
             position += len(sentence.samples) + round(self._random.uniform(-1, 1) * SAMPLE_RATE)
@@ -145,16 +147,19 @@ class CaseBuilder:
         changed: dict[int, Callable[[Samples], Samples]] | None = None,
         **options: Any,
     ) -> Case:
-        """Put the sentences one after another, at one level unless they are `changed`."""
+        """Put the sentences one after another. Those at the indices in `changed` are altered first."""
         parts: list[Samples] = []
-        placed = []
+        placed, altered = [], []
         for index, sentence in enumerate(sentences):
             position = sum(map(len, parts))
             placed.append(Placed(sentence, *((position + at) / SAMPLE_RATE for at in sentence.speech)))
-            samples = _levelled(sentence.samples)
-            parts.append(changed[index](samples) if changed and index in changed else samples)
+            samples = sentence.samples
+            if changed and index in changed:
+                samples = changed[index](samples)
+                altered.append((sentence, samples))
+            parts.append(samples)
             parts.append(np.zeros(round(self._random.uniform(*pauses) * SAMPLE_RATE), np.float32))
-        return Case(np.concatenate(parts[:-1]), placed, options)
+        return Case(np.concatenate(parts[:-1]), placed, options, altered)
 
 
 KINDS = [name for name in vars(CaseBuilder) if not name.startswith("_")]
@@ -164,7 +169,7 @@ def _gain(samples: Samples, decibels: float) -> Samples:
     return samples * np.float32(10 ** (decibels / 20))
 
 
-def _levelled(samples: Samples) -> Samples:
+def levelled(samples: Samples) -> Samples:
     return samples * np.float32(0.6 / np.abs(samples).max())
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import py3langid
 from opencc import OpenCC
 
-from benchmarks.case_recordings import KINDS, PROMPTS, UNSPACED, Case, CaseBuilder, Placed, Sentence
+from benchmarks.case_recordings import KINDS, PROMPTS, UNSPACED, Case, CaseBuilder, Placed, Sentence, levelled
 from stapes import LLM, Transcript
 from stapes.audio.decode import decode
 from stapes.audio.manifest import Clip, load_manifest
@@ -101,7 +101,7 @@ def _samples_and_speech(clip: Clip) -> tuple[Samples, tuple[int, int]]:
     with decode(clip.audio) as recording:
         frames = np.flatnonzero(recording.speech[0] > 127)
         bounds = (int(frames[0]), int(frames[-1]) + 1) if len(frames) else (0, 0)
-        return recording.read(0, recording.num_samples), (
+        return levelled(recording.read(0, recording.num_samples)), (
             bounds[0] * FRAME_SAMPLES,
             bounds[1] * FRAME_SAMPLES,
         )
@@ -109,26 +109,39 @@ def _samples_and_speech(clip: Clip) -> tuple[Samples, tuple[int, int]]:
 
 def right_alone(llm: LLM, clips: Sequence[Clip], saved: Path) -> list[Sentence]:
     """The clips whose language and text the model gets right. Their texts are saved for later runs."""
+    audio = {clip.audio.name: _samples_and_speech(clip) for clip in clips}
     if not saved.exists():
-        transcripts = llm.transcribe([clip.audio for clip in clips])
+        transcripts = llm.transcribe([samples for samples, _ in audio.values()])
         texts = {
             clip.audio.name: [transcript.text, None]
             for clip, transcript in zip(clips, transcripts, strict=True)
             if transcript.language == clip.language
             and share_found(clip.text or "", transcript.text, clip.language) >= RIGHT_ALONE
         }
-        foreign = [clip.audio for clip in clips if clip.audio.name in texts and clip.language in PROMPTS]
-        for path, transcript in zip(foreign, llm.transcribe(foreign, task="translate"), strict=True):
+        foreign = [clip.audio.name for clip in clips if clip.audio.name in texts and clip.language in PROMPTS]
+        translations = llm.transcribe([audio[name][0] for name in foreign], task="translate")
+        for name, transcript in zip(foreign, translations, strict=True):
             if py3langid.classify(transcript.text)[0] == "en" and not transcript.warnings:
-                texts[path.name][1] = transcript.text
+                texts[name][1] = transcript.text
         saved.parent.mkdir(parents=True, exist_ok=True)
         saved.write_text(json.dumps(texts, ensure_ascii=False, indent=1), encoding="utf-8")
     texts = json.loads(saved.read_text(encoding="utf-8"))
     return [
-        Sentence(clip.audio.name, *_samples_and_speech(clip), clip.language, *texts[clip.audio.name])
+        Sentence(clip.audio.name, *audio[clip.audio.name], clip.language, *texts[clip.audio.name])
         for clip in clips
         if clip.audio.name in texts
     ]
+
+
+def draw_case(llm: LLM, builder: CaseBuilder, kind: str) -> Case:
+    """Build cases until the model gets a quiet or narrow sentence right alone, as it does the others."""
+    while True:
+        case: Case = getattr(builder, kind)()
+        if all(
+            share_found(sentence.text, llm.transcribe(samples).text, sentence.language) >= RIGHT_ALONE
+            for sentence, samples in case.changed
+        ):
+            return case
 
 
 def choose_clips(clips: Sequence[Clip], half: int) -> list[Clip]:
@@ -160,7 +173,7 @@ def main() -> None:
         for index in range(arguments.cases):
             if (kind := KINDS[index % len(KINDS)]) not in arguments.kinds:
                 continue
-            case = getattr(CaseBuilder(sentences, music, f"{arguments.seed} {index}"), kind)()
+            case = draw_case(llm, CaseBuilder(sentences, music, f"{arguments.seed} {index}"), kind)
             transcript = llm.transcribe(case.samples, **case.options)
             if faults := list(faults_of(case, transcript)):
                 print(f"{index} {kind}: {'; '.join(faults[:3])}\n    {transcript.text}", flush=True)

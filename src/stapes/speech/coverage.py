@@ -104,10 +104,10 @@ def find_gaps(hypothesis: Hypothesis, fixed_words: int, *, in_order: bool) -> li
         if gaps and before <= gaps[-1].next_word:
             earlier = gaps.pop()
             before, after = min(before, earlier.words_before), max(after, earlier.next_word)
-        earliest = max(fixed_words, gaps[-1].next_word + 1 if gaps else 0)
+        earliest = max(fixed_words, gaps[-1].next_word if gaps else 0)
         first_stray = _first_stray(hypothesis, before, earliest) if before == after else None
         before = before if first_stray is None else first_stray
-        start = position_after(hypothesis, before)
+        start = max(position_after(hypothesis, before), gaps[-1].stop if gaps else 0)
         stop = end if after == len(words) else _pause_before(hypothesis, after, start)
         gaps.append(
             Gap(start, stop, before, after, None if first_stray is None else _side(words, before, after))

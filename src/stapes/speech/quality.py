@@ -161,12 +161,12 @@ def should_accept_gap_text(retry: Hypothesis, original: Hypothesis) -> bool:
     if not retry.words or loops(retry) or (retry.had_context and is_rushed(retry)):
         return False
     min_logprob = max(min(CONFIDENCE.convincing_logprob, original.avg_logprob), CONFIDENCE.unsure_logprob)
-    if _is_sentence(retry.chunk):
+    if is_sentence(retry.chunk):
         min_logprob = CONFIDENCE.unsure_logprob
     return retry.avg_logprob >= min_logprob
 
 
-def _is_sentence(chunk: AudioChunk) -> bool:
+def is_sentence(chunk: AudioChunk) -> bool:
     """Say whether the chunk has as much clear speech as a sentence, and so is no murmur."""
     return has_clear_speech(chunk) and chunk.speech_seconds(0, chunk.num_samples) >= SPEECH.sentence_seconds
 

@@ -122,8 +122,8 @@ class _WindowDecoder:
         may_change = (len(spans) > 1 or task.index > 0) and not task.streaming
         request = replace(self._request(task.chunk), language_spans=spans if may_change else ())
         first = await self._recognize(request)
-        if not (task.index or task.language.code or self._streamed):
-            first = await self._try_second_language(request, first)
+        if not (task.index or task.language.code):
+            first = await self._try_second_language(first)
         async with tracker.turn(task.index):
             parts = await tracker.split(first, spans)
         for chunk, language in parts:
@@ -133,11 +133,20 @@ class _WindowDecoder:
             elif len(parts) == 1:
                 await self._keep(await self._retry_if_doubtful(first))
                 return
-            await self._decode_unless_noise(chunk)
+            await self._decode_part(chunk)
 
-    async def _try_second_language(self, request: RecognizeRequest, first: Hypothesis) -> Hypothesis:
+    async def _decode_part(self, chunk: AudioChunk) -> None:
+        if not quality.has_clear_speech(chunk):
+            await self._decode_unless_noise(chunk)
+            return
+        first = await self._try_second_language(await self._recognize(self._request(chunk)))
+        self._language = first.language
+        await self._keep(await self._retry_if_doubtful(first))
+
+    async def _try_second_language(self, first: Hypothesis) -> Hypothesis:
         """Doubtful text in a language that was a guess often means the wrong language, as with an accent."""
-        if first.language.probability >= LANGUAGES.sure_probability or not quality.is_doubtful(first):
+        is_guess = first.language.probability < LANGUAGES.sure_probability
+        if self._streamed or not (is_guess and quality.is_doubtful(first)):
             return first
         scores = await self._recognizer.detect_language(
             first.chunk, self._options.languages, self._task.group
@@ -146,7 +155,8 @@ class _WindowDecoder:
         if second.probability < LANGUAGES.second_probability:
             return first
         self._num_fallbacks += 1
-        other = await recognize_as_asked(self._recognizer, replace(request, language=second))
+        request = replace(self._request(first.chunk), language=second)
+        other = await recognize_as_asked(self._recognizer, request)
         return first if quality.is_doubtful(other) else other
 
     async def _decode_in_current_language(self, tracker: LanguageTracker) -> None:
@@ -344,6 +354,23 @@ class _WindowDecoder:
             )
             if quality.should_accept_gap_text(retry, original):
                 return retry
+        if self._task.tracker and quality.is_sentence(chunk):
+            return await self._decode_in_own_language(chunk)
+        return None
+
+    async def _decode_in_own_language(self, chunk: AudioChunk) -> Hypothesis | None:
+        """That the model passed over a sentence, and fails on it alone, is evidence of another language."""
+        self._num_fallbacks += 1
+        request = replace(self._request(chunk, with_context=False), language=UNKNOWN_LANGUAGE)
+        own = await recognize_as_asked(self._recognizer, request)
+        is_sure = own.language.probability >= LANGUAGES.sure_probability
+        if (
+            is_sure
+            and own.language.code != self._language.code
+            and own.words
+            and not quality.is_doubtful(own)
+        ):
+            return own
         return None
 
     def _take_resumption(self) -> bool:
