@@ -1,10 +1,12 @@
-"""A local folder with the published files of a Whisper model, for the peers to read."""
+"""A local folder with the published files of a model, for the peers to read."""
 
 import json
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
+
+from stapes.models.names import full_name
 
 SETTINGS_AND_TOKENIZER_FILES = (
     "generation_config.json",
@@ -23,6 +25,7 @@ def fetch_checkpoint(model: str) -> Path:
     """Files are fetched by name, because some mirrors serve no repository listing."""
     if Path(model).is_dir():
         return Path(model).resolve()
+    model = full_name(model)
     folder = Path(hf_hub_download(model, "config.json")).parent
     for name in SETTINGS_AND_TOKENIZER_FILES:
         _fetch_if_published(model, name)

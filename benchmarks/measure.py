@@ -52,12 +52,13 @@ def _run_phase(
         _warm_up(server.url, clips[0], max(MIN_WARM_UP_REQUESTS, launch.replicas), clients)
         logger.info("%s: sending %d clips, %d at a time", log.stem, len(clips), clients)
         load = send_clips(server.url, clips, clients, launch.fields)
+    texts = [reply.text for reply in load.outcomes]
     phase = Phase(
         clients=clients,
         settings=launch.settings,
         rtfx=load.rtfx,
         median_latency_seconds=load.median_latency,
-        word_error_rate=error_rate(clips, [reply.text for reply in load.outcomes]),
+        word_error_rate=error_rate(clips, texts) if launch.gives_text else None,
         startup_seconds=server.startup_seconds,
         peak_rss_bytes=server.memory.rss,
         peak_pss_bytes=server.memory.pss,

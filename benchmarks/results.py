@@ -21,7 +21,7 @@ class Phase:
     settings: str
     rtfx: float
     median_latency_seconds: float | None
-    word_error_rate: float
+    word_error_rate: float | None  # None for an engine that gives no text
     startup_seconds: float
     peak_rss_bytes: int
     peak_pss_bytes: int

@@ -10,6 +10,7 @@ import yaml
 from safetensors.torch import save_file
 
 from benchmarks.stand_ins import save_tokenizer
+from tests.random_parakeet import save_ctc, save_tdt
 from tests.random_whisper import favour_text, save_random_whisper
 
 VOCABULARY = 640  # more than the tokenizer has, as in the real models
@@ -175,6 +176,8 @@ def save_fun_asr_for_vllm(folder):
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SAVERS = {
     "whisper": save_random_whisper,
+    "parakeet-tdt": save_tdt,
+    "parakeet-ctc": save_ctc,
     "llama": partial(save_text, "llama"),
     "llama3": partial(
         save_text,

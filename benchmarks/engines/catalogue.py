@@ -2,6 +2,7 @@
 
 from benchmarks.engines.engine import Engine
 from benchmarks.engines.faster_whisper import FasterWhisper
+from benchmarks.engines.onnx_runtime import OnnxRuntime
 from benchmarks.engines.openvino import OpenVino
 from benchmarks.engines.stapes import Stapes
 from benchmarks.engines.vllm import Vllm
@@ -22,6 +23,8 @@ def create_engines(model: str, machine: Machine) -> dict[str, Engine]:
         Stapes("stapes-word-times", model, machine, fields=_WORD_TIMES),
         OpenVino(model, machine),
         Vllm(model, machine),
+        OnnxRuntime(model, machine, "per-channel"),
+        OnnxRuntime(model, machine, "dynamic"),
         *(FasterWhisper(model, machine, mode) for mode in ("plain", "sequential", "vad", "batched", "live")),
     ]
     return {engine.name: engine for engine in engines}

@@ -13,6 +13,7 @@ class Launch:
     variables: dict[str, str] = field(default_factory=dict)
     replicas: int = 1  # model instances that each need a warm-up request
     fields: dict[str, str] = field(default_factory=dict)  # sent with every request
+    gives_text: bool = True
 
 
 class Engine(Protocol):

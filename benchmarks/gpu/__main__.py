@@ -12,11 +12,11 @@ import torch
 
 from benchmarks.gpu import ours
 from benchmarks.gpu.kernel_parity import check_kernels
-from benchmarks.gpu.models import Clip, make_clips, request_for, tokens_for
+from benchmarks.gpu.models import Clip, is_parakeet, make_clips, request_for, tokens_for
 from benchmarks.gpu.real_text import check_text
 
-MODELS = ("whisper-large-v3", "whisper-large-v3-turbo", "qwen2-audio")
-PARITY_MODELS = ("whisper-large-v3", "qwen2-audio")
+MODELS = ("whisper-large-v3", "whisper-large-v3-turbo", "qwen2-audio", "parakeet")
+PARITY_MODELS = ("whisper-large-v3", "qwen2-audio", "parakeet")
 PARTS = ("parity", "text", *MODELS)
 
 
@@ -60,7 +60,7 @@ def time_ours(
 
 
 def compare(model: str, arguments: argparse.Namespace) -> None:
-    from benchmarks.gpu.baseline import Baseline
+    from benchmarks.gpu.baseline import Baseline, ParakeetBaseline
 
     # About as LibriSpeech's test sets have them: 7 s on average.
     lengths = np.random.default_rng(0).lognormal(1.8, 0.6, arguments.clips).clip(1, 30).tolist()
@@ -68,7 +68,7 @@ def compare(model: str, arguments: argparse.Namespace) -> None:
     rates = time_ours(model, workloads, arguments)
     print(f"{model}, before the baseline: {rates}", file=sys.stderr, flush=True)
     ours.free_memory()
-    baseline = Baseline(
+    baseline = (ParakeetBaseline if is_parakeet(model) else Baseline)(
         model, arguments.device, arguments.batch, small=arguments.small, compiles=not arguments.eager_baseline
     )
     for name, (own, unfolded) in rates.items():

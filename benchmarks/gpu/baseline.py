@@ -7,6 +7,7 @@ from benchmarks.gpu.models import (
     AFTER_AUDIO,
     AUDIO_TOKEN,
     BEFORE_AUDIO,
+    CHOICES_PER_TOKEN,
     WHISPER_OPENING,
     Clip,
     config_of,
@@ -84,3 +85,32 @@ class Baseline:
             **{name: tensor.to(self._device) for name, tensor in inputs.items()},
         )
         return output[:, prompts.shape[1] :]
+
+
+class ParakeetBaseline:
+    """The encoder's layers are compiled. transformers' loop for a transducer has no cache to compile."""
+
+    def __init__(self, model: str, device: str, batch: int, *, small: bool, compiles: bool) -> None:
+        self._device, self._batch = device, batch
+        self._dtype = torch.float32 if device == "cpu" else torch.bfloat16
+        config = transformers.AutoConfig.for_model(**config_of(model, small=small))
+        with torch.device(device):
+            self._model = transformers.ParakeetForTDT(config).to(self._dtype).eval()
+        self._model.generation_config.update(
+            decoder_start_token_id=config.blank_token_id, suppress_tokens=[config.vocab_size]
+        )
+        self._features = transformers.ParakeetFeatureExtractor(feature_size=128)
+        for layer in self._model.encoder.layers if compiles else ():
+            layer.compile(dynamic=True)
+
+    @torch.inference_mode()
+    def run_all(self, clips: list[Clip]) -> None:
+        ordered = sorted(clips, key=len, reverse=True)
+        for first in range(0, len(ordered), self._batch):
+            batch = ordered[first : first + self._batch]
+            inputs = self._features(
+                batch, sampling_rate=16000, return_tensors="pt", return_attention_mask=True
+            )
+            choices = CHOICES_PER_TOKEN * tokens_for(batch)
+            output = self._model.generate(**inputs.to(self._device, self._dtype), max_new_tokens=choices)
+            assert output.sequences.cpu().shape[1] == choices + 1

@@ -2,19 +2,20 @@
 
 import gc
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from benchmarks.gpu.models import is_whisper, make_clips, request_for, save_config, save_weights
+from benchmarks.gpu.models import is_parakeet, is_whisper, make_clips, request_for, save_config, save_weights
 from stapes.config.engine import EngineSettings
-from stapes.engine.decoder.stepper import DecoderStepper
-from stapes.engine.messages import EngineOutput, Failure, GenerateRequest
+from stapes.engine.messages import AudioRequest, EngineOutput, Failure, GenerateRequest
 from stapes.engine.startup.loader import load_engine
+from stapes.engine.stepper import Stepper
 
 LOGPROB_TOLERANCES = {"float32": 2e-4, "float16": 1e-2, "bfloat16": 6e-2}
 
@@ -24,7 +25,7 @@ def free_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def start(model: str, *, small: bool, **settings: Any) -> DecoderStepper:
+def start(model: str, *, small: bool, **settings: Any) -> Stepper:
     with tempfile.TemporaryDirectory() as folder:
         save_config(model, Path(folder), small=small)
         if small:
@@ -36,7 +37,7 @@ def start(model: str, *, small: bool, **settings: Any) -> DecoderStepper:
         return load_engine(EngineSettings(model=folder, **settings))[0]
 
 
-def run_all(engine: DecoderStepper, requests: list[GenerateRequest]) -> list[EngineOutput]:
+def run_all(engine: Stepper, requests: Sequence[GenerateRequest | AudioRequest]) -> list[EngineOutput]:
     """Each request's last report."""
     for id, request in enumerate(requests):
         engine.add(replace(request, id=id))
@@ -52,9 +53,15 @@ def run_all(engine: DecoderStepper, requests: list[GenerateRequest]) -> list[Eng
 
 def small_answers(model: str, device: str, dtype: str) -> list[EngineOutput]:
     clips = make_clips([0.4, 1.1, 0.7])
-    requests = [replace(request_for(model, clip, 4 + 3 * i), top_logprobs=3) for i, clip in enumerate(clips)]
+    requests = [request_for(model, clip, 4 + 3 * i) for i, clip in enumerate(clips)]
+    if not is_parakeet(model):
+        requests = [replace(request, top_logprobs=3) for request in requests]
     sizes = {"max_num_seqs": 4, "max_model_len": 128, "kv_cache_memory_bytes": 1 << 24}
     return run_all(start(model, small=True, device=device, dtype=dtype, **sizes), requests)
+
+
+def _logprobs(report: EngineOutput) -> NDArray[np.float64]:
+    return np.array(report.top_logprobs)[:, :, 1] if report.top_logprobs else np.array(report.logprobs)
 
 
 def logprob_error(found: list[EngineOutput], wanted: list[EngineOutput]) -> float:
@@ -63,7 +70,7 @@ def logprob_error(found: list[EngineOutput], wanted: list[EngineOutput]) -> floa
     for own, exact in zip(found, wanted, strict=True):
         same = [a == b for a, b in zip(own.tokens, exact.tokens, strict=True)]
         count = [*same, False].index(False) + 1
-        ours, theirs = (np.array(report.top_logprobs)[:count, :, 1] for report in (own, exact))
+        ours, theirs = (_logprobs(report)[:count] for report in (own, exact))
         errors.append(np.abs(ours - theirs).max())
     return float(np.max(errors))
 

@@ -68,6 +68,12 @@ def test_every_family_gives_what_the_cpu_gives(gpu, light_trial, start, name, de
     assert (gpu.launches > 0, gpu.replays > 5) == (has_kernels, has_kernels)
 
 
+@pytest.mark.parametrize(("device", "dtype"), [("cuda", "float32"), ("xpu", "bfloat16")])
+def test_parakeet_gives_what_the_cpu_gives(gpu, device, dtype):
+    wanted = small_answers("parakeet", "cpu", "float32")
+    assert logprob_error(small_answers("parakeet", device, dtype), wanted) < LOGPROB_TOLERANCES[dtype]
+
+
 @pytest.mark.parametrize("name", ["whisper", "qwen3-asr", "fun-asr-ctc"])
 @pytest.mark.slow
 def test_no_step_waits_for_the_device_and_decoding_launches_only_graphs(gpu, light_trial, start, name):

@@ -19,6 +19,8 @@ from stapes.speech.recognizers.base import (
 
 # For each request that can run, one more may wait in the engine, so that a free slot is filled at once.
 _REQUESTS_PER_SLOT = 2
+# At temperature 0 these change nothing for any model, and clients send them unasked.
+_ONLY_FOR_DRAWS = ("seed", "top_p", "top_k", "min_p")
 
 
 def refuse_unsupported(capabilities: Capabilities, options: TranscriptionOptions) -> None:
@@ -35,9 +37,7 @@ def refuse_unsupported(capabilities: Capabilities, options: TranscriptionOptions
                 raise InvalidRequestError(f"this model takes no prompt, so it cannot honour {name}", name)
     if not capabilities.sampling:
         for field in fields(options.sampling):
-            value = getattr(options.sampling, field.name)
-            # A seed changes nothing where nothing is drawn, and a top_k of -1 means the same as its default.
-            if value != field.default and field.name != "seed" and (field.name, value) != ("top_k", -1):
+            if getattr(options.sampling, field.name) != field.default and field.name not in _ONLY_FOR_DRAWS:
                 message = f"this model does not sample, so it cannot honour {field.name}"
                 raise InvalidRequestError(message, param=field.name)
 

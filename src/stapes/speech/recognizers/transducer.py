@@ -49,6 +49,8 @@ class TransducerRecognizer:
                     f"this model has no language {language[:40]!r}; it knows {', '.join(self._languages)}"
                 )
                 raise InvalidRequestError(message, param="language")
+        if len(options.languages) > 1:
+            return ["languages has no effect: this model writes each language as it hears it"]
         return []
 
     def prompt_builder(self, options: TranscriptionOptions) -> NoPrompt:
