@@ -1,11 +1,12 @@
 """A recording's language changes where the model has good evidence, and nowhere else."""
 
 import asyncio
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from stapes.speech.language_changes import best_languages
+from stapes.speech.language_changes import suggested_languages
 from stapes.speech.options import make_options
 from stapes.speech.recognizers.base import Capabilities, Hypothesis, Language, NoPrompt, Token
 from stapes.speech.transcriber import Transcriber
@@ -53,12 +54,10 @@ class Polyglot:
         code = request.language.code or max(scores, key=scores.get)
         starts = np.flatnonzero(chunk.is_speech)[::50] * 160
         logprob = -2 if code in self._unsure_in else -0.1
-        tokens = [
-            Token(
-                at, f" {code}{chr(97 + index % 26)}{chr(97 + index // 26)}".encode(), logprob, (at, at + 160)
-            )
-            for index, at in enumerate(starts.tolist())
-        ]
+        tokens = []
+        for index, at in enumerate(starts.tolist()):
+            text = f" {code}{chr(97 + index % 26)}{chr(97 + index // 26)}"
+            tokens.append(Token(at, text.encode(), logprob, (at, min(at + 1600, chunk.num_samples))))
         return Hypothesis.for_request(
             request,
             tokens,
@@ -140,8 +139,22 @@ def test_the_order_in_which_windows_end_changes_nothing():
     assert run(turns, delays=[0, 20, 40, 60, 80])[0] == run(turns, delays=[80, 60, 40, 20, 0])[0]
 
 
-def test_one_doubtful_stretch_does_not_pay_for_two_changes():
-    doubtful = {"en": 0.1, "de": 0.9, "nl": 0}
-    assert best_languages([SURE["en"], doubtful, SURE["en"]], None) == ["en"] * 3
-    assert best_languages([SURE["en"], SURE["de"], SURE["en"]], None) == ["en", "de", "en"]
-    assert [best_languages([doubtful], before) for before in (None, "en")] == [["de"], ["en"]]
+def test_a_stretch_with_no_clear_favourite_keeps_the_language_before_it():
+    unclear, not_english = {"en": 0.2, "de": 0.35, "nl": 0.45}, {"en": 0.01, "de": 0.45, "nl": 0.4}
+    assert suggested_languages([unclear, SURE["de"], unclear], "en") == ["en", "de", "de"]
+    assert suggested_languages([not_english], "en") == ["de"]
+
+
+@pytest.mark.parametrize(("alone", "languages"), [(0.9, ["en", "nl"]), (0.6, ["en"])])
+def test_a_sentence_that_fails_in_the_current_language_is_tried_in_its_own(alone, languages):
+    class Skipping(Polyglot):
+        async def recognize(self, request, on_partial=None):
+            found = await super().recognize(request)
+            if request.chunk.spans[0][0] == 0:
+                return replace(found, tokens=tuple(t for t in found.tokens if t.span[0] < 11.5 * 16000))
+            return found if found.language.code == "nl" else replace(found, tokens=())
+
+    turns = [*sentences("en", "en"), (12, 15, {"nl": alone, "en": 1 - alone})]
+    transcriber = Transcriber(Skipping(turns), None)
+    _, transcript = transcribe(transcriber, clock(15, [t[:2] for t in turns]), make_options(), streamed=False)
+    assert (transcript.languages, bool(transcript.warnings)) == (languages, languages == ["en"])

@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-import numpy as np
-
 from stapes.audio.chunking import AudioChunk, Span, best_pause, speech_stretches
 from stapes.audio.recording import SAMPLE_RATE
 from stapes.speech.recognizers.base import UNKNOWN_LANGUAGE, Hypothesis, Language, LanguageScores, Recognizer
@@ -26,8 +24,9 @@ class LanguagePolicy:
     # A stretch that is judged by itself lies between pauses this long, and has this much speech.
     min_pause_samples: int = SAMPLE_RATE // 5
     min_speech_samples: int = SAMPLE_RATE
-    # What a change costs the best path through a window's stretches. A change there and back costs it twice.
-    change_cost: float = 2.5
+    # Within a window the scores lean towards its main language, so either of these is enough for a check.
+    suggested_probability: float = 0.5
+    suggested_evidence: float = 2.5
     # Asked of the audio by itself. An accent, or a language that the model knows badly, gives less.
     new_evidence: float = 3.5
     new_probability: float = 0.5
@@ -35,7 +34,7 @@ class LanguagePolicy:
     # A first language under `sure` is a guess. If its text is doubtful, one over `second` is tried as well.
     sure_probability: float = 0.7
     second_probability: float = 0.1
-    min_probability: float = 1e-6  # so that no one stretch can outweigh all others
+    min_probability: float = 1e-6  # bounds the evidence against a language that has no score
 
 
 LANGUAGES = LanguagePolicy()
@@ -65,22 +64,19 @@ def language_spans(chunk: AudioChunk, min_speech: int = LANGUAGES.min_speech_sam
     return tuple(pairwise([0, *cuts, chunk.num_samples]))
 
 
-def best_languages(scores: Sequence[LanguageScores], before: str | None) -> list[str]:
-    """Choose a language for each span by the Viterbi algorithm, given the language `before` the first."""
-    codes = list(scores[0])
-    logprobs = np.log(
-        np.maximum([[each[code] for code in codes] for each in scores], LANGUAGES.min_probability)
-    )
-    totals = [
-        np.array([0 if before in (None, code) else -LANGUAGES.change_cost for code in codes]) + logprobs[0]
-    ]
-    for row in logprobs[1:]:
-        totals.append(np.maximum(totals[-1], totals[-1].max() - LANGUAGES.change_cost) + row)
-    path = [int(totals[-1].argmax())]
-    for earlier in reversed(totals[:-1]):
-        stays = earlier[path[-1]] >= earlier.max() - LANGUAGES.change_cost
-        path.append(path[-1] if stays else int(earlier.argmax()))
-    return [codes[index] for index in reversed(path)]
+def suggested_languages(scores: Sequence[LanguageScores], current: str | None) -> list[str | None]:
+    """Choose a language for each span. One with no clear favourite keeps the language before it."""
+    codes = []
+    for own in scores:
+        best = likeliest(own)
+        if (
+            current is None
+            or best.probability >= LANGUAGES.suggested_probability
+            or evidence_against(own, current) >= LANGUAGES.suggested_evidence
+        ):
+            current = best.code
+        codes.append(current)
+    return codes
 
 
 class LanguageTracker:
@@ -121,10 +117,10 @@ class LanguageTracker:
 
     async def split(self, first: Hypothesis, spans: Sequence[Span]) -> list[LanguagePart]:
         """Cut a window where its language changes. `first` is its first attempt, which scored the `spans`."""
-        chunk, before = first.chunk, self.current.code
+        chunk = first.chunk
         self.settle(first.language)
         if first.span_languages:
-            suggested: Sequence[str | None] = best_languages(first.span_languages, before)
+            suggested = suggested_languages(first.span_languages, self.current.code)
         else:
             spans, suggested = [(0, chunk.num_samples)], [first.language.code or self.current.code]
         if set(suggested) == {self.current.code}:

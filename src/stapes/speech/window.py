@@ -91,6 +91,7 @@ class _WindowDecoder:
         self._pieces: list[TextPiece] = []
         self._skipped: list[Span] = []
         self._warnings: list[tuple[int, str]] = []  # each with the sample at which it begins
+        self._may_be_mixed = False  # whether a stretch seemed to be in another language
         self._doubtful = False
         self._cut_off = False
 
@@ -126,6 +127,9 @@ class _WindowDecoder:
             first = await self._try_second_language(first)
         async with tracker.turn(task.index):
             parts = await tracker.split(first, spans)
+        self._may_be_mixed = any(
+            likeliest(scores).code != tracker.current.code for scores in first.span_languages
+        )
         for chunk, language in parts:
             self._language = language
             if language.code != first.language.code:
@@ -157,7 +161,7 @@ class _WindowDecoder:
         self._num_fallbacks += 1
         request = replace(self._request(first.chunk), language=second)
         other = await recognize_as_asked(self._recognizer, request)
-        return first if quality.is_doubtful(other) else other
+        return first if quality.is_doubtful(other) else replace(other, span_languages=first.span_languages)
 
     async def _decode_in_current_language(self, tracker: LanguageTracker) -> None:
         """Decode audio that may be noise, which is no evidence for a change."""
@@ -354,7 +358,7 @@ class _WindowDecoder:
             )
             if quality.should_accept_gap_text(retry, original):
                 return retry
-        if self._task.tracker and quality.is_sentence(chunk):
+        if self._may_be_mixed and quality.is_sentence(chunk):
             return await self._decode_in_own_language(chunk)
         return None
 

@@ -23,6 +23,9 @@ class SoundPolicy:
     min_speech_probability: float = 0.3
     max_inner_pause_steps: int = 50  # between the tokens of one word
     max_added_steps: int = 50  # what lies further on is more likely a word that the model left out
+    # Speech that goes on for this long after a word was left out. The word takes none of it, because that
+    # part would be lost when the rest is decoded.
+    run_on_steps: int = 100
 
 
 SOUND = SoundPolicy()
@@ -85,13 +88,11 @@ def _sounding(span: Span, limit: int, power: Samples, speech: Samples) -> Span:
         return span
     is_sound = nearby >= SOUND.quiet_ratio * nearby[: max(last - first, 1)].max()
     start = max(span[0], (first + int(is_sound.argmax())) * STEP_SAMPLES)
-    spoken = np.flatnonzero(is_sound & (speech[first : first + len(nearby)] >= SOUND.min_speech_probability))
-    if not len(spoken):
+    is_speech = speech[first : last + SOUND.run_on_steps] >= SOUND.min_speech_probability
+    spoken = np.flatnonzero(is_sound & is_speech[: len(nearby)])
+    runs_on = last + SOUND.run_on_steps <= limit // STEP_SAMPLES and is_speech[last - first :].all()
+    if runs_on or not len(spoken):
         return start, max(start, span[1])
-    if spoken[-1] < len(nearby) - 1:
-        return start, (first + int(spoken[-1]) + 1) * STEP_SAMPLES
-    if last + SOUND.max_added_steps >= limit // STEP_SAMPLES:
+    if spoken[-1] == len(nearby) - 1 and last + SOUND.max_added_steps >= limit // STEP_SAMPLES:
         return start, limit
-    # Speech goes on that has no words. What this word took of it would be lost when the rest is decoded.
-    pauses = np.flatnonzero(~is_sound[last - first :])
-    return start, max(start, span[1], (last + int(pauses[0])) * STEP_SAMPLES if len(pauses) else 0)
+    return start, (first + int(spoken[-1]) + 1) * STEP_SAMPLES
