@@ -26,7 +26,11 @@ def save_plot(comparison: Comparison, path: Path) -> None:
         figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True
     ):
         bars = axes.barh(names, [value or 0 for value in values], color=colours)
-        axes.bar_label(bars, ["failed" if value is None else f"{value:.3g}" for value in values], padding=3)
+        missing = ["failed" if engine.error else "" for engine in engines]
+        labels = [
+            text if value is None else f"{value:.3g}" for value, text in zip(values, missing, strict=True)
+        ]
+        axes.bar_label(bars, labels, padding=3)
         axes.set_title(title, fontsize=10)
         axes.set_xlim(0, 1.25 * max(filter(None, values), default=1))
         axes.yaxis.set_inverted(True)

@@ -30,7 +30,7 @@ def save_tdt(folder):
     model = _randomised(transformers.ParakeetForTDT, config)
     model.joint.head.weight -= model.joint.head.weight.mean(1, keepdim=True)  # Its inputs are all positive.
     model.joint.head.bias[BLANK] = 1
-    model.joint.head.bias[BLANK + 1] = -0.5  # transformers would stay on one row for ever.
+    model.joint.head.bias[BLANK + 1] = -1.5  # Or transformers would stay on one row for ever.
     model.generation_config.update(
         decoder_start_token_id=BLANK, suppress_tokens=[*range(BLANK + 1, BLANK + 6)]
     )
@@ -41,7 +41,9 @@ def save_ctc(folder):
     """With the settings of parakeet-ctc-1.1b, which are transformers' defaults."""
     config = transformers.ParakeetCTCConfig(encoder_config=ENCODER, vocab_size=BLANK + 1, pad_token_id=BLANK)
     model = _randomised(transformers.ParakeetForCTC, config)
-    model.ctc_head.bias[BLANK] = 2
+    model.encoder.layers[-1].norm_out.bias.zero_()
+    model.encoder.subsampling.linear.weight -= model.encoder.subsampling.linear.weight.mean(1, keepdim=True)
+    model.ctc_head.bias[BLANK] = 1.5
     return _saved(model, folder)
 
 

@@ -70,10 +70,9 @@ Offsets read_offsets(Object offsets, int64_t rows, int64_t longest) {
   const Array bounds(offsets, "offsets");
   const int64_t *starts = bounds.vector<const int64_t>(), sequences = bounds.shape[0] - 1;
   bounds.check(starts[0] == 0 && starts[sequences] == rows, "must run from 0 to the number of rows");
-  for (int64_t i = 0; i < sequences; ++i) {
-    bounds.check(starts[i] < starts[i + 1], "must rise");
+  for (int64_t i = 0; i < sequences; ++i) bounds.check(starts[i] < starts[i + 1], "must rise");
+  for (int64_t i = 0; i < sequences; ++i)
     bounds.check(starts[i + 1] - starts[i] <= longest, "has a sequence that is too long");
-  }
   return {starts, sequences};
 }
 

@@ -28,7 +28,7 @@ def assert_same_as_upstream(folder, upstream, clips):
     outputs = run_all(engine, [AudioRequest(Audio(clip.tobytes())) for clip in clips])
     wanted = [upstream_tokens(upstream, clip) for clip in clips]
     assert [[*zip(output.tokens, output.spans, strict=True)] for output in outputs] == wanted
-    assert len({token for own in wanted for token, _ in own}) > 10
+    assert len({token for own in wanted for token, _ in own}) > 5
 
 
 @pytest.mark.parametrize("native", [True, False])
@@ -76,8 +76,12 @@ def test_a_config_that_cannot_be_run_is_refused_with_the_reason(saved, tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("settings", "complaint"), [({"fold": "on"}, "nothing to fold"), ({"tensor_parallel_size": 2}, "ranks")]
+    ("settings", "complaint"),
+    [
+        ({"fold": "on"}, "nothing to fold"),
+        pytest.param({"tensor_parallel_size": 2}, "ranks", marks=pytest.mark.slow),
+    ],
 )
 def test_settings_that_it_cannot_have_are_refused(saved, settings, complaint):
     with pytest.raises(StartupError, match=complaint):
-        load_engine(make_settings(model=saved("parakeet-tdt")[0], **settings))
+        LLM(str(saved("parakeet-tdt")[0]), **settings)

@@ -37,12 +37,14 @@ CALLS = {
     "turns must be as long": lambda k: k.rotate_heads(X, X[:, :48], None, 0, X),
     "norm weight has the wrong": lambda k: k.rotate_heads(X, X, X[0, :16], 0, X),
     "taps must have a middle": lambda k: k.depthwise(X, X, X),
-    "positions": lambda k: k.relative_attention(X, X, X, X.T.contiguous(), X[0], ints(0, 4), 64, X),
+    "sequence that is too long": lambda k: k.relative_attention(
+        X, X, X, X.T.contiguous(), X[0], ints(0, 4), 64, X
+    ),
     "bias has the wrong shape": lambda k: k.gated_depthwise(X, X[:3, :32], X[0], ints(0, 4), X[:, :32]),
     "filters has the wrong shape": lambda k: k.halve(X, 2, X, X[:1]),
     "gates has the wrong shape": lambda k: k.lstm(X, X[0], X[:2], X),
     "residual has the wrong shape": lambda k: k.dequantize(
-        X.int(), torch.zeros(4), X[0], (None, False, X[:3]), X
+        X.int(), torch.zeros(4), X[0], (None, None, X[:3]), X
     ),
 }
 

@@ -79,7 +79,7 @@ def measure(
     device: torch.device = CPU,
     group: Group = SINGLE_RANK,
 ) -> Divergences:
-    """Compare the `quantised` model with the exact one on the probe clips, along the exact model's choices."""
+    """Compare the `quantised` model with the exact one on the probe clips, along the exact one's choices."""
     if quantised is None:
         return Divergences(FAILED, FAILED, 0.0)
     clips = [Audio(clip.pcm(family.window_samples)) for clip in probe_clips()]

@@ -8,7 +8,7 @@ from stapes.models.config import HEAD_SIZE_MULTIPLE, check_heads, read_config
 HOP_SAMPLES = 160
 SUBSAMPLING = 8
 ROW_SAMPLES = SUBSAMPLING * HOP_SAMPLES  # per encoder row, 80 ms
-# The model takes any length, but attention's cost grows with its square, and long windows have no fewer errors.
+# The model takes any length, but attention's cost grows with its square.
 WINDOW_SAMPLES = 30 * 16000
 # Each bin is normalised by its deviation, which takes two frames. A shorter clip is padded.
 MIN_SAMPLES = 2 * HOP_SAMPLES

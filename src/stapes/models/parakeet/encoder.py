@@ -151,7 +151,7 @@ def _with_batch_norm(read: LayerReader, config: EncoderConfig) -> tuple[Tensor, 
 
 
 def _sinusoids(width: int) -> Tensor:
-    """A row for each distance from a query back to a key, the furthest first, with sines and cosines in turn."""
+    """A row for each distance from a query back to a key, the furthest first. Sines and cosines alternate."""
     reach = encoder_rows(WINDOW_SAMPLES) + SPARE_POSITIONS
     rates = 1 / _POSITION_BASE ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
     angles = torch.arange(reach, -reach - 1, -1, dtype=torch.float32)[:, None] * rates
