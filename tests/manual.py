@@ -1,5 +1,6 @@
 """The README and the pages in docs/, read as Markdown: their examples, links, anchors and inline code."""
 
+import pkgutil
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -9,6 +10,9 @@ from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+CONTRIBUTOR_PAGES = [
+    f"docs/{name}.md" for name in ("architecture", "walk-through", "adding-a-model", "development")
+]
 
 
 @dataclass(frozen=True)
@@ -91,3 +95,28 @@ def first_column(page, title):
     tables = re.findall(rf"(?m)^\| {title} \|.*\n((?:\|.*\n)+)", text)
     cells = [row.split("|")[1] for table in tables for row in table.splitlines()]
     return [span for cell in cells for span in re.findall(r"`([^`]+)`", cell)]
+
+
+@cache
+def source_text(*folders):
+    """The code in `folders`, less the tests of the manual, which would vouch for any name that they quote."""
+    paths = [path for folder in folders or ["src/stapes"] for path in (ROOT / folder).rglob("*.py")]
+    return "\n".join(
+        path.read_text(encoding="utf-8") for path in paths if not path.name.startswith("test_doc")
+    )
+
+
+def variables_in(text):
+    return set(re.findall(r"\b(?:STAPES|VLLM)_[A-Z_]+", text))
+
+
+def make_targets():
+    return re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text())
+
+
+def resolves(name):
+    try:
+        pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return False
+    return True
