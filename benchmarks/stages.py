@@ -20,11 +20,15 @@ from stapes.config.engine import DEFAULT_MODEL
 from stapes.config.engine_args import make_settings
 from stapes.engine.decoder import model_runner
 from stapes.engine.decoder.stepper import DecoderStepper
-from stapes.engine.messages import GenerateRequest
+from stapes.engine.messages import AudioRequest, EngineRequest, GenerateRequest
 from stapes.engine.startup.loader import load_engine
 from stapes.engine.stepper import run_trial
+from stapes.engine.transducer.search import TdtSearch
+from stapes.engine.transducer.stepper import TransducerStepper
 from stapes.models.files import ModelFiles
-from stapes.models.interfaces import PromptContext
+from stapes.models.interfaces import PromptContext, is_transducer
+from stapes.models.names import full_name
+from stapes.models.parakeet.heads import ParakeetCtc, ParakeetTdt
 from stapes.models.prompt import Audio
 from stapes.models.registry import open_family
 from stapes.models.whisper.model import Whisper
@@ -92,6 +96,12 @@ class TimedKernels:
             return stage, max(operations / rate, weights.nbytes / peak.memory)
         if name == "attention":
             return "Encoder attention", operations / peak.int16
+        if name == "relative_attention":
+            return "Encoder attention", operations / peak.float32
+        if name in ("halve", "halve_twice", "gated_depthwise"):
+            return "Depthwise convolutions", operations / peak.float32
+        if name == "lstm_cell":
+            return _DECODER, 0
         if name == "paged_attention":
             q, cache, _, starts, lengths, *_ = arguments
             # A prompt's rows share their pages.
@@ -110,6 +120,10 @@ def instrumented(clock: Clock, peak: Peak) -> Iterator[None]:
         (Whisper, "forward", _DECODER),
         (model_runner._Launched, "__init__", "Sampling"),
         (model_runner.ModelRunner, "token_times", "Word times"),
+        (TransducerStepper, "step", "Scheduling and building the batch"),
+        (ParakeetTdt, "encode", _ENCODER),
+        (ParakeetCtc, "encode", _ENCODER),
+        (TdtSearch, "advance", _DECODER),
     ]
     with ExitStack() as stack:
         stack.enter_context(patch("stapes.ops.select.chosen_kernels", return_value=TimedKernels(clock, peak)))
@@ -118,23 +132,26 @@ def instrumented(clock: Clock, peak: Peak) -> Iterator[None]:
         yield
 
 
-def requests_for(model: str, files: list[Path], fold: bool, clock: Clock) -> list[GenerateRequest]:
-    prompts, requests = open_family(ModelFiles(model)).prompts(), []
-    assert prompts is not None
+def requests_for(model: str, files: list[Path], fold: bool, clock: Clock) -> list[EngineRequest]:
+    family, clips = open_family(ModelFiles(full_name(model))), []
     for file in files:
         with clock.timed("Reading audio and finding speech, on one core", decode)(file) as recording:
-            audio = Audio(recording.read(0, recording.num_samples).tobytes(), fold)
-        requests.append(
-            GenerateRequest(
-                prompts.build(audio, "transcribe", ["en"], PromptContext()),
-                max_tokens=224,
-                stop_tokens=prompts.stop_tokens,
-                suppressed=prompts.suppressed,
-                suppressed_first=prompts.suppressed_first,
-                timed=True,
-            )
+            clips.append(Audio(recording.read(0, recording.num_samples).tobytes(), fold))
+    if is_transducer(family):
+        return [AudioRequest(audio) for audio in clips]
+    prompts = family.prompts()
+    assert prompts is not None
+    return [
+        GenerateRequest(
+            prompts.build(audio, "transcribe", ["en"], PromptContext()),
+            max_tokens=224,
+            stop_tokens=prompts.stop_tokens,
+            suppressed=prompts.suppressed,
+            suppressed_first=prompts.suppressed_first,
+            timed=True,
         )
-    return requests
+        for audio in clips
+    ]
 
 
 def format_table(runs: dict[str, tuple[Counter[str], Counter[str]]], clips: int) -> str:
