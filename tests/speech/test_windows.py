@@ -82,6 +82,24 @@ def test_a_gap_needs_surer_text_the_less_clear_its_speech_is(run, detector, answ
     assert (len(result.heard), len(result.warnings)) == (2, 0 if accepted else 1)
 
 
+def test_a_gap_needs_surer_text_if_the_model_doubts_that_it_is_speech(run):
+    def script(heard):
+        return " Mumble, mumble?" if heard.start else heard.words(lambda at: at < 21)
+
+    result = run(script, 23, engine={"no_speech": 0.25})
+    assert (result.text, len(result.warnings)) == (counted((0, 21)), 1)
+
+
+def test_a_number_that_is_said_digit_by_digit_is_not_heard_again(run):
+    def script(heard):
+        if heard.start:
+            return " 00"
+        return [*heard.words(lambda at: at < 2), (" 500", 32000, 38000), *heard.words(lambda at: at > 4)]
+
+    result = run(script, 7)
+    assert (result.text, result.warnings) == (f"{counted((0, 2))} 500 {counted((4, 7))}", [])
+
+
 @pytest.mark.parametrize("answer", ["", " Bye."])
 def test_a_window_that_gives_next_to_nothing_is_heard_in_halves(run, answer):
     result = run(lambda heard: answer if len(heard.timeline) > 20 * 16000 else heard.words(), 29)

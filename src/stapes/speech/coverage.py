@@ -90,7 +90,10 @@ def find_gaps(hypothesis: Hypothesis, fixed_words: int, *, in_order: bool) -> li
         gaps.append(Gap(0, _pause_before(hypothesis, 0, 0), 0, 0))
     for index, word in enumerate(words):
         spoken = chunk.speech_seconds(starts[index], hypothesis.word_end(word))
-        needed = min(spoken, _max_seconds(word))
+        needed = _max_seconds(word)
+        # A number is timed as ending early if it is said in several words, as in "five zero zero".
+        if not any(map(str.isdigit, word.text)):
+            needed = min(spoken, needed)
         if chunk.speech_seconds(starts[index], starts[index + 1]) - needed <= GAPS.min_gap_seconds:
             continue
         if spoken > needed:  # The word itself is stretched over the gap.

@@ -15,11 +15,13 @@ from stapes.utils.repetition import repeating_tails
 
 @dataclass(frozen=True)
 class ConfidencePolicy:
-    """Bounds on the mean log probability of a text's tokens."""
+    """How sure the model must be. A log probability is the mean over a text's tokens."""
 
     unsure_logprob: float = -1.0  # Whisper's own `logprob_threshold`
     # Asked of text for a gap, which is often a murmur or a laugh, unless the text around it is less sure.
     convincing_logprob: float = -0.5
+    # Less will do for a sentence that the model is this sure is speech. Distant talk gives 0.1 to 0.6.
+    sentence_no_speech_prob: float = 0.1
 
 
 @dataclass(frozen=True)
@@ -161,7 +163,7 @@ def should_accept_gap_text(retry: Hypothesis, original: Hypothesis) -> bool:
     if not retry.words or loops(retry) or (retry.had_context and is_rushed(retry)):
         return False
     min_logprob = max(min(CONFIDENCE.convincing_logprob, original.avg_logprob), CONFIDENCE.unsure_logprob)
-    if is_sentence(retry.chunk):
+    if is_sentence(retry.chunk) and retry.no_speech_prob < CONFIDENCE.sentence_no_speech_prob:
         min_logprob = CONFIDENCE.unsure_logprob
     return retry.avg_logprob >= min_logprob
 
