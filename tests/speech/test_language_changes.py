@@ -100,6 +100,13 @@ def test_each_sentence_is_in_its_own_language_and_the_main_one_comes_first(spoke
     assert (transcript.language, transcript.languages, transcript.warnings) == ("de", ["de", "en"], [])
 
 
+@pytest.mark.parametrize(("seconds", "languages"), [(1.5, ["en"]), (3, ["en", "de"])])
+def test_after_a_strong_accent_a_change_needs_more_speech(seconds, languages):
+    accented = {"en": 0.2, "de": 0.15, "nl": 0.65}
+    transcript, _ = run([(0, 5, accented), (6, 6 + seconds, SURE["de"])], unsure_in=["nl"])
+    assert transcript.languages == languages
+
+
 def test_a_given_language_holds_throughout():
     transcript, passes = run(sentences("en", "de", "de"), options={"language": "en"})
     assert (transcript.languages, passes) == (["en"], 1)

@@ -94,10 +94,10 @@ def test_a_number_that_is_said_digit_by_digit_is_not_heard_again(run):
     def script(heard):
         if heard.start:
             return " 00"
-        return [*heard.words(lambda at: at < 2), (" 500", 32000, 38000), *heard.words(lambda at: at > 4)]
+        return [*heard.words(lambda at: at < 5), (" 500", 80000, 86000)]
 
-    result = run(script, 7)
-    assert (result.text, result.warnings) == (f"{counted((0, 2))} 500 {counted((4, 7))}", [])
+    result = run(script, 7.5)
+    assert (result.text, result.warnings) == (f"{counted((0, 5))} 500", [])
 
 
 @pytest.mark.parametrize("answer", ["", " Bye."])

@@ -34,6 +34,10 @@ class LanguagePolicy:
     # A first language under `sure` is a guess. If its text is doubtful, one over `second` is tried as well.
     sure_probability: float = 0.7
     second_probability: float = 0.1
+    # A language that was taken at less than this has a speaker who misleads the model, as a strong accent
+    # does. Leaving it takes more speech.
+    misleading_probability: float = 0.25
+    misleading_speech_samples: int = 2 * SAMPLE_RATE
     min_probability: float = 1e-6  # bounds the evidence against a language that has no score
 
 
@@ -141,7 +145,9 @@ class LanguageTracker:
 
     async def _change_if_confirmed(self, chunk: AudioChunk) -> None:
         assert self.current.code is not None
-        if chunk.speech_seconds(0, chunk.num_samples) * SAMPLE_RATE < LANGUAGES.min_speech_samples:
+        misleads = self.current.probability < LANGUAGES.misleading_probability
+        min_speech = LANGUAGES.misleading_speech_samples if misleads else LANGUAGES.min_speech_samples
+        if chunk.speech_seconds(0, chunk.num_samples) * SAMPLE_RATE < min_speech:
             return
         scores = await self._recognizer.detect_language(chunk, self._candidates, self._group)
         best, evidence = likeliest(scores), evidence_against(scores, self.current.code)
