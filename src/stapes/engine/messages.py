@@ -76,7 +76,7 @@ class AudioRequest:
 
     audio: Audio
     prefix: tuple[int, ...] = ()  # the tokens that the transcript begins with; `tokens` leaves them out
-    prefix_end: int = 0  # the sample at which the prefix ends
+    prefix_end: int = 0  # decoding goes on at the row which stands for the sound at this sample
     max_tokens: int | None = None  # with the prefix
     group: int = 0  # this and the rest are as in `GenerateRequest`
     sent_at: float = 0.0
@@ -148,6 +148,8 @@ class EngineOutput:
     # In the last output: the samples at which each token of the request starts and ends. Forced tokens have
     # spans too, but an `AudioRequest`'s prefix has none. Empty if the model cannot tell.
     spans: tuple[tuple[int, int], ...] = ()
+    # For each span, by how many samples the token's sound lies later. Empty if the model cannot tell.
+    shifts: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,19 @@
 """What the engine needs of a model that gives tokens frame by frame. `model.py` is the same for decoders."""
 
 from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from stapes.models.prompt import Audio
+
+
+class Encoded(NamedTuple):
+    """The encoder's output for some clips, end to end."""
+
+    rows: Tensor
+    # For each row, how many rows later its sound lies. None if the model cannot tell.
+    shifts: Tensor | None = None
 
 
 class CtcModel(Protocol):
@@ -13,8 +21,8 @@ class CtcModel(Protocol):
 
     blank: int
 
-    def encode(self, clips: Sequence[Audio]) -> Tensor:
-        """The logits of the clips' rows, end to end."""
+    def encode(self, clips: Sequence[Audio]) -> Encoded:
+        """Each row is the logits."""
 
 
 @runtime_checkable
@@ -31,8 +39,8 @@ class TdtModel(Protocol):
     row_size: int
     state_size: int
 
-    def encode(self, clips: Sequence[Audio]) -> Tensor:
-        """The clips' rows, end to end."""
+    def encode(self, clips: Sequence[Audio]) -> Encoded:
+        """Each row has `row_size` values."""
 
     def predict(self, tokens: Tensor, states: Tensor) -> Tensor:
         """The states after one more token each. A text begins with the blank, on a state of zeros."""

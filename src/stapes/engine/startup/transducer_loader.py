@@ -85,7 +85,7 @@ def measure(
     clips = [Audio(clip.pcm(family.window_samples)) for clip in probe_clips()]
     sizes = [family.encoder_rows(len(clip.samples)) for clip in clips]
     exact = family.build(checkpoint, TransientBackend(Precision(), device, group))
-    rows = [model.encode(clips) for model in (exact, quantised)]
+    rows = [model.encode(clips).rows for model in (exact, quantised)]
     if isinstance(exact, TdtModel):
         assert isinstance(quantised, TdtModel)
         paths = _greedy_paths(exact, rows[0], sizes)

@@ -1,9 +1,8 @@
 """The stepper of transducers: it encodes new clips, and decodes them together with those under way."""
 
-import math
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -15,6 +14,8 @@ from stapes.engine.transducer.search import Transcription, make_search
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import TransducerFamily
 from stapes.models.transducer import CtcModel, TdtModel
+
+_SHIFT_STEP_SAMPLES = 160
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class _Job:
     sent_at: float
     started_at: float = 0.0
     encoded_at: float = 0.0
+    shifts: list[int] = field(default_factory=list)  # of its rows, in samples
     transcription: Transcription | None = None  # once it has been started
 
 
@@ -137,23 +139,35 @@ class TransducerStepper:
 
     def _start(self, jobs: list[_Job]) -> None:
         started_at, transcriptions = time.monotonic(), []
+        rows, shifts = self._model.encode([job.request.audio for job in jobs])
+        all_shifts, first = self._in_samples(shifts), 0
         for job in jobs:
-            request = job.request
-            job.transcription = Transcription(
-                self._num_rows(job),
-                request.prefix,
-                row=request.prefix_end // self._family.row_samples,
-                max_tokens=math.inf
-                if request.max_tokens is None
-                else request.max_tokens - len(request.prefix),
-            )
+            request, num_rows = job.request, self._num_rows(job)
+            job.shifts = all_shifts[first : (first := first + num_rows)]
+            job.transcription = Transcription(num_rows, request.prefix, row=self._first_row(job))
+            if request.max_tokens is not None:
+                job.transcription.max_tokens = request.max_tokens - len(request.prefix)
             transcriptions.append(job.transcription)
-        rows = self._model.encode([job.request.audio for job in jobs])
         self._search.start(transcriptions, rows)
         self._stats["prompt_tokens"] += len(rows)
         self._stats.observe("iteration_tokens_total", len(rows))
         for job in jobs:
             job.started_at, job.encoded_at = started_at, time.monotonic()
+
+    def _in_samples(self, shifts: torch.Tensor | None) -> list[int]:
+        """Rounding to 10 ms hides the last bits, which depend on a clip's place in the batch."""
+        if shifts is None:
+            return []
+        steps = (shifts * (self._family.row_samples / _SHIFT_STEP_SAMPLES)).nan_to_num().round()
+        return [int(step) * _SHIFT_STEP_SAMPLES for step in steps.tolist()]
+
+    def _first_row(self, job: _Job) -> int:
+        """Return the first row that stands for the sound at the prefix's end."""
+        size, end = self._family.row_samples, job.request.prefix_end
+        if not (end and job.shifts):
+            return end // size
+        reaching = (row for row, shift in enumerate(job.shifts) if (row + 1) * size + shift > end)
+        return next(reaching, len(job.shifts))
 
     def _decode(self, *, to_the_end: bool) -> None:
         choices = 0
@@ -181,6 +195,7 @@ class TransducerStepper:
                 logprobs=tuple(result.logprobs),
                 finish_reason=result.finish_reason,
                 spans=tuple((min(start * size, end), min(stop * size, end)) for start, stop in result.spans),
+                shifts=tuple(job.shifts[start] for start, _ in result.spans) if job.shifts else (),
             )
         )
         self._count(job, result)

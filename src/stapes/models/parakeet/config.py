@@ -62,6 +62,9 @@ class EncoderConfig:
             raise ValueError(f"num_mel_bins must be a multiple of {SUBSAMPLING}, and conv_kernel_size odd")
 
 
+V3_ENCODER = EncoderConfig(num_mel_bins=128, attention_bias=False, convolution_bias=False, scale_input=False)
+
+
 @dataclass(frozen=True)
 class TdtConfig:
     """The prediction network and the joint network of a token-and-duration transducer."""

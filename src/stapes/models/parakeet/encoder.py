@@ -9,9 +9,11 @@ from torch import Tensor
 
 from stapes.models.checkpoint import Checkpoint
 from stapes.models.layers import LayerReader
+from stapes.models.parakeet.alignment import AlignmentHeads, attention_centres
 from stapes.models.parakeet.config import SUBSAMPLING, WINDOW_SAMPLES, EncoderConfig, encoder_rows
 from stapes.models.parakeet.features import Features
 from stapes.models.prompt import Audio
+from stapes.models.transducer import Encoded
 from stapes.ops.backend import SPARE_POSITIONS, Activation, Backend, Linear, LinearWeights
 from stapes.ops.reference import apply_norm
 
@@ -84,9 +86,11 @@ def _filters(read: LayerReader, name: str, channels: int) -> Tensor:
 class _Layer:
     """Half a feed-forward block, attention, a convolution, the other half, and a norm."""
 
-    def __init__(self, read: LayerReader, config: EncoderConfig, sinusoids: Tensor) -> None:
+    def __init__(
+        self, read: LayerReader, config: EncoderConfig, sinusoids: Tensor, alignment_head: int | None
+    ) -> None:
         width, inner, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
-        self._ops, self._head_size = read.ops, width // heads
+        self._ops, self._head_size, self._alignment_head = read.ops, width // heads, alignment_head
         self._feed_forwards = [
             (
                 projection(read, f"{name}.linear1", (inner, width), norm=f"norm_{name}", activation="silu"),
@@ -123,13 +127,18 @@ class _Layer:
         self._mix = projection(read, "conv.pointwise_conv2", (width, width, 1))
         self._norm = read.norm("norm_out").on(read.ops.device)
 
-    def __call__(self, x: Tensor, offsets: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, offsets: Tensor, centres: list[Tensor]) -> Tensor:
+        """If the layer has an alignment head, it adds where that looks to `centres`."""
         (up, down), (last_up, last_down) = self._feed_forwards
         x = down(up(x), x)
         q, k, v = self._qkv(x).chunk(3, 1)
         attended = self._ops.relative_attention(
             q, k, v, self._positions, self._position_bias, offsets, self._head_size
         )
+        if (head := self._alignment_head) is not None:
+            own = slice(head * self._head_size, (head + 1) * self._head_size)
+            positions, bias = self._positions[own], self._position_bias[own]
+            centres.append(attention_centres(q[:, own], k[:, own], positions, bias, offsets))
         x = self._out_proj(attended, x)
         x = self._mix(self._ops.gated_depthwise(self._gate(x), self._taps, self._tap_bias, offsets), x)
         return apply_norm(last_down(last_up(x), x), self._norm)
@@ -159,7 +168,13 @@ def _sinusoids(width: int) -> Tensor:
 
 
 class FastConformer:
-    def __init__(self, config: EncoderConfig, checkpoint: Checkpoint, ops: Backend) -> None:
+    def __init__(
+        self,
+        config: EncoderConfig,
+        checkpoint: Checkpoint,
+        ops: Backend,
+        alignment: AlignmentHeads | None = None,
+    ) -> None:
         unbiased: tuple[str, ...] = ("relative_k_proj",)
         if not config.attention_bias:  # Despite its name, it covers the feed-forward blocks too.
             unbiased += ("_proj", "linear1", "linear2")
@@ -169,16 +184,22 @@ class FastConformer:
         self._features = Features(config.num_mel_bins, ops)
         self._stem = _Stem(read, config)
         sinusoids = read.on_device(_sinusoids(config.hidden_size))
+        self._alignment, heads = alignment, dict(alignment.heads if alignment else ())
         self._layers = [
-            _Layer(replace(read, prefix=f"encoder.layers.{index}.", unbiased=unbiased), config, sinusoids)
+            _Layer(
+                replace(read, prefix=f"encoder.layers.{index}.", unbiased=unbiased),
+                config,
+                sinusoids,
+                heads.get(index),
+            )
             for index in range(config.num_hidden_layers)
         ]
 
-    def __call__(self, clips: Sequence[Audio]) -> Tensor:
-        """The clips' rows, end to end."""
+    def __call__(self, clips: Sequence[Audio]) -> Encoded:
         parts = [self._stem(self._features(clip.samples)) for clip in clips]
         offsets = torch.tensor([0, *accumulate(map(len, parts))])
         x = self._stem.linear(torch.cat(parts))
+        centres: list[Tensor] = []
         for layer in self._layers:
-            x = layer(x, offsets)
-        return x
+            x = layer(x, offsets, centres)
+        return Encoded(x, self._alignment.shifts(centres) if self._alignment else None)

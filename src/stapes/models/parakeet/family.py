@@ -12,6 +12,7 @@ from stapes.models.files import ModelFiles
 from stapes.models.interfaces import TRANSDUCER
 from stapes.models.parakeet.config import (
     ROW_SAMPLES,
+    V3_ENCODER,
     WINDOW_SAMPLES,
     CtcConfig,
     EncoderConfig,
@@ -80,9 +81,18 @@ class ParakeetFamily:
     def token_bytes(self) -> list[bytes]:
         return [_piece_bytes(piece) for piece in self._pieces]
 
+    @property
+    def _has_european_tokenizer(self) -> bool:
+        return self.vocab_size == _EUROPEAN_VOCAB_SIZE and _EUROPEAN_TOKEN in self._pieces
+
+    @property
+    def _is_v3(self) -> bool:
+        """Whether it is parakeet-tdt-0.6b-v3, or was tuned from that."""
+        return self._encoder == V3_ENCODER and self._has_european_tokenizer
+
     @cached_property
     def languages(self) -> tuple[str, ...] | None:
-        if self.vocab_size == _EUROPEAN_VOCAB_SIZE and _EUROPEAN_TOKEN in self._pieces:
+        if self._has_european_tokenizer:
             return tuple(_EUROPEAN_LANGUAGES.split())
         return ("en",) if b"".join(self.token_bytes).isascii() else None
 
@@ -95,11 +105,13 @@ class ParakeetFamily:
         return StoredCheckpoint(self.files)
 
     def build(self, checkpoint: "Checkpoint", ops: "Backend") -> "TdtModel | CtcModel":
-        from stapes.models.parakeet.heads import ParakeetCtc, ParakeetTdt  # This imports PyTorch.
+        # These import PyTorch.
+        from stapes.models.parakeet.alignment import TDT_V3
+        from stapes.models.parakeet.heads import ParakeetCtc, ParakeetTdt
 
         if isinstance(self._head, CtcConfig):
             return ParakeetCtc(self._encoder, self._head, checkpoint, ops)
-        return ParakeetTdt(self._encoder, self._head, checkpoint, ops)
+        return ParakeetTdt(self._encoder, self._head, checkpoint, ops, TDT_V3 if self._is_v3 else None)
 
 
 def _piece_bytes(piece: str) -> bytes:

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from stapes.models.checkpoint import Checkpoint
 from stapes.models.layers import LayerReader
+from stapes.models.parakeet.alignment import AlignmentHeads
 from stapes.models.parakeet.config import CtcConfig, EncoderConfig, TdtConfig
 from stapes.models.parakeet.encoder import FastConformer, projection
 from stapes.models.prompt import Audio
+from stapes.models.transducer import Encoded
 from stapes.ops.backend import Backend, LinearWeights
 
 
@@ -25,22 +27,27 @@ class ParakeetCtc:
         read = LayerReader(checkpoint, ops, encoder.hidden_size, "")
         self._head = projection(read, "ctc_head", (config.vocab_size, encoder.hidden_size, 1))
 
-    def encode(self, clips: Sequence[Audio]) -> Tensor:
-        return self._head(self._encoder(clips))
+    def encode(self, clips: Sequence[Audio]) -> Encoded:
+        return Encoded(self._head(self._encoder(clips).rows))
 
 
 class ParakeetTdt:
     """A `TdtModel`. A state is the LSTM's projected output, and then each layer's hidden state and cell."""
 
     def __init__(
-        self, encoder: EncoderConfig, config: TdtConfig, checkpoint: Checkpoint, ops: Backend
+        self,
+        encoder: EncoderConfig,
+        config: TdtConfig,
+        checkpoint: Checkpoint,
+        ops: Backend,
+        alignment: AlignmentHeads | None,
     ) -> None:
         self.blank, self.vocab_size = config.blank_token_id, config.vocab_size
         self.durations, self.max_symbols = config.durations, config.max_symbols_per_step
         self.row_size = width = config.decoder_hidden_size
         self.state_size = width * (1 + 2 * config.num_decoder_layers)
         self._ops = ops
-        self._encoder = FastConformer(encoder, checkpoint, ops)
+        self._encoder = FastConformer(encoder, checkpoint, ops, alignment)
         read = LayerReader(checkpoint, ops, width, "")
         self._project_rows = projection(read, "encoder_projector", (width, encoder.hidden_size))
         self._embed = read.embedding("decoder.embedding", config.vocab_size)
@@ -57,8 +64,9 @@ class ParakeetTdt:
             read, "joint.head", (config.vocab_size + len(self.durations), width), many_rows=False
         )
 
-    def encode(self, clips: Sequence[Audio]) -> Tensor:
-        return self._project_rows(self._encoder(clips))
+    def encode(self, clips: Sequence[Audio]) -> Encoded:
+        rows, shifts = self._encoder(clips)
+        return Encoded(self._project_rows(rows), shifts)
 
     def predict(self, tokens: Tensor, states: Tensor) -> Tensor:
         _, *before = states.split(self.row_size, 1)

@@ -1,6 +1,6 @@
-"""Fitting a decoder's token times to the sound.
+"""Fitting a model's token times to the sound.
 
-Attention shows well where a word begins, but lets go of it before its end, and spills into pauses.
+A model shows well where a word begins, but lets go of it before its end, and spills into pauses.
 """
 
 from collections.abc import Sequence

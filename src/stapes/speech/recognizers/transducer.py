@@ -1,10 +1,11 @@
 """The recognizer of models that take no prompt and give tokens frame by frame: Parakeet's TDT and CTC."""
 
 from contextlib import aclosing
+from itertools import accumulate, pairwise
 
-from stapes.audio.chunking import AudioChunk
+from stapes.audio.chunking import AudioChunk, Span
 from stapes.engine.client.async_engine import AsyncEngine
-from stapes.engine.messages import AudioRequest
+from stapes.engine.messages import AudioRequest, EngineOutput
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import TransducerFamily
 from stapes.models.prompt import Audio
@@ -76,13 +77,10 @@ class TransducerRecognizer:
         async with aclosing(self._engine.generate(message)) as outputs:
             [output] = [output async for output in outputs]
         end = prefix[-1].span[1] if prefix and prefix[-1].span else 0
+        spans = _shifted_spans(output, end, len(samples))
         tokens = [
-            Token(
-                token, text := self._token_bytes[token], logprob, (max(start, end), max(stop, end)), not text
-            )
-            for token, logprob, (start, stop) in zip(
-                output.tokens, output.logprobs, output.spans, strict=True
-            )
+            Token(token, self._token_bytes[token], logprob, span, special=not self._token_bytes[token])
+            for token, logprob, span in zip(output.tokens, output.logprobs, spans, strict=True)
         ]
         return Hypothesis.for_request(
             request,
@@ -90,6 +88,17 @@ class TransducerRecognizer:
             finish_reason=output.finish_reason,
             prompt_tokens=self._family.encoder_rows(len(samples)),
         )
+
+
+def _shifted_spans(output: EngineOutput, earliest: int, latest: int) -> list[Span]:
+    """Move each token from its row to its sound, keeping all in order and within the bounds."""
+    shifts = output.shifts or [0] * len(output.spans)
+    moved = [(start + shift, stop + shift) for (start, stop), shift in zip(output.spans, shifts, strict=True)]
+    _, *starts = accumulate((min(start, latest) for start, _ in moved), max, initial=earliest)
+    return [
+        (start, max(start, min(stop, limit)))
+        for (_, stop), (start, limit) in zip(moved, pairwise([*starts, latest]), strict=True)
+    ]
 
 
 def _resume_position(prefix: tuple[Token, ...]) -> int:
