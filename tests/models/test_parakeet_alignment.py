@@ -1,7 +1,5 @@
 """Parakeet's alignment heads: where they look, and the times that follow from it."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -49,14 +47,6 @@ def test_neighbours_change_no_shift(with_heads):
     together = run_all(engine, [AudioRequest(Audio(REQUEST.audio.pcm[:40000])), REQUEST])
     assert together[1].shifts == alone.shifts
     assert len(set(alone.shifts)) > 3
-
-
-def test_a_prefix_ends_at_its_sound_and_not_at_its_row(with_heads):
-    engine, _ = load_engine(make_settings(model=with_heads(0, 3), quantization="int8"))
-    [whole] = run_all(engine, [REQUEST])
-    end = whole.spans[2][1] + whole.shifts[2]
-    [rest] = run_all(engine, [replace(REQUEST, prefix=whole.tokens[:3], prefix_end=end)])
-    assert (rest.tokens, rest.spans) == (whole.tokens[3:], whole.spans[3:])
 
 
 def test_words_move_by_their_shifts_and_stay_in_order_within_the_clip(with_heads):

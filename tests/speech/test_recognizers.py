@@ -19,7 +19,7 @@ from tests.spoken import DOOR, TRAIN, samples_of
 
 pytestmark = pytest.mark.xdist_group("recognizers")
 
-RANDOM_MODELS = ["qwen2-audio", "qwen3-asr", "fun-asr", "fun-asr-ctc"]
+RANDOM_MODELS = ["qwen2-audio", "qwen3-asr", "fun-asr", "fun-asr-ctc", "parakeet-tdt", "parakeet-ctc"]
 UNTIMED_MODELS = ["qwen2-audio", "qwen3-asr", "fun-asr"]
 
 
@@ -51,6 +51,8 @@ def model(request, shared_llm, transducer):
         return Model(name, shared_llm(transducer), speak("hotel echo lima india papa oscar")[0])
     if name == "whisper":
         return Model(name, shared_llm("openai/whisper-tiny"), samples_of(DOOR))
+    if name.startswith("parakeet"):
+        return Model(name, shared_llm(name), samples_of(TRAIN))
     # A CTC head gives no times to more text than the clip has room for, and random tokens are long.
     return Model(name, shared_llm(name, max_model_len=1200), samples_of(TRAIN))
 
@@ -95,7 +97,7 @@ def test_each_partial_result_is_a_beginning_of_the_final_one(model):
     partials = []
     final = model.recognize(model.request, partials.append)
     assert final.tokens == model.plain.tokens
-    assert bool(partials) == (model.name != "transducer")
+    assert bool(partials) == (not model.name.startswith(("transducer", "parakeet")))
     for partial in partials:
         assert (partial.token_ids, partial.finish_reason) == (final.token_ids[: len(partial.tokens)], None)
 

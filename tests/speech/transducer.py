@@ -19,6 +19,7 @@ from stapes.models.prompt import Audio
 from stapes.models.registry import register_family
 from stapes.speech.recognizers.base import Capabilities, Hypothesis, NoPrompt, Token
 from stapes.speech.recognizers.registry import register_recognizer
+from stapes.speech.recognizers.splice import tokens_after
 from tests.spoken import RIVER, samples_of
 
 KIND = "fake_transducer"
@@ -59,14 +60,13 @@ def speak(*parts):
     return samples.astype(np.float32), words
 
 
-def hear(samples, start):
-    """Yield (token, span) for each beep of which more than half lies in the frames from `start` on."""
+def hear(samples):
+    """Yield (token, span) for each beep of which more than half lies in the samples."""
     frames = samples[: len(samples) // FRAME_SAMPLES * FRAME_SAMPLES].reshape(-1, FRAME_SAMPLES)
     window = np.hanning(FRAME_SAMPLES)
     bins = (FIRST_HERTZ + STEP_HERTZ * np.arange(len(VOCABULARY))) * FRAME_SAMPLES // 16000
     amplitudes = np.abs(np.fft.rfft(frames * window)[:, bins]) * 2 / window.sum()
     is_beep = amplitudes.max(axis=1) > BEEP_AMPLITUDE / 2
-    is_beep[: start // FRAME_SAMPLES] = False
     for first, stop in np.flatnonzero(np.diff(is_beep, prepend=False, append=False)).reshape(-1, 2).tolist():
         if (stop - first) * FRAME_SAMPLES > WORD_SAMPLES / 2:
             yield (
@@ -106,8 +106,8 @@ class TransducerStepper:
         request = self._waiting.pop(next(iter(self._waiting)))
         self._shared_state.set_running([request.id])
         assert len(request.audio.samples) <= WINDOW_SAMPLES
-        heard = list(hear(request.audio.samples, request.prefix_end))
-        kept = heard if request.max_tokens is None else heard[: request.max_tokens - len(request.prefix)]
+        heard = list(hear(request.audio.samples))
+        kept = heard[: request.max_tokens]
         output = EngineOutput(
             request.id,
             tokens=tuple(token for token, _ in kept),
@@ -166,8 +166,6 @@ class TransducerRecognizer:
         assert not (request.temperature or request.fold or request.context.has_text)
         message = AudioRequest(
             Audio(request.chunk.samples().tobytes()),
-            prefix=tuple(token.id for token in request.prefix),
-            prefix_end=request.prefix[-1].span[1] if request.prefix else 0,
             max_tokens=request.max_tokens,
             group=request.group,
         )
@@ -177,6 +175,7 @@ class TransducerRecognizer:
             Token(token, f" {self._vocabulary[token]}".encode(), logprob, span)
             for token, logprob, span in zip(output.tokens, output.logprobs, output.spans, strict=True)
         ]
+        tokens = tokens_after(request.prefix, tokens)
         return Hypothesis.for_request(request, [*request.prefix, *tokens], finish_reason=output.finish_reason)
 
 

@@ -75,9 +75,7 @@ class AudioRequest:
     """
 
     audio: Audio
-    prefix: tuple[int, ...] = ()  # the tokens that the transcript begins with; `tokens` leaves them out
-    prefix_end: int = 0  # decoding goes on at the row which stands for the sound at this sample
-    max_tokens: int | None = None  # with the prefix
+    max_tokens: int | None = None
     group: int = 0  # this and the rest are as in `GenerateRequest`
     sent_at: float = 0.0
     isolated: bool = False
@@ -146,7 +144,7 @@ class EngineOutput:
     # For each span of the prompt's `SpanProbe`, the log probability of each candidate among them all.
     span_logprobs: tuple[tuple[float, ...], ...] = ()
     # In the last output: the samples at which each token of the request starts and ends. Forced tokens have
-    # spans too, but an `AudioRequest`'s prefix has none. Empty if the model cannot tell.
+    # spans too. Empty if the model cannot tell.
     spans: tuple[tuple[int, int], ...] = ()
     # For each span, by how many samples the token's sound lies later. Empty if the model cannot tell.
     shifts: tuple[int, ...] = ()

@@ -212,7 +212,6 @@ class DecoderFamily(CheckedFamily, Protocol):
 class TransducerFamily(CheckedFamily, Protocol):
     """A family of the kind `TRANSDUCER`."""
 
-    vocab_size: int
     window_samples: int  # the most that one request may hold
     row_samples: int  # for each of the encoder's rows
 

@@ -63,13 +63,6 @@ def test_batches_and_threads_change_no_bit(start, alone, settings, threads):
     assert len(alone[0].tokens) > 5
 
 
-def test_a_request_goes_on_from_its_prefix_as_it_would_have(start, alone):
-    whole = alone[0]
-    request = replace(REQUESTS[0], prefix=whole.tokens[:3], prefix_end=whole.spans[2][1])
-    [rest] = reports_of(start(), [request])
-    assert (rest.tokens, rest.spans, rest.logprobs) == (whole.tokens[3:], whole.spans[3:], whole.logprobs[3:])
-
-
 def test_the_token_limit_is_kept_and_reported(start, alone):
     [output] = reports_of(start(), [replace(REQUESTS[0], max_tokens=3)])
     assert (output.tokens, output.finish_reason) == (alone[0].tokens[:3], "length")
@@ -97,8 +90,6 @@ def test_an_abort_leaves_the_others_unchanged(start, alone, steps):
         {"audio": Audio(b"abc")},
         {"audio": Audio(bytes(4 * 480001))},
         {"audio": Audio(np.full(900, np.nan, np.float32).tobytes())},
-        {"prefix": (10**6,)},
-        {"prefix_end": -1},
     ],
 )
 def test_a_bad_request_is_refused_alone(start, alone, change):

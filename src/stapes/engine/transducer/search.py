@@ -17,9 +17,8 @@ class Transcription:
     """One clip's tokens so far. Positions count the encoder's rows."""
 
     num_rows: int
-    prefix: tuple[int, ...] = ()
+    max_tokens: int | None = None
     row: int = 0  # the next to be read
-    max_tokens: float = math.inf  # without the prefix
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     spans: list[tuple[int, int]] = field(default_factory=list)
@@ -28,7 +27,7 @@ class Transcription:
 
     def add(self, token: int, logprob: float, num_rows: int) -> None:
         """Take a token that begins at `row`, or end at the limit."""
-        if len(self.tokens) >= self.max_tokens:
+        if len(self.tokens) == self.max_tokens:
             self.finish_reason = "length"
             return
         self.tokens.append(token)
@@ -76,13 +75,11 @@ class CtcSearch:
     def _collapse(self, transcription: Transcription, tokens: list[int], logprobs: list[float]) -> None:
         """Drop the blanks, and make one token of each run."""
         transcription.is_finite = all(map(math.isfinite, logprobs))
-        transcription.move_on(0)
         while not transcription.finish_reason:
             row, length = transcription.row, 1
             while row + length < len(tokens) and tokens[row + length] == tokens[row]:
                 length += 1
-            goes_on_from_prefix = not transcription.tokens and transcription.prefix[-1:] == (tokens[row],)
-            if tokens[row] != self._blank and not goes_on_from_prefix:
+            if tokens[row] != self._blank:
                 transcription.add(tokens[row], max(logprobs[row : row + length]), length)
             transcription.move_on(length)
 
@@ -111,11 +108,6 @@ class TdtSearch:
             self._slots[each] = slot
             self._rows[slot * self._max_rows :][: len(part)] = part
             self._states[slot] = self._first_state[0]
-            each.move_on(0)
-        for position in range(max(len(each.prefix) for each in transcriptions)):
-            self._feed(
-                {each: each.prefix[position] for each in transcriptions if position < len(each.prefix)}
-            )
 
     def advance(self) -> None:
         running = [each for each in self._slots if not each.finish_reason]

@@ -86,10 +86,6 @@ class TransducerStepper:
             raise InvalidRequestError(f"a clip must have 1 to {self._family.window_samples} samples")
         if not np.isfinite(request.audio.samples).all():
             raise InvalidRequestError("the audio has NaN or infinity")
-        if request.prefix_end < 0 or not all(
-            0 <= token < self._family.vocab_size for token in request.prefix
-        ):
-            raise InvalidRequestError("the prefix is out of range")
 
     def abort(self, request_id: int) -> None:
         if job := self._jobs.get(request_id):
@@ -144,9 +140,7 @@ class TransducerStepper:
         for job in jobs:
             request, num_rows = job.request, self._num_rows(job)
             job.shifts = all_shifts[first : (first := first + num_rows)]
-            job.transcription = Transcription(num_rows, request.prefix, row=self._first_row(job))
-            if request.max_tokens is not None:
-                job.transcription.max_tokens = request.max_tokens - len(request.prefix)
+            job.transcription = Transcription(num_rows, request.max_tokens)
             transcriptions.append(job.transcription)
         self._search.start(transcriptions, rows)
         self._stats["prompt_tokens"] += len(rows)
@@ -160,14 +154,6 @@ class TransducerStepper:
             return []
         steps = (shifts * (self._family.row_samples / _SHIFT_STEP_SAMPLES)).nan_to_num().round()
         return [int(step) * _SHIFT_STEP_SAMPLES for step in steps.tolist()]
-
-    def _first_row(self, job: _Job) -> int:
-        """Return the first row that stands for the sound at the prefix's end."""
-        size, end = self._family.row_samples, job.request.prefix_end
-        if not (end and job.shifts):
-            return end // size
-        reaching = (row for row, shift in enumerate(job.shifts) if (row + 1) * size + shift > end)
-        return next(reaching, len(job.shifts))
 
     def _decode(self, *, to_the_end: bool) -> None:
         choices = 0

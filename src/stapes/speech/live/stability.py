@@ -22,6 +22,9 @@ class CommitPolicy:
     likely_logprob: float = -1.0
     likely_seconds: float = 1.5
     any_seconds: float = 3.0  # if the passes disagree, or the model is unsure
+    # A model that never guesses ahead needs no second pass for a word that it is this sure of.
+    heard_logprob: float = -0.3
+    heard_seconds: float = 0.2
     # A model without times holds back so many words instead.
     untimed_held_words: int = 3
     # Its audio can be cut only after all that was heard at the last commit. So commits stop at the first of
@@ -66,7 +69,9 @@ def has_gone_wrong(hypothesis: Hypothesis, prefix_length: int, committed_end: in
     )
 
 
-def num_stable_tokens(hypothesis: Hypothesis, prefix_length: int, last_tail: Sequence[TokenWord]) -> int:
+def num_stable_tokens(
+    hypothesis: Hypothesis, prefix_length: int, last_tail: Sequence[TokenWord], *, guesses_ahead: bool
+) -> int:
     """Count the tokens that can be final, the prefix included. `last_tail` followed it in the last pass.
 
     The last word is never final, as it may be unfinished.
@@ -87,7 +92,8 @@ def num_stable_tokens(hypothesis: Hypothesis, prefix_length: int, last_tail: Seq
         agrees = index < len(last_tail) and letters_of(word.text) == letters_of(last_tail[index].text)
         if hypothesis.timed:
             logprob = min(*fresh.logprobs[word.first : word.spoken_stop], overall_logprob)
-            is_stable = end - fresh.word_end(word) >= _wait_seconds(logprob, agrees=agrees) * SAMPLE_RATE
+            wait = _wait_seconds(logprob, agrees=agrees, guesses_ahead=guesses_ahead)
+            is_stable = end - fresh.word_end(word) >= wait * SAMPLE_RATE
         else:
             is_stable = agrees
         if not is_stable:
@@ -96,7 +102,9 @@ def num_stable_tokens(hypothesis: Hypothesis, prefix_length: int, last_tail: Seq
     return prefix_length + stable
 
 
-def _wait_seconds(logprob: float, *, agrees: bool) -> float:
+def _wait_seconds(logprob: float, *, agrees: bool, guesses_ahead: bool) -> float:
+    if not guesses_ahead and logprob > COMMITS.heard_logprob:
+        return COMMITS.heard_seconds
     if agrees and logprob > COMMITS.sure_logprob:
         return COMMITS.sure_seconds
     if agrees and logprob > COMMITS.likely_logprob:

@@ -99,7 +99,10 @@ class Utterance:
             return Update()
 
         last_tail = self._tail.words if self._tail else ()
-        num_stable = stability.num_stable_tokens(hypothesis, self._prefix_length, last_tail)
+        guesses_ahead = self._transcriber.recognizer.capabilities.guesses_ahead
+        num_stable = stability.num_stable_tokens(
+            hypothesis, self._prefix_length, last_tail, guesses_ahead=guesses_ahead
+        )
         update = self._commit(hypothesis, num_stable)
         self._trim()
         if hypothesis.timed and stop - self._committed_to > PASSES.overdue_samples:

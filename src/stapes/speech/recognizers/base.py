@@ -38,6 +38,8 @@ class Capabilities:
     default_language: str | None = None
     # It may pass over a sentence without a sign of doubt, which shows only in the finished text's times.
     skips_sentences: bool = False
+    # It may finish a sentence whose audio is cut off, and be sure of words that it has not heard.
+    guesses_ahead: bool = True
     # The model may say that there is no speech and still write text, which then counts.
     writes_after_no_speech: bool = False
 

@@ -20,6 +20,7 @@ from stapes.speech.recognizers.base import (
     Token,
 )
 from stapes.speech.recognizers.level import levelled_samples
+from stapes.speech.recognizers.splice import tokens_after
 from stapes.speech.recognizers.token_times import fit_to_sound
 
 
@@ -32,6 +33,7 @@ class TransducerRecognizer:
         self._token_bytes, self._languages = family.token_bytes, family.languages
         self.capabilities = Capabilities(
             max_window_samples=family.window_samples,
+            guesses_ahead=False,
             default_language=self._languages[0] if self._languages and len(self._languages) == 1 else None,
         )
 
@@ -66,45 +68,32 @@ class TransducerRecognizer:
         return {}  # The model does not say which language it hears.
 
     async def recognize(self, request: RecognizeRequest, on_partial: OnPartial | None = None) -> Hypothesis:
-        samples, prefix = levelled_samples(request.chunk), request.prefix
-        message = AudioRequest(
-            Audio(samples.tobytes()),
-            prefix=tuple(token.id for token in prefix),
-            prefix_end=_resume_position(prefix),
-            max_tokens=request.max_tokens,
-            group=request.group,
-        )
+        samples = levelled_samples(request.chunk)
+        message = AudioRequest(Audio(samples.tobytes()), max_tokens=request.max_tokens, group=request.group)
         async with aclosing(self._engine.generate(message)) as outputs:
             [output] = [output async for output in outputs]
-        end = prefix[-1].span[1] if prefix and prefix[-1].span else 0
-        spans = _shifted_spans(output, end, len(samples))
-        tokens = [
+        spans = _shifted_spans(output, len(samples))
+        fresh = [
             Token(token, self._token_bytes[token], logprob, span, special=not self._token_bytes[token])
             for token, logprob, span in zip(output.tokens, output.logprobs, spans, strict=True)
         ]
+        fresh = fit_to_sound(fresh, samples, request.chunk.speech())
+        tokens = [*request.prefix, *tokens_after(request.prefix, fresh)]
+        kept = tokens[: request.max_tokens]
         return Hypothesis.for_request(
             request,
-            [*prefix, *fit_to_sound(tokens, samples, request.chunk.speech())],
-            finish_reason=output.finish_reason,
+            kept,
+            finish_reason=output.finish_reason if len(kept) == len(tokens) else "length",
             prompt_tokens=self._family.encoder_rows(len(samples)),
         )
 
 
-def _shifted_spans(output: EngineOutput, earliest: int, latest: int) -> list[Span]:
-    """Move each token from its row to its sound, keeping all in order and within the bounds."""
+def _shifted_spans(output: EngineOutput, latest: int) -> list[Span]:
+    """Move each token from its row to its sound, keeping all in order and within the clip."""
     shifts = output.shifts or [0] * len(output.spans)
     moved = [(start + shift, stop + shift) for (start, stop), shift in zip(output.spans, shifts, strict=True)]
-    _, *starts = accumulate((min(start, latest) for start, _ in moved), max, initial=earliest)
+    _, *starts = accumulate((min(start, latest) for start, _ in moved), max, initial=0)
     return [
         (start, max(start, min(stop, limit)))
         for (_, stop), (start, limit) in zip(moved, pairwise([*starts, latest]), strict=True)
     ]
-
-
-def _resume_position(prefix: tuple[Token, ...]) -> int:
-    """Return the start of the prefix's last spoken token.
-
-    The next token may begin before that one's end, and the model does not repeat what it has been fed.
-    """
-    spans = [token.span for token in prefix if token.span]
-    return next((start for start, stop in reversed(spans) if stop > start), spans[-1][0] if spans else 0)
