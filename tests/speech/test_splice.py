@@ -36,3 +36,8 @@ def test_what_follows_the_prefix(prefix, fresh, added, late):
     rest = tokens_after(tokens(prefix), tokens(fresh, late))
     assert b"".join(token.bytes for token in rest).decode() == added
     assert all(token.span[0] >= tokens(prefix)[-1].span[1] for token in rest)
+
+
+def test_words_that_are_timed_later_than_before_do_not_come_again():
+    rest = tokens_after(tokens(" make| inquiries| as| to"), tokens(" Make| inquiries| as| to| it", late=8000))
+    assert [token.bytes for token in rest] == [b" it"]

@@ -5,14 +5,15 @@ start that is one row off repeats or loses a word.
 """
 
 from collections.abc import Sequence
+from difflib import SequenceMatcher
 
 from stapes.audio.chunking import Span
 from stapes.audio.recording import SAMPLE_RATE
 from stapes.speech.recognizers.base import Token
 from stapes.speech.words import letters_of, split_words
 
-# Two passes time the same token at most this far apart.
-_TOLERANCE_SAMPLES = SAMPLE_RATE * 3 // 10
+# A word near the end of a chunk is timed early, so a later pass may place it up to this far after that end.
+_TOLERANCE_SAMPLES = SAMPLE_RATE * 2 // 5
 
 
 def tokens_after(prefix: Sequence[Token], fresh: Sequence[Token]) -> list[Token]:
@@ -33,23 +34,19 @@ def _num_replaced(prefix: Sequence[Token], fresh: Sequence[Token]) -> int:
     if not prefix_words:
         return 0
     last = prefix_words[-1]
-    start, stop = _span(prefix[last.first])[0], _span(prefix[last.spoken_stop - 1])[1]
+    end = _span(prefix[last.spoken_stop - 1])[1]
     words = split_words([token.bytes for token in fresh])
-    distances = {
-        word: abs(_span(fresh[word.first])[0] - start)
-        for word in words
-        if letters_of(word.text) == letters_of(last.text)
-    }
-    if distances and min(distances.values()) <= _TOLERANCE_SAMPLES:
-        same = min(distances, key=distances.__getitem__)
-        return same.stop if last.has_punctuation_after else same.spoken_stop
-    # The model now hears that word differently. Whatever lies mostly after it is new.
-    later = (
-        word
-        for word in words
-        if _span(fresh[word.first])[0] + _span(fresh[word.spoken_stop - 1])[1] > 2 * stop
-    )
-    return next((word.first for word in later), len(fresh))
+    early = [word for word in words if _span(fresh[word.first])[0] < end + _TOLERANCE_SAMPLES]
+    ours, theirs = ([letters_of(word.text) for word in each] for each in (prefix_words, early))
+    *blocks, _ = SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
+    matched = blocks[-1].b + blocks[-1].size if blocks else 0
+    if blocks and blocks[-1].a + blocks[-1].size == len(ours):
+        return words[matched - 1].stop if last.has_punctuation_after else words[matched - 1].spoken_stop
+    # The model now hears the last words differently. Whatever lies mostly after them is new.
+    for word in words[matched:]:
+        if (_span(fresh[word.first])[0] + _span(fresh[word.spoken_stop - 1])[1]) / 2 > end:
+            return word.first
+    return len(fresh)
 
 
 def _span(token: Token) -> Span:
