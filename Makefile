@@ -15,7 +15,8 @@ REFERENCE := funasr==1.4.16
 NATIVE_SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 # The variables, unlike a flag, also reach the environment in which pip builds the kernels.
 INSTALL := PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt $(BIN)/pip install
-PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadgroup
+# The tests load many models, and huge pages spare them much of the time that page faults take.
+PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/pytest -n $(WORKERS) --dist loadgroup
 
 .PHONY: serve test quick-tests test-all bytecode lint bench lock
 
