@@ -7,6 +7,7 @@
 #include <cstring>
 #include <random>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "kernels.h"
@@ -228,6 +229,94 @@ static void check_rowwise(const Kernels& kernels, int64_t rows, int64_t size) {
   }
 }
 
+static double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+static void check_relative_attention(const Kernels& kernels, int64_t length, int64_t size) {
+  const int64_t middle = length + kSparePositions, columns = 2 * middle + 1, offsets[] = {0, length};
+  const Floats q = random_floats(length * size), k = random_floats(length * size);
+  const Floats v = random_floats(length * size), positions = random_floats(size * columns);
+  const Floats bias = random_floats(size);
+  const auto rows = [&](const Floats& x) { return Input{x.data(), length, size, size}; };
+  Floats out(length * size);
+  kernels.relative_attention(rows(q), rows(k), rows(v), {positions.data(), size, columns, columns},
+                             bias.data(), offsets, 1, size, {out.data(), length, size, size});
+  for (int64_t i = 0; i < length; ++i) {
+    std::vector<double> sums(size);
+    double total = 0;
+    for (int64_t j = 0; j < length; ++j) {
+      double score = 0;
+      for (int64_t d = 0; d < size; ++d)
+        score += q[i * size + d] * k[j * size + d] +
+                 (q[i * size + d] + bias[d]) * positions[d * columns + middle + j - i];
+      const double weight = std::exp(score / std::sqrt(size));
+      total += weight;
+      for (int64_t d = 0; d < size; ++d) sums[d] += weight * v[j * size + d];
+    }
+    for (int64_t d = 0; d < size; ++d)
+      expect_near("relative_attention", out[i * size + d], sums[d] / total, 1e-4);
+  }
+}
+
+// `x` has one channel, or as many as the filters.
+static Floats halved(const Floats& x, int64_t frames, int64_t bins, const Floats& filters) {
+  const int64_t channels = filters.size() / kFilterRows, inputs = x.size() / (frames * bins);
+  Floats out;
+  for (int64_t t = 0; t < frames; t += 2)
+    for (int64_t f = 0; f < bins; f += 2)
+      for (int64_t c = 0; c < channels; ++c) {
+        double sum = filters[9 * channels + c];
+        for (int64_t tap = 0; tap < 9; ++tap) {
+          const int64_t down = t + tap / 3 - 1, across = f + tap % 3 - 1;
+          if (down >= 0 && down < frames && across >= 0)
+            sum += filters[tap * channels + c] * x[(down * bins + across) * inputs + c % inputs];
+        }
+        out.push_back(sum);
+      }
+  return out;
+}
+
+static void check_stem(const Kernels& kernels, int64_t frames) {
+  constexpr int64_t kBins = 16, kChannels = 32;
+  const int64_t inner_frames = (frames + 1) / 2;
+  const Floats features = random_floats(frames * kBins), first = random_floats(kFilterRows * kChannels);
+  const Floats second = random_floats(kFilterRows * kChannels);
+  const auto rows = [](const Floats& x) {
+    return Input{x.data(), int64_t(x.size()) / kChannels, kChannels, kChannels};
+  };
+  Floats inner = halved(features, frames, kBins, first);
+  for (float& value : inner) value = std::max(value, 0.0f);
+  const Floats wanted = halved(inner, inner_frames, kBins / 2, second);
+  Floats found(wanted.size());
+  const Output out{found.data(), rows(found).rows, kChannels, kChannels};
+  kernels.halve(rows(inner), kBins / 2, rows(second), out);
+  for (size_t i = 0; i < found.size(); ++i) expect_near("halve", std::exchange(found[i], 0), wanted[i], 1e-4);
+  kernels.halve_twice({features.data(), frames, kBins, kBins}, rows(first), rows(second), out);
+  for (size_t i = 0; i < found.size(); ++i) expect_near("halve_twice", found[i], wanted[i], 1e-4);
+}
+
+static void check_gates(const Kernels& kernels, int64_t rows, int64_t width) {
+  const int64_t offsets[] = {0, rows};
+  const Floats x = random_floats(rows * 4 * width, 3), cell = random_floats(rows * width);
+  const Floats taps = random_floats(9 * width), bias = random_floats(width);
+  const auto part = [&](int64_t row, int64_t index, int64_t c) { return x[(4 * row + index) * width + c]; };
+  Floats convolved(rows * width), state(rows * 2 * width);
+  kernels.gated_depthwise({x.data(), rows, 2 * width, 4 * width}, {taps.data(), 9, width, width}, bias.data(),
+                          offsets, 1, {convolved.data(), rows, width, width});
+  kernels.lstm_cell({x.data(), rows, 4 * width, 4 * width}, {cell.data(), rows, width, width},
+                    {state.data(), rows, 2 * width, 2 * width});
+  for (int64_t at = 0; at < rows * width; ++at) {
+    const int64_t row = at / width, c = at % width;
+    double sum = bias[c];
+    for (int64_t from = std::max<int64_t>(row - 4, 0); from < std::min(row + 5, rows); ++from)
+      sum += taps[(from - row + 4) * width + c] * part(from, 0, c) * sigmoid(part(from, 1, c));
+    expect_near("gated_depthwise", convolved[at], sum * sigmoid(sum), 1e-4);
+    const double kept =
+        sigmoid(part(row, 1, c)) * cell[at] + sigmoid(part(row, 0, c)) * std::tanh(part(row, 2, c));
+    expect_near("lstm_cell", state[2 * row * width + c], sigmoid(part(row, 3, c)) * std::tanh(kept), 1e-4);
+    expect_near("lstm_cell's cell", state[(2 * row + 1) * width + c], kept, 1e-4);
+  }
+}
+
 int main() {
   for (auto* kernels = supported_kernels(); *kernels; ++kernels) {
     for (int64_t rows = 1; rows <= 13; ++rows)
@@ -238,6 +327,9 @@ int main() {
     check_attention(**kernels, 70, 1, 80);
     for (int64_t width : {16, 128}) check_lstm(**kernels, 9, width);
     for (int64_t size : {16, 48, 128}) check_rowwise(**kernels, size / 4 - 3, size);
+    for (int64_t length : {1, 7, 33, 70}) check_relative_attention(**kernels, length, length % 2 ? 48 : 128);
+    for (int64_t frames : {1, 2, 5, 12, 27}) check_stem(**kernels, frames);
+    for (int64_t rows : {1, 11}) check_gates(**kernels, rows, 16 * rows);
     std::printf("%s passed\n", (*kernels)->name);
   }
 }
