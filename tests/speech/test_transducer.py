@@ -75,6 +75,17 @@ def test_live_text_is_committed_as_it_comes_and_passed_back_as_the_prefix(llm, r
     assert max(request.chunk.seconds for request in requests) < 9  # Committed audio was let go.
 
 
+def test_a_model_that_never_guesses_ahead_has_its_words_committed_sooner(llm, monkeypatch):
+    def mean_delay():
+        answers = list(llm.streaming_generate(SAMPLES, chunk_ms=500))
+        assert_right_words_and_times(final_answer(answers)["transcript"])
+        return np.mean([a["audio_duration_ms"] / 1000 - word.end for a in answers for word in a["words"]])
+
+    recognizer, careful = llm._transcriber.recognizer, mean_delay()
+    monkeypatch.setattr(recognizer, "capabilities", replace(recognizer.capabilities, guesses_ahead=False))
+    assert mean_delay() < careful - 0.1
+
+
 def test_the_server_gives_plain_replies_streams_and_subtitles(llm, transducer, tmp_path):
     audio, transcript = wav_bytes(SAMPLES), llm.transcribe(SAMPLES)
     with serving_in_process(tmp_path, transducer) as server:

@@ -47,4 +47,4 @@ def attention_centres(
     clips = torch.repeat_interleave(offsets.diff()).to(q.device)
     same_clip = F.pad(clips, (REACH, REACH), value=-1).unfold(0, 2 * REACH + 1, 1) == clips[:, None]
     weights = (scores * q.shape[1] ** -0.5).masked_fill(~same_clip, -torch.inf).softmax(1)
-    return (weights * torch.arange(-REACH, REACH + 1, device=q.device)).sum(1)
+    return torch.sum(weights * torch.arange(-REACH, REACH + 1, device=q.device), 1)
