@@ -62,10 +62,10 @@ def main() -> None:
             samples = whole
             if arguments.seconds:
                 samples = [
-                    s.opening(arguments.seconds) for s in itertools.islice(itertools.cycle(whole), sessions)
+                    s.truncated(arguments.seconds) for s in itertools.islice(itertools.cycle(whole), sessions)
                 ]
             with run_server(engines[name].launch(sessions), log) as server:
-                speak(server.url, [whole[-1].opening(3)], 1)
+                speak(server.url, [whole[-1].truncated(3)], 1)
                 run = speak(server.url, samples, sessions)
             print(format_row(name, sessions, run, scored=not arguments.seconds), flush=True)
 
