@@ -24,7 +24,7 @@ class CommitPolicy:
     any_seconds: float = 3.0  # if the passes disagree, or the model is unsure
     # A model that never guesses ahead needs no second pass for a word that it is this sure of.
     heard_logprob: float = -0.3
-    heard_seconds: float = 0.2
+    heard_seconds: float = 0.1
     # A model without times holds back so many words instead.
     untimed_held_words: int = 3
     # Its audio can be cut only after all that was heard at the last commit. So commits stop at the first of
