@@ -122,9 +122,9 @@ def test_a_request_that_gets_further_each_time_goes_on_after_its_tokens():
 
 
 def test_a_request_without_a_prompt_is_sent_again_as_it_was():
-    asked = AudioRequest(Audio(bytes(8)), prefix=(1, 2), prefix_end=1)
+    asked = AudioRequest(Audio(bytes(8)), max_tokens=7)
     [received] = last_received([[1]], asked)
-    assert (received.audio, received.prefix, received.prefix_end) == (asked.audio, (1, 2), 1)
+    assert (received.audio, received.max_tokens) == (asked.audio, 7)
 
 
 def test_a_request_that_has_finished_is_suspected_no_more():

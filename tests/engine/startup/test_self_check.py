@@ -186,7 +186,7 @@ def test_harmful_folding_is_caught(monkeypatch):
 
 
 def test_a_shipped_verdict_spares_the_check(monkeypatch, caplog):
-    monkeypatch.delattr(self_check, "measure")
+    monkeypatch.setattr(self_check, "measure", lambda *_: 1 / 0)
     with caplog.at_level(logging.INFO, "stapes"), LLM("openai/whisper-tiny"):
         assert "Self-check passed" in caplog.text
         assert "int8 with a float16 cache, folding on" in caplog.text
