@@ -53,7 +53,7 @@ def test_real_weights():
 def test_the_real_model_knows_25_languages_and_has_a_verdict_in_the_package(caplog):
     assert len(open_family(ModelFiles("parakeet")).languages) == 25
     with caplog.at_level("INFO", "stapes"), LLM("parakeet") as llm:
-        assert llm.transcribe(DOOR.path, language="en").text == DOOR.text
+        assert llm.transcribe(RIVER.path, language="en").text == RIVER.text
     assert "Self-check passed" in caplog.text
     assert "Checking the approximations" not in caplog.text
 
