@@ -27,7 +27,6 @@ from stapes.engine.transducer.search import TdtSearch
 from stapes.engine.transducer.stepper import TransducerStepper
 from stapes.models.files import ModelFiles
 from stapes.models.interfaces import PromptContext, is_transducer
-from stapes.models.names import full_name
 from stapes.models.parakeet.heads import ParakeetCtc, ParakeetTdt
 from stapes.models.prompt import Audio
 from stapes.models.registry import open_family
@@ -133,7 +132,7 @@ def instrumented(clock: Clock, peak: Peak) -> Iterator[None]:
 
 
 def requests_for(model: str, files: list[Path], fold: bool, clock: Clock) -> list[EngineRequest]:
-    family, clips = open_family(ModelFiles(full_name(model))), []
+    family, clips = open_family(ModelFiles(model)), []
     for file in files:
         with clock.timed("Reading audio and finding speech, on one core", decode)(file) as recording:
             clips.append(Audio(recording.read(0, recording.num_samples).tobytes(), fold))
