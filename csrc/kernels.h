@@ -42,12 +42,13 @@ struct Epilogue {
   Input residual;
 };
 
-enum class Storage { float32, float16, bfloat16 };
+enum class Storage { float32, float16, bfloat16, int8 };  // int8 is for the pool only
 
 // One layer of the pool. Per page and head, keys are [head_size][kPageTokens] and values are
-// [kPageTokens][head_size], so that both products run along memory.
+// [kPageTokens][head_size], so that both products run along memory. In int8, each of these blocks is followed
+// by a float for each token, which scales its key or value.
 struct PagedCache {
-  void* data = nullptr;  // [pages][keys, values][heads][kPageTokens * head_size]
+  void* data = nullptr;  // [pages][keys, values][heads][block]
   Storage storage = Storage::float32;
   int64_t page_stride = 0, heads = 0, head_size = 0;
 };
@@ -60,9 +61,21 @@ struct PagedKeys {
   const float* bias = nullptr;  // optional: [pool pages][kPageTokens], added to the scores
 };
 
-// Sequence s is rows offsets[s] to offsets[s + 1], and attends to all of itself.
-using Attention = void (*)(Input q, Input k, Input v, const int64_t* offsets, int64_t sequences,
-                           const float* key_bias, int64_t head_size, Output out);
+// Keys, with their values and an optional bias for their scores.
+struct KeyRows {
+  Input k, v;
+  const float* bias = nullptr;
+};
+
+// Keys that belong to no sequence. Sequence s attends to those from firsts[s] on.
+struct SharedKeys {
+  KeyRows rows;
+  const int64_t* firsts = nullptr;  // none if there are no such keys
+};
+
+// Sequence s is rows offsets[s] to offsets[s + 1], and attends to all of itself and to its shared keys.
+using Attention = void (*)(Input q, const KeyRows&, const SharedKeys&, const int64_t* offsets,
+                           int64_t sequences, int64_t head_size, Output out);
 
 struct Kernels {
   const char* name;
@@ -88,8 +101,8 @@ struct Kernels {
   // the recurrent weights, as for float_linear. `state` is the hidden row and the cell row, and is updated.
   void (*lstm)(Input gates, const float* packed, Output state, Output out);
 
-  // The second may work to the precision of float16, where that is faster.
-  Attention attention, coarse_attention;
+  // Where that is faster, the second may work to the precision of float16, and the third to that of int8.
+  Attention attention, attention_16_bit, attention_8_bit;
 
   // Row i goes to slot slots[i], which is page * kPageTokens + place.
   void (*write_cache)(Input k, Input v, const int64_t* slots, const PagedCache&);

@@ -13,6 +13,10 @@ Bits widen(Halves halves) { return (Bits)_mm256_cvtepu16_epi32((__m128i)halves);
 Floats from_float16(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
 Halves to_float16(Floats floats) { return (Halves)_mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT); }
 
+Ints load_int8(const int8_t* from) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
+}
+
 void store_int8(int8_t* to, Ints values) {
   const __m128i shorts =
       _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values), _mm256_extracti128_si256((__m256i)values, 1));
@@ -22,6 +26,14 @@ void store_int8(int8_t* to, Ints values) {
 void add_pair_products(Ints& sums, Ints a, Ints b) {
   sums += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
+
+void add_byte_products(Ints& sums, Ints unsigned_bytes, Ints signed_bytes) {
+  sums = (Ints)_mm256_add_epi16((__m256i)sums,
+                                _mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes));
+  asm("" : "+x"(sums));  // Or GCC regroups the sums, and then spills registers.
+}
+
+Ints whole_sums(Ints sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 
 // The usual AVX2 product widens after every multiply, which takes a second multiply. Here a whole chunk is
 // summed in 16 bits and widened once. That is exact: the quantiser's limits keep vpmaddubsw from saturating
@@ -68,6 +80,6 @@ struct Tile {
 }  // namespace
 
 extern const Kernels avx2_kernels;
-constexpr Kernels avx2_kernels = make_kernels<Tile>("avx2", attention_int16);
+constexpr Kernels avx2_kernels = make_kernels<Tile>("avx2", attention_int16, attention_int8);
 
 }  // namespace stapes

@@ -12,11 +12,14 @@ Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b,
 Bits widen(Halves halves) { return (Bits)_mm512_cvtepu16_epi32((__m256i)halves); }
 Floats from_float16(Halves halves) { return _mm512_cvtph_ps((__m256i)halves); }
 Halves to_float16(Floats floats) { return (Halves)_mm512_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT); }
+Ints load_int8(const int8_t* from) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)); }
 void store_int8(int8_t* to, Ints values) { store(to, _mm512_cvtepi32_epi8((__m512i)values)); }
 
-STAPES_INLINE void add_dot_products(Ints& sums, Ints unsigned_bytes, Ints signed_bytes) {
+void add_byte_products(Ints& sums, Ints unsigned_bytes, Ints signed_bytes) {
   sums = (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
 }
+
+Ints whole_sums(Ints sums) { return sums; }
 
 void add_pair_products(Ints& sums, Ints a, Ints b) {
   sums = (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
@@ -49,7 +52,7 @@ struct Tile {
         for (int r = 0; r < Rows; ++r) {
           const Ints four = Ints{} + load<int32_t>(x + r * kChunk + column);
           STAPES_UNROLL
-          for (int v = 0; v < kVectors; ++v) add_dot_products(running[r][v], weights[v], four);
+          for (int v = 0; v < kVectors; ++v) add_byte_products(running[r][v], weights[v], four);
         }
       }
     }
@@ -64,6 +67,6 @@ struct Tile {
 }  // namespace
 
 extern const Kernels avx512_kernels;
-constexpr Kernels avx512_kernels = make_kernels<Tile>("avx512", attention_int16);
+constexpr Kernels avx512_kernels = make_kernels<Tile>("avx512", attention_int16, attention_int8);
 
 }  // namespace stapes

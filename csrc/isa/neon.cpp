@@ -14,6 +14,10 @@ Bits widen(Halves halves) { return (Bits)vmovl_u16((uint16x4_t)halves); }
 Floats from_float16(Halves halves) { return (Floats)vcvt_f32_f16((float16x4_t)halves); }
 Halves to_float16(Floats floats) { return (Halves)vcvt_f16_f32((float32x4_t)floats); }
 
+Ints load_int8(const int8_t* from) {
+  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(load<int32_t>(from))))));
+}
+
 void store_int8(int8_t* to, Ints values) {
   const int16x4_t shorts = vmovn_s32((int32x4_t)values);
   store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));

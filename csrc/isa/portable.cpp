@@ -27,6 +27,8 @@ Halves to_float16(Floats floats) {
   return __builtin_convertvector(halves | ((Bits)floats >> 16 & 0x8000), Halves);
 }
 
+Ints load_int8(const int8_t* from) { return Ints{from[0], from[1], from[2], from[3]}; }
+
 void store_int8(int8_t* to, Ints values) {
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = int8_t(values[lane]);
 }

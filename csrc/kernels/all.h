@@ -15,7 +15,8 @@ namespace stapes {
 namespace {
 
 template <class Tile>
-constexpr Kernels make_kernels(const char* name, Attention coarse_attention = attention<FloatHead>) {
+constexpr Kernels make_kernels(const char* name, Attention attention_16_bit = attention<FloatHead>,
+                               Attention attention_8_bit = attention<FloatHead>) {
   return {name,
           Tile::kVectors * kLanes,
           kFloatPanel,
@@ -28,7 +29,8 @@ constexpr Kernels make_kernels(const char* name, Attention coarse_attention = at
           serial_float_linear,
           lstm,
           attention<FloatHead>,
-          coarse_attention,
+          attention_16_bit,
+          attention_8_bit,
           write_cache,
           paged_attention,
           gated_silu,

@@ -36,14 +36,34 @@ void write_results(const Floats* panel, const Floats* totals, const float* steps
   }
 }
 
+// One head of the keys that a sequence attends to: its own, and then the shared ones.
+struct HeadKeys {
+  KeyRows own, shared;
+
+  int64_t length() const { return own.k.rows + shared.k.rows; }
+  // Past the end, these repeat the last key and give it no weight.
+  const float* key(int64_t i) const { return row(own.k, shared.k, i); }
+  const float* value(int64_t i) const { return row(own.v, shared.v, i); }
+  float bias_in_bits(int64_t i) const {
+    if (i >= length()) return -kInfinity;
+    const float* bias = i < own.k.rows ? own.bias : shared.bias;
+    return bias ? bias[i < own.k.rows ? i : i - own.k.rows] * kLog2E : 0;
+  }
+
+ private:
+  const float* row(const Input& first, const Input& second, int64_t i) const {
+    i = at_most(i, length() - 1);
+    return i < first.rows ? row_of(first, i) : row_of(second, i - first.rows);
+  }
+};
+
 // One head of one sequence, copied so that its rows adjoin, and the working memory for a panel of queries.
 class FloatHead {
  public:
   static constexpr int kPanel = kFloatPanel;
 
-  FloatHead(const Input& k, const Input& v, const float* key_bias, int64_t length, int64_t size)
-      : length_(length), size_(size) {
-    const int64_t padded = round_up(length, 16);
+  FloatHead(const HeadKeys& head, int64_t size) : length_(head.length()), size_(size) {
+    const int64_t padded = round_up(length_, 16);
     keys_ = static_cast<float*>(
         scratch(Lifetime::task, sizeof(float) * (padded * (2 * size + 1) + (2 * size + kKeyBlock) * kPanel)));
     values_ = keys_ + padded * size;
@@ -53,10 +73,10 @@ class FloatHead {
     scores_ = results_ + size * kPanel;
     for (int64_t key = 0; key < padded; ++key) {
       for (int64_t d = 0; d < size; d += kLanes) {
-        store(keys_ + key * size + d, load(row_of(k, at_most(key, length - 1)) + d));
-        store(values_ + key * size + d, load(row_of(v, at_most(key, length - 1)) + d));
+        store(keys_ + key * size + d, load(head.key(key) + d));
+        store(values_ + key * size + d, load(head.value(key) + d));
       }
-      bias_[key] = key >= length ? -kInfinity : key_bias ? key_bias[key] * kLog2E : 0;
+      bias_[key] = head.bias_in_bits(key);
     }
   }
 
@@ -145,8 +165,8 @@ class FloatHead {
 };
 
 template <class Head>
-void attention(Input q, Input k, Input v, const int64_t* offsets, int64_t sequences, const float* key_bias,
-               int64_t head_size, Output out) {
+void attention(Input q, const KeyRows& keys, const SharedKeys& shared, const int64_t* offsets,
+               int64_t sequences, int64_t head_size, Output out) {
   const int64_t heads = q.columns / head_size;
   // Each part copies the head again, so split the queries only as far as the threads need.
   const int64_t parts = ceil_div(3 * thread_count(), sequences * heads);
@@ -157,12 +177,21 @@ void attention(Input q, Input k, Input v, const int64_t* offsets, int64_t sequen
     const int64_t panels = ceil_div(length, Head::kPanel);
     const int64_t first = panels * part / parts, end = panels * (part + 1) / parts;
     if (first == end) return;
-    const auto own = [&](auto matrix) {
-      return decltype(matrix){row_of(matrix, start) + column, length, head_size, matrix.stride};
+    const auto head_of = [&](auto matrix, int64_t row, int64_t rows) {
+      return decltype(matrix){row_of(matrix, row) + column, rows, head_size, matrix.stride};
     };
-    Head head(own(k), own(v), key_bias ? key_bias + start : nullptr, length, head_size);
+    const auto keys_of = [&](const KeyRows& all, int64_t row, int64_t rows) {
+      return KeyRows{head_of(all.k, row, rows), head_of(all.v, row, rows),
+                     all.bias ? all.bias + row : nullptr};
+    };
+    HeadKeys head_keys{keys_of(keys, start, length), {}};
+    if (shared.firsts)
+      head_keys.shared =
+          keys_of(shared.rows, shared.firsts[sequence], shared.rows.k.rows - shared.firsts[sequence]);
+    Head head(head_keys, head_size);
     for (int64_t row = first * Head::kPanel; row < end * Head::kPanel; row += Head::kPanel)
-      head.attend(own(q), own(out), row, at_most(length - row, Head::kPanel));
+      head.attend(head_of(q, start, length), head_of(out, start, length), row,
+                  at_most(length - row, Head::kPanel));
   });
 }
 

@@ -13,29 +13,67 @@ struct HeadPages {
   const PagedCache& cache;
   int64_t head;
 
+  int64_t block() const { return kPageTokens * (cache.head_size + (kIsScaled<Format> ? sizeof(float) : 0)); }
   Element* keys(int64_t page) const {
-    return static_cast<Element*>(cache.data) + page * cache.page_stride +
-           head * cache.head_size * kPageTokens;
+    return static_cast<Element*>(cache.data) + page * cache.page_stride + head * block();
   }
-  Element* values(int64_t page) const { return keys(page) + cache.heads * cache.head_size * kPageTokens; }
+  Element* values(int64_t page) const { return keys(page) + cache.heads * block(); }
+  // Where the scale of a block's token is kept.
+  Element* scale(Element* block, int64_t place) const {
+    return block + cache.head_size * kPageTokens + place * sizeof(float);
+  }
 };
+
+// Stores the scale that takes one head of a row to int8, and returns its inverse. A value that is not finite
+// makes the scale NaN, so that it shows in the output.
+inline float store_scale(const float* head, int64_t size, void* to) {
+  Floats peak = splat(1e-15f), poison = {};
+  for (int64_t d = 0; d < size; d += kLanes) {
+    peak = larger(magnitude(load(head + d)), peak);
+    poison += load(head + d) * 0.0f;
+  }
+  const float scale = largest_lane(peak) / 127 + sum_lanes(poison)[0];
+  store(to, scale);
+  return 1 / scale;
+}
+
+template <class Format>
+STAPES_INLINE void store_narrowed(typename Format::Element* to, Floats x) {
+  if constexpr (kIsScaled<Format>)
+    store_int8(to, round_to_ints(x));
+  else
+    store(to, Format::narrow(x));
+}
 
 // One head of `Tokens` rows that adjoin on one page.
 template <int Tokens, class Format>
 void write_tokens(const Input& k, const Input& v, int64_t row, int64_t slot, const HeadPages<Format>& pages) {
   const int64_t page = slot / kPageTokens, place = slot % kPageTokens, size = pages.cache.head_size;
-  auto *keys = pages.keys(page) + place, *values = pages.values(page) + place * size;
-  for (int64_t d = 0, column = pages.head * size; d < size; d += kLanes, column += kLanes) {
+  const int64_t column = pages.head * size;
+  auto *keys = pages.keys(page), *values = pages.values(page);
+  float key_gains[Tokens] = {}, value_gains[Tokens] = {};
+  if constexpr (kIsScaled<Format>) {
+    for (int i = 0; i < Tokens; ++i) {
+      key_gains[i] = store_scale(row_of(k, row + i) + column, size, pages.scale(keys, place + i));
+      value_gains[i] = store_scale(row_of(v, row + i) + column, size, pages.scale(values, place + i));
+    }
+  }
+  for (int64_t d = 0; d < size; d += kLanes) {
+    const auto read = [&](const Input& from, const float* gains, int i) {
+      const Floats x = load(row_of(from, row + i) + column + d);
+      return kIsScaled<Format> ? x * gains[i] : x;
+    };
     if constexpr (Tokens == kLanes) {
-      transpose([&](int i) { return load(row_of(k, row + i) + column); },
-                [&](int j, Floats x) { store(keys + (d + j) * kPageTokens, Format::narrow(x)); });
+      transpose([&](int i) { return read(k, key_gains, i); },
+                [&](int j, Floats x) { store_narrowed<Format>(keys + (d + j) * kPageTokens + place, x); });
     } else {
-      const auto narrowed = Format::narrow(load(row_of(k, row) + column));
+      typename Format::Element narrowed[kLanes];
+      store_narrowed<Format>(narrowed, read(k, key_gains, 0));
       STAPES_UNROLL
-      for (int j = 0; j < kLanes; ++j) keys[(d + j) * kPageTokens] = narrowed[j];
+      for (int j = 0; j < kLanes; ++j) keys[(d + j) * kPageTokens + place] = narrowed[j];
     }
     for (int i = 0; i < Tokens; ++i)
-      store(values + i * size + d, Format::narrow(load(row_of(v, row + i) + column)));
+      store_narrowed<Format>(values + (place + i) * size + d, read(v, value_gains, i));
   }
 }
 
@@ -46,7 +84,7 @@ bool adjoin(const int64_t* slots) {
 }
 
 void write_cache(Input k, Input v, const int64_t* slots, const PagedCache& cache) {
-  with_storage(cache.storage, [&](auto format) {
+  with_pool_storage(cache.storage, [&](auto format) {
     parallel_for(ceil_div(k.rows, kPageTokens) * cache.heads, [&](int64_t task) {
       const HeadPages<decltype(format)> pages{cache, task % cache.heads};
       const int64_t first = task / cache.heads * kPageTokens, end = at_most(first + kPageTokens, k.rows);
@@ -106,12 +144,18 @@ void attend_pages(const float* query, const HeadPages<Format>& pool, const int64
   Floats peak = splat(-kInfinity);
   for (int64_t p = 0; p < page_count; ++p) {
     Floats scores[kPageTokens / kLanes] = {};
-    score_page<Format>(query, size, pool.keys(pages[p]),
+    auto* keys = pool.keys(pages[p]);
+    if constexpr (kIsScaled<Format>) {
+      prefetch_span<kPageTokens * sizeof(float)>(pool.scale(keys, 0));
+      prefetch_span<kPageTokens * sizeof(float)>(pool.scale(pool.values(pages[p]), 0));
+    }
+    score_page<Format>(query, size, keys,
                        p + 1 < page_count ? pool.keys(pages[p + 1]) : pool.values(pages[0]), scores);
     STAPES_UNROLL
     for (int i = 0; i < kPageTokens / kLanes; ++i) {
       const int64_t first = p * kPageTokens + i * kLanes;
       Floats score = scores[i] * scale;
+      if constexpr (kIsScaled<Format>) score *= load(pool.scale(keys, i * kLanes));
       if (bias) score += load(bias + pages[p] * kPageTokens + i * kLanes);
       // Select rather than add: past its length a page holds whatever its last owner left, NaN included.
       score = lane_numbers() < int32_t(length - first) ? score * kLog2E : splat(-kInfinity);
@@ -123,9 +167,11 @@ void attend_pages(const float* query, const HeadPages<Format>& pool, const int64
   const float highest = largest_lane(peak);
   Floats total = {};
   for (int64_t first = 0; first < length; first += kLanes) {
-    const Floats weight = power_of_two(load(weights + first) - highest);
-    store(weights + first, weight);
+    Floats weight = power_of_two(load(weights + first) - highest);
     total += weight;
+    if constexpr (kIsScaled<Format>)
+      weight *= load(pool.scale(pool.values(pages[first / kPageTokens]), first % kPageTokens));
+    store(weights + first, weight);
   }
 
   const float share = 1 / sum_lanes(total)[0];
@@ -139,7 +185,7 @@ void paged_attention(Input q, const PagedCache& cache, const PagedKeys& keys, Ou
   // Neighbouring rows of a prompt read the same pages, which then come from cache.
   constexpr int64_t kTaskRows = 8;
   const int64_t heads = q.columns / cache.head_size, heads_per_key = heads / cache.heads;
-  with_storage(cache.storage, [&](auto format) {
+  with_pool_storage(cache.storage, [&](auto format) {
     parallel_for(ceil_div(q.rows, kTaskRows) * heads, [&](int64_t task) {
       const int64_t head = task % heads, first = task / heads * kTaskRows, column = head * cache.head_size;
       const HeadPages<decltype(format)> pool{cache, head / heads_per_key};

@@ -27,6 +27,15 @@ struct BFloat16 {
   }
 };
 
+// Whole numbers, which whoever reads or writes them must scale.
+struct Int8 {
+  using Element = int8_t;
+  static STAPES_INLINE Floats read(const int8_t* from) { return to_floats(load_int8(from)); }
+};
+
+template <class Format>
+constexpr bool kIsScaled = sizeof(typename Format::Element) == 1;
+
 template <class Body>
 STAPES_INLINE void with_storage(Storage storage, const Body& body) {
   if (storage == Storage::float32)
@@ -35,6 +44,14 @@ STAPES_INLINE void with_storage(Storage storage, const Body& body) {
     body(Float16{});
   else
     body(BFloat16{});
+}
+
+template <class Body>
+STAPES_INLINE void with_pool_storage(Storage storage, const Body& body) {
+  if (storage == Storage::int8)
+    body(Int8{});
+  else
+    with_storage(storage, body);
 }
 
 }  // namespace

@@ -32,6 +32,7 @@ STAPES_INLINE Floats multiply_add(Floats a, Floats b, Floats c);
 STAPES_INLINE Bits widen(Halves halves);
 STAPES_INLINE Floats from_float16(Halves halves);
 STAPES_INLINE Halves to_float16(Floats floats);
+STAPES_INLINE Ints load_int8(const int8_t* from);
 STAPES_INLINE void store_int8(int8_t* to, Ints values);
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -9,10 +9,9 @@
 #include <type_traits>
 
 #include "../kernels.h"
+#include "queue.h"
 
 namespace stapes {
-
-namespace nb = nanobind;
 
 inline void require(bool holds, const char* name, const char* complaint) {
   if (!holds) throw std::invalid_argument(std::string(name) + " " + complaint);
@@ -23,6 +22,7 @@ class Array {
   static constexpr int kMostAxes = 4;
 
   Array(nb::handle object, const char* name) : name_(name) {
+    if (current_queue) current_queue->arrays.push_back(nb::borrow(object));
     nb::dlpack::dltensor tensor;
     if (const ExchangeApi* api = exchange_api_of(object.type())) {
       if (api->view(object.ptr(), &tensor) != 0) throw nb::python_error();

@@ -2,12 +2,12 @@
 // src/stapes/_native.pyi lists the signatures.
 #include "../parallel.h"
 #include "array.h"
+#include "queue.h"
 
 namespace stapes {
 namespace {
 
 using Object = nb::handle;
-using Unlocked = nb::gil_scoped_release;
 
 int64_t round_up(int64_t size, int64_t multiple) { return (size + multiple - 1) / multiple * multiple; }
 
@@ -34,8 +34,7 @@ Activation read_activation(Object name) {
 Epilogue read_epilogue(const nb::tuple& parts, const Output& out) {
   require(parts.size() == 3, "epilogue", "must have three parts");
   return {
-      optional_floats(parts[0], "bias", out.columns),
-      read_activation(parts[1]),
+      optional_floats(parts[0], "bias", out.columns), read_activation(parts[1]),
       parts[2].is_none() ? Input{} : Array(parts[2], "residual").matrix<const float>(out.rows, out.columns)};
 }
 
@@ -49,9 +48,12 @@ Storage storage_of(const Array& array) {
 }
 
 PagedCache read_cache(const Array& cache) {
-  cache.check(cache.axes == 4 && cache.shape[1] == 2 && cache.shape[3] % (kPageTokens * kHeadMultiple) == 0,
+  const bool is_int8 = cache.dtype == nb::dtype<int8_t>();
+  const int64_t block = cache.axes == 4 ? cache.shape[3] - (is_int8 ? kPageTokens * sizeof(float) : 0) : 0;
+  cache.check(block > 0 && cache.shape[1] == 2 && block % (kPageTokens * kHeadMultiple) == 0,
               "must be [pages, 2, heads, page tokens * head size], with a head size that 16 divides");
-  return {cache.data, storage_of(cache), cache.strides[0], cache.shape[2], cache.shape[3] / kPageTokens};
+  return {cache.data, is_int8 ? Storage::int8 : storage_of(cache), cache.strides[0], cache.shape[2],
+          block / kPageTokens};
 }
 
 const int64_t* indices_below(const Array& array, int64_t size, int64_t limit) {
@@ -76,21 +78,30 @@ Offsets read_offsets(Object offsets, int64_t rows, int64_t longest) {
   return {starts, sequences};
 }
 
+// `object` is None, or (keys, values, bias, each sequence's first).
+SharedKeys read_shared_keys(Object object, int64_t sequences, int64_t columns) {
+  if (object.is_none()) return {};
+  const auto parts = nb::cast<nb::tuple>(object);
+  require(parts.size() == 4, "shared keys", "must have four parts");
+  const Input k = Array(parts[0], "shared k").matrix<const float>(-1, columns);
+  const Input v = Array(parts[1], "shared v").matrix<const float>(k.rows, columns);
+  return {{k, v, optional_floats(parts[2], "shared bias", k.rows)},
+          indices_below(Array(parts[3], "firsts"), sequences, k.rows + 1)};
+}
+
 void quantize_weight(const Kernels& kernels, Object weight, Object channel_scale, Object out, Object scales) {
   const Input from = Array(weight, "weight").matrix<const float>();
   const float* factors = Array(channel_scale, "channel scale").vector<const float>(from.columns);
   const auto to = Array(out, "out").matrix<int8_t>(from.rows, round_up(from.columns, kRotationBlock));
   float* row_scales = Array(scales, "scales").vector<float>(from.rows);
-  Unlocked unlocked;
-  kernels.quantize_weight(from, factors, to, row_scales);
+  launch(kernels.quantize_weight, from, factors, to, row_scales);
 }
 
 void pack_int8(const Kernels& kernels, Object weight, Object packed) {
   const auto from = Array(weight, "weight").matrix<const int8_t>();
   require(from.columns % kRotationBlock == 0, "weight", "must be padded to whole rotation blocks");
   int8_t* to = Array(packed, "packed").vector<int8_t>(round_up(from.rows, kernels.int8_panel) * from.columns);
-  Unlocked unlocked;
-  kernels.pack_int8(from, to);
+  launch(kernels.pack_int8, from, to);
 }
 
 void int8_linear(const Kernels& kernels, Object x, nb::tuple prologue, Object packed, Object weight_scales,
@@ -102,8 +113,7 @@ void int8_linear(const Kernels& kernels, Object x, nb::tuple prologue, Object pa
   const float* scales = Array(weight_scales, "weight scales").vector<const float>(to.columns);
   const Prologue before = read_prologue(prologue, from.columns);
   const Epilogue after = read_epilogue(epilogue, to);
-  Unlocked unlocked;
-  kernels.int8_linear(from, before, weights, scales, after, to);
+  launch(kernels.int8_linear, from, before, weights, scales, after, to);
 }
 
 void quantize_rows(const Kernels& kernels, Object x, nb::tuple prologue, Object out, Object scales) {
@@ -111,8 +121,7 @@ void quantize_rows(const Kernels& kernels, Object x, nb::tuple prologue, Object 
   const auto to = Array(out, "out").matrix<int8_t>(from.rows, round_up(from.columns, kRotationBlock));
   float* row_scales = Array(scales, "scales").vector<float>(from.rows);
   const Prologue before = read_prologue(prologue, from.columns);
-  Unlocked unlocked;
-  kernels.quantize_rows(from, before, to, row_scales);
+  launch(kernels.quantize_rows, from, before, to, row_scales);
 }
 
 void dequantize(const Kernels& kernels, Object sums, Object row_scales, Object weight_scales,
@@ -122,8 +131,7 @@ void dequantize(const Kernels& kernels, Object sums, Object row_scales, Object w
   const float* per_row = Array(row_scales, "row scales").vector<const float>(to.rows);
   const float* per_column = Array(weight_scales, "weight scales").vector<const float>(to.columns);
   const Epilogue after = read_epilogue(epilogue, to);
-  Unlocked unlocked;
-  kernels.dequantize(from, per_row, per_column, after, to);
+  launch(kernels.dequantize, from, per_row, per_column, after, to);
 }
 
 void float_linear(const Kernels& kernels, Object x, Object packed, nb::tuple epilogue, Object out) {
@@ -135,8 +143,7 @@ void float_linear(const Kernels& kernels, Object x, Object packed, nb::tuple epi
       "has the wrong shape");
   const Storage storage = storage_of(weights);
   const Epilogue after = read_epilogue(epilogue, to);
-  Unlocked unlocked;
-  kernels.float_linear(from, weights.data, storage, after, to);
+  launch(kernels.float_linear, from, weights.data, storage, after, to);
 }
 
 void serial_float_linear(const Kernels& kernels, Object x, Object packed, nb::tuple epilogue, Object out) {
@@ -145,8 +152,7 @@ void serial_float_linear(const Kernels& kernels, Object x, Object packed, nb::tu
   const float* weights =
       Array(packed, "packed").vector<const float>(round_up(to.columns, kernels.float_panel) * from.columns);
   const Epilogue after = read_epilogue(epilogue, to);
-  Unlocked unlocked;
-  kernels.serial_float_linear(from, weights, after, to);
+  launch(kernels.serial_float_linear, from, weights, after, to);
 }
 
 void lstm(const Kernels& kernels, Object gates, Object packed, Object state, Object out) {
@@ -156,12 +162,11 @@ void lstm(const Kernels& kernels, Object gates, Object packed, Object state, Obj
   const float* weights =
       Array(packed, "packed").vector<const float>(round_up(inputs.columns, kernels.float_panel) * to.columns);
   const Output carried = Array(state, "state").matrix<float>(2, to.columns);
-  Unlocked unlocked;
-  kernels.lstm(inputs, weights, carried, to);
+  launch(kernels.lstm, inputs, weights, carried, to);
 }
 
 void attention(const Kernels& kernels, Object q, Object k, Object v, Object offsets, Object key_bias,
-               int64_t head_size, bool coarse, Object out) {
+               Object shared, int64_t head_size, int bits, Object out) {
   const Input queries = Array(q, "q").matrix<const float>();
   const int64_t rows = queries.rows, columns = queries.columns;
   require(head_size > 0 && head_size % kHeadMultiple == 0 && columns % head_size == 0, "head size",
@@ -171,9 +176,11 @@ void attention(const Kernels& kernels, Object q, Object k, Object v, Object offs
   const Output to = Array(out, "out").matrix<float>(rows, columns);
   const float* bias = optional_floats(key_bias, "key bias", rows);
   const auto [starts, sequences] = read_offsets(offsets, rows, rows);
-  Unlocked unlocked;
-  (coarse ? kernels.coarse_attention : kernels.attention)(queries, keys, values, starts, sequences, bias,
-                                                          head_size, to);
+  const Attention attend = bits <= 8    ? kernels.attention_8_bit
+                           : bits <= 16 ? kernels.attention_16_bit
+                                        : kernels.attention;
+  launch(attend, queries, KeyRows{keys, values, bias}, read_shared_keys(shared, sequences, columns), starts,
+         sequences, head_size, to);
 }
 
 void write_cache(const Kernels& kernels, Object k, Object v, Object slots, Object cache) {
@@ -182,8 +189,7 @@ void write_cache(const Kernels& kernels, Object k, Object v, Object slots, Objec
   const Input keys = Array(k, "k").matrix<const float>(-1, paged.heads * paged.head_size);
   const Input values = Array(v, "v").matrix<const float>(keys.rows, keys.columns);
   const int64_t* places = indices_below(Array(slots, "slots"), keys.rows, pool.shape[0] * kPageTokens);
-  Unlocked unlocked;
-  kernels.write_cache(keys, values, places, paged);
+  launch(kernels.write_cache, keys, values, places, paged);
 }
 
 void paged_attention(const Kernels& kernels, Object q, Object cache, Object pages, Object page_starts,
@@ -201,15 +207,13 @@ void paged_attention(const Kernels& kernels, Object q, Object cache, Object page
     require(
         keys.lengths[row] > 0 && keys.lengths[row] <= (table.shape[0] - keys.page_starts[row]) * kPageTokens,
         "lengths", "is out of range");
-  Unlocked unlocked;
-  kernels.paged_attention(queries, paged, keys, to);
+  launch(kernels.paged_attention, queries, paged, keys, to);
 }
 
 void gated_silu(const Kernels& kernels, Object x, Object out) {
   const Output to = Array(out, "out").matrix<float>();
   const Input from = Array(x, "x").matrix<const float>(to.rows, 2 * to.columns);
-  Unlocked unlocked;
-  kernels.gated_silu(from, to);
+  launch(kernels.gated_silu, from, to);
 }
 
 void rotate_heads(const Kernels& kernels, Object x, Object turns, Object norm_weight, float epsilon,
@@ -220,8 +224,7 @@ void rotate_heads(const Kernels& kernels, Object x, Object turns, Object norm_we
           "must be as long as a head, which is a multiple of 16 that divides the row");
   const float* weight = optional_floats(norm_weight, "norm weight", angles.columns);
   const Output to = Array(out, "out").matrix<float>(from.rows, from.columns);
-  Unlocked unlocked;
-  kernels.rotate_heads(from, angles, weight, epsilon, to);
+  launch(kernels.rotate_heads, from, angles, weight, epsilon, to);
 }
 
 void depthwise(const Kernels& kernels, Object x, Object taps, Object out) {
@@ -229,8 +232,7 @@ void depthwise(const Kernels& kernels, Object x, Object taps, Object out) {
   const Input filter = Array(taps, "taps").matrix<const float>(-1, from.columns);
   require(filter.rows % 2 == 1, "taps", "must have a middle row");
   const Output to = Array(out, "out").matrix<float>(from.rows, from.columns);
-  Unlocked unlocked;
-  kernels.depthwise(from, filter, to);
+  launch(kernels.depthwise, from, filter, to);
 }
 
 void relative_attention(const Kernels& kernels, Object q, Object k, Object v, Object positions,
@@ -245,8 +247,7 @@ void relative_attention(const Kernels& kernels, Object q, Object k, Object v, Ob
   const float* bias = Array(position_bias, "position bias").vector<const float>(columns);
   const Output to = Array(out, "out").matrix<float>(rows, columns);
   const auto [starts, sequences] = read_offsets(offsets, rows, table.columns / 2 - kSparePositions);
-  Unlocked unlocked;
-  kernels.relative_attention(queries, keys, values, table, bias, starts, sequences, head_size, to);
+  launch(kernels.relative_attention, queries, keys, values, table, bias, starts, sequences, head_size, to);
 }
 
 Output whole_vectors(Object out) {
@@ -262,8 +263,7 @@ void gated_depthwise(const Kernels& kernels, Object x, Object taps, Object bias,
   require(filter.rows % 2 == 1, "taps", "must have a middle row");
   const float* added = Array(bias, "bias").vector<const float>(to.columns);
   const auto [starts, sequences] = read_offsets(offsets, to.rows, to.rows);
-  Unlocked unlocked;
-  kernels.gated_depthwise(from, filter, added, starts, sequences, to);
+  launch(kernels.gated_depthwise, from, filter, added, starts, sequences, to);
 }
 
 void halve(const Kernels& kernels, Object x, int64_t bins, Object filters, Object out) {
@@ -272,8 +272,7 @@ void halve(const Kernels& kernels, Object x, int64_t bins, Object filters, Objec
   require(bins > 0 && bins % 2 == 0 && from.rows % bins == 0, "bins", "must be even and divide the rows");
   require(to.rows == (from.rows / bins + 1) / 2 * (bins / 2), "out", "has the wrong shape");
   const Input taps = Array(filters, "filters").matrix<const float>(kFilterRows, to.columns);
-  Unlocked unlocked;
-  kernels.halve(from, bins, taps, to);
+  launch(kernels.halve, from, bins, taps, to);
 }
 
 void halve_twice(const Kernels& kernels, Object features, Object first_filters, Object second_filters,
@@ -284,8 +283,7 @@ void halve_twice(const Kernels& kernels, Object features, Object first_filters, 
   require(to.rows == (from.rows + 3) / 4 * (from.columns / 4), "out", "has the wrong shape");
   const Input first = Array(first_filters, "first filters").matrix<const float>(kFilterRows, to.columns);
   const Input second = Array(second_filters, "second filters").matrix<const float>(kFilterRows, to.columns);
-  Unlocked unlocked;
-  kernels.halve_twice(from, first, second, to);
+  launch(kernels.halve_twice, from, first, second, to);
 }
 
 void lstm_cell(const Kernels& kernels, Object gates, Object cell, Object out) {
@@ -293,14 +291,13 @@ void lstm_cell(const Kernels& kernels, Object gates, Object cell, Object out) {
   require(before.columns % kHeadMultiple == 0, "cell", "must have a width that 16 divides");
   const Input sums = Array(gates, "gates").matrix<const float>(before.rows, 4 * before.columns);
   const Output to = Array(out, "out").matrix<float>(before.rows, 2 * before.columns);
-  Unlocked unlocked;
-  kernels.lstm_cell(sums, before, to);
+  launch(kernels.lstm_cell, sums, before, to);
 }
 
 void meet_ranks(Object counters, int64_t rank, int64_t turn) {
   const Matrix<int64_t> lines = Array(counters, "counters").matrix<int64_t>();
   require(rank >= 0 && rank < lines.rows, "rank", "has no counter");
-  Unlocked unlocked;
+  nb::gil_scoped_release unlocked;
   meet(lines.data, lines.rows, lines.stride, rank, turn);
 }
 
@@ -326,7 +323,7 @@ NB_MODULE(_native, module) {
       .def("float_linear", float_linear)
       .def("serial_float_linear", serial_float_linear)
       .def("lstm", lstm)
-      .def("attention", attention, arg, arg, arg, arg, optional, arg, arg, arg)
+      .def("attention", attention, arg, arg, arg, arg, optional, optional, arg, arg, arg)
       .def("gated_silu", gated_silu)
       .def("rotate_heads", rotate_heads, arg, arg, optional, arg, arg)
       .def("depthwise", depthwise)
@@ -344,6 +341,8 @@ NB_MODULE(_native, module) {
       found.append(nb::cast(*next, nb::rv_policy::reference));
     return found;
   });
+  module.def("open_queue", open_queue);
+  module.def("close_queue", close_queue);
   module.def("share_threads_with", share_threads_with);
   module.def("meet", meet_ranks);
   module.def("thread_count", thread_count);

@@ -51,6 +51,7 @@ class PretendGpu(TorchDispatchMode):
         super().__init__()
         self.total = total
         self.waits = self.replays = self.launches = 0
+        self.operations = 0  # of PyTorch on the device, each of which launches a kernel or a copy
         self.broken = False
         self._recording = None
         self._arriving = []
@@ -76,6 +77,7 @@ class PretendGpu(TorchDispatchMode):
         has_mask = "index" in func.__name__ and any(tensor.dtype == torch.bool for tensor in tensors)
         waits = (crosses and not is_queued) or has_mask or func.overloadpacket in _WAITS
         self.waits += waits
+        self.operations += crosses or not func.is_view
         if self._recording is not None and (waits or crosses):
             raise RuntimeError(f"{func} cannot be captured")
 

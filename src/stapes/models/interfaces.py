@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeGuard
 
-from stapes.models.prompt import Audio, Choice, Embeddings, Part, SpanProbe, Tokens
+from stapes.models.prompt import Audio, Choice, Embeddings, Part, Pauses, SpanProbe, Tokens
 
 if TYPE_CHECKING:
     from stapes.models.chat import ChatFormat
@@ -65,7 +65,7 @@ class DecoderSpec(Protocol):
     def cross_attention(self) -> bool:
         """Whether audio is attended to from the side. If not, its rows take positions in the prompt."""
 
-    def audio_rows(self, samples: int, fold: bool) -> int:
+    def audio_rows(self, samples: int, fold: bool, pauses: Pauses | None = None) -> int:
         """How many rows the encoder gives for a clip."""
 
 

@@ -149,7 +149,11 @@ class WhisperLayer:
 
     def encode(self, x: Tensor, offsets: Tensor, key_bias: Tensor | None = None) -> Tensor:
         q, k, v = self.qkv(x).chunk(3, 1)
-        x = self.out_proj(self._ops.attention(q, k, v, offsets, key_bias, self._head_size), x)
+        return self.finish(x, self._ops.attention(q, k, v, offsets, key_bias, self._head_size))
+
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        """The rest of an encoder's layer, after its attention."""
+        x = self.out_proj(attended, x)
         return self.fc2(self.fc1(x), x)
 
 
@@ -164,13 +168,13 @@ class WhisperStem:
         self._positions = read.embedding(f"{name}embed_positions", positions)
         self._clips_per_batch = 1 if read.ops.device == CPU else _GPU_CLIPS_PER_BATCH
 
-    def __call__(self, clips: Sequence[Audio], rows: Sequence[Sequence[int]]) -> Tensor:
+    def __call__(self, clips: Sequence[Audio], rows: Sequence[NDArray[np.int64]]) -> Tensor:
         """The encoder's input at each clip's `rows`, end to end. Each clip's rows begin with row 0."""
         size = self._clips_per_batch
         batches = (slice(first, first + size) for first in range(0, len(clips), size))
         return torch.cat([self._convolve(clips[batch], rows[batch]) for batch in batches])
 
-    def _convolve(self, clips: Sequence[Audio], rows: Sequence[Sequence[int]]) -> Tensor:
+    def _convolve(self, clips: Sequence[Audio], rows: Sequence[NDArray[np.int64]]) -> Tensor:
         """Run both convolutions. The first is computed only at the frames that some kept row reads."""
         mels = self._log_mel.batch([clip.samples for clip in clips], self._window_samples)
         mels = F.pad(mels, (0, 0, 2, 1))

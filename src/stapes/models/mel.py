@@ -29,10 +29,24 @@ def mel_filters(bins: int, fft_samples: int = _FFT_SAMPLES) -> Tensor:
     return torch.from_numpy(triangles.clip(min=0) * 2 / (high - low)).float()
 
 
-def _fourier_basis() -> Tensor:
-    """The windowed transform as a matrix, whose outputs are each frequency's real and imaginary part."""
-    windowed = torch.hann_window(_FFT_SAMPLES, dtype=torch.float64).diag()
-    return torch.view_as_real(torch.fft.rfft(windowed)).flatten(1).T.float()
+class PowerSpectrum:
+    """The power at each frequency of frames, which are multiplied by `window` and padded to `fft_samples`."""
+
+    def __init__(self, window: Tensor, fft_samples: int, ops: Backend) -> None:
+        self._window, self._fft_samples = window, fft_samples
+        # A GPU plans an FFT anew for each number of frames, which takes longer than a plain product.
+        self._fourier = None
+        if ops.device != CPU:
+            basis = torch.view_as_real(torch.fft.rfft(window.double().diag(), fft_samples)).flatten(1).T
+            self._fourier = ops.linear(lambda: LinearWeights(basis.float(), keep_float32=True))
+
+    def __call__(self, frames: Tensor) -> Tensor:
+        if self._fourier is None:
+            spectrum = torch.view_as_real(torch.fft.rfft(frames * self._window, self._fft_samples))
+        else:
+            spectrum = self._fourier(frames.reshape(-1, frames.shape[-1])).view(*frames.shape[:-1], -1, 2)
+        real, imaginary = spectrum.unbind(-1)
+        return real * real + imaginary * imaginary
 
 
 class LogMel:
@@ -40,12 +54,8 @@ class LogMel:
 
     def __init__(self, bins: int, ops: Backend) -> None:
         self._device = ops.device
-        self._window = torch.hann_window(_FFT_SAMPLES, dtype=torch.float32)
+        self._power = PowerSpectrum(torch.hann_window(_FFT_SAMPLES, dtype=torch.float32), _FFT_SAMPLES, ops)
         self._filter = ops.linear(lambda: LinearWeights(mel_filters(bins), keep_float32=True))
-        # A GPU plans an FFT anew for each length, which takes longer than a plain product.
-        self._fourier = None
-        if ops.device != CPU:
-            self._fourier = ops.linear(lambda: LinearWeights(_fourier_basis(), keep_float32=True))
 
     def padded(self, samples: NDArray[np.float32], length: int) -> Tensor:
         """[frames, bins] for one clip, padded with zeros if it has fewer than `length` samples."""
@@ -56,20 +66,9 @@ class LogMel:
         frames = length // _HOP_SAMPLES
         # Later frames hold only padding, so they need no transform.
         transformed = min(max(map(len, clips)) + 2 * _FFT_SAMPLES, length)
-        spectrum = self._spectrum(upload_padded(clips, transformed, self._device))
-        real, imaginary = spectrum[:, :frames].unbind(3)
-        power = (real * real + imaginary * imaginary).contiguous()
+        samples = upload_padded(clips, transformed, self._device)
+        centred = F.pad(samples, (_FFT_SAMPLES // 2, _FFT_SAMPLES // 2), "reflect")
+        power = self._power(centred.unfold(1, _FFT_SAMPLES, _HOP_SAMPLES)[:, :frames])
         levels = self._filter(power.flatten(0, 1)).clamp_(min=_FLOOR).log10_().unflatten(0, power.shape[:2])
         levels = F.pad(levels, (0, 0, 0, frames - levels.shape[1]), value=float(np.log10(_FLOOR)))
         return levels.clamp_(min=levels.amax((1, 2), keepdim=True) - _DYNAMIC_RANGE).add_(4).div_(4)
-
-    def _spectrum(self, samples: Tensor) -> Tensor:
-        """[clips, frames, frequencies, (real, imaginary)]"""
-        if self._fourier is None:
-            spectrum = torch.stft(
-                samples, _FFT_SAMPLES, _HOP_SAMPLES, window=self._window, return_complex=True
-            )
-            return torch.view_as_real(spectrum.transpose(1, 2))
-        centred = F.pad(samples, (_FFT_SAMPLES // 2, _FFT_SAMPLES // 2), "reflect")
-        frames = centred.unfold(1, _FFT_SAMPLES, _HOP_SAMPLES)
-        return self._fourier(frames.reshape(-1, _FFT_SAMPLES)).view(*frames.shape[:2], -1, 2)

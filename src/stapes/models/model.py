@@ -44,7 +44,7 @@ class AlignmentRequest:
     slots: list[int]  # the cache slots of its positions; the last `count` predicted the tokens
     count: int  # of the tokens
     audio_pages: list[int]
-    samples: int  # the clip's length
+    clip: Audio
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,7 @@ class SpanRequest:
 
     token: int
     audio_pages: list[int]
-    audio_rows: int  # in those pages, the padding included
-    samples: int  # the clip's length
+    clip: Audio
     span: tuple[int, int]  # in samples
 
 
@@ -88,3 +87,13 @@ class CrossAttending(Protocol):
 
         Each function waits for its result, which has a span for each generated token.
         """
+
+
+@runtime_checkable
+class Padded(Protocol):
+    """The further members of a model that can treat the padding of a folded clip as a constant."""
+
+    max_constant_layers: int
+
+    def use_constant_padding(self, speech: Audio, layers: int) -> None:
+        """From now on, take the padding in so many of the encoder's layers from a window with `speech`."""

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+# The samples at which each stretch of a clip without speech starts and stops. The last may pass the clip's
+# end.
+Pauses = tuple[tuple[int, int], ...]
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -44,6 +48,9 @@ class SpanProbe:
 class Audio:
     pcm: bytes  # 16 kHz mono float32
     fold: bool = False  # whether the encoder may merge the rows of its padding, which saves work
+    # Only for an engine with constant padding, which then merges the rows of these too, and keeps fewer of
+    # the padding's.
+    pauses: Pauses | None = None
 
     @property
     def samples(self) -> NDArray[np.float32]:

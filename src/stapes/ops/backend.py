@@ -5,6 +5,7 @@ Activations are float32 matrices on the back end's device, with one row per posi
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol, Self
 
@@ -64,6 +65,16 @@ class LinearWeights:
     input_sizes: NDArray[np.float32] | None = None  # per input channel, from calibration
 
 
+@dataclass(frozen=True)
+class SharedKeys:
+    """Keys and values that belong to no sequence. Sequence i also attends to those from `firsts[i]` on."""
+
+    k: Tensor
+    v: Tensor
+    bias: Tensor
+    firsts: Tensor  # in main memory
+
+
 class Linear(Protocol):
     """A built layer. It returns its result plus `residual`, if that is given."""
 
@@ -93,6 +104,15 @@ class Backend(Protocol):
     def embedding(self, load: Callable[[], Tensor]) -> Callable[[Tensor], Tensor]:
         """Build a look-up from indices to rows of the table that `load` returns."""
 
+    def constants(self, compute: Callable[[], dict[str, Tensor]], key: str) -> dict[str, Tensor]:
+        """Tensors that follow from the weights alone. Like a layer, they may come from the weight cache."""
+
+    def queued(self, rows: int) -> AbstractContextManager[None]:
+        """A block whose layers and operations may be put off until it ends. They work on `rows` rows.
+
+        Within it, their results may only be passed on to others, whole or as views.
+        """
+
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_bias: Tensor | None, head_size: int
     ) -> Tensor:
@@ -100,6 +120,18 @@ class Backend(Protocol):
 
         `key_bias` is added to each key's scores. `offsets` stay in main memory.
         """
+
+    def shared_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        offsets: Tensor,
+        key_bias: Tensor,
+        shared: SharedKeys,
+        head_size: int,
+    ) -> Tensor:
+        """Like `attention`, but each sequence attends to its part of the `shared` keys as well."""
 
     def write_cache(self, k: Tensor, v: Tensor, slots: Tensor, cache: PagedCache, layer: int) -> None:
         """Store each row's key and value in its slot of the paged cache."""

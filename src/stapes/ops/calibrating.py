@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +21,7 @@ class CalibratingBackend:
     def __init__(self, ops: Backend) -> None:
         self._ops = ops
         self._layers: list[_LazyLinear] = []
+        self._is_finished = False
 
     def __getattr__(self, name: str) -> Any:
         setattr(self, name, attribute := getattr(self._ops, name))
@@ -29,11 +31,16 @@ class CalibratingBackend:
         self._layers.append(layer := _LazyLinear(self._ops, load, key))
         return layer
 
+    def queued(self, rows: int) -> AbstractContextManager[None]:
+        # A layer that is being calibrated reads its input at once.
+        return self._ops.queued(rows) if self._is_finished else nullcontext()
+
     def finish(self) -> None:
         """Build the layers that the pass did not reach. Otherwise a request would become their sample."""
         for layer in self._layers:
             if layer.built is None:
                 layer.built = self._ops.linear(layer.load, layer.key)
+        self._is_finished = True
 
 
 class _LazyLinear:

@@ -1,16 +1,18 @@
 """Every operation in plain PyTorch: the reference for the kernels' tests, and the fallback without them."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby, pairwise
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stapes.ops import quantize
-from stapes.ops.backend import HeadNorm, LayerNorm, Linear, LinearWeights, Precision
-from stapes.ops.cache import PagedCache, PagedKeys
-from stapes.ops.devices import CPU, has_arithmetic
+from stapes.ops.backend import HeadNorm, LayerNorm, Linear, LinearWeights, Precision, SharedKeys
+from stapes.ops.cache import KEYS, VALUES, PagedCache, PagedKeys
+from stapes.ops.devices import CPU, has_arithmetic, indices
 from stapes.ops.group import SINGLE_RANK, Group
 from stapes.ops.pages import PAGE_TOKENS, pages_for
 
@@ -99,12 +101,6 @@ def _grouped_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> 
     return result[0].transpose(0, 1).flatten(1)
 
 
-def _keys_and_values(cache: PagedCache, layer: int) -> tuple[Tensor, Tensor]:
-    """Views of one layer, both as [pages, heads, PAGE_TOKENS, head_size]."""
-    keys, values = cache.layers[layer].unbind(1)
-    return keys.unflatten(2, (-1, PAGE_TOKENS)).transpose(2, 3), values.unflatten(2, (PAGE_TOKENS, -1))
-
-
 class ReferenceBackend:
     """The `Backend` for any device. The other back ends extend it, and override what they do faster."""
 
@@ -135,6 +131,12 @@ class ReferenceBackend:
         table = load().to(self.device, self.precision.dtype, copy=True)
         return lambda indices: table.index_select(0, indices).float()
 
+    def constants(self, compute: Callable[[], dict[str, Tensor]], key: str) -> dict[str, Tensor]:
+        return compute()
+
+    def queued(self, rows: int) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_bias: Tensor | None, head_size: int
     ) -> Tensor:
@@ -147,13 +149,37 @@ class ReferenceBackend:
             ]
         )
 
+    def shared_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        offsets: Tensor,
+        key_bias: Tensor,
+        shared: SharedKeys,
+        head_size: int,
+    ) -> Tensor:
+        # Each sequence gets a copy of its shared rows. Their queries are any row's, and are thrown away.
+        own, end = len(q), len(q) + len(shared.k)
+        sequences = [
+            np.r_[start:stop, own + first : end]
+            for (start, stop), first in zip(pairwise(offsets.tolist()), shared.firsts.tolist(), strict=True)
+        ]
+        order = np.concatenate(sequences)
+        rows = indices(order, q.device)
+        k, v, bias = (
+            torch.cat(pair).index_select(0, rows)
+            for pair in ((k, shared.k), (v, shared.v), (key_bias, shared.bias))
+        )
+        bounds = indices(np.cumsum([0, *map(len, sequences)]), CPU)
+        result = self.attention(q.index_select(0, rows.clamp(max=own - 1)), k, v, bounds, bias, head_size)
+        return result.index_select(0, indices(np.flatnonzero(order < own), q.device))
+
     def write_cache(self, k: Tensor, v: Tensor, slots: Tensor, cache: PagedCache, layer: int) -> None:
-        for stored, rows in zip(_keys_and_values(cache, layer), (k, v), strict=True):
-            by_head = rows.unflatten(1, (cache.shape.heads, -1))
-            stored[slots // PAGE_TOKENS, :, slots % PAGE_TOKENS] = by_head.to(stored.dtype)
+        for part, rows in ((KEYS, k), (VALUES, v)):
+            cache.write(layer, part, slots, rows.unflatten(1, (cache.shape.heads, -1)))
 
     def paged_attention(self, q: Tensor, keys: PagedKeys, cache: PagedCache, layer: int) -> Tensor:
-        stored = _keys_and_values(cache, layer)
         results, row = [], 0
         for first_page, run in groupby(keys.page_starts.tolist()):
             rows = slice(row, row + len(list(run)))
@@ -161,7 +187,10 @@ class ReferenceBackend:
             lengths = keys.lengths[rows]
             longest = int(lengths.max())
             pages = keys.pages[first_page : first_page + pages_for(longest)]
-            k, v = (x[pages].transpose(0, 1).flatten(1, 2)[:, :longest].float() for x in stored)
+            k, v = (
+                cache.read(layer, part, pages).transpose(0, 1).flatten(1, 2)[:, :longest].float()
+                for part in (KEYS, VALUES)
+            )
             bias = torch.where(torch.arange(longest, device=q.device) < lengths[:, None], 0.0, -torch.inf)
             if keys.biased:
                 bias += cache.key_bias.view(-1, PAGE_TOKENS)[pages].flatten()[:longest]

@@ -76,7 +76,7 @@ def make_backend(
 ) -> Backend:
     """Choose Triton on an NVIDIA GPU, the native kernels on a CPU, and plain PyTorch otherwise.
 
-    Int8 layers are cached on disk if `sources`, the files of their checkpoint, are given.
+    Int8 layers and constants are cached on disk if `sources`, the files of their checkpoint, are given.
     """
     if has_triton_kernels(device):
         from stapes.ops.cuda.backend import CudaBackend
@@ -93,7 +93,7 @@ def make_backend(
     if traced:
         kernels = cast("Kernels", TracedKernels(kernels))
     weight_cache = None
-    if precision.int8 and sources and _is_weight_cache_enabled():
+    if sources and _is_weight_cache_enabled():
         weight_cache = WeightCache(sources, f"{kernels.name} rank {group.rank} of {group.size}")
     # oneDNN picks its own instructions, so it is not used when the user has named an instruction set.
     try_onednn = not forced_isa() and has_matrix_units(torch.int8)

@@ -11,12 +11,21 @@ from stapes.ops.torch_compat import is_profiling, run_named
 
 PREFIX = "stapes::"
 
+
+def _attention_operations(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, bias: Tensor | None, shared: Any, *_: object
+) -> float:
+    queries = np.diff(offsets.tolist())
+    keys = queries + (len(shared[0]) - shared[3].numpy() if shared else 0)
+    return float(4 * q.shape[1] * (queries @ keys))
+
+
 # From a kernel's arguments to its arithmetic operations. A multiply and an add are two, as in PyTorch's
 # counts; steps without products count as one for each value written.
 OPERATIONS: dict[str, Callable[..., float]] = {
     "int8_linear": lambda x, *rest: 2 * x.shape[1] * rest[-1].numel(),
     "float_linear": lambda x, *rest: 2 * x.shape[1] * rest[-1].numel(),
-    "attention": lambda q, k, v, offsets, *_: 4 * q.shape[1] * np.square(np.diff(offsets.tolist())).sum(),
+    "attention": _attention_operations,
     "paged_attention": lambda q, cache, pages, starts, lengths, *_: 4 * q.shape[1] * sum(lengths.tolist()),
     "depthwise": lambda x, taps, out: 2 * len(taps) * out.numel(),
     "relative_attention": lambda q, k, v, positions, bias, offsets, *_: (

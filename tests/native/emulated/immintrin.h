@@ -26,6 +26,7 @@ EMULATED __m512i _mm512_cvtepu16_epi32(__m256i halves) {
   typedef VECTOR(uint16_t, 32) UnsignedShorts;
   return __builtin_convertvector((UnsignedShorts)halves, __m512i);
 }
+EMULATED __m512i _mm512_cvtepi8_epi32(__m128i bytes) { return __builtin_convertvector(bytes, __m512i); }
 EMULATED __m128i _mm512_cvtepi32_epi8(__m512i ints) { return __builtin_convertvector(ints, __m128i); }
 EMULATED __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
   for (int i = 0; i < 64; ++i) sums[i / 4] += ((UnsignedBytes)a)[i] * ((SignedBytes)b)[i];

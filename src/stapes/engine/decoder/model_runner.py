@@ -135,9 +135,7 @@ class ModelRunner:
             return {}
         assert self._cross is not None
         requests = [
-            SpanRequest(
-                probe.token, sequence.cross_pages, sequence.cross_rows, len(sequence.clips[0].samples), span
-            )
+            SpanRequest(probe.token, sequence.cross_pages, sequence.clips[0], span)
             for sequence, probe in probes.items()
             for span in probe.spans
         ]
@@ -162,7 +160,7 @@ class ModelRunner:
                 slots_of(sequence.beam_pages(0), 0, len(sequence.tokens) - 1),
                 sequence.num_generated,
                 sequence.cross_pages,
-                len(sequence.clips[0].samples),
+                sequence.clips[0],
             )
             for sequence in sequences
         ]

@@ -1,8 +1,8 @@
 """Sampling a token from each row of logits, by the settings of the row's own request."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from weakref import WeakKeyDictionary
 
@@ -36,9 +36,7 @@ class Sampled:
     def __init__(self, logits: Tensor, sampled_rows: list[SampledRow]) -> None:
         device, sequences = logits.device, [sequence for sequence, _ in sampled_rows]
         generated = [len(tokens) - sequence.prompt_length for sequence, tokens in sampled_rows]
-        for row, (sequence, tokens) in enumerate(sampled_rows):
-            if sequence.request.adjusts_logits and not sequence.open_choices:
-                _adjust(logits[row], sequence, tokens)
+        _adjust(logits, sampled_rows)
         bans = [
             _bans_of_row(sequence, count, logits)
             for sequence, count in zip(sequences, generated, strict=True)
@@ -90,26 +88,39 @@ def _rows_by(keys: Iterable[int]) -> dict[int, list[int]]:
     return rows
 
 
-def _adjust(logits: Tensor, sequence: Sequence, tokens: list[int | None]) -> None:
-    """Apply the bias, the penalties and the banned phrases to one row, in place.
+def _adjust(logits: Tensor, sampled_rows: list[SampledRow]) -> None:
+    """Apply the biases, the penalties and the banned phrases, in place, with one operation for all rows.
 
     Audio and embeddings have no token ids, so they give nothing to penalise.
     """
-    request, sampling, device = sequence.request, sequence.request.sampling, logits.device
-    generated = tokens[sequence.prompt_length :]
-    if request.logit_bias:
-        biased, biases = zip(*request.logit_bias, strict=True)
-        logits[indices(biased, device)] += upload(torch.tensor(biases, dtype=torch.float32), device)
-    penalised = tokens if request.penalise_prompt else generated
-    seen = indices([token for token in set(penalised) if token is not None], device)
-    penalty, scores = max(sampling.repetition_penalty, _MIN_REPETITION_PENALTY), logits[seen]
-    logits[seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
-    tokens_used, counts = torch.tensor(generated, dtype=torch.int64).unique(return_counts=True)
-    penalties = sampling.frequency_penalty * counts + sampling.presence_penalty
-    logits[upload(tokens_used, device)] -= upload(penalties, device)
-    for *prefix, last in request.banned_phrases:
-        if generated[len(generated) - len(prefix) :] == prefix:
-            logits[last].fill_(-torch.inf)
+    # Each maps an index into the flattened logits to a number.
+    biases: dict[int, float] = {}
+    divisors: dict[int, float] = {}
+    costs: dict[int, float] = {}
+    for row, (sequence, tokens) in enumerate(sampled_rows):
+        request, sampling, start = sequence.request, sequence.request.sampling, row * logits.shape[1]
+        if not request.adjusts_logits or sequence.open_choices:
+            continue
+        generated = [token for token in tokens[sequence.prompt_length :] if token is not None]
+        biases |= {start + token: bias for token, bias in request.logit_bias}
+        penalty = max(sampling.repetition_penalty, _MIN_REPETITION_PENALTY)
+        penalised = tokens if request.penalise_prompt else generated
+        divisors |= {start + token: penalty for token in penalised if token is not None}
+        for token, count in Counter(generated).items():
+            costs[start + token] = sampling.frequency_penalty * count + sampling.presence_penalty
+        for *prefix, last in request.banned_phrases:
+            if generated[len(generated) - len(prefix) :] == prefix:
+                costs[start + last] = torch.inf
+    _update(logits, biases, torch.add)
+    _update(logits, divisors, lambda scores, by: torch.where(scores > 0, scores / by, scores * by))
+    _update(logits, costs, torch.sub)
+
+
+def _update(logits: Tensor, numbers: dict[int, float], combine: Callable[[Tensor, Tensor], Tensor]) -> None:
+    if numbers:
+        flat, places = logits.view(-1), indices([*numbers], logits.device)
+        values = upload(torch.tensor([*numbers.values()], dtype=logits.dtype), logits.device)
+        flat.index_copy_(0, places, combine(flat.index_select(0, places), values))
 
 
 def _bans_of_row(sequence: Sequence, generated: int, logits: Tensor) -> Tensor:
@@ -154,14 +165,20 @@ def _draw(logits: Tensor, settings: list[Sampling], uniforms: list[float]) -> Te
     relative = logits.double() - logits.amax(1, keepdim=True)
     # The likeliest token has weight 1.
     weights = (relative / column([sampling.temperature for sampling in settings])).exp()
-    for row, sampling in zip(weights, settings, strict=True):
-        if 0 < sampling.top_k < len(row):
-            row.masked_fill_(row < row.topk(sampling.top_k).values[-1], 0)
-        if sampling.top_p < 1:
-            ordered = row.sort(descending=True).values
-            cumulative = ordered.cumsum(0)
-            last = (cumulative < sampling.top_p * cumulative[-1]).sum(0, keepdim=True)
-            row.masked_fill_(row < ordered.gather(0, last), 0)
+    top_ks = {row: s.top_k for row, s in enumerate(settings) if 0 < s.top_k < logits.shape[1]}
+    if top_ks:
+        rows = indices([*top_ks], logits.device)
+        own = weights.index_select(0, rows)
+        ranks = indices([*top_ks.values()], logits.device)[:, None] - 1
+        least = own.topk(max(top_ks.values())).values.gather(1, ranks)
+        weights.index_copy_(0, rows, own.masked_fill_(own < least, 0))
+    if top_ps := {row: sampling.top_p for row, sampling in enumerate(settings) if sampling.top_p < 1}:
+        rows = indices([*top_ps], logits.device)
+        own = weights.index_select(0, rows)
+        ordered = own.sort(descending=True).values
+        cumulative = ordered.cumsum(1)
+        last = (cumulative < column([*top_ps.values()]) * cumulative[:, -1:]).sum(1, keepdim=True)
+        weights.index_copy_(0, rows, own.masked_fill_(own < ordered.gather(1, last), 0))
     weights.masked_fill_(weights < column([sampling.min_p for sampling in settings]), 0)
     cumulative = weights.cumsum(1)
     return (cumulative <= column(uniforms) * cumulative[:, -1:]).sum(1).clamp(max=logits.shape[1] - 1)

@@ -88,7 +88,7 @@ class Sequence:
                 case Embeddings():
                     self._insert(part, len(part.rows))
                 case Audio():
-                    rows = spec.audio_rows(len(part.samples), part.fold)
+                    rows = spec.audio_rows(len(part.samples), part.fold, part.pauses)
                     self.encoder_rows += rows
                     if not spec.cross_attention:
                         self._insert(part, rows)

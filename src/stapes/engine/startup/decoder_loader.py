@@ -12,6 +12,7 @@ from stapes.engine.startup import self_check
 from stapes.engine.startup.calibration import build_model
 from stapes.engine.startup.kinds import LoadedModel, StartupContext
 from stapes.engine.startup.memory_sizing import max_sequence_pages, requested_length, size_engine
+from stapes.engine.startup.padding_check import fix_padding
 from stapes.engine.startup.precision import choose_model, resolve_precision
 from stapes.engine.startup.warmup import short_request
 from stapes.engine.stepper import run_trial
@@ -54,7 +55,7 @@ def load_decoder(family: DecoderFamily, context: StartupContext) -> LoadedModel:
         float_layer=compiled_layer or float_layer,
         traced=settings.profiler_config is not None,
     )
-    model, ops, fold = choose_model(
+    chosen = choose_model(
         settings,
         family,
         placement,
@@ -62,15 +63,17 @@ def load_decoder(family: DecoderFamily, context: StartupContext) -> LoadedModel:
         partial(build_model, family),
         partial(self_check.measure, family),
     )
+    model, ops = chosen.model, chosen.ops
     if ops.precision.int8:
         compiled_layer = None
     if compiled_layer is not None:
         log.info("Compiling the layers, which can take a minute; --enforce-eager leaves that out")
-    limits, max_length = size_engine(settings, spec, model, ops.precision.dtype, placement)
+    constant_layers = fix_padding(family, chosen)
+    limits, max_length = size_engine(settings, spec, model, chosen.cache_dtype, placement)
 
     has_graphs = ops.name == "cuda" and compilation.graphs and not settings.enforce_eager
     pages = limits.pages + 1 if has_graphs else limits.pages  # The graphs' padding writes to the last.
-    cache = PagedCache(model.cache_shape, pages, ops.precision.dtype, placement.device)
+    cache = PagedCache(model.cache_shape, pages, chosen.cache_dtype, placement.device)
     forward = model.forward
     if has_graphs:
         forward = DecodeGraphs(model, spec, cache, limits.max_sequences, max_sequence_pages(spec, max_length))
@@ -92,9 +95,10 @@ def load_decoder(family: DecoderFamily, context: StartupContext) -> LoadedModel:
     info = EngineInfo(
         backend=ops.name,
         isa=ops.isa,
-        dtype=str(ops.precision.dtype).removeprefix("torch."),
+        dtype=str(chosen.cache_dtype).removeprefix("torch."),
         quantization="int8" if ops.precision.int8 else "none",
-        fold=fold,
+        fold=chosen.fold,
+        constant_layers=constant_layers,
         threads=placement.threads,
         max_model_len=max_length,
         max_num_seqs=limits.max_sequences,

@@ -77,10 +77,12 @@ def _log_setup(settings: EngineSettings, info: EngineInfo, *, has_cache: bool) -
         f"{info.backend} back end" + (f" with {info.isa} kernels" if info.isa else ""),
     ]
     if info.quantization == "int8":
-        facts.append(f"int8 with a {info.dtype} cache" if has_cache else "int8")
+        facts.append(f"int8 with its KV cache in {info.dtype}" if has_cache else "int8")
     else:
         facts.append(info.dtype)
     facts.append(f"folding {'on' if info.fold else 'off'}")
+    if info.constant_layers:
+        facts.append(f"constant padding in {info.constant_layers} layers")
     if info.compiled:
         facts.append("compiled")
     if info.graphs:

@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -28,6 +28,16 @@ _INT8 = Precision(torch.float16, int8=True)
 Model = TypeVar("Model")
 # A kind's self-check. It is given the model in int8, unless the device has no such precision.
 Measure = Callable[[Checkpoint, Model | None, torch.device, Group], self_check.Divergences]
+
+
+@dataclass(frozen=True)
+class ChosenModel(Generic[Model]):
+    model: Model
+    ops: Backend
+    fold: bool
+    cache_dtype: torch.dtype
+    fingerprint: str | None  # of the weights, unless they are random or nothing depends on it
+    is_checked: bool  # whether the settings left anything to the self-check
 
 
 class _Variant(NamedTuple):
@@ -64,8 +74,8 @@ def choose_model(
     make_backend: Callable[..., Backend],
     build_model: Callable[[Checkpoint, Backend], Model],
     measure: Measure[Model],
-) -> tuple[Model, Backend, bool]:
-    """The model, its back end, and whether to fold."""
+) -> ChosenModel[Model]:
+    """Build the fastest variant of the model that may be used."""
     checkpoint = DummyCheckpoint(placement.device) if settings.load_format == "dummy" else family.checkpoint()
 
     @cache
@@ -77,8 +87,11 @@ def choose_model(
 
     variants = _allowed_variants(settings)
     chosen = variants[0]
-    if len(variants) > 1 and isinstance(checkpoint, StoredCheckpoint):
-        verdict = _get_verdict(family, checkpoint, placement, lambda: build(_INT8)[0], measure)
+    is_checked, fingerprint = len(variants) > 1, None
+    if isinstance(checkpoint, StoredCheckpoint) and (is_checked or chosen.fold):
+        fingerprint = checkpoint.fingerprint()
+    if is_checked and fingerprint and isinstance(checkpoint, StoredCheckpoint):
+        verdict = _get_verdict(family, checkpoint, fingerprint, placement, lambda: build(_INT8)[0], measure)
         chosen = next((v for v in variants if v.divergence(verdict) <= self_check.TOLERANCE), variants[-1])
         _log_verdict(verdict, variants[0], chosen)
         int8_failed = verdict.of(int8=True, fold=chosen.fold) > self_check.TOLERANCE
@@ -90,7 +103,10 @@ def choose_model(
     precision = _precision(settings, chosen.int8)
     if not chosen.int8 and isinstance(checkpoint, StoredCheckpoint) and placement.device == CPU:
         _check_memory(settings, checkpoint, precision.dtype)
-    return *build(precision), chosen.fold
+    cache_dtype = precision.dtype
+    if chosen.int8 and settings.dtype == "auto":
+        cache_dtype = self_check.int8_cache_dtype(family)
+    return ChosenModel(*build(precision), chosen.fold, cache_dtype, fingerprint, is_checked)
 
 
 def _allowed_variants(settings: EngineSettings) -> list[_Variant]:
@@ -127,15 +143,16 @@ def _check_memory(settings: EngineSettings, checkpoint: StoredCheckpoint, dtype:
 def _get_verdict(
     family: CheckedFamily,
     checkpoint: StoredCheckpoint,
+    fingerprint: str,
     placement: Placement,
     quantised: Callable[[], Model],
     measure: Measure[Model],
 ) -> self_check.Divergences:
     """The checkpoint's verdict: shipped, cached, or else measured now. All ranks get the first one's."""
-    key = self_check.verdict_key(checkpoint.fingerprint())
-    if verdict := self_check.shipped(key, family):
+    key = self_check.verdict_key(fingerprint)
+    if verdict := self_check.shipped(key, family, self_check.Divergences):
         return verdict
-    cache = self_check.VerdictCache(key, family)
+    cache = self_check.VerdictCache(key, family, self_check.Divergences)
     # What is measured on one whole model on a CPU vouches for shards and GPUs, but not the other way round.
     kernels = chosen_kernels()
     cpu_setup = setup = kernels.name if kernels else "reference"

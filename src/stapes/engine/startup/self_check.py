@@ -8,9 +8,9 @@ import hashlib
 import json
 import logging
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from stapes.engine.messages import GenerateRequest
 from stapes.engine.probe import ProbeClip, probe_clips
 from stapes.errors import StapesError
 from stapes.models.checkpoint import Checkpoint
-from stapes.models.interfaces import CheckedFamily, DecoderFamily, PromptContext
+from stapes.models.interfaces import CheckedFamily, DecoderFamily, PromptContext, is_decoder
 from stapes.models.model import Model
 from stapes.models.prompt import Audio, Tokens
 from stapes.ops.backend import Precision
@@ -34,6 +34,9 @@ from stapes.ops.quantize import NUMERICS_VERSION
 from stapes.ops.reference import TransientBackend
 from stapes.utils.files import cache_folder, replacing
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
 log = logging.getLogger(__name__)
 
 # The largest mean KL divergence, in nats per token, that counts as the same model. docs/accuracy.md has
@@ -42,6 +45,8 @@ TOLERANCE = 0.02
 # The divergence of a variant that gave NaN or could not be measured. It is finite, so that JSON can hold it.
 FAILED = 1e9
 SHIPPED = Path(__file__).with_name("verdicts.json")
+
+Verdict = TypeVar("Verdict", bound="DataclassInstance")
 
 
 class TeacherForcer:
@@ -69,7 +74,7 @@ class TeacherForcer:
         """A request that forces the clip's text. A text model gets its first token in place of the audio."""
         spec = self._family.spec
         if self._speech:
-            audio = Audio(clip.pcm(spec.window_samples), fold)
+            audio = Audio(clip.pcm(spec.window_samples), fold, clip.pauses)
             prompt = self._speech.build(audio, "transcribe", ["en"], PromptContext())
             answer = self._speech.encode_answer(clip.text)
         else:
@@ -118,12 +123,21 @@ def measure(
     for clip in probe_clips():
         reference = forcer.logits(exact, clip, fold=False, dtype=torch.float32)
         for (model, fold), results in zip(variants, pairs, strict=True):
-            dtype = torch.float32 if model is exact else torch.float16
+            dtype = torch.float32 if model is exact else int8_cache_dtype(family)
             results.append((reference, forcer.logits(model, clip, fold=fold, dtype=dtype)))
     means = [*map(mean_divergence, pairs)]
     if quantised is None:
         return Divergences(FAILED, FAILED, *means)
     return Divergences(*means) if family.folds else Divergences(means[0], means[0], 0.0)
+
+
+def int8_cache_dtype(family: CheckedFamily) -> torch.dtype:
+    """The type of the KV cache beside int8 products.
+
+    Whisper reads all of its audio's keys and values for each token, so their size sets its speed. A language
+    model's keys have outliers that int8 cannot hold.
+    """
+    return torch.int8 if is_decoder(family) and family.spec.cross_attention else torch.float16
 
 
 def mean_divergence(clips: list[tuple[Tensor, Tensor]]) -> float:
@@ -148,36 +162,37 @@ def config_digest(family: CheckedFamily) -> str:
     return _digest([asdict(config) for config in family.configs])
 
 
-def shipped(key: str, family: CheckedFamily) -> Divergences | None:
+def shipped(key: str, family: CheckedFamily, kind: type[Verdict]) -> Verdict | None:
     """The verdict that ships for these weights, if the config is the one that it was measured with.
 
     It holds on every machine, as all kernels share one int8 scheme.
     """
     entry = json.loads(SHIPPED.read_bytes()).get(key)
-    return _divergences(entry) if entry and entry["config"] == config_digest(family) else None
+    return _parse(entry, kind) if entry and entry["config"] == config_digest(family) else None
 
 
-class VerdictCache:
+class VerdictCache(Generic[Verdict]):
     """One checkpoint's verdicts on this machine, each for a `setup`: the kernels or device, and the ranks."""
 
-    def __init__(self, key: str, family: CheckedFamily) -> None:
+    def __init__(self, key: str, family: CheckedFamily, kind: type[Verdict]) -> None:
         self._key = key
+        self._kind = kind
         self._folder = cache_folder() / "verdicts"
         self._inputs = [config_digest(family), family.prompt_key(), [clip.text for clip in probe_clips()]]
 
-    def load(self, setup: str) -> Divergences | None:
-        return _read(self._path(setup))
+    def load(self, setup: str) -> Verdict | None:
+        return _read(self._path(setup), self._kind)
 
-    def save(self, setup: str, divergences: Divergences) -> None:
+    def save(self, setup: str, verdict: Verdict) -> None:
         try:
             with replacing(self._path(setup)) as file:
-                file.write(json.dumps(asdict(divergences)).encode())
+                file.write(json.dumps(asdict(verdict)).encode())
         except StapesError as error:
             log.info("The self-check's result cannot be cached (%s); set STAPES_CACHE to keep it", error)
 
-    def migrate(self, suffix: str, setup: str) -> Divergences | None:
+    def migrate(self, suffix: str, setup: str) -> Verdict | None:
         """Adopt a file of format 2, named for the weights alone, for the first setup that opens it."""
-        verdict = _read(self._folder / f"{self._key}{suffix}.json")
+        verdict = _read(self._folder / f"{self._key}{suffix}.json", self._kind)
         # Another rank or replica may just have done the same for this setup.
         if verdict is None or set(self._folder.glob(f"{self._key}.*.json")) - {self._path(setup)}:
             return None
@@ -192,11 +207,11 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _read(path: Path) -> Divergences | None:
+def _read(path: Path, kind: type[Verdict]) -> Verdict | None:
     with suppress(OSError, ValueError, TypeError, KeyError):
-        return _divergences(json.loads(path.read_bytes()))
+        return _parse(json.loads(path.read_bytes()), kind)
     return None
 
 
-def _divergences(entry: dict[str, Any]) -> Divergences:
-    return Divergences(*(float(entry[field.name]) for field in fields(Divergences)))
+def _parse(entry: dict[str, Any], kind: type[Verdict]) -> Verdict:
+    return kind(**{name: convert(entry[name]) for name, convert in get_type_hints(kind).items()})

@@ -45,7 +45,8 @@ def load_transducer(family: TransducerFamily, context: StartupContext) -> Loaded
         if getattr(settings, name) is not None:
             log.info("%s has no effect: this model has neither a prompt nor a KV cache", name)
     backend = partial(make_backend, device=device, traced=settings.profiler_config is not None)
-    model, ops, _ = choose_model(settings, family, placement, backend, family.build, partial(measure, family))
+    chosen = choose_model(settings, family, placement, backend, family.build, partial(measure, family))
+    model, ops = chosen.model, chosen.ops
 
     if device == CPU:
         sequences, rows = _CPU_SEQUENCES, _CPU_ROWS_PER_THREAD * placement.threads

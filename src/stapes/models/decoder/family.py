@@ -8,6 +8,7 @@ from stapes.models.chat import ChatFormat, TemplateFormat
 from stapes.models.decoder.config import DecoderConfig
 from stapes.models.files import ModelFiles
 from stapes.models.interfaces import DECODER, SpeechPrompts, TextPrompts
+from stapes.models.prompt import Pauses
 from stapes.models.text_tokenizer import TextTokenizer
 from stapes.models.tokenizer import tokenizer_checksums
 
@@ -42,7 +43,7 @@ class TextFamily:
         self.max_positions = self.decoder.max_position_embeddings
         self.spec = self
 
-    def audio_rows(self, samples: int, fold: bool) -> int:
+    def audio_rows(self, samples: int, fold: bool, pauses: Pauses | None = None) -> int:
         raise InvalidRequestError("this model takes no audio", param="prompt")
 
     @cached_property

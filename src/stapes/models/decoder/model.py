@@ -86,12 +86,13 @@ class Decoder:
         ops, x = self._ops, batch.inputs
         angles = batch.positions.float()[:, None] * self._inv_freq
         cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
-        for index, layer in enumerate(self._layers):
-            q, k, v = layer.qkv(x).split_with_sizes(self._widths, 1)
-            ops.write_cache(ops.rotate_heads(k, cos_sin, layer.k_norm), v, batch.slots, cache, index)
-            q = ops.rotate_heads(q, cos_sin, layer.q_norm)
-            x = layer.o_proj(ops.paged_attention(q, batch.self_attn_keys, cache, index), x)
-            x = layer.down_proj(ops.gated_silu(layer.gate_up_proj(x)), x)
+        with ops.queued(len(x)):
+            for index, layer in enumerate(self._layers):
+                q, k, v = layer.qkv(x).split_with_sizes(self._widths, 1)
+                ops.write_cache(ops.rotate_heads(k, cos_sin, layer.k_norm), v, batch.slots, cache, index)
+                q = ops.rotate_heads(q, cos_sin, layer.q_norm)
+                x = layer.o_proj(ops.paged_attention(q, batch.self_attn_keys, cache, index), x)
+                x = layer.down_proj(ops.gated_silu(layer.gate_up_proj(x)), x)
         if not len(batch.scored_rows):
             return x.new_empty(0, self._config.vocab_size)
         return self._lm_head(x.index_select(0, batch.scored_rows))

@@ -10,7 +10,7 @@ from stapes.models.decoder.speech import ChatTranscription
 from stapes.models.files import ModelFiles
 from stapes.models.fun_asr.config import FunAsrConfig, encoder_rows, sections_of_vllm_config
 from stapes.models.interfaces import PromptContext, Task
-from stapes.models.prompt import Audio, Part
+from stapes.models.prompt import Audio, Part, Pauses
 from stapes.utils.languages import CHINESE_NAMES, language_name
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class FunAsrFamily(TextFamily):
         self._audio = FunAsrConfig.from_sections(config, self.hidden_size)
         self.configs += (self._audio.encoder, self._audio.adaptor)
 
-    def audio_rows(self, samples: int, fold: bool) -> int:
+    def audio_rows(self, samples: int, fold: bool, pauses: Pauses | None = None) -> int:
         return self._audio.adaptor.output_rows(encoder_rows(samples))
 
     def chat_format(self) -> ChatML:

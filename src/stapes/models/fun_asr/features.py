@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stapes.models.fun_asr.config import BINS, FRAME_SAMPLES, FRAMES_PER_ROW, HOP_SAMPLES, STACKED_FRAMES
+from stapes.models.mel import PowerSpectrum
 from stapes.ops.backend import Backend, LinearWeights
 from stapes.ops.devices import upload
 
@@ -27,18 +28,19 @@ class FilterBank:
     """Computes the encoder's input features from samples."""
 
     def __init__(self, ops: Backend) -> None:
-        self._window = torch.hamming_window(FRAME_SAMPLES, periodic=False, dtype=torch.float32).to(ops.device)
+        self._device = ops.device
+        window = torch.hamming_window(FRAME_SAMPLES, periodic=False, dtype=torch.float32)
+        self._power = PowerSpectrum(window, _FFT_SAMPLES, ops)
         self._filter = ops.linear(lambda: LinearWeights(_filters(), keep_float32=True))
 
     def __call__(self, samples: NDArray[np.float32]) -> Tensor:
         """The features of one clip, as [rows, STACKED_FRAMES * BINS]."""
         # Kaldi reads samples at the scale of 16-bit integers.
         padded = F.pad(torch.from_numpy(samples * 32768), (0, max(FRAME_SAMPLES - len(samples), 0)))
-        frames = upload(padded, self._window.device).unfold(0, FRAME_SAMPLES, HOP_SAMPLES)
+        frames = upload(padded, self._device).unfold(0, FRAME_SAMPLES, HOP_SAMPLES)
         frames = frames - frames.mean(1, keepdim=True)
         frames = frames - _PRE_EMPHASIS * torch.cat([frames[:, :1], frames[:, :-1]], 1)
-        real, imaginary = torch.view_as_real(torch.fft.rfft(frames * self._window, _FFT_SAMPLES)).unbind(2)
-        levels = self._filter(real * real + imaginary * imaginary).clamp_(min=torch.finfo().eps).log_()
+        levels = self._filter(self._power(frames)).clamp_(min=torch.finfo().eps).log_()
         frame_indices = torch.arange(0, len(levels), FRAMES_PER_ROW)[:, None] + torch.arange(STACKED_FRAMES)
         frame_indices = (frame_indices - STACKED_FRAMES // 2).clamp(0, len(levels) - 1)
         return levels[upload(frame_indices, levels.device)].flatten(1)

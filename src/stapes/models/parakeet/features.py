@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stapes.models.mel import mel_filters
+from stapes.models.mel import PowerSpectrum, mel_filters
 from stapes.models.parakeet.config import HOP_SAMPLES, MIN_SAMPLES
 from stapes.ops.backend import Backend, LinearWeights
 from stapes.ops.devices import upload
@@ -22,7 +22,9 @@ class Features:
     def __init__(self, bins: int, ops: Backend) -> None:
         self._device = ops.device
         window = torch.hann_window(_WINDOW_SAMPLES, periodic=False, dtype=torch.float32)
-        self._window = F.pad(window, [(_FFT_SAMPLES - _WINDOW_SAMPLES) // 2] * 2).to(ops.device)
+        self._power = PowerSpectrum(
+            F.pad(window, [(_FFT_SAMPLES - _WINDOW_SAMPLES) // 2] * 2), _FFT_SAMPLES, ops
+        )
         self._filter = ops.linear(lambda: LinearWeights(mel_filters(bins, _FFT_SAMPLES), keep_float32=True))
 
     def __call__(self, samples: NDArray[np.float32]) -> Tensor:
@@ -33,8 +35,7 @@ class Features:
         emphasised[:] = samples
         emphasised[1:] -= np.float32(_PREEMPHASIS) * samples[:-1]
         frames = upload(torch.from_numpy(padded), self._device).unfold(0, _FFT_SAMPLES, HOP_SAMPLES)
-        spectrum = torch.fft.rfft(frames[: length // HOP_SAMPLES] * self._window)
-        levels = self._filter(spectrum.real.square().add_(spectrum.imag.square())).add_(_LOG_GUARD).log_()
+        levels = self._filter(self._power(frames[: length // HOP_SAMPLES])).add_(_LOG_GUARD).log_()
         # In float64, the order in which threads sum is lost in the rounding.
         wide = levels.double()
         mean = wide.mean(0)

@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 
+import numpy as np
 import torch
 
 from stapes.models.checkpoint import Checkpoint
@@ -30,7 +31,7 @@ class Qwen2AudioEncoder:
 
     def __call__(self, clips: list[Audio]) -> Encoded:
         rows = [encoder_rows(len(clip.samples)) for clip in clips]
-        x = self._stem(clips, [range(count) for count in rows])
+        x = self._stem(clips, [np.arange(count) for count in rows])
         offsets = torch.tensor([0, *accumulate(rows)])
         for layer in self._layers:
             x = layer.encode(x, offsets)

@@ -10,7 +10,7 @@ from stapes.models.decoder.family import TextFamily
 from stapes.models.decoder.speech import ChatTranscription
 from stapes.models.files import ModelFiles
 from stapes.models.interfaces import PromptContext, Task, Wrapper
-from stapes.models.prompt import Audio, Part, Tokens
+from stapes.models.prompt import Audio, Part, Pauses, Tokens
 from stapes.models.qwen2_audio.config import ROW_SAMPLES, EncoderConfig, encoder_rows
 from stapes.models.qwen2_audio.wrapper import LanguageTag, LeadIn
 from stapes.utils.languages import language_name
@@ -36,7 +36,7 @@ class Qwen2AudioFamily(TextFamily):
         check_heads(self._encoder.d_model, self._encoder.encoder_attention_heads)
         self.window_samples = self._encoder.max_source_positions * ROW_SAMPLES
 
-    def audio_rows(self, samples: int, fold: bool) -> int:
+    def audio_rows(self, samples: int, fold: bool, pauses: Pauses | None = None) -> int:
         return encoder_rows(samples) // 2
 
     def chat_format(self) -> ChatML:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,6 +14,11 @@ from stapes.models.model import Encoded
 from stapes.models.prompt import Audio
 from stapes.models.qwen3_asr.config import FRAMES_PER_ROW, MIN_SAMPLES, EncoderConfig, Layout
 from stapes.ops.backend import Backend
+from stapes.ops.devices import CPU, indices
+
+# A GPU pays for each kernel launch, so it convolves many chunks at once, which takes some 25 MB for each. A
+# CPU takes one at a time, whose patches then stay in its cache.
+_GPU_CHUNKS_PER_BATCH = 32
 
 
 class Qwen3AsrEncoder:
@@ -22,6 +28,7 @@ class Qwen3AsrEncoder:
         self, config: EncoderConfig, outputs: int, layout: Layout, checkpoint: Checkpoint, ops: Backend
     ) -> None:
         self._config = config
+        self._chunks_per_batch = 1 if ops.device == CPU else _GPU_CHUNKS_PER_BATCH
         read = LayerReader(checkpoint, ops, config.d_model, layout.tower, unbiased=("conv_out",))
         channels = config.downsample_hidden_size
         self._log_mel = LogMel(config.num_mel_bins, ops)
@@ -46,29 +53,33 @@ class Qwen3AsrEncoder:
 
     def __call__(self, clips: list[Audio]) -> Encoded:
         config = self._config
-        chunks: list[Tensor] = []
+        chunks: list[Tensor] = []  # of each clip, as [chunks, frames, bands]
+        rows: list[int] = []  # of each chunk
         offsets = [0]
         for clip in clips:
             mel = self._log_mel.padded(clip.samples, MIN_SAMPLES)
+            rows += (config.rows(len(chunk)) for chunk in mel.split(config.chunk_frames))
             for block in mel.split(config.block_chunks * config.chunk_frames):
-                chunks += map(self._convolve, block.split(config.chunk_frames))
                 offsets.append(offsets[-1] + config.rows(len(block)))
-        x = self._conv_out(torch.cat(chunks), torch.cat([self._positions[: len(chunk)] for chunk in chunks]))
+            padded = F.pad(mel, (0, 0, 0, -len(mel) % config.chunk_frames))
+            chunks.append(padded.unflatten(0, (-1, config.chunk_frames)))
+        mels, size = torch.cat(chunks), self._chunks_per_batch
+        x = torch.cat(
+            [self._convolve(mels[i : i + size], rows[i : i + size]) for i in range(0, len(rows), size)]
+        )
+        positions = indices(np.concatenate([np.arange(count) for count in rows]), x.device)
+        x = self._conv_out(x, self._positions.index_select(0, positions))
         bounds = torch.tensor(offsets)
         for layer in self._layers:
             x = layer.encode(x, bounds)
         return Encoded(self._proj2(self._proj1(x)))
 
-    def _convolve(self, mel: Tensor) -> Tensor:
-        """Convolve one chunk into [rows, channels * bands].
-
-        A short chunk is padded with only the zeros that its rows read.
-        """
-        rows = self._config.rows(len(mel))
-        padding = min(FRAMES_PER_ROW * rows, self._config.chunk_frames) - len(mel)
-        x = F.pad(mel, (0, 0, 0, padding))[:, :, None]
+    def _convolve(self, mels: Tensor, rows: list[int]) -> Tensor:
+        """Convolve chunks into so many `rows` each, end to end, of channels * bands values."""
+        x = mels[:, : FRAMES_PER_ROW * max(rows), :, None]  # No row reads a later frame.
         for convolution in self._convolutions:
-            # [time, bands, channels] into [time, bands, the kernel's band, the kernel's time, channels].
-            patches = F.pad(x, (0, 0, 1, 1, 1, 1)).unfold(1, 3, 2).unfold(0, 3, 2).permute(0, 1, 3, 4, 2)
-            x = convolution(patches.reshape(-1, 9 * x.shape[2])).unflatten(0, patches.shape[:2])
-        return x.transpose(1, 2).flatten(1)
+            # The last axis, the channels, becomes [the kernel's band, the kernel's time, channels].
+            patches = F.pad(x, (0, 0, 1, 1, 1, 1)).unfold(2, 3, 2).unfold(1, 3, 2).movedim(3, -1)
+            x = convolution(patches.reshape(-1, 9 * x.shape[3])).unflatten(0, patches.shape[:3])
+        kept = np.flatnonzero(np.arange(x.shape[1]) < np.array(rows)[:, None])
+        return x.transpose(2, 3).flatten(2).flatten(0, 1).index_select(0, indices(kept, x.device))

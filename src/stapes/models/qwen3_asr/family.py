@@ -11,7 +11,7 @@ from stapes.models.decoder.family import TextFamily
 from stapes.models.decoder.speech import ChatTranscription
 from stapes.models.files import ModelFiles
 from stapes.models.interfaces import PromptContext, Task
-from stapes.models.prompt import Audio, Choice, Part, TokenProbe, Tokens
+from stapes.models.prompt import Audio, Choice, Part, Pauses, TokenProbe, Tokens
 from stapes.models.qwen3_asr.config import (
     LANGUAGES,
     ORIGINAL_LAYOUT,
@@ -42,7 +42,7 @@ class Qwen3AsrFamily(TextFamily):
         check_heads(encoder.d_model, encoder.encoder_attention_heads)
         self.window_samples = encoder.window_samples
 
-    def audio_rows(self, samples: int, fold: bool) -> int:
+    def audio_rows(self, samples: int, fold: bool, pauses: Pauses | None = None) -> int:
         return self._encoder.clip_rows(samples)
 
     def chat_format(self) -> ChatML:

@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stapes.models.model import AlignmentRequest, Spans
-from stapes.models.whisper.config import ROW_SAMPLES, WhisperConfig
+from stapes.models.whisper.config import WhisperConfig
+from stapes.models.whisper.folding import ROW_SAMPLES
 from stapes.ops.backend import Backend
-from stapes.ops.cache import PagedCache
+from stapes.ops.cache import KEYS, PagedCache
 from stapes.ops.devices import CPU, Download, indices
-from stapes.ops.pages import PAGE_TOKENS, pages_for
+from stapes.ops.pages import pages_for
 
 # The three prompt tokens before the text help to tell what all tokens attend to, even in a short text.
 _PROMPT_ROWS = 3
@@ -56,6 +57,7 @@ class Aligner:
     """
 
     def __init__(self, heads: Sequence[tuple[int, int]], config: WhisperConfig, ops: Backend) -> None:
+        self._config = config
         self._group = ops.group
         local_heads = range(config.decoder_attention_heads)[ops.group.shard(config.decoder_attention_heads)]
         self._heads = [(layer, local_heads.index(head)) for layer, head in heads if head in local_heads]
@@ -90,7 +92,7 @@ class Aligner:
         """Group sequences of similar length, since each is padded to the longest of its batch."""
         batches: list[list[int]] = []
         tokens = 0
-        for index in sorted(range(len(requests)), key=lambda index: requests[index].samples):
+        for index in sorted(range(len(requests)), key=lambda index: _audio_rows(requests[index])):
             sequence = requests[index]
             tokens = max(tokens, sequence.count)
             # A head's keys count as well, as a row for each value of a key.
@@ -111,7 +113,14 @@ class Aligner:
         slots = [sequence.slots[-sequence.count - _PROMPT_ROWS :] for sequence in requests]
         row_counts = [*map(_audio_rows, requests)]
         tokens, rows = max(map(len, slots)), max(row_counts)
-        width = pages_for(rows)
+        # Which key stands for each row. Those of a folded pause share theirs.
+        key_of_row = np.zeros((len(requests), rows), np.int64)
+        for keys_of_clip, sequence, count in zip(key_of_row, requests, row_counts, strict=True):
+            clip = sequence.clip
+            plan = self._config.row_plan(len(clip.samples), clip.fold, clip.pauses)
+            keys_of_clip[:count] = plan.index_of_rows()[:count]
+        width = pages_for(int(key_of_row.max()) + 1)
+        spread = indices(key_of_row, device)[:, None]
         # A shorter sequence is padded by repeating its own pages and its first slot.
         pages = indices([(sequence.audio_pages * width)[:width] for sequence in requests], device).flatten()
         padded_slots = [row[:1] * (tokens - len(row)) + row for row in slots]
@@ -124,16 +133,16 @@ class Aligner:
         for first in range(0, len(self._heads), self._heads_per_batch):
             heads = slice(first, first + self._heads_per_batch)
             keys = torch.stack(
-                [cache.layers[layer][:, 0, head].index_select(0, pages) for layer, head in self._heads[heads]]
+                [cache.read(layer, KEYS, pages, slice(head, head + 1)) for layer, head in self._heads[heads]]
             )
-            keys = keys.view(len(keys), len(requests), width, self._head_size, PAGE_TOKENS).transpose(2, 3)
-            weights = queries[heads] @ keys.flatten(3)[..., :rows].float()
+            weights = queries[heads] @ keys.reshape(len(keys), len(requests), -1, self._head_size).float().mT
+            weights = weights.gather(3, spread.expand(*weights.shape[:3], rows))
             attention += weights.masked_fill_(is_past_end, -torch.inf).softmax(3).sum(0)
         return attention
 
 
 def _audio_rows(request: AlignmentRequest) -> int:
-    return -(-request.samples // ROW_SAMPLES)
+    return -(-len(request.clip.samples) // ROW_SAMPLES)
 
 
 def _token_spans(download: Download, position: int, request: AlignmentRequest) -> Spans:
@@ -143,7 +152,7 @@ def _token_spans(download: Download, position: int, request: AlignmentRequest) -
     # The last token is mostly the stop token, which attends to no place in particular.
     rows = best_spans(_scores(attention)[-request.count : -1])
     end = rows[-1][1] if rows else 0
-    samples = np.minimum(np.array([*rows, (end, end)]) * ROW_SAMPLES, request.samples)
+    samples = np.minimum(np.array([*rows, (end, end)]) * ROW_SAMPLES, len(request.clip.samples))
     return [(start, stop) for start, stop in samples.tolist()]
 
 

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from stapes.models.config import check_heads, read_config
-from stapes.models.whisper.folding import plan_rows
-
-ROW_SAMPLES = 320  # per encoder row: two mel frames of 10 ms
+from stapes.models.prompt import Pauses
+from stapes.models.whisper.folding import ROW_SAMPLES, RowPlan, plan_rows
 
 
 @dataclass(frozen=True)
@@ -58,10 +57,10 @@ class WhisperConfig:
     def cross_attention(self) -> bool:
         return True
 
-    def kept_rows(self, samples: int, fold: bool) -> tuple[list[int], list[int]]:
-        """The encoder rows to compute for a clip, and how many rows each stands for."""
-        audio_rows = -(-samples // ROW_SAMPLES) if fold else self.max_source_positions
-        return plan_rows(audio_rows, self.max_source_positions)
+    def row_plan(self, samples: int, fold: bool, pauses: Pauses | None = None) -> RowPlan:
+        """The encoder rows to compute for a clip."""
+        window = self.max_source_positions
+        return plan_rows(-(-samples // ROW_SAMPLES), window, pauses) if fold else plan_rows(window, window)
 
-    def audio_rows(self, samples: int, fold: bool) -> int:
-        return len(self.kept_rows(samples, fold)[0])
+    def audio_rows(self, samples: int, fold: bool, pauses: Pauses | None = None) -> int:
+        return len(self.row_plan(samples, fold, pauses).rows)

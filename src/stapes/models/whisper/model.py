@@ -1,10 +1,12 @@
 """Whisper's encoder and decoder."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stapes.models.checkpoint import Checkpoint
@@ -12,7 +14,14 @@ from stapes.models.layers import LayerReader, WhisperLayer, WhisperStem
 from stapes.models.model import AlignmentRequest, Batch, Encoded, SpanRequest, Spans
 from stapes.models.prompt import Audio
 from stapes.models.whisper.alignment import Aligner
-from stapes.models.whisper.config import ROW_SAMPLES, WhisperConfig
+from stapes.models.whisper.config import WhisperConfig
+from stapes.models.whisper.constant_padding import (
+    CONSTANTS_VERSION,
+    REFERENCE_ROWS,
+    ConstantPadding,
+    measure_constants,
+)
+from stapes.models.whisper.folding import MIN_OWN_ROWS, ROW_SAMPLES, RowPlan
 from stapes.ops.backend import Backend
 from stapes.ops.cache import CacheShape, PagedCache, PagedKeys
 from stapes.ops.devices import indices, upload
@@ -32,7 +41,7 @@ class _DecoderLayer(WhisperLayer):
 
 
 class Whisper:
-    """Whisper's forward passes. It is both a `Model` and `CrossAttending`."""
+    """Whisper's forward passes. It is a `Model`, `CrossAttending` and `Padded`."""
 
     def __init__(self, config: WhisperConfig, checkpoint: Checkpoint, ops: Backend, aligner: Aligner) -> None:
         self._config = config
@@ -60,15 +69,50 @@ class Whisper:
             WhisperLayer(read, f"encoder.layers.{i}", config.encoder_ffn_dim, config.encoder_attention_heads)
             for i in range(config.encoder_layers)
         ]
+        self._head_size = config.d_model // config.encoder_attention_heads
+        self._constant_padding: ConstantPadding | None = None
+        self.max_constant_layers = config.encoder_layers if config.max_source_positions > MIN_OWN_ROWS else 0
+
+    def use_constant_padding(self, speech: Audio, layers: int) -> None:
+        reference = Audio(speech.samples[: REFERENCE_ROWS * ROW_SAMPLES].tobytes())
+
+        def measure() -> dict[str, Tensor]:
+            x = self._stem([reference], [np.arange(self._config.max_source_positions)])
+            return measure_constants(x, self._encoder, layers, self._ops, self._head_size)
+
+        self._constant_padding = None
+        if layers:
+            key = f"constant padding\n{CONSTANTS_VERSION} {layers} {self._config}"
+            self._constant_padding = ConstantPadding(self._ops.constants(measure, key), layers)
 
     def encode(self, clips: list[Audio]) -> Encoded:
-        rows, weights = zip(*(self._config.kept_rows(len(c.samples), c.fold) for c in clips), strict=True)
-        x = self._stem(clips, rows)
-        key_bias = upload(torch.from_numpy(np.concatenate(weights, dtype=np.float32)), x.device).log()
-        offsets = torch.tensor([0, *accumulate(map(len, rows))])
-        for layer in self._encoder:
+        plans = [self._config.row_plan(len(clip.samples), clip.fold, clip.pauses) for clip in clips]
+        if padding := self._constant_padding:
+            x, biases = padding.add_stand_ins(self._encode_own_rows(clips, plans, padding), plans)
+        else:
+            x = self._stem(clips, [plan.rows for plan in plans])
+            biases = np.concatenate([plan.key_bias() for plan in plans])
+        key_bias, offsets = (
+            upload(torch.from_numpy(biases), x.device),
+            _offsets([plan.rows for plan in plans]),
+        )
+        for layer in self._encoder[padding.depth if padding else 0 :]:
             x = layer.encode(x, offsets, key_bias)
         return Encoded(x, key_bias)
+
+    def _encode_own_rows(self, clips: list[Audio], plans: list[RowPlan], padding: ConstantPadding) -> Tensor:
+        """Run the layers whose padding is constant. All rows of an unfolded clip are its own."""
+        rows = [plan.rows[: plan.num_own] for plan in plans]
+        x, offsets = self._stem(clips, rows), _offsets(rows)
+        biases = np.concatenate([plan.key_bias()[: plan.num_own] for plan in plans])
+        key_bias = upload(torch.from_numpy(biases), x.device)
+        for index, layer in enumerate(self._encoder[: padding.depth]):
+            q, k, v = layer.qkv(x).chunk(3, 1)
+            shared = padding.keys(index, plans)
+            x = layer.finish(
+                x, self._ops.shared_attention(q, k, v, offsets, key_bias, shared, self._head_size)
+            )
+        return x
 
     def store_audio(self, encoded: Encoded, slots: Tensor, cache: PagedCache) -> None:
         assert encoded.key_bias is not None
@@ -85,20 +129,21 @@ class Whisper:
         ops = self._ops
         x = batch.inputs + self._embed_positions(batch.positions)
         queries = []
-        for index, layer in enumerate(self._decoder):
-            q, k, v = layer.qkv(x).chunk(3, 1)
-            ops.write_cache(k, v, batch.slots, cache, index)
-            x = layer.out_proj(ops.paged_attention(q, batch.self_attn_keys, cache, index), x)
-            queries.append(q := layer.cross_q(x))
-            x = layer.cross_out_proj(ops.paged_attention(q, batch.cross_attn_keys, cache, index), x)
-            x = layer.fc2(layer.fc1(x), x)
+        with ops.queued(len(x)):
+            for index, layer in enumerate(self._decoder):
+                q, k, v = layer.qkv(x).chunk(3, 1)
+                ops.write_cache(k, v, batch.slots, cache, index)
+                x = layer.out_proj(ops.paged_attention(q, batch.self_attn_keys, cache, index), x)
+                queries.append(q := layer.cross_q(x))
+                x = layer.cross_out_proj(ops.paged_attention(q, batch.cross_attn_keys, cache, index), x)
+                x = layer.fc2(layer.fc1(x), x)
         self._aligner.store_queries(queries, batch.slots, cache)
         if not len(batch.scored_rows):
             return x.new_empty(0, self._config.vocab_size)
         return self._lm_head(x.index_select(0, batch.scored_rows))
 
     def listen(self, requests: list[SpanRequest], cache: PagedCache) -> Tensor:
-        tables, lengths = zip(*map(_pages_of_span, requests), strict=True)
+        tables, lengths = zip(*map(self._pages_of_span, requests), strict=True)
         keys = PagedKeys(
             pages=indices([page for table in tables for page in table], cache.device),
             page_starts=indices([0, *accumulate(map(len, tables[:-1]))], cache.device),
@@ -107,26 +152,35 @@ class Whisper:
         )
         tokens = indices([request.token for request in requests], cache.device)
         x = self._embed_tokens(tokens) + self._embed_positions(torch.zeros_like(tokens))
-        for index, layer in enumerate(self._decoder):
-            # The first position attends to itself alone, so self-attention gives its own value.
-            x = layer.out_proj(layer.qkv(x).chunk(3, 1)[2].contiguous(), x)
-            x = layer.cross_out_proj(self._ops.paged_attention(layer.cross_q(x), keys, cache, index), x)
-            x = layer.fc2(layer.fc1(x), x)
+        with self._ops.queued(len(x)):
+            for index, layer in enumerate(self._decoder):
+                # The first position attends to itself alone, so self-attention gives its own value.
+                x = layer.out_proj(layer.qkv(x).chunk(3, 1)[2], x)
+                x = layer.cross_out_proj(self._ops.paged_attention(layer.cross_q(x), keys, cache, index), x)
+                x = layer.fc2(layer.fc1(x), x)
         return self._lm_head(x)
 
     def align(self, requests: list[AlignmentRequest], cache: PagedCache) -> list[Callable[[], Spans]]:
         return self._aligner.align(requests, cache)
 
+    def _pages_of_span(self, request: SpanRequest) -> tuple[list[int], int]:
+        """The whole pages that hold a span, then those of the padding, and their rows in all.
 
-def _pages_of_span(request: SpanRequest) -> tuple[list[int], int]:
-    """The pages that hold a span, rounded to whole ones, then those of the padding, and their rows in all.
+        Attention has learned to rest on the padding. Without it, a third of the languages come out wrong.
+        """
+        clip, (start, stop) = request.clip, request.span
+        plan = self._config.row_plan(len(clip.samples), clip.fold, clip.pauses)
+        # How many pages lie before each of these samples.
+        start_at, stop_at, end_at = (
+            np.searchsorted(plan.rows, np.array([start, stop, len(clip.samples)]) / ROW_SAMPLES) / PAGE_TOKENS
+        ).tolist()
+        num_pages = pages_for(len(plan.rows))
+        padding = min(math.ceil(end_at), num_pages - 1)
+        stop_page = padding if stop == len(clip.samples) else min(max(round(stop_at), 1), padding)
+        first_page = max(min(round(start_at), stop_page - 1), 0)
+        pages = request.audio_pages[first_page:stop_page] + request.audio_pages[padding:num_pages]
+        return pages, len(plan.rows) - (num_pages - len(pages)) * PAGE_TOKENS
 
-    Attention has learned to rest on the padding. Without it, a third of the languages come out wrong.
-    """
-    page_samples, num_pages = PAGE_TOKENS * ROW_SAMPLES, pages_for(request.audio_rows)
-    padding = min(-(-request.samples // page_samples), num_pages - 1)
-    start, stop = request.span
-    stop_page = padding if stop == request.samples else min(max(round(stop / page_samples), 1), padding)
-    first_page = max(min(round(start / page_samples), stop_page - 1), 0)
-    pages = request.audio_pages[first_page:stop_page] + request.audio_pages[padding:num_pages]
-    return pages, request.audio_rows - (num_pages - len(pages)) * PAGE_TOKENS
+
+def _offsets(rows: Sequence[NDArray[np.int64]]) -> Tensor:
+    return torch.tensor([0, *accumulate(map(len, rows))])

@@ -1,12 +1,13 @@
 """The CPU back end, which runs the native kernels in csrc/."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
-from stapes._native import Kernels
-from stapes.ops.backend import HeadNorm, Linear, LinearWeights, Precision
+from stapes._native import Kernels, close_queue, open_queue
+from stapes.ops.backend import HeadNorm, Linear, LinearWeights, Precision, SharedKeys
 from stapes.ops.cache import PagedCache, PagedKeys
 from stapes.ops.cpu.linear import NativeFloatLinear, NativeInt8Linear, OneDnnSelector, round_to_int8
 from stapes.ops.cpu.weight_cache import WeightCache
@@ -14,6 +15,20 @@ from stapes.ops.devices import CPU, has_matrix_units
 from stapes.ops.group import SINGLE_RANK, Group
 from stapes.ops.memory import Arena
 from stapes.ops.reference import FloatLayer, FloatLinear, ReferenceBackend, float_layer
+
+# A queue keeps every result until it has run. With more rows, that would cost more than the queue saves.
+_MAX_QUEUED_ROWS = 32
+
+
+@contextmanager
+def _kernel_queue() -> Iterator[None]:
+    open_queue()
+    is_complete = False
+    try:
+        yield
+        is_complete = True
+    finally:
+        close_queue(is_complete)
 
 
 class CpuBackend(ReferenceBackend):
@@ -37,9 +52,13 @@ class CpuBackend(ReferenceBackend):
         self._arena = Arena()
         self._onednn = OneDnnSelector() if try_onednn else None
         self._cache = cache
+        # Attention need be no finer than the layers around it.
+        self._attention_bits = 8 if precision.int8 else 8 * precision.dtype.itemsize
+        # Unquantised layers and the ranks' sums read their inputs in PyTorch, and a tracer times each call.
+        self._can_queue = precision.int8 and group.size == 1 and isinstance(kernels, Kernels)
 
     def linear(self, load: Callable[[], LinearWeights], key: str = "") -> Linear:
-        cache = self._cache if key else None
+        cache = self._cache if key and self.precision.int8 else None
         quantized = cache.load(key) if cache else None
         if quantized is None:
             weights = load()
@@ -60,13 +79,39 @@ class CpuBackend(ReferenceBackend):
             return FloatLinear(weights, dtype, CPU, self.float_layer)
         return NativeFloatLinear(self._kernels, weights, self._arena, dtype)
 
+    def constants(self, compute: Callable[[], dict[str, Tensor]], key: str) -> dict[str, Tensor]:
+        key = f"{key} {self.precision}"
+        found = self._cache.load_tensors(key) if self._cache else None
+        # Computing them takes all the ranks.
+        if all(self.group.all_gather_objects(found is not None)) and found is not None:
+            return found
+        tensors = compute()
+        if self._cache:
+            self._cache.store_tensors(key, tensors)
+        return tensors
+
+    def queued(self, rows: int) -> AbstractContextManager[None]:
+        return _kernel_queue() if self._can_queue and rows <= _MAX_QUEUED_ROWS else nullcontext()
+
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_bias: Tensor | None, head_size: int
     ) -> Tensor:
         out = q.new_empty(q.shape)
-        # Outside float32, the kernel may do its products in 16-bit integers.
-        coarse = self.precision.int8 or self.precision.dtype != torch.float32
-        self._kernels.attention(q, k, v, offsets, key_bias, head_size, coarse, out)
+        self._kernels.attention(q, k, v, offsets, key_bias, None, head_size, self._attention_bits, out)
+        return out
+
+    def shared_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        offsets: Tensor,
+        key_bias: Tensor,
+        shared: SharedKeys,
+        head_size: int,
+    ) -> Tensor:
+        out, parts = q.new_empty(q.shape), (shared.k, shared.v, shared.bias, shared.firsts)
+        self._kernels.attention(q, k, v, offsets, key_bias, parts, head_size, self._attention_bits, out)
         return out
 
     def write_cache(self, k: Tensor, v: Tensor, slots: Tensor, cache: PagedCache, layer: int) -> None:

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -41,7 +42,26 @@ class WeightCache:
         self._folder.trim()  # The size limit may have been lowered, and this start may write nothing.
 
     def load(self, key: str) -> Int8Weights | None:
-        """Read a layer, whose `values` map the file. A file that fails its checksum is deleted."""
+        """Read a layer, whose `values` map the file."""
+        if (found := self._read(key)) is None:
+            return None
+        tensors, settings = found
+        small = {name: tensor.clone() for name, tensor in tensors.items() if name != "values"}
+        return Int8Weights(tensors["values"], **small, **settings)
+
+    def store(self, key: str, layer: Int8Weights) -> None:
+        tensors = {name: value for name, value in vars(layer).items() if isinstance(value, Tensor)}
+        self._write(key, tensors, {name: value for name, value in vars(layer).items() if name not in tensors})
+
+    def load_tensors(self, key: str) -> dict[str, Tensor] | None:
+        found = self._read(key)
+        return {name: tensor.clone() for name, tensor in found[0].items()} if found else None
+
+    def store_tensors(self, key: str, tensors: dict[str, Tensor]) -> None:
+        self._write(key, tensors, {})
+
+    def _read(self, key: str) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        """A file's mapped tensors, and its settings. One that fails its checksum is deleted."""
         self._folder.mark_used()
         with suppress(OSError, SafetensorError, ValueError, TypeError, KeyError, IndexError, RuntimeError):
             with safe_open(self._path(key), "pt") as file:
@@ -52,24 +72,19 @@ class WeightCache:
                 settings["activation"] = "gelu" if settings.pop("gelu") else None
             checksum = self._checksum(version, key, metadata["settings"], tensors)
             if version <= FORMAT_VERSION and metadata["checksum"] == checksum:
-                small = {name: tensor.clone() for name, tensor in tensors.items() if name != "values"}
-                return Int8Weights(tensors["values"], **small, **settings)
+                return tensors, settings
         with suppress(OSError):
             self._path(key).unlink()
         return None
 
-    def store(self, key: str, layer: Int8Weights) -> None:
-        """Write a layer. After the first failure, or once the cache is full, this does nothing."""
+    def _write(self, key: str, tensors: dict[str, Tensor], settings: dict[str, Any]) -> None:
+        """After the first failure, or once the cache is full, this does nothing."""
         if not self._can_write:
             return
-        tensors = {name: value for name, value in vars(layer).items() if isinstance(value, Tensor)}
-        settings = json.dumps({name: value for name, value in vars(layer).items() if name not in tensors})
-        metadata = {
-            "format_version": str(FORMAT_VERSION),
-            "settings": settings,
-            "checksum": self._checksum(FORMAT_VERSION, key, settings, tensors),
-        }
-        if layer.values.nbytes > self._folder.max_bytes:
+        metadata = {"format_version": str(FORMAT_VERSION), "settings": json.dumps(settings)}
+        metadata["checksum"] = self._checksum(FORMAT_VERSION, key, metadata["settings"], tensors)
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        if size > self._folder.max_bytes:
             self._stop_writing()
             return
         try:
@@ -77,7 +92,7 @@ class WeightCache:
                 self._has_written = True
                 self._folder.create()
                 log.info("Keeping the int8 weights in %s, for a quicker start", self._folder.path)
-            if shutil.disk_usage(self._folder.path).free < _DISK_RESERVE_BYTES + layer.values.nbytes:
+            if shutil.disk_usage(self._folder.path).free < _DISK_RESERVE_BYTES + size:
                 raise StapesError("the disk is nearly full")
             with replacing(self._path(key), durable=False) as file:
                 file.write(save(tensors, metadata))

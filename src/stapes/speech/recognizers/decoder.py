@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stapes.audio.chunking import AudioChunk
+from stapes.audio.chunking import STEP_SAMPLES, AudioChunk
 from stapes.audio.recording import SAMPLE_RATE
 from stapes.engine.client.async_engine import AsyncEngine
 from stapes.engine.messages import EngineOutput, GenerateRequest
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import DecoderSpec, PromptContext, SpeechPrompts, positions_taken
-from stapes.models.prompt import Audio, SpanProbe
+from stapes.models.prompt import Audio, Pauses, SpanProbe
 from stapes.speech.options import TranscriptionOptions
 from stapes.speech.recognizers.answer import Answer
 from stapes.speech.recognizers.base import (
@@ -45,7 +45,17 @@ class LeadInPolicy:
     samples: int = SAMPLE_RATE
 
 
+@dataclass(frozen=True)
+class PausePolicy:
+    """Which audio counts as a pause, whose rows the encoder may fold. Lengths are in steps of 10 ms."""
+
+    max_speech_probability: float = 0.2
+    guard_steps: int = 6  # on each side of speech, whose faint ends the detector cuts off
+    steps_after_end: int = 100  # more than the encoder keeps
+
+
 LEAD_IN = LeadInPolicy()
+PAUSES = PausePolicy()
 REPETITION = RepetitionPolicy()
 
 
@@ -97,13 +107,29 @@ class DecoderRecognizer:
 
     def can_fold(self, chunk: AudioChunk) -> bool:
         rows, samples = self._spec.audio_rows, chunk.num_samples
-        return self._engine.info.fold and rows(samples, fold=True) < rows(samples, fold=False)
+        return self._engine.info.fold and rows(samples, True, self._pauses(chunk)) < rows(samples, False)
+
+    def _audio(self, chunk: AudioChunk, fold: bool, lead_in: int = 0) -> Audio:
+        samples = levelled_samples(chunk)
+        pauses = self._pauses(chunk, lead_in) if fold else None
+        return Audio(bytes(lead_in * samples.itemsize) + samples.tobytes(), fold, pauses)
+
+    def _pauses(self, chunk: AudioChunk, lead_in: int = 0) -> Pauses | None:
+        """Find the stretches whose rows may be folded. The silence after the chunk is the last."""
+        if not self._engine.info.constant_layers:
+            return None
+        if not chunk.is_speech.any():  # The detector may well have missed all of it.
+            return ()
+        is_sound = np.pad(chunk.speech() > PAUSES.max_speech_probability, (0, PAUSES.steps_after_end))
+        is_near_sound = np.convolve(is_sound, np.ones(2 * PAUSES.guard_steps + 1, bool), "same")
+        edges = np.flatnonzero(np.diff(~is_near_sound, prepend=False, append=False)) * STEP_SAMPLES
+        return tuple((start, stop) for start, stop in (edges + lead_in).reshape(-1, 2).tolist())
 
     async def detect_language(
         self, chunk: AudioChunk, candidates: tuple[str, ...], group: int
     ) -> LanguageScores:
         prompt = self._prompts.build(
-            _audio(chunk, self._engine.info.fold), "transcribe", candidates, PromptContext()
+            self._audio(chunk, self._engine.info.fold), "transcribe", candidates, PromptContext()
         )
         probe = self._prompts.language_probe(candidates, ((0, chunk.num_samples),))
         request = GenerateRequest((*prompt, probe) if probe else tuple(prompt), max_tokens=1, group=group)
@@ -116,7 +142,7 @@ class DecoderRecognizer:
 
     async def recognize(self, request: RecognizeRequest, on_partial: OnPartial | None = None) -> Hypothesis:
         lead_in = self._lead_in(request.chunk)
-        audio = _audio(request.chunk, request.fold, lead_in)
+        audio = self._audio(request.chunk, request.fold, lead_in)
         engine_request = self._engine_request(request, audio, streaming=on_partial is not None)
         prompt_tokens = positions_taken(engine_request.prompt, self._spec)
         answer = Answer(self._prompts, request.prefix, request.preamble)
@@ -205,8 +231,3 @@ def _translates(prompts: SpeechPrompts) -> bool:
     except InvalidRequestError:
         return False
     return True
-
-
-def _audio(chunk: AudioChunk, fold: bool, lead_in: int = 0) -> Audio:
-    samples = levelled_samples(chunk)
-    return Audio(bytes(lead_in * samples.itemsize) + samples.tobytes(), fold)
