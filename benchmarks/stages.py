@@ -14,13 +14,14 @@ from unittest.mock import patch
 os.environ.setdefault("GOMP_SPINCOUNT", "4000")
 
 from benchmarks.peak import Peak, measure_peak
+from stapes.audio.chunking import AudioChunk
 from stapes.audio.decode import decode
 from stapes.audio.manifest import load_manifest
 from stapes.config.engine import DEFAULT_MODEL
 from stapes.config.engine_args import make_settings
 from stapes.engine.decoder import model_runner
 from stapes.engine.decoder.stepper import DecoderStepper
-from stapes.engine.messages import AudioRequest, EngineRequest, GenerateRequest
+from stapes.engine.messages import AudioRequest, EngineInfo, EngineRequest, GenerateRequest
 from stapes.engine.startup.loader import load_engine
 from stapes.engine.stepper import run_trial
 from stapes.engine.transducer.search import TdtSearch
@@ -32,6 +33,7 @@ from stapes.models.prompt import Audio
 from stapes.models.registry import open_family
 from stapes.models.whisper.model import Whisper
 from stapes.ops.traced import OPERATIONS
+from stapes.speech.recognizers.decoder import find_pauses
 from stapes.utils.native import chosen_kernels
 from stapes.utils.resources import default_threads
 
@@ -94,7 +96,8 @@ class TimedKernels:
             stage = f"{'Decoder' if in_decoder else 'Encoder'} products, {name.partition('_')[0]}"
             return stage, max(operations / rate, weights.nbytes / peak.memory)
         if name == "attention":
-            return "Encoder attention", operations / peak.int16
+            # In int8, the scores are half of the operations and go twice as fast.
+            return "Encoder attention", operations / peak.int16 * (0.75 if arguments[-2] == 8 else 1)
         if name == "relative_attention":
             return "Encoder attention", operations / peak.float32
         if name in ("halve", "halve_twice", "gated_depthwise"):
@@ -131,11 +134,13 @@ def instrumented(clock: Clock, peak: Peak) -> Iterator[None]:
         yield
 
 
-def requests_for(model: str, files: list[Path], fold: bool, clock: Clock) -> list[EngineRequest]:
+def requests_for(model: str, files: list[Path], info: EngineInfo, clock: Clock) -> list[EngineRequest]:
     family, clips = open_family(ModelFiles(model)), []
     for file in files:
         with clock.timed("Reading audio and finding speech, on one core", decode)(file) as recording:
-            clips.append(Audio(recording.read(0, recording.num_samples).tobytes(), fold))
+            chunk = AudioChunk.whole(recording)
+            pauses = find_pauses(chunk) if info.constant_layers else None
+            clips.append(Audio(chunk.samples().tobytes(), info.fold, pauses))
     if is_transducer(family):
         return [AudioRequest(audio) for audio in clips]
     prompts = family.prompts()
@@ -181,7 +186,7 @@ def main() -> None:
         engine, ready = load_engine(settings, serving=True)
         for name, size in {"All at once": len(files), "One by one": 1}.items():
             clock.spent, clock.least = Counter(), Counter()
-            requests = requests_for(options.model, files, ready.fold, clock)
+            requests = requests_for(options.model, files, ready, clock)
             for first in range(0, len(requests), size):
                 run_trial(engine, requests[first : first + size])
             del clock.spent[""]

@@ -39,41 +39,50 @@ Ints whole_sums(Ints sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm25
 // summed in 16 bits and widened once. That is exact: the quantiser's limits keep vpmaddubsw from saturating
 // and keep each lane's true sum within 16 bits, so wrapping along the way does no harm.
 struct Tile {
-  static constexpr int kRows = 6, kVectors = 2;
+  static constexpr int kRows = 6, kVectors = 2, kMostPanels = 4;
   static constexpr bool kUnsignedWeights = true;
 
-  template <int Rows>
+  template <int Rows, int Panels>
   static STAPES_INLINE void multiply(const int8_t* x, const Correction* corrections, const int8_t* panel,
-                                     int64_t chunks, Ints (&sums)[Rows][kVectors]) {
+                                     int64_t chunks, Lookahead ahead, Ints (&sums)[Rows][Panels * kVectors]) {
+    constexpr int kAll = Panels * kVectors;
+    const int64_t panel_bytes = chunks * kChunk * kVectors * kLanes;
     // In memory, because there are too few registers for both kinds of sum.
-    volatile Ints wide[Rows][kVectors];
-    for (int r = 0; r < Rows; ++r) wide[r][0] = Ints{}, wide[r][1] = Ints{};
+    volatile Ints wide[Rows][kAll];
+    for (int r = 0; r < Rows; ++r)
+      for (int v = 0; v < kAll; ++v) wide[r][v] = Ints{};
     for (int64_t chunk = 0; chunk < chunks; ++chunk, x += kRows * kChunk, corrections += kRows) {
-      __m256i narrow[Rows][kVectors];
+      __m256i narrow[Rows][kAll];
       STAPES_UNROLL
-      for (int r = 0; r < Rows; ++r)
-        narrow[r][0] = narrow[r][1] = _mm256_set1_epi32(load<int32_t>(corrections[r].lanes));
+      for (int r = 0; r < Rows; ++r) {
+        STAPES_UNROLL
+        for (int v = 0; v < kAll; ++v) narrow[r][v] = _mm256_set1_epi32(load<int32_t>(corrections[r].lanes));
+      }
       STAPES_UNROLL_BY(4)
       for (int column = 0; column < kChunk; column += 4, panel += 64) {
-        prefetch_weights(panel);
-        const __m256i left = load<__m256i>(panel), right = load<__m256i>(panel + 32);
+        if constexpr (Panels == 1) ahead.fetch();
         STAPES_UNROLL
-        for (int r = 0; r < Rows; ++r) {
-          __m256i four = _mm256_set1_epi32(load<int32_t>(x + r * kChunk + column)), product;
-          // Spelled out, because GCC regroups the intrinsics and then spills registers.
-          asm volatile("vpmaddubsw %2, %4, %3; vpmaddubsw %2, %5, %2; vpaddw %3, %0, %0; vpaddw %2, %1, %1"
-                       : "+x"(narrow[r][0]), "+x"(narrow[r][1]), "+x"(four), "=&x"(product)
-                       : "x"(left), "x"(right));
+        for (int p = 0; p < Panels; ++p) {
+          const __m256i left = load<__m256i>(panel + p * panel_bytes);
+          const __m256i right = load<__m256i>(panel + p * panel_bytes + 32);
+          STAPES_UNROLL
+          for (int r = 0; r < Rows; ++r) {
+            __m256i four = _mm256_set1_epi32(load<int32_t>(x + r * kChunk + column)), product;
+            // Spelled out, because GCC regroups the intrinsics and then spills registers.
+            asm volatile("vpmaddubsw %2, %4, %3; vpmaddubsw %2, %5, %2; vpaddw %3, %0, %0; vpaddw %2, %1, %1"
+                         : "+x"(narrow[r][2 * p]), "+x"(narrow[r][2 * p + 1]), "+x"(four), "=&x"(product)
+                         : "x"(left), "x"(right));
+          }
         }
       }
       STAPES_UNROLL
       for (int r = 0; r < Rows; ++r) {
         STAPES_UNROLL
-        for (int v = 0; v < kVectors; ++v)
-          wide[r][v] = wide[r][v] + (Ints)_mm256_madd_epi16(narrow[r][v], _mm256_set1_epi16(1));
+        for (int v = 0; v < kAll; ++v) wide[r][v] = wide[r][v] + whole_sums((Ints)narrow[r][v]);
       }
     }
-    for (int r = 0; r < Rows; ++r) sums[r][0] = wide[r][0], sums[r][1] = wide[r][1];
+    for (int r = 0; r < Rows; ++r)
+      for (int v = 0; v < kAll; ++v) sums[r][v] = wide[r][v];
   }
 };
 

@@ -27,39 +27,41 @@ void add_pair_products(Ints& sums, Ints a, Ints b) {
 
 // Tall rather than wide, so that a step takes only 128 bytes of weights from the second-level cache.
 struct Tile {
-  static constexpr int kRows = 12, kVectors = 2;
+  static constexpr int kRows = 12, kVectors = 2, kMostPanels = 4;
   static constexpr bool kUnsignedWeights = true;
 
-  template <int Rows>
+  template <int Rows, int Panels>
   static STAPES_INLINE void multiply(const int8_t* x, const Correction* corrections, const int8_t* panel,
-                                     int64_t chunks, Ints (&sums)[Rows][kVectors]) {
-    Ints running[Rows][kVectors];
+                                     int64_t chunks, Lookahead ahead, Ints (&sums)[Rows][Panels * kVectors]) {
+    constexpr int kAll = Panels * kVectors;
+    const int64_t panel_bytes = chunks * kChunk * kVectors * kLanes;
+    Ints running[Rows][kAll];
     STAPES_UNROLL
     for (int r = 0; r < Rows; ++r) {
       STAPES_UNROLL
-      for (int v = 0; v < kVectors; ++v) running[r][v] = Ints{} + corrections[(chunks - 1) * kRows + r].total;
+      for (int v = 0; v < kAll; ++v) running[r][v] = Ints{} + corrections[(chunks - 1) * kRows + r].total;
     }
     for (int64_t chunk = 0; chunk < chunks; ++chunk, x += kRows * kChunk) {
       STAPES_UNROLL_BY(1)
       for (int column = 0; column < kChunk; column += 4, panel += 64 * kVectors) {
-        Ints weights[kVectors];
+        Ints weights[kAll];
         STAPES_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          prefetch_weights(panel + 64 * v);
-          weights[v] = load<Ints>(panel + 64 * v);
+        for (int v = 0; v < kAll; ++v) {
+          if constexpr (Panels == 1) ahead.fetch();
+          weights[v] = load<Ints>(panel + v / kVectors * panel_bytes + v % kVectors * 64);
         }
         STAPES_UNROLL
         for (int r = 0; r < Rows; ++r) {
           const Ints four = Ints{} + load<int32_t>(x + r * kChunk + column);
           STAPES_UNROLL
-          for (int v = 0; v < kVectors; ++v) add_byte_products(running[r][v], weights[v], four);
+          for (int v = 0; v < kAll; ++v) add_byte_products(running[r][v], weights[v], four);
         }
       }
     }
     STAPES_UNROLL
     for (int r = 0; r < Rows; ++r) {
       STAPES_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = running[r][v];
+      for (int v = 0; v < kAll; ++v) sums[r][v] = running[r][v];
     }
   }
 };

@@ -24,7 +24,7 @@ void store_int8(int8_t* to, Ints values) {
 }
 
 struct Tile {
-  static constexpr int kRows = 4, kVectors = 4;
+  static constexpr int kRows = 4, kVectors = 4, kMostPanels = 1;
   static constexpr bool kUnsignedWeights = false;
 
   // Each register of `rows` holds 16 columns, and Quarter picks four of them.
@@ -41,9 +41,9 @@ struct Tile {
     }
   }
 
-  template <int Rows>
+  template <int Rows, int Panels>
   static STAPES_INLINE void multiply(const int8_t* x, const Correction*, const int8_t* panel, int64_t chunks,
-                                     Ints (&sums)[Rows][kVectors]) {
+                                     Lookahead, Ints (&sums)[Rows][kVectors]) {
     int32x4_t running[Rows][kVectors] = {};
     for (int64_t chunk = 0; chunk < chunks; ++chunk, x += kRows * kChunk) {
       STAPES_UNROLL_BY(1)

@@ -35,16 +35,16 @@ void store_int8(int8_t* to, Ints values) {
 
 // Sums a chunk in 16 bits, which the quantiser's limits allow and which every vector unit has.
 struct Tile {
-  static constexpr int kRows = 4, kVectors = 1;
+  static constexpr int kRows = 4, kVectors = 1, kMostPanels = 1;
   static constexpr bool kUnsignedWeights = false;
 
   typedef int16_t Shorts __attribute__((vector_size(16)));
   typedef uint16_t Wrapping __attribute__((vector_size(16)));
   static STAPES_INLINE Shorts low_bytes(Shorts pairs) { return (Shorts)((Wrapping)pairs << 8) >> 8; }
 
-  template <int Rows>
+  template <int Rows, int Panels>
   static STAPES_INLINE void multiply(const int8_t* x, const Correction*, const int8_t* panel, int64_t chunks,
-                                     Ints (&sums)[Rows][kVectors]) {
+                                     Lookahead, Ints (&sums)[Rows][kVectors]) {
     std::memset(sums, 0, sizeof sums);
     for (int64_t chunk = 0; chunk < chunks; ++chunk, x += kRows * kChunk) {
       Shorts narrow[Rows] = {};

@@ -6,10 +6,23 @@
 namespace stapes {
 namespace {
 
+constexpr int64_t kLineBytes = 64, kPrefetchBytes = 2048;
+
 // Asks for the weights that a tile will need a little later. With few rows they come from main memory.
 STAPES_INLINE void prefetch_weights(const void* weights) {
-  prefetch_span<1>(static_cast<const char*>(weights), 2048);
+  prefetch_span<1>(static_cast<const char*>(weights), kPrefetchBytes);
 }
+
+// Weights that are asked for while others are multiplied: `step` more bytes for each cache line of those.
+struct Lookahead {
+  const int8_t* weights;
+  int64_t offset, step;
+
+  STAPES_INLINE void fetch() {
+    prefetch_span<1>(weights, offset);
+    offset += step;
+  }
+};
 
 // Calls body(row, first_column, end_column) for each tile of rows and each run of whole panels.
 template <int TileRows, int64_t Panel, class Body>

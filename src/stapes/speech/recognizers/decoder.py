@@ -115,15 +115,9 @@ class DecoderRecognizer:
         return Audio(bytes(lead_in * samples.itemsize) + samples.tobytes(), fold, pauses)
 
     def _pauses(self, chunk: AudioChunk, lead_in: int = 0) -> Pauses | None:
-        """Find the stretches whose rows may be folded. The silence after the chunk is the last."""
         if not self._engine.info.constant_layers:
             return None
-        if not chunk.is_speech.any():  # The detector may well have missed all of it.
-            return ()
-        is_sound = np.pad(chunk.speech() > PAUSES.max_speech_probability, (0, PAUSES.steps_after_end))
-        is_near_sound = np.convolve(is_sound, np.ones(2 * PAUSES.guard_steps + 1, bool), "same")
-        edges = np.flatnonzero(np.diff(~is_near_sound, prepend=False, append=False)) * STEP_SAMPLES
-        return tuple((start, stop) for start, stop in (edges + lead_in).reshape(-1, 2).tolist())
+        return tuple((start + lead_in, stop + lead_in) for start, stop in find_pauses(chunk))
 
     async def detect_language(
         self, chunk: AudioChunk, candidates: tuple[str, ...], group: int
@@ -231,3 +225,13 @@ def _translates(prompts: SpeechPrompts) -> bool:
     except InvalidRequestError:
         return False
     return True
+
+
+def find_pauses(chunk: AudioChunk) -> Pauses:
+    """Find the stretches whose rows may be folded. The silence after the chunk is the last."""
+    if not chunk.is_speech.any():  # The detector may well have missed all of it.
+        return ()
+    is_sound = np.pad(chunk.speech() > PAUSES.max_speech_probability, (0, PAUSES.steps_after_end))
+    is_near_sound = np.convolve(is_sound, np.ones(2 * PAUSES.guard_steps + 1, bool), "same")
+    edges = np.flatnonzero(np.diff(~is_near_sound, prepend=False, append=False)) * STEP_SAMPLES
+    return tuple((start, stop) for start, stop in edges.reshape(-1, 2).tolist())
