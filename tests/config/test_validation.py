@@ -115,14 +115,14 @@ def test_the_plain_dataclasses_have_the_defaults_of_their_fields():
     assert make_options() == TranscriptionOptions()
     assert make_settings() == EngineSettings()
     without_argument = {field.name for field in fields(EngineSettings)} - EngineArgs.model_fields.keys()
-    assert without_argument == {"commit", "cores", "replica", "rank"}
+    assert without_argument == {"commit", "snapshot", "cores", "replica", "rank"}
 
 
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [
         ("stapes.engine.worker, stapes.engine.startup.loader, stapes.audio.worker", {"pydantic"}),
-        ("stapes, stapes.cli.main", {"pydantic", "numpy"}),
+        ("stapes, stapes.cli.main, stapes.engine.launch", {"pydantic", "numpy"}),
     ],
 )
 def test_what_needs_no_validation_does_not_import_it(modules, absent):

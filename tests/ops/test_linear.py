@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from stapes.ops import quantize
 from stapes.ops.backend import LayerNorm, LinearWeights
 from stapes.ops.cpu import linear
-from stapes.ops.cpu.linear import NativeFloatLinear, NativeInt8Linear, OneDnnSelector, round_to_int8
+from stapes.ops.cpu.linear import NativeFloatLinear, NativeInt8Linear, OneDnnSelector, pack, round_to_int8
 from stapes.ops.memory import Arena
 from stapes.ops.reference import FloatLinear, Int8Linear
 
@@ -21,7 +21,7 @@ def random_weights(inputs, outputs, *, norm=True, activation=None):
 
 
 def int8_layer(kernels, weights, selector=None):
-    return NativeInt8Linear(kernels, round_to_int8(kernels, weights), Arena(), selector)
+    return NativeInt8Linear(kernels, pack(kernels, round_to_int8(kernels, weights), Arena()), selector)
 
 
 def relative_error(found, wanted):

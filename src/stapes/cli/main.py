@@ -6,9 +6,11 @@ import gc
 import logging
 import os
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 
 from stapes.cli.parser import FlagParser
+from stapes.engine.launch import spare_process
 from stapes.errors import StapesError, suggestion
 from stapes.utils.logs import log_to_stderr
 from stapes.utils.version import __version__
@@ -63,9 +65,11 @@ def main(argv: list[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     atexit.register(gc.freeze)  # The last collections would spend half a second on PyTorch's objects.
     try:
-        arguments = _parse(sys.argv[1:] if argv is None else argv)
+        words = sys.argv[1:] if argv is None else argv
         log_to_stderr(_log_level())
-        return int(arguments.run(arguments))
+        with spare_process() if words[:1] == ["serve"] and "--help" not in words else nullcontext():
+            arguments = _parse(words)
+            return int(arguments.run(arguments))
     except StapesError as error:
         print(f"stapes: {error}", file=sys.stderr)
         return 1

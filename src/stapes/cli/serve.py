@@ -11,6 +11,7 @@ from stapes.config.engine_args import ServingArgs, make_settings
 from stapes.config.limits import LIMITS, flag_of
 from stapes.config.server import ServerOptions
 from stapes.config.server_args import AccessArgs, LimitArgs, ServerArgs, TlsArgs, WebArgs, make_server_options
+from stapes.engine.launch import end_spare_process
 from stapes.errors import StartupError
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ def add_arguments(parser: FlagParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings, options = _settings(arguments), _server_options(arguments)
     if arguments.ray or arguments.ray_address:
+        end_spare_process()  # Ray starts the engines.
         from stapes.cluster.serve import run_on_ray
 
         run_on_ray(settings, options, _scaling(arguments), arguments.ray_address)

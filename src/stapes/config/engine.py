@@ -65,6 +65,7 @@ class EngineSettings:
     data_parallel_size: int = 1
     # What `revision` stood for when the model was first opened, so that every process reads the same files.
     commit: str | None = None
+    snapshot: str | None = None  # that commit's folder in the hub's cache
     # The cores that each process's compute threads are bound to. None leaves the choice to Stapes.
     cores: tuple[tuple[int, ...], ...] | None = None
     # Which of the processes these settings are for.

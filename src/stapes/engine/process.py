@@ -1,7 +1,4 @@
-"""Where an engine runs: in a child process or on a thread, with a process for each further rank.
-
-Each host is handed the engine's entry point, which `worker.py` defines.
-"""
+"""Where an engine runs: in a child process or on a thread, with a process for each further rank."""
 
 import logging
 import os
@@ -16,10 +13,10 @@ from dataclasses import replace
 from typing import Protocol
 
 from stapes.config.engine import EngineSettings
+from stapes.engine.launch import EngineProcess, log_level, take_process
 from stapes.engine.messages import Message
-from stapes.engine.metrics.shared_state import SharedState, new_shared_state_file
+from stapes.engine.metrics.shared_state import SharedState
 from stapes.engine.serialization import encode_frame, read_frame
-from stapes.utils.processes import start_child
 
 log = logging.getLogger(__name__)
 
@@ -41,17 +38,16 @@ class Host(Protocol):
 
 
 class ProcessHost:
-    def __init__(self, module: str, settings: EngineSettings, rendezvous: int = -1) -> None:
-        """Run `python -m module`. A later rank gets the descriptor of the file where the ranks meet."""
-        self.connection, theirs = socket.socketpair()
-        level = logging.getLogger("stapes").getEffectiveLevel()
+    def __init__(self, settings: EngineSettings, rendezvous: int = -1) -> None:
+        """A later rank gets the descriptor of the file where the ranks meet."""
         if settings.rank or settings.replica:  # It would only repeat what the first process logs.
-            level = max(level, logging.WARNING)
-        with theirs, open(new_shared_state_file(), "rb") as state_file:
-            self.shared_state = SharedState(state_file.fileno())
-            descriptors = [theirs.fileno(), state_file.fileno(), rendezvous]
-            arguments = [*descriptors, level, settings.to_json()]
-            self.process = start_child(module, arguments, [each for each in descriptors if each >= 0])
+            started = EngineProcess(max(log_level(), logging.WARNING), rendezvous)
+        else:
+            started = take_process()
+        self.process, self.connection = started.process, started.connection
+        self.shared_state = started.shared_state
+        with suppress(ConnectionError):  # Its death is found when its greeting is awaited.
+            self.connection.sendall(settings.to_json().encode() + b"\n")
 
     def kill(self) -> None:
         self.process.kill()
@@ -94,12 +90,12 @@ class Followers:
     They end with this process, and it ends with any of them, so the supervisor restarts the whole group.
     """
 
-    def __init__(self, module: str, settings: EngineSettings, client: socket.socket) -> None:
+    def __init__(self, settings: EngineSettings, client: socket.socket) -> None:
         self._client = client
         with tempfile.TemporaryFile() as file:
             self.rendezvous = os.dup(file.fileno())
         self._hosts = {
-            rank: ProcessHost(module, replace(settings, rank=rank), self.rendezvous)
+            rank: ProcessHost(replace(settings, rank=rank), self.rendezvous)
             for rank in range(1, settings.tensor_parallel_size)
         }
         for rank in self._hosts:

@@ -4,6 +4,7 @@ A server runs this module as a process, and the Python API runs `serve` on a thr
 PyTorch, since the web process does so too.
 """
 
+import importlib
 import logging
 import os
 import socket
@@ -25,8 +26,6 @@ from stapes.utils.logs import log_to_stderr
 from stapes.utils.processes import end_with_parent
 
 log = logging.getLogger(__name__)
-
-MODULE = "stapes.engine.worker"
 
 # How long OpenMP's idle threads spin before they sleep: 4,000 iterations in place of 300,000 for GNU's, and
 # 1 ms for Intel's. With the defaults, one busy neighbour on our cores makes every step many times slower.
@@ -77,7 +76,7 @@ def _run(
     broadcast = None
     try:
         if is_leader and settings.tensor_parallel_size > 1:
-            followers = Followers(MODULE, settings, connection)
+            followers = Followers(settings, connection)
             broadcast, rendezvous = followers.broadcast, followers.rendezvous
         core, info = _load_core(settings, shared_state, send, rendezvous, serving=serving)
     except Exception as error:
@@ -137,14 +136,21 @@ def _receive(connection: socket.socket, inbox: Inbox, exit_process: Callable[[in
             exit_process(0)  # At once, even in the middle of a download: it must not outlive its parent.
 
 
-if __name__ == "__main__":
+def _main() -> None:
     end_with_parent()
-    socket_descriptor, state_descriptor, rendezvous_descriptor, log_level = map(int, sys.argv[1:5])
+    socket_descriptor, state_descriptor, rendezvous_descriptor, log_level = map(int, sys.argv[1:])
     log_to_stderr(log_level)
-    serve(
-        socket.socket(fileno=socket_descriptor),
-        SharedState(state_descriptor),
-        EngineSettings.from_json(sys.argv[5]),
-        os._exit,
-        rendezvous_descriptor,
-    )
+    _shorten_spinning()
+    # The settings may not have been sent yet. If this fails, it fails again when there is someone to tell.
+    with collecting_rarely(), suppress(Exception):
+        importlib.import_module("stapes.engine.startup.loader")
+    connection = socket.socket(fileno=socket_descriptor)
+    with connection.makefile("rb", buffering=0) as unbuffered:
+        line = unbuffered.readline()
+    if line:
+        settings = EngineSettings.from_json(line.decode())
+        serve(connection, SharedState(state_descriptor), settings, os._exit, rendezvous_descriptor)
+
+
+if __name__ == "__main__":
+    _main()

@@ -24,6 +24,7 @@ class ModelFiles:
         cache: str | None = None,
         *,
         commit: str | None = None,
+        snapshot: str | None = None,
         load_format: str = "auto",
     ) -> None:
         """`commit` pins a hub model to what `revision` stood for when another process opened it."""
@@ -39,12 +40,17 @@ class ModelFiles:
         self.name = hub_name(name)
         if name.startswith(("/", ".", "~")) or Path(self.name).is_file():
             raise StartupError(f"{name} is not a folder; give a model's folder or its name on the hub")
-        self._source = HubModel(self.name, revision, cache, commit)
+        self._source = HubModel(self.name, revision, cache, commit, snapshot)
 
     @property
     def commit(self) -> str | None:
         """The commit that all files come from. None for a folder, and until a file has been found."""
         return None if isinstance(self._source, Path) else self._source.commit
+
+    @property
+    def snapshot(self) -> str | None:
+        """The folder of that commit in the hub's cache."""
+        return None if isinstance(self._source, Path) else self._source.snapshot
 
     @property
     def title(self) -> str:

@@ -27,14 +27,20 @@ class HubModel:
     The first file that is found fixes the commit, because a branch may move between two downloads.
     """
 
-    def __init__(self, name: str, revision: str | None, cache: str | None, commit: str | None) -> None:
+    def __init__(
+        self, name: str, revision: str | None, cache: str | None, commit: str | None, snapshot: str | None
+    ) -> None:
         self.name = name
         self.commit = commit
+        self.snapshot = snapshot
         self._revision = revision
         self._cache = cache
 
     def find(self, names: Sequence[str]) -> Path | None:
         """The first of `names` that is in the cache, or else the first that can be downloaded."""
+        # This spares the engine's process the hub's client, which takes a tenth of a second to import.
+        if self.snapshot and (first := Path(self.snapshot, names[0])).is_file():
+            return first
         from huggingface_hub import try_to_load_from_cache
 
         revision = self.commit or self._revision
@@ -74,7 +80,8 @@ class HubModel:
 
     def _pin(self, name: str, path: str) -> Path:
         # The cache keeps a file at snapshots/COMMIT/NAME.
-        self.commit = self.commit or Path(path).parents[name.count("/")].name
+        folder = Path(path).parents[name.count("/")]
+        self.commit, self.snapshot = self.commit or folder.name, str(folder)
         return Path(path)
 
     def _download(self, name: str) -> str | None:

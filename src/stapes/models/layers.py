@@ -112,7 +112,7 @@ class LayerReader:
         return self.ops.linear(load, self._key(name, outputs, inputs, kernel, keep_float32))
 
     def embedding(self, name: str, rows: int) -> Callable[[Tensor], Tensor]:
-        return self.ops.embedding(lambda: self.get(f"{name}.weight", rows, self.width))
+        return self.ops.embedding(lambda: self.get(f"{name}.weight", rows, self.width), self._key(name, rows))
 
     def output(self, full_name: str, vocab_size: int, norm: str) -> Callable[[Tensor], Tensor]:
         """The LM head with the final `norm`. Each rank computes a slice of the vocabulary."""

@@ -41,10 +41,11 @@ def open_model(settings: EngineSettings) -> tuple[EngineSettings, Family]:
         settings.revision,
         settings.download_dir,
         commit=settings.commit,
+        snapshot=settings.snapshot,
         load_format=settings.load_format,
     )
     family = open_family(files)
-    return replace(settings, commit=files.commit), family
+    return replace(settings, commit=files.commit, snapshot=files.snapshot), family
 
 
 def open_family(files: ModelFiles) -> Family:

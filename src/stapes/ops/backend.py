@@ -101,8 +101,8 @@ class Backend(Protocol):
         line replace each other in the cache.
         """
 
-    def embedding(self, load: Callable[[], Tensor]) -> Callable[[Tensor], Tensor]:
-        """Build a look-up from indices to rows of the table that `load` returns."""
+    def embedding(self, load: Callable[[], Tensor], key: str = "") -> Callable[[Tensor], Tensor]:
+        """Build a look-up from indices to rows of the table that `load` returns. `key` is as for `linear`."""
 
     def constants(self, compute: Callable[[], dict[str, Tensor]], key: str) -> dict[str, Tensor]:
         """Tensors that follow from the weights alone. Like a layer, they may come from the weight cache."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stapes.ops.devices import CPU
-from stapes.ops.memory import reserve_bytes
+from stapes.ops.memory import fault_in_soon, reserve_bytes
 from stapes.ops.pages import PAGE_TOKENS
 
 # The most query rows that one block of the GPU's paged attention kernel computes.
@@ -80,13 +80,8 @@ class PagedCache:
         return stored, scales.view(torch.float32) if blocks.dtype == torch.int8 else None
 
     def touch(self, max_bytes: int) -> None:
-        """Zero the first pages, so that no request pays for faulting them in.
-
-        In some virtual machines, the first use of a megabyte takes milliseconds.
-        """
-        pages = max_bytes // (self._pages[0].nbytes + self.shape.extra_page_bytes)
-        self._pages[:pages].zero_()
-        self.queries[: pages * PAGE_TOKENS].zero_()
+        """Fault in the first pages, so that no request pays for that."""
+        fault_in_soon(self._pages[: max_bytes // self._pages[0].nbytes])
 
     def copy_page(self, source: int, target: int) -> None:
         """Copy a self-attention page. The key bias is not copied, since only audio pages have one."""

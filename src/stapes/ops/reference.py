@@ -127,7 +127,7 @@ class ReferenceBackend:
             return Int8Linear(weights)
         return FloatLinear(weights, self.precision.dtype, self.device, self.float_layer)
 
-    def embedding(self, load: Callable[[], Tensor]) -> Callable[[Tensor], Tensor]:
+    def embedding(self, load: Callable[[], Tensor], key: str = "") -> Callable[[Tensor], Tensor]:
         table = load().to(self.device, self.precision.dtype, copy=True)
         return lambda indices: table.index_select(0, indices).float()
 
@@ -265,5 +265,5 @@ class TransientBackend(ReferenceBackend):
         build = super().linear
         return lambda x, residual=None: build(load)(x, residual)
 
-    def embedding(self, load: Callable[[], Tensor]) -> Callable[[Tensor], Tensor]:
+    def embedding(self, load: Callable[[], Tensor], key: str = "") -> Callable[[Tensor], Tensor]:
         return lambda indices: load()[indices.cpu()].to(self.device, self.precision.dtype).float()

@@ -9,7 +9,6 @@ _LIBC = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 # Larger blocks get a mapping of their own. This is the highest value that glibc documents.
 _MMAP_THRESHOLD_BYTES = 32 << 20
-_TOUCH_BLOCK_BYTES = _MMAP_THRESHOLD_BYTES // 2
 # Allocations between two collections. A higher number trades memory for time.
 _RARE_GC_THRESHOLD = 50_000
 
@@ -32,12 +31,6 @@ def keep_freed_memory(max_bytes: int) -> None:
     with suppress(AttributeError):
         _LIBC.mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD_BYTES)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, max_bytes)
-
-
-def touch_heap(size: int) -> None:
-    """Fault in `size` bytes of heap. After `keep_freed_memory`, later arrays then find them ready."""
-    held = [b"\1" * _TOUCH_BLOCK_BYTES for _ in range(size // _TOUCH_BLOCK_BYTES)]
-    del held
 
 
 @contextmanager

@@ -80,7 +80,7 @@ class AsyncEngine:
         """
         if step_timeout is None:
             launch, step_timeout = launch or partial(ThreadHost, worker.serve), math.inf
-        launch = launch or partial(ProcessHost, worker.MODULE)
+        launch = launch or ProcessHost
         self._ids = itertools.count(1)
         self._pending: dict[int, _Pending] = {}
         # Requests that were aborted in the middle of a pass. That pass may still hang or crash.

@@ -22,14 +22,12 @@ from stapes.ops.cache import PagedCache
 from stapes.ops.devices import CPU
 from stapes.ops.reference import float_layer
 from stapes.ops.select import has_triton_kernels, make_backend
-from stapes.utils.heap import keep_freed_memory, return_freed_memory, touch_heap
+from stapes.utils.heap import keep_freed_memory, return_freed_memory
 
 log = logging.getLogger(__name__)
 
 # The freed activations that the allocator keeps for the next step. More saves page faults and holds memory.
 _KEPT_ACTIVATION_BYTES = 128 << 20
-# How much of the heap a server touches at start-up, for the activations of its first burst.
-_TOUCHED_HEAP_BYTES = _KEPT_ACTIVATION_BYTES // 2
 # How much of the paged cache a server touches at start-up, so that its first burst has no page faults there.
 _TOUCHED_CACHE_BYTES = 384 << 20
 
@@ -89,7 +87,6 @@ def load_decoder(family: DecoderFamily, context: StartupContext) -> LoadedModel:
     keep_freed_memory(_KEPT_ACTIVATION_BYTES)
     if context.serving and placement.device == CPU:
         cache.touch(_TOUCHED_CACHE_BYTES // settings.tensor_parallel_size)
-        touch_heap(_TOUCHED_HEAP_BYTES)
     if family.folds and settings.fold == "off":
         log.info("--fold auto would be faster on clips under 30 s")
     info = EngineInfo(

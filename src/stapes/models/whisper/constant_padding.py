@@ -65,7 +65,7 @@ def measure_constants(
 def _squared_attention(q: Tensor, k: Tensor, head_size: int) -> Tensor:
     """For each key, the sum over the heads of the square of its mean weight."""
     q, k = (x.to(CPU).double().unflatten(1, (-1, head_size)).transpose(0, 1) for x in (q, k))
-    return (q @ k.mT * head_size**-0.5).softmax(2).mean(1).square().sum(0)
+    return (q @ k.mT).mul_(head_size**-0.5).softmax(2).mean(1).square().sum(0)
 
 
 def _importance(squared_attention: Tensor) -> Tensor:

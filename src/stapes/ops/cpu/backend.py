@@ -1,5 +1,6 @@
 """The CPU back end, which runs the native kernels in csrc/."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from stapes._native import Kernels, close_queue, open_queue
 from stapes.ops.backend import HeadNorm, Linear, LinearWeights, Precision, SharedKeys
 from stapes.ops.cache import PagedCache, PagedKeys
-from stapes.ops.cpu.linear import NativeFloatLinear, NativeInt8Linear, OneDnnSelector, round_to_int8
+from stapes.ops.cpu.linear import NativeFloatLinear, NativeInt8Linear, OneDnnSelector, pack, round_to_int8
 from stapes.ops.cpu.weight_cache import WeightCache
 from stapes.ops.devices import CPU, has_matrix_units
 from stapes.ops.group import SINGLE_RANK, Group
@@ -18,6 +19,9 @@ from stapes.ops.reference import FloatLayer, FloatLinear, ReferenceBackend, floa
 
 # A queue keeps every result until it has run. With more rows, that would cost more than the queue saves.
 _MAX_QUEUED_ROWS = 32
+# A decoding step reads weights a sixth faster from huge pages than from a mapped file. Copying them there
+# would delay the start, so it begins after so many steps, with one layer in each.
+_STEPS_BEFORE_MOVING = 16
 
 
 @contextmanager
@@ -52,6 +56,7 @@ class CpuBackend(ReferenceBackend):
         self._arena = Arena()
         self._onednn = OneDnnSelector() if try_onednn else None
         self._cache = cache
+        self._calls_before_move = itertools.count(_STEPS_BEFORE_MOVING)
         # Attention need be no finer than the layers around it.
         self._attention_bits = 8 if precision.int8 else 8 * precision.dtype.itemsize
         # Unquantised layers and the ranks' sums read their inputs in PyTorch, and a tracer times each call.
@@ -65,9 +70,29 @@ class CpuBackend(ReferenceBackend):
             if weights.keep_float32 or not self.precision.int8:
                 return self._float_linear(weights)
             quantized = round_to_int8(self._kernels, weights)
-            if cache:
-                cache.store(key, quantized)
-        return NativeInt8Linear(self._kernels, quantized, self._arena, self._onednn)
+        if not quantized.is_packed:
+            # An arena never lets go of memory, so it takes only the weights that are sure to stay there.
+            may_go = cache or (self._onednn and quantized.many_rows)
+            quantized = pack(self._kernels, quantized, None if may_go else self._arena)
+            if cache and cache.store(key, quantized):
+                quantized = cache.load(key) or quantized
+        layer = NativeInt8Linear(self._kernels, quantized, self._onednn)
+        if cache and not quantized.many_rows:
+            layer.move_after(next(self._calls_before_move), self._arena)
+        return layer
+
+    def embedding(self, load: Callable[[], Tensor], key: str = "") -> Callable[[Tensor], Tensor]:
+        if not (self._cache and key and self.precision.int8):
+            return super().embedding(load)
+        # Mapped, a table takes memory only for the rows that are looked up.
+        key = f"{key} {self.precision.dtype}"
+        found = self._cache.load_tensors(key)
+        if found is None:
+            found = {"values": load().to(self.precision.dtype, copy=True).contiguous()}
+            if self._cache.store_tensors(key, found):
+                found = self._cache.load_tensors(key) or found
+        table = found["values"]
+        return lambda indices: table.index_select(0, indices).float()
 
     def _float_linear(self, weights: LinearWeights) -> Linear:
         if weights.keep_float32:

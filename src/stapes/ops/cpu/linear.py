@@ -63,6 +63,7 @@ class Int8Weights:
     centred: bool
     activation: Activation | None
     many_rows: bool
+    is_packed: bool = False  # whether `values` are in the kernels' own order, padded to whole panels
 
 
 def round_to_int8(kernels: Kernels, weights: LinearWeights) -> Int8Weights:
@@ -85,6 +86,23 @@ def round_to_int8(kernels: Kernels, weights: LinearWeights) -> Int8Weights:
     )
 
 
+def pack(kernels: Kernels, weights: Int8Weights, arena: Arena | None = None) -> Int8Weights:
+    """Put a layer's values into the order in which the kernels read them."""
+    outputs, inputs = weights.values.shape
+    size = (outputs + -outputs % kernels.int8_panel) * inputs
+    packed = arena.take(size) if arena else torch.empty(size, dtype=torch.int8)
+    kernels.pack_int8(weights.values, packed)
+    return replace(weights, values=packed.view(-1, inputs), is_packed=True)
+
+
+def _unpack(kernels: Kernels, packed: Tensor) -> Tensor:
+    """The reverse of `pack`. A panel is [columns / 4, rows, 4], and some kernels flip the top bits."""
+    panel, inputs = kernels.int8_panel, packed.shape[1]
+    packed_zeros = torch.empty(panel * inputs, dtype=torch.int8)
+    kernels.pack_int8(torch.zeros(1, inputs, dtype=torch.int8), packed_zeros)
+    return packed.view(-1, inputs // 4, panel, 4).transpose(1, 2).reshape(-1, inputs) ^ packed_zeros[0]
+
+
 class NativeInt8Linear:
     """An int8 layer, on our kernels or on oneDNN.
 
@@ -95,32 +113,36 @@ class NativeInt8Linear:
         self,
         kernels: Kernels,
         weights: Int8Weights,
-        arena: Arena,
         onednn_selector: "OneDnnSelector | None" = None,
     ) -> None:
+        assert weights.is_packed
         self._kernels = kernels
-        self._outputs, inputs = len(weights.values), len(weights.activation_scale)
+        self._outputs, inputs = len(weights.scales), len(weights.activation_scale)
         self._prologue = (weights.epsilon, weights.activation_scale, weights.centred)
         self._scales, self._bias, self._activation = weights.scales, weights.bias, weights.activation
-        self._unpacked = weights.values
-        size = (self._outputs + -self._outputs % kernels.int8_panel) * self._unpacked.shape[1]
-
+        self._packed = weights.values.flatten()
+        self._move: tuple[Arena, int] | None = None
         self.uses_onednn = False
         if onednn_selector is not None and weights.many_rows:
-            self._packed = torch.empty(size, dtype=torch.int8)
-            kernels.pack_int8(self._unpacked, self._packed)
+            self._unpacked = _unpack(kernels, weights.values)[: self._outputs]
             self.uses_onednn = onednn_selector.prefers_onednn(
                 self._with_onednn, self._with_kernels, self._outputs, inputs
             )
-            del self._packed
-        if self.uses_onednn:
-            self._unpacked = self._unpacked.clone()  # It may map a file.
-        else:
-            self._packed = arena.take(size)
-            kernels.pack_int8(self._unpacked, self._packed)
-            del self._unpacked
+            if self.uses_onednn:
+                del self._packed
+            else:
+                del self._unpacked
+
+    def move_after(self, calls: int, arena: Arena) -> None:
+        """Copy the weights into `arena` once the layer has been called so many times."""
+        self._move = arena, calls
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self._move:
+            arena, calls = self._move
+            self._move = (arena, calls - 1) if calls else None
+            if not calls:
+                self._packed = arena.take(len(self._packed)).copy_(self._packed)
         return self._with_onednn(x, residual) if self.uses_onednn else self._with_kernels(x, residual)
 
     def _with_kernels(self, x: Tensor, residual: Tensor | None = None) -> Tensor:

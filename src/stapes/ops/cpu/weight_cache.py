@@ -17,15 +17,18 @@ from torch import Tensor
 from stapes.errors import StapesError
 from stapes.ops.cpu.linear import Int8Weights
 from stapes.ops.cpu.weight_store import SIZE_VARIABLE, LayerFolder, digest
+from stapes.ops.memory import ALIGNMENT_BYTES
 from stapes.ops.quantize import NUMERICS_VERSION
 from stapes.utils.files import FileState, replacing
 from stapes.utils.version import __version__
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+# From 3 on, values are stored in the order of the kernels, so a change to that order needs a new version.
+FORMAT_VERSION = 3
 # Nothing is written that would leave less than this free. The cache only saves time.
 _DISK_RESERVE_BYTES = 2 << 30
+_LENGTH_BYTES = 8  # A safetensors file begins with the length of its header.
 
 
 class WeightCache:
@@ -49,24 +52,26 @@ class WeightCache:
         small = {name: tensor.clone() for name, tensor in tensors.items() if name != "values"}
         return Int8Weights(tensors["values"], **small, **settings)
 
-    def store(self, key: str, layer: Int8Weights) -> None:
+    def store(self, key: str, layer: Int8Weights) -> bool:
         tensors = {name: value for name, value in vars(layer).items() if isinstance(value, Tensor)}
-        self._write(key, tensors, {name: value for name, value in vars(layer).items() if name not in tensors})
+        settings = {name: value for name, value in vars(layer).items() if name not in tensors}
+        return self._write(key, tensors, settings)
 
     def load_tensors(self, key: str) -> dict[str, Tensor] | None:
-        found = self._read(key)
-        return {name: tensor.clone() for name, tensor in found[0].items()} if found else None
+        """Map tensors, none of whose pages count as this process's memory until they are used."""
+        if self._read(key):
+            with suppress(OSError, SafetensorError):
+                return _map(self._path(key))[0]
+        return None
 
-    def store_tensors(self, key: str, tensors: dict[str, Tensor]) -> None:
-        self._write(key, tensors, {})
+    def store_tensors(self, key: str, tensors: dict[str, Tensor]) -> bool:
+        return self._write(key, tensors, {})
 
     def _read(self, key: str) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
         """A file's mapped tensors, and its settings. One that fails its checksum is deleted."""
         self._folder.mark_used()
         with suppress(OSError, SafetensorError, ValueError, TypeError, KeyError, IndexError, RuntimeError):
-            with safe_open(self._path(key), "pt") as file:
-                metadata = file.metadata()
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            tensors, metadata = _map(self._path(key))
             version, settings = int(metadata["format_version"]), json.loads(metadata["settings"])
             if version == 1:  # It knew only one activation.
                 settings["activation"] = "gelu" if settings.pop("gelu") else None
@@ -77,16 +82,16 @@ class WeightCache:
             self._path(key).unlink()
         return None
 
-    def _write(self, key: str, tensors: dict[str, Tensor], settings: dict[str, Any]) -> None:
-        """After the first failure, or once the cache is full, this does nothing."""
+    def _write(self, key: str, tensors: dict[str, Tensor], settings: dict[str, Any]) -> bool:
+        """Say whether it was written. After the first failure, or once the cache is full, nothing is."""
         if not self._can_write:
-            return
+            return False
         metadata = {"format_version": str(FORMAT_VERSION), "settings": json.dumps(settings)}
         metadata["checksum"] = self._checksum(FORMAT_VERSION, key, metadata["settings"], tensors)
         size = sum(tensor.nbytes for tensor in tensors.values())
         if size > self._folder.max_bytes:
             self._stop_writing()
-            return
+            return False
         try:
             if not self._has_written:
                 self._has_written = True
@@ -95,13 +100,14 @@ class WeightCache:
             if shutil.disk_usage(self._folder.path).free < _DISK_RESERVE_BYTES + size:
                 raise StapesError("the disk is nearly full")
             with replacing(self._path(key), durable=False) as file:
-                file.write(save(tensors, metadata))
+                file.writelines(_aligned(save(tensors, metadata)))
         except (OSError, StapesError) as error:
             self._can_write = False
             log.info("The int8 weights cannot be cached (%s); set STAPES_CACHE to start sooner", error)
         # After the write, so that of several processes the last to write sees what all have written.
         if not self._folder.trim():
             self._stop_writing()
+        return self._can_write
 
     def _stop_writing(self) -> None:
         self._can_write = False
@@ -121,3 +127,18 @@ class WeightCache:
             for part in parts:
                 total = zlib.crc32(part.numpy().tobytes(), total)
         return str(total)
+
+
+def _map(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    with safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        return tensors, file.metadata()
+
+
+def _aligned(content: bytes) -> list[bytes | memoryview]:
+    """The parts of a safetensors file, with its header padded so that `values` start on a cache line."""
+    end = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
+    header = content[_LENGTH_BYTES:end]
+    start = json.loads(header).get("values", {}).get("data_offsets", [0])[0]
+    header += b" " * (-(end + start) % ALIGNMENT_BYTES)
+    return [len(header).to_bytes(_LENGTH_BYTES, "little"), header, memoryview(content)[end:]]

@@ -1,7 +1,8 @@
 """The weight cache's folders on disk, and eviction to keep them within the size limit.
 
-There is no lock, so no start ever waits for another. Any file may be deleted at any time: an engine copies
-its layers as it loads them, and quantises again those that it does not find.
+There is no lock, so no start ever waits for another. Any file may be deleted at any time: an engine keeps
+those that it has mapped, and quantises again those that it does not find. Files are replaced, never
+rewritten.
 """
 
 import hashlib
