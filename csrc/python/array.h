@@ -9,7 +9,7 @@
 #include <type_traits>
 
 #include "../kernels.h"
-#include "queue.h"
+#include "recording.h"
 
 namespace stapes {
 
@@ -22,7 +22,7 @@ class Array {
   static constexpr int kMostAxes = 4;
 
   Array(nb::handle object, const char* name) : name_(name) {
-    if (current_queue) current_queue->arrays.push_back(nb::borrow(object));
+    if (current_recording) current_recording->arrays.push_back(nb::borrow(object));
     nb::dlpack::dltensor tensor;
     if (const ExchangeApi* api = exchange_api_of(object.type())) {
       if (api->view(object.ptr(), &tensor) != 0) throw nb::python_error();

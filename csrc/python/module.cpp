@@ -2,7 +2,7 @@
 // src/stapes/_native.pyi lists the signatures.
 #include "../parallel.h"
 #include "array.h"
-#include "queue.h"
+#include "recording.h"
 
 namespace stapes {
 namespace {
@@ -56,11 +56,22 @@ PagedCache read_cache(const Array& cache) {
           block / kPageTokens};
 }
 
-const int64_t* indices_below(const Array& array, int64_t size, int64_t limit) {
+void check_indices(const int64_t* indices, int64_t count, int64_t limit, const char* name) {
+  for (int64_t i = 0; i < count; ++i) require(indices[i] >= 0 && indices[i] < limit, name, "is out of range");
+}
+
+// The check is recorded like a kernel, since each replay of a recording has other indices.
+const int64_t* indices_below(Object object, const char* name, int64_t size, int64_t limit) {
+  const Array array(object, name);
   const int64_t* indices = array.vector<const int64_t>(size);
-  for (int64_t i = 0; i < array.shape[0]; ++i)
-    array.check(indices[i] >= 0 && indices[i] < limit, "is out of range");
+  launch_check(check_indices, indices, array.shape[0], limit, name);
   return indices;
+}
+
+void check_lengths(const PagedKeys& keys, int64_t rows, int64_t pages) {
+  for (int64_t row = 0; row < rows; ++row)
+    require(keys.lengths[row] > 0 && keys.lengths[row] <= (pages - keys.page_starts[row]) * kPageTokens,
+            "lengths", "is out of range");
 }
 
 struct Offsets {
@@ -86,7 +97,7 @@ SharedKeys read_shared_keys(Object object, int64_t sequences, int64_t columns) {
   const Input k = Array(parts[0], "shared k").matrix<const float>(-1, columns);
   const Input v = Array(parts[1], "shared v").matrix<const float>(k.rows, columns);
   return {{k, v, optional_floats(parts[2], "shared bias", k.rows)},
-          indices_below(Array(parts[3], "firsts"), sequences, k.rows + 1)};
+          indices_below(parts[3], "firsts", sequences, k.rows + 1)};
 }
 
 void quantize_weight(const Kernels& kernels, Object weight, Object channel_scale, Object out, Object scales) {
@@ -188,7 +199,7 @@ void write_cache(const Kernels& kernels, Object k, Object v, Object slots, Objec
   const PagedCache paged = read_cache(pool);
   const Input keys = Array(k, "k").matrix<const float>(-1, paged.heads * paged.head_size);
   const Input values = Array(v, "v").matrix<const float>(keys.rows, keys.columns);
-  const int64_t* places = indices_below(Array(slots, "slots"), keys.rows, pool.shape[0] * kPageTokens);
+  const int64_t* places = indices_below(slots, "slots", keys.rows, pool.shape[0] * kPageTokens);
   launch(kernels.write_cache, keys, values, places, paged);
 }
 
@@ -199,14 +210,11 @@ void paged_attention(const Kernels& kernels, Object q, Object cache, Object page
   const Input queries = Array(q, "q").matrix<const float>();
   require(queries.columns % (paged.heads * paged.head_size) == 0, "q", "does not match the cache's heads");
   const Output to = Array(out, "out").matrix<float>(queries.rows, queries.columns);
-  const PagedKeys keys{indices_below(table, -1, pool.shape[0]),
-                       indices_below(Array(page_starts, "page starts"), queries.rows, table.shape[0]),
+  const PagedKeys keys{indices_below(pages, "pages", -1, pool.shape[0]),
+                       indices_below(page_starts, "page starts", queries.rows, table.shape[0]),
                        Array(lengths, "lengths").vector<const int64_t>(queries.rows),
                        optional_floats(key_bias, "key bias", pool.shape[0] * kPageTokens)};
-  for (int64_t row = 0; row < queries.rows; ++row)
-    require(
-        keys.lengths[row] > 0 && keys.lengths[row] <= (table.shape[0] - keys.page_starts[row]) * kPageTokens,
-        "lengths", "is out of range");
+  launch_check(check_lengths, keys, queries.rows, table.shape[0]);
   launch(kernels.paged_attention, queries, paged, keys, to);
 }
 
@@ -341,8 +349,7 @@ NB_MODULE(_native, module) {
       found.append(nb::cast(*next, nb::rv_policy::reference));
     return found;
   });
-  module.def("open_queue", open_queue);
-  module.def("close_queue", close_queue);
+  nb::class_<Recording>(module, "Recording").def(nb::init<>()).def("record", record).def("replay", replay);
   module.def("share_threads_with", share_threads_with);
   module.def("meet", meet_ranks);
   module.def("thread_count", thread_count);

@@ -64,6 +64,8 @@ def _log_level() -> int:
 def main(argv: list[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     atexit.register(gc.freeze)  # The last collections would spend half a second on PyTorch's objects.
+    # Once NumPy is imported, its threads would spin for a tenth of a second each, in every process.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     try:
         words = sys.argv[1:] if argv is None else argv
         log_to_stderr(_log_level())

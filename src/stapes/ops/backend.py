@@ -5,9 +5,8 @@ Activations are float32 matrices on the back end's device, with one row per posi
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol, Self
+from typing import Literal, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from torch import Tensor
 from stapes.ops.cache import PagedCache, PagedKeys
 from stapes.ops.group import Group
 
+Result = TypeVar("Result")
 Activation = Literal["gelu", "silu", "relu"]
 # The columns that a table of relative positions has to spare at each end, for the kernels' whole tiles.
 SPARE_POSITIONS = 32
@@ -107,10 +107,14 @@ class Backend(Protocol):
     def constants(self, compute: Callable[[], dict[str, Tensor]], key: str) -> dict[str, Tensor]:
         """Tensors that follow from the weights alone. Like a layer, they may come from the weight cache."""
 
-    def queued(self, rows: int) -> AbstractContextManager[None]:
-        """A block whose layers and operations may be put off until it ends. They work on `rows` rows.
+    def decode(
+        self, layers: Callable[..., Result], x: Tensor, cache: PagedCache, *inputs: Tensor | PagedKeys
+    ) -> Result:
+        """Return `layers(x, cache, *inputs)`, which runs a decoder's layers on the rows `x`.
 
-        Within it, their results may only be passed on to others, whole or as views.
+        The back end may replay an earlier call instead. So `layers` must be a method that depends on nothing
+        else, and may pass tensors only to layers and operations, whole or as views. Its results last until
+        the next call.
         """
 
     def attention(

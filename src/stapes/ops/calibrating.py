@@ -2,14 +2,14 @@
 
 import zlib
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from stapes.ops.backend import Backend, Linear, LinearWeights
+from stapes.ops.backend import Backend, Linear, LinearWeights, Result
+from stapes.ops.cache import PagedCache, PagedKeys
 
 
 class CalibratingBackend:
@@ -31,9 +31,12 @@ class CalibratingBackend:
         self._layers.append(layer := _LazyLinear(self._ops, load, key))
         return layer
 
-    def queued(self, rows: int) -> AbstractContextManager[None]:
-        # A layer that is being calibrated reads its input at once.
-        return self._ops.queued(rows) if self._is_finished else nullcontext()
+    def decode(
+        self, layers: Callable[..., Result], x: Tensor, cache: PagedCache, *inputs: Tensor | PagedKeys
+    ) -> Result:
+        if self._is_finished:
+            return self._ops.decode(layers, x, cache, *inputs)
+        return layers(x, cache, *inputs)  # A layer that is being calibrated reads its input in NumPy.
 
     def finish(self) -> None:
         """Build the layers that the pass did not reach. Otherwise a request would become their sample."""

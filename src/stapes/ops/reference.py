@@ -1,7 +1,6 @@
 """Every operation in plain PyTorch: the reference for the kernels' tests, and the fallback without them."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stapes.ops import quantize
-from stapes.ops.backend import HeadNorm, LayerNorm, Linear, LinearWeights, Precision, SharedKeys
+from stapes.ops.backend import HeadNorm, LayerNorm, Linear, LinearWeights, Precision, Result, SharedKeys
 from stapes.ops.cache import KEYS, VALUES, PagedCache, PagedKeys
 from stapes.ops.devices import CPU, has_arithmetic, indices
 from stapes.ops.group import SINGLE_RANK, Group
@@ -134,8 +133,10 @@ class ReferenceBackend:
     def constants(self, compute: Callable[[], dict[str, Tensor]], key: str) -> dict[str, Tensor]:
         return compute()
 
-    def queued(self, rows: int) -> AbstractContextManager[None]:
-        return nullcontext()
+    def decode(
+        self, layers: Callable[..., Result], x: Tensor, cache: PagedCache, *inputs: Tensor | PagedKeys
+    ) -> Result:
+        return layers(x, cache, *inputs)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_bias: Tensor | None, head_size: int

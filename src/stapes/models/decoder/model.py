@@ -12,7 +12,7 @@ from stapes.models.layers import LayerReader
 from stapes.models.model import Batch, Encoded
 from stapes.models.prompt import Audio
 from stapes.ops.backend import Backend, HeadNorm
-from stapes.ops.cache import CacheShape, PagedCache
+from stapes.ops.cache import CacheShape, PagedCache, PagedKeys
 
 # Turns clips into their rows of the prompt, end to end.
 AudioEncoder = Callable[[list[Audio]], Encoded]
@@ -83,19 +83,24 @@ class Decoder:
         return self._encoder(clips)
 
     def forward(self, batch: Batch, cache: PagedCache) -> Tensor:
-        ops, x = self._ops, batch.inputs
         angles = batch.positions.float()[:, None] * self._inv_freq
         cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
-        with ops.queued(len(x)):
-            for index, layer in enumerate(self._layers):
-                q, k, v = layer.qkv(x).split_with_sizes(self._widths, 1)
-                ops.write_cache(ops.rotate_heads(k, cos_sin, layer.k_norm), v, batch.slots, cache, index)
-                q = ops.rotate_heads(q, cos_sin, layer.q_norm)
-                x = layer.o_proj(ops.paged_attention(q, batch.self_attn_keys, cache, index), x)
-                x = layer.down_proj(ops.gated_silu(layer.gate_up_proj(x)), x)
+        x = self._ops.decode(self._decode, batch.inputs, cache, cos_sin, batch.slots, batch.self_attn_keys)
         if not len(batch.scored_rows):
             return x.new_empty(0, self._config.vocab_size)
         return self._lm_head(x.index_select(0, batch.scored_rows))
+
+    def _decode(
+        self, x: Tensor, cache: PagedCache, cos_sin: Tensor, slots: Tensor, keys: PagedKeys
+    ) -> Tensor:
+        ops = self._ops
+        for index, layer in enumerate(self._layers):
+            q, k, v = layer.qkv(x).split_with_sizes(self._widths, 1)
+            ops.write_cache(ops.rotate_heads(k, cos_sin, layer.k_norm), v, slots, cache, index)
+            q = ops.rotate_heads(q, cos_sin, layer.q_norm)
+            x = layer.o_proj(ops.paged_attention(q, keys, cache, index), x)
+            x = layer.down_proj(ops.gated_silu(layer.gate_up_proj(x)), x)
+        return x
 
 
 def _inverse_frequencies(config: DecoderConfig) -> Tensor:

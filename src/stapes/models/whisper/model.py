@@ -126,21 +126,28 @@ class Whisper:
 
     def forward(self, batch: Batch, cache: PagedCache) -> Tensor:
         assert batch.cross_attn_keys is not None
-        ops = self._ops
         x = batch.inputs + self._embed_positions(batch.positions)
-        queries = []
-        with ops.queued(len(x)):
-            for index, layer in enumerate(self._decoder):
-                q, k, v = layer.qkv(x).chunk(3, 1)
-                ops.write_cache(k, v, batch.slots, cache, index)
-                x = layer.out_proj(ops.paged_attention(q, batch.self_attn_keys, cache, index), x)
-                queries.append(q := layer.cross_q(x))
-                x = layer.cross_out_proj(ops.paged_attention(q, batch.cross_attn_keys, cache, index), x)
-                x = layer.fc2(layer.fc1(x), x)
+        x, queries = self._ops.decode(
+            self._decode, x, cache, batch.slots, batch.self_attn_keys, batch.cross_attn_keys
+        )
         self._aligner.store_queries(queries, batch.slots, cache)
         if not len(batch.scored_rows):
             return x.new_empty(0, self._config.vocab_size)
         return self._lm_head(x.index_select(0, batch.scored_rows))
+
+    def _decode(
+        self, x: Tensor, cache: PagedCache, slots: Tensor, self_keys: PagedKeys, cross_keys: PagedKeys
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The last layer's output, and each layer's cross-attention queries."""
+        ops, queries = self._ops, []
+        for index, layer in enumerate(self._decoder):
+            q, k, v = layer.qkv(x).chunk(3, 1)
+            ops.write_cache(k, v, slots, cache, index)
+            x = layer.out_proj(ops.paged_attention(q, self_keys, cache, index), x)
+            queries.append(q := layer.cross_q(x))
+            x = layer.cross_out_proj(ops.paged_attention(q, cross_keys, cache, index), x)
+            x = layer.fc2(layer.fc1(x), x)
+        return x, queries
 
     def listen(self, requests: list[SpanRequest], cache: PagedCache) -> Tensor:
         tables, lengths = zip(*map(self._pages_of_span, requests), strict=True)
@@ -152,12 +159,11 @@ class Whisper:
         )
         tokens = indices([request.token for request in requests], cache.device)
         x = self._embed_tokens(tokens) + self._embed_positions(torch.zeros_like(tokens))
-        with self._ops.queued(len(x)):
-            for index, layer in enumerate(self._decoder):
-                # The first position attends to itself alone, so self-attention gives its own value.
-                x = layer.out_proj(layer.qkv(x).chunk(3, 1)[2], x)
-                x = layer.cross_out_proj(self._ops.paged_attention(layer.cross_q(x), keys, cache, index), x)
-                x = layer.fc2(layer.fc1(x), x)
+        for index, layer in enumerate(self._decoder):
+            # The first position attends to itself alone, so self-attention gives its own value.
+            x = layer.out_proj(layer.qkv(x).chunk(3, 1)[2].contiguous(), x)
+            x = layer.cross_out_proj(self._ops.paged_attention(layer.cross_q(x), keys, cache, index), x)
+            x = layer.fc2(layer.fc1(x), x)
         return self._lm_head(x)
 
     def align(self, requests: list[AlignmentRequest], cache: PagedCache) -> list[Callable[[], Spans]]:

@@ -1,38 +1,24 @@
 """The CPU back end, which runs the native kernels in csrc/."""
 
-import itertools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from stapes._native import Kernels, close_queue, open_queue
-from stapes.ops.backend import HeadNorm, Linear, LinearWeights, Precision, SharedKeys
+from stapes._native import Kernels
+from stapes.ops.backend import HeadNorm, Linear, LinearWeights, Precision, Result, SharedKeys
 from stapes.ops.cache import PagedCache, PagedKeys
 from stapes.ops.cpu.linear import NativeFloatLinear, NativeInt8Linear, OneDnnSelector, pack, round_to_int8
+from stapes.ops.cpu.replay import Replayer
 from stapes.ops.cpu.weight_cache import WeightCache
 from stapes.ops.devices import CPU, has_matrix_units
 from stapes.ops.group import SINGLE_RANK, Group
 from stapes.ops.memory import Arena
 from stapes.ops.reference import FloatLayer, FloatLinear, ReferenceBackend, float_layer
 
-# A queue keeps every result until it has run. With more rows, that would cost more than the queue saves.
-_MAX_QUEUED_ROWS = 32
 # A decoding step reads weights a sixth faster from huge pages than from a mapped file. Copying them there
-# would delay the start, so it begins after so many steps, with one layer in each.
-_STEPS_BEFORE_MOVING = 16
-
-
-@contextmanager
-def _kernel_queue() -> Iterator[None]:
-    open_queue()
-    is_complete = False
-    try:
-        yield
-        is_complete = True
-    finally:
-        close_queue(is_complete)
+# would delay the start, so it begins after so many steps, with a few layers in each.
+_STEPS_BEFORE_MOVING, _LAYERS_PER_STEP = 8, 4
 
 
 class CpuBackend(ReferenceBackend):
@@ -56,11 +42,13 @@ class CpuBackend(ReferenceBackend):
         self._arena = Arena()
         self._onednn = OneDnnSelector() if try_onednn else None
         self._cache = cache
-        self._calls_before_move = itertools.count(_STEPS_BEFORE_MOVING)
+        self._steps = 0
+        self._mapped: list[NativeInt8Linear] = []  # the decoder's layers that are still read from their files
         # Attention need be no finer than the layers around it.
         self._attention_bits = 8 if precision.int8 else 8 * precision.dtype.itemsize
         # Unquantised layers and the ranks' sums read their inputs in PyTorch, and a tracer times each call.
-        self._can_queue = precision.int8 and group.size == 1 and isinstance(kernels, Kernels)
+        can_replay = precision.int8 and group.size == 1 and isinstance(kernels, Kernels)
+        self._replayer = Replayer() if can_replay else None
 
     def linear(self, load: Callable[[], LinearWeights], key: str = "") -> Linear:
         cache = self._cache if key and self.precision.int8 else None
@@ -78,7 +66,7 @@ class CpuBackend(ReferenceBackend):
                 quantized = cache.load(key) or quantized
         layer = NativeInt8Linear(self._kernels, quantized, self._onednn)
         if cache and not quantized.many_rows:
-            layer.move_after(next(self._calls_before_move), self._arena)
+            self._mapped.append(layer)
         return layer
 
     def embedding(self, load: Callable[[], Tensor], key: str = "") -> Callable[[Tensor], Tensor]:
@@ -115,8 +103,17 @@ class CpuBackend(ReferenceBackend):
             self._cache.store_tensors(key, tensors)
         return tensors
 
-    def queued(self, rows: int) -> AbstractContextManager[None]:
-        return _kernel_queue() if self._can_queue and rows <= _MAX_QUEUED_ROWS else nullcontext()
+    def decode(
+        self, layers: Callable[..., Result], x: Tensor, cache: PagedCache, *inputs: Tensor | PagedKeys
+    ) -> Result:
+        self._steps += 1
+        if self._steps > _STEPS_BEFORE_MOVING:
+            for _ in range(min(_LAYERS_PER_STEP, len(self._mapped))):
+                self._mapped.pop().move_to(self._arena)
+        # A recording would go on reading a layer's old weights.
+        if len(x) == 1 and self._replayer and not self._mapped:
+            return self._replayer(layers, x, cache, inputs)
+        return layers(x, cache, *inputs)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_bias: Tensor | None, head_size: int

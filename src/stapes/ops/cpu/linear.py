@@ -121,7 +121,6 @@ class NativeInt8Linear:
         self._prologue = (weights.epsilon, weights.activation_scale, weights.centred)
         self._scales, self._bias, self._activation = weights.scales, weights.bias, weights.activation
         self._packed = weights.values.flatten()
-        self._move: tuple[Arena, int] | None = None
         self.uses_onednn = False
         if onednn_selector is not None and weights.many_rows:
             self._unpacked = _unpack(kernels, weights.values)[: self._outputs]
@@ -133,16 +132,10 @@ class NativeInt8Linear:
             else:
                 del self._unpacked
 
-    def move_after(self, calls: int, arena: Arena) -> None:
-        """Copy the weights into `arena` once the layer has been called so many times."""
-        self._move = arena, calls
+    def move_to(self, arena: Arena) -> None:
+        self._packed = arena.take(len(self._packed)).copy_(self._packed)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if self._move:
-            arena, calls = self._move
-            self._move = (arena, calls - 1) if calls else None
-            if not calls:
-                self._packed = arena.take(len(self._packed)).copy_(self._packed)
         return self._with_onednn(x, residual) if self.uses_onednn else self._with_kernels(x, residual)
 
     def _with_kernels(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
