@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stapes import InvalidRequestError
-from stapes.audio.pcm import PcmReader, read_pipe
+from stapes.audio.pcm import PcmReader
+from stapes.audio.pipe import read_pipe
 from tests.audio.media import amplitude, encode, tone, wav
 
 

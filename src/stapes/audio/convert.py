@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, cast
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,6 +11,9 @@ from stapes.audio.recording import FRAME_SAMPLES, SAMPLE_RATE, Omission, Samples
 from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError, no_room
 from stapes.utils.resources import check_disk
+
+if TYPE_CHECKING:
+    import av
 
 # Limits on the source's format, in Hz and channels. They bound the work that a small file can cause.
 MIN_RATE, MAX_RATE = 1000, 768_000
@@ -174,6 +176,8 @@ def _resample(blocks: Iterable[Samples], rate: int) -> Iterator[NDArray[Any]]:
         yield from blocks
         return
     # One for each channel, so that any layout will do.
+    import av  # The web process uses this module too, and need not load PyAV for that.
+
     resamplers: list[av.AudioResampler] = []
     for block in blocks:
         resamplers = resamplers or [av.AudioResampler(rate=SAMPLE_RATE, threads=1) for _ in block]
@@ -184,7 +188,7 @@ def _resample(blocks: Iterable[Samples], rate: int) -> Iterator[NDArray[Any]]:
     yield from _stack_channels([resampler.resample(None) for resampler in resamplers])
 
 
-def _stack_channels(channels: list[list[av.AudioFrame]]) -> Iterator[NDArray[Any]]:
+def _stack_channels(channels: list[list["av.AudioFrame"]]) -> Iterator[NDArray[Any]]:
     for frames in zip(*channels, strict=True):
         yield np.concatenate([frame.to_ndarray() for frame in frames])
 

@@ -37,7 +37,7 @@ def interrupt_ends_input() -> Iterator[None]:
 
 def live_answers(llm: "LLM", rate: int | None, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield `streaming_generate`'s answers for standard input. The last has the decoder's warnings too."""
-    from stapes.audio.pcm import read_pipe
+    from stapes.audio.pipe import read_pipe
     from stapes.speech.options import make_options
 
     track = make_options(**{name: options[name] for name in ("audio_track", "language", "languages")}).track

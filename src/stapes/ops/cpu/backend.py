@@ -16,6 +16,8 @@ from stapes.ops.group import SINGLE_RANK, Group
 from stapes.ops.memory import Arena
 from stapes.ops.reference import FloatLayer, FloatLinear, ReferenceBackend, float_layer
 
+# A larger table, such as that of the tokens, stays in the weight cache, and only its rows are read.
+_MIN_STORED_TABLE_BYTES = 16 << 20
 # A decoding step reads weights a sixth faster from huge pages than from a mapped file. Copying them there
 # would delay the start, so it begins after so many steps, with a few layers in each.
 _STEPS_BEFORE_MOVING, _LAYERS_PER_STEP = 8, 4
@@ -72,15 +74,13 @@ class CpuBackend(ReferenceBackend):
     def embedding(self, load: Callable[[], Tensor], key: str = "") -> Callable[[Tensor], Tensor]:
         if not (self._cache and key and self.precision.int8):
             return super().embedding(load)
-        # Mapped, a table takes memory only for the rows that are looked up.
-        key = f"{key} {self.precision.dtype}"
-        found = self._cache.load_tensors(key)
-        if found is None:
-            found = {"values": load().to(self.precision.dtype, copy=True).contiguous()}
-            if self._cache.store_tensors(key, found):
-                found = self._cache.load_tensors(key) or found
-        table = found["values"]
-        return lambda indices: table.index_select(0, indices).float()
+        dtype, key = self.precision.dtype, f"{key} {self.precision.dtype}"
+        if stored := self._cache.open_table(key):
+            return stored
+        table = load().to(dtype, copy=True).contiguous()
+        if table.nbytes >= _MIN_STORED_TABLE_BYTES and self._cache.store_tensors(key, {"values": table}):
+            stored = self._cache.open_table(key)
+        return stored or (lambda indices: table.index_select(0, indices).float())
 
     def _float_linear(self, weights: LinearWeights) -> Linear:
         if weights.keep_float32:

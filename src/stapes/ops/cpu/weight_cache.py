@@ -2,7 +2,9 @@
 
 import json
 import logging
+import os
 import shutil
+import weakref
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -58,10 +60,14 @@ class WeightCache:
         return self._write(key, tensors, settings)
 
     def load_tensors(self, key: str) -> dict[str, Tensor] | None:
-        """Map tensors, none of whose pages count as this process's memory until they are used."""
-        if self._read(key):
-            with suppress(OSError, SafetensorError):
-                return _map(self._path(key))[0]
+        found = self._read(key)
+        return found[0] if found else None
+
+    def open_table(self, key: str) -> "StoredTable | None":
+        """Open a matrix that was stored as the only tensor, under the name "values"."""
+        with suppress(OSError):
+            if tensors := self.load_tensors(key):
+                return StoredTable(self._path(key), tensors["values"])
         return None
 
     def store_tensors(self, key: str, tensors: dict[str, Tensor]) -> bool:
@@ -71,7 +77,9 @@ class WeightCache:
         """A file's mapped tensors, and its settings. One that fails its checksum is deleted."""
         self._folder.mark_used()
         with suppress(OSError, SafetensorError, ValueError, TypeError, KeyError, IndexError, RuntimeError):
-            tensors, metadata = _map(self._path(key))
+            with safe_open(self._path(key), "pt") as file:
+                metadata = file.metadata()
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
             version, settings = int(metadata["format_version"]), json.loads(metadata["settings"])
             if version == 1:  # It knew only one activation.
                 settings["activation"] = "gelu" if settings.pop("gelu") else None
@@ -129,10 +137,25 @@ class WeightCache:
         return str(total)
 
 
-def _map(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    with safe_open(path, "pt") as file:
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-        return tensors, file.metadata()
+class StoredTable:
+    """Looks up rows in a file. A mapping would come to hold the whole table, as pages are mapped in runs."""
+
+    def __init__(self, path: Path, table: Tensor) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._start = os.fstat(self._descriptor).st_size - table.nbytes
+        self._dtype, self._width, self._row_bytes = table.dtype, table.shape[1], table[0].nbytes
+
+    def __call__(self, indices: Tensor) -> Tensor:
+        if not len(indices):
+            return torch.empty(0, self._width, dtype=torch.float32)
+        size = self._row_bytes
+        rows = (os.pread(self._descriptor, size, self._start + index * size) for index in indices.tolist())
+        return (
+            torch.frombuffer(bytearray().join(rows), dtype=self._dtype)
+            .view(len(indices), self._width)
+            .float()
+        )
 
 
 def _aligned(content: bytes) -> list[bytes | memoryview]:
