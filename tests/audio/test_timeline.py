@@ -12,7 +12,7 @@ from stapes.audio.chunking import AudioChunk, SpeechFilter
 from stapes.audio.containers.timeline import Clock, Frame, Timeline, without_gaps
 from stapes.audio.convert import PcmBlock
 from stapes.audio.decode import decode
-from stapes.audio.pcm import read_pipe
+from stapes.audio.pipe import read_pipe
 from stapes.audio.recording import FRAME_SAMPLES, Omission, Recording
 from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError

@@ -175,9 +175,9 @@ def _resample(blocks: Iterable[Samples], rate: int) -> Iterator[NDArray[Any]]:
     if rate == SAMPLE_RATE:
         yield from blocks
         return
-    # One for each channel, so that any layout will do.
     import av  # The web process uses this module too, and need not load PyAV for that.
 
+    # One for each channel, so that any layout will do.
     resamplers: list[av.AudioResampler] = []
     for block in blocks:
         resamplers = resamplers or [av.AudioResampler(rate=SAMPLE_RATE, threads=1) for _ in block]

@@ -33,7 +33,7 @@ _MAX_SUBMIT_ATTEMPTS = 3
 _MIN_START_TIMEOUT_SECONDS = 60
 # A file that takes longer than this frees its slot in the pool, so that short files need not wait for it.
 # Its progress is checked at the same interval.
-_SLOW_AFTER_SECONDS = 1.0
+_SLOW_AFTER_SECONDS = 0.3
 _MAX_SLOW_FILES = 4  # Each takes a process beyond the pool's size.
 # Starting a process costs about this much, so a cancelled file gets as long to finish before it is killed.
 _CANCEL_GRACE_SECONDS = 0.3

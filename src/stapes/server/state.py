@@ -21,10 +21,10 @@ from stapes.speech.recognizers.speakers import EngineSpeakerEmbedder
 from stapes.speech.transcriber import Transcriber
 from stapes.utils.resources import usable_cores
 
-# One audio decoder keeps up with many cores of a CPU engine, but a GPU needs several decoders.
-_CORES_PER_DECODER_ON_CPU, _CORES_PER_DECODER_ON_GPU = 16, 2
-# With two, a slow file does not hold up every other. Each is a process, so their number is bounded.
-_MIN_DECODERS, _MAX_DECODERS = 2, 16
+# One audio decoder keeps up with several cores of a CPU engine, but a GPU needs several decoders.
+_CORES_PER_DECODER_ON_CPU, _CORES_PER_DECODER_ON_GPU = 6, 2
+# Each is a process, so their number is bounded. The pool adds more for a while if files are slow.
+_MAX_DECODERS = 16
 
 
 class ServerState:
@@ -72,7 +72,7 @@ async def open_state(
 
 def _num_decoders(settings: EngineSettings) -> int:
     cores_per_decoder = _CORES_PER_DECODER_ON_GPU if settings.may_use_gpu else _CORES_PER_DECODER_ON_CPU
-    return min(max(usable_cores() // cores_per_decoder, _MIN_DECODERS), _MAX_DECODERS)
+    return min(-(-usable_cores() // cores_per_decoder), _MAX_DECODERS)
 
 
 def _check_language(model: ServedModel) -> None:

@@ -22,7 +22,10 @@ class CommitPolicy:
     likely_logprob: float = -1.0
     likely_seconds: float = 1.5
     any_seconds: float = 3.0  # if the passes disagree, or the model is unsure
-    # A model that never guesses ahead needs no second pass for a word that it is this sure of.
+    # A word that the model is this sure of needs no second pass. About one in a hundred would have changed.
+    certain_logprob: float = -0.25
+    certain_seconds: float = 0.25
+    # The same for a model that never guesses ahead.
     heard_logprob: float = -0.3
     heard_seconds: float = 0.1
     # A model without times holds back so many words instead.
@@ -105,6 +108,8 @@ def num_stable_tokens(
 def _wait_seconds(logprob: float, *, agrees: bool, guesses_ahead: bool) -> float:
     if not guesses_ahead and logprob > COMMITS.heard_logprob:
         return COMMITS.heard_seconds
+    if logprob > COMMITS.certain_logprob:
+        return COMMITS.certain_seconds
     if agrees and logprob > COMMITS.sure_logprob:
         return COMMITS.sure_seconds
     if agrees and logprob > COMMITS.likely_logprob:
