@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 import torch
 
-from stapes.engine.startup import self_check, transducer_loader
+from stapes.engine.startup import padding_check, self_check, transducer_loader
 from stapes.models.checkpoint import StoredCheckpoint
 from stapes.models.files import ModelFiles
 from stapes.models.interfaces import is_transducer
@@ -25,10 +25,15 @@ def main(models: list[str]) -> None:
     for name in models:
         files = ModelFiles(name)
         family, checkpoint = open_family(files), StoredCheckpoint(files)
-        quantised = family.build(checkpoint, make_backend(Precision(torch.float16, int8=True)))
+        ops = make_backend(Precision(torch.float16, int8=True))
+        quantised = family.build(checkpoint, ops)
         measure = transducer_loader.measure if is_transducer(family) else self_check.measure
         found = measure(family, checkpoint, quantised)
         rounded = {setting: round(value, 5) for setting, value in asdict(found).items()}
+        if family.folds:
+            rounded |= asdict(
+                padding_check.measure(family, quantised, ops, self_check.int8_cache_dtype(family))
+            )
         entry = {"model": files.name, "config": self_check.config_digest(family), **rounded}
         results[self_check.verdict_key(checkpoint.fingerprint())] = entry
         print(name, rounded)

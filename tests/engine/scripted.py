@@ -22,7 +22,7 @@ class Spec:
     max_positions: int = MAX_LENGTH
     window_samples: int = 128
 
-    def audio_rows(self, samples, fold):
+    def audio_rows(self, samples, fold, pauses=None):
         return samples
 
 

@@ -6,16 +6,25 @@ import sys
 from dataclasses import replace
 
 import pytest
+import torch
 
 from benchmarks.gpu.ours import LOGPROB_TOLERANCES, logprob_error, run_all, small_answers
 from stapes import StartupError
 from stapes.config.engine_args import make_settings
 from stapes.engine.decoder.overlap import OverlappedStepper
+from stapes.engine.decoder.sampler import Sampled
+from stapes.engine.decoder.sequence import Sequence
 from stapes.engine.messages import GenerateRequest
+from stapes.engine.sampling import Sampling
 from stapes.engine.startup.loader import load_engine
 from stapes.engine.stepper import FatalEngineError
+from stapes.models.files import ModelFiles
 from stapes.models.prompt import Audio, Tokens
+from stapes.models.registry import open_family
+from stapes.ops.backend import Precision
 from stapes.ops.cpu.backend import CpuBackend
+from stapes.ops.reference import ReferenceBackend
+from tests.gpu.pretend import CPU, DEVICE
 from tests.mixed_requests import FAMILIES, assert_alike, mixed_requests
 from tests.spoken import RIVER
 
@@ -241,3 +250,46 @@ def test_the_gpu_command_needs_nothing_of_the_server(request):
     run = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert [line.count("|") for line in run.stdout.splitlines()[-4:]] == [7] * 4
+
+
+def test_sampling_takes_as_many_launches_for_many_rows_as_for_two(gpu, light_trial, start):
+    engine, _ = start("llama3", "xpu")
+    sampling = Sampling(temperature=1, top_k=9, top_p=0.9, repetition_penalty=1.2, presence_penalty=0.1)
+    sequence = Sequence(GenerateRequest([Tokens((7,))], 9, sampling, logit_bias=((3, 1.0),)), engine.spec)
+
+    def launches(rows):
+        logits, before = torch.zeros(rows, 300, device=DEVICE), gpu.operations
+        Sampled(logits, [(sequence, [7, 8])] * rows)
+        return gpu.operations - before
+
+    launches(1)  # The first uploads the banned tokens.
+    assert launches(32) == launches(2) < 100
+
+
+@pytest.mark.parametrize("name", ["whisper", "qwen3-asr", "fun-asr-ctc"])
+def test_a_long_clip_takes_no_more_launches_than_a_short_one_and_no_fft(gpu, saved, name, monkeypatch):
+    family = open_family(ModelFiles(str(saved(name)[0])))
+    ops = ReferenceBackend(Precision(), DEVICE)
+    model = family.build(family.checkpoint(), ops)
+    monkeypatch.setattr(
+        ops, "attention", lambda q, *_: q
+    )  # The GPU's kernel is one launch, but not its twin.
+    monkeypatch.delattr(torch.fft, "rfft")
+
+    def launches(samples):
+        before = gpu.operations
+        model.encode([Audio(RIVER.pcm(samples), True)])
+        return gpu.operations - before
+
+    assert launches(90000) == launches(20000)
+
+
+def test_constant_padding_gives_what_the_cpu_gives(gpu, saved):
+    family = open_family(ModelFiles(str(saved("whisper")[0])))
+    clips, rows = [Audio(RIVER.pcm(9000), True, ()), Audio(RIVER.pcm(50000), True, ((3000, 9000),))], []
+    gpu.total = 1 << 30
+    for device in (CPU, DEVICE):
+        model = family.build(family.checkpoint(), ReferenceBackend(Precision(), device))
+        model.use_constant_padding(Audio(RIVER.pcm(24000)), 1)
+        rows.append(model.encode(clips).rows.cpu())
+    torch.testing.assert_close(*rows, atol=1e-3, rtol=0)

@@ -138,14 +138,23 @@ static void check_attention(const Kernels& kernels, int64_t length, int64_t head
   }
   const Output out{found.data(), length, width, width};
   const int64_t offsets[] = {0, length};
-  kernels.attention(rows(q), rows(k), rows(v), offsets, 1, bias.data(), size, out);
-  for (int64_t i = 0; i < count; ++i) expect_near("attention", found[i], wanted[i], 1e-4);
-  std::fill(found.begin(), found.end(), NAN);
-  kernels.coarse_attention(rows(q), rows(k), rows(v), offsets, 1, bias.data(), size, out);
-  for (int64_t i = 0; i < count; ++i) expect_near("coarse_attention", found[i], wanted[i], 3e-3);
+  const SharedKeys none;
+  for (auto [attend, tolerance] : {std::pair{kernels.attention, 1e-4},
+                                   {kernels.attention_16_bit, 3e-3},
+                                   {kernels.attention_8_bit, 5e-2}}) {
+    std::fill(found.begin(), found.end(), NAN);
+    attend(rows(q), {rows(k), rows(v), bias.data()}, none, offsets, 1, size, out);
+    for (int64_t i = 0; i < count; ++i) expect_near("attention", found[i], wanted[i], tolerance);
 
-  const int64_t page_count = round_up(length, kPageTokens) / kPageTokens,
-                page_stride = 2 * width * kPageTokens;
+    // The first half as a sequence, to which the rest are shared keys.
+    const int64_t half[] = {0, (length + 1) / 2};
+    const KeyRows all{rows(k), rows(v), bias.data()};
+    std::fill(found.begin(), found.end(), NAN);
+    attend(rows(q), all, {all, half + 1}, half, 1, size, out);
+    for (int64_t i = 0; i < half[1] * width; ++i) expect_near("shared keys", found[i], wanted[i], tolerance);
+  }
+
+  const int64_t page_count = round_up(length, kPageTokens) / kPageTokens;
   std::vector<int64_t> pages, slots, starts(length, 0), lengths(length, length);
   Floats paged_bias(page_count * kPageTokens, NAN);
   for (int64_t p = page_count; p-- > 0;) pages.push_back(p);
@@ -153,8 +162,11 @@ static void check_attention(const Kernels& kernels, int64_t length, int64_t head
     slots.push_back(pages[i / kPageTokens] * kPageTokens + i % kPageTokens);
     paged_bias[slots[i]] = bias[i];
   }
-  for (auto [storage, bytes, tolerance] :
-       {std::tuple{Storage::float32, 4, 1e-4}, {Storage::float16, 2, 5e-3}, {Storage::bfloat16, 2, 4e-2}}) {
+  for (auto [storage, bytes, tolerance] : {std::tuple{Storage::float32, 4, 1e-4},
+                                           {Storage::float16, 2, 5e-3},
+                                           {Storage::bfloat16, 2, 4e-2},
+                                           {Storage::int8, 1, 5e-2}}) {
+    const int64_t page_stride = 2 * heads * kPageTokens * (size + (storage == Storage::int8 ? 4 : 0));
     std::vector<uint8_t> pool(page_count * page_stride * bytes, 0xff);  // NaN in every format
     const PagedCache cache{pool.data(), storage, page_stride, heads, size};
     kernels.write_cache(rows(k), rows(v), slots.data(), cache);
@@ -321,6 +333,7 @@ int main() {
   for (auto* kernels = supported_kernels(); *kernels; ++kernels) {
     for (int64_t rows = 1; rows <= 13; ++rows)
       check_linear(**kernels, rows, 128 + 73 * (rows % 2), 9 * rows, rows % 3);
+    for (int64_t rows : {1, 2, 3, 29}) check_linear(**kernels, rows, 128, 1100, false);
     check_linear(**kernels, 205, 256, 70, false);
     check_linear(**kernels, 7, 1280, 330, false);
     for (int64_t length : {1, 17, 64, 131}) check_attention(**kernels, length, 2, 64);

@@ -13,14 +13,22 @@ def ints(*values):
 
 
 CALLS = {
-    "offsets must run": lambda k: k.attention(X, X, X, ints(0, 5), None, 64, False, X),
-    "offsets must rise": lambda k: k.attention(X, X, X, ints(0, 9, 4), None, 64, False, X),
-    "head size must": lambda k: k.attention(X, X, X, ints(0, 4), None, 24, False, X),
-    "key bias has the wrong shape": lambda k: k.attention(X, X, X, ints(0, 4), torch.zeros(3), 64, False, X),
-    "k has the wrong element type": lambda k: k.attention(X, X.half(), X, ints(0, 4), None, 64, False, X),
-    "v must be contiguous": lambda k: k.attention(X, X, torch.zeros(64, 4).T, ints(0, 4), None, 64, False, X),
-    "q is empty": lambda k: k.attention(X[:0], X, X, ints(0, 4), None, 64, False, X),
-    "q must be an array": lambda k: k.attention("text", X, X, ints(0, 4), None, 64, False, X),
+    "offsets must run": lambda k: k.attention(X, X, X, ints(0, 5), None, None, 64, 32, X),
+    "offsets must rise": lambda k: k.attention(X, X, X, ints(0, 9, 4), None, None, 64, 32, X),
+    "head size must": lambda k: k.attention(X, X, X, ints(0, 4), None, None, 24, 32, X),
+    "key bias has the wrong shape": lambda k: k.attention(
+        X, X, X, ints(0, 4), torch.zeros(3), None, 64, 32, X
+    ),
+    "k has the wrong element type": lambda k: k.attention(X, X.half(), X, ints(0, 4), None, None, 64, 32, X),
+    "v must be contiguous": lambda k: k.attention(
+        X, X, torch.zeros(64, 4).T, ints(0, 4), None, None, 64, 32, X
+    ),
+    "q is empty": lambda k: k.attention(X[:0], X, X, ints(0, 4), None, None, 64, 32, X),
+    "q must be an array": lambda k: k.attention("text", X, X, ints(0, 4), None, None, 64, 32, X),
+    "firsts is out of range": lambda k: k.attention(
+        X, X, X, ints(0, 4), None, (X, X, X[0, :4], ints(5)), 64, 32, X
+    ),
+    "cache must be": lambda k: k.write_cache(X, X, ints(0, 1, 2, 3), CACHE.to(torch.int8)),
     "slots is out of range": lambda k: k.write_cache(X, X, ints(0, 1, 2, 128), CACHE),
     "pages is out of range": lambda k: k.paged_attention(
         X[:1], CACHE, ints(2), ints(0), ints(1), None, X[:1]
@@ -58,8 +66,8 @@ def test_refused(kernels, complaint):
 def test_arrays_without_the_fast_exchange_work_too(kernels):
     arguments = [*torch.randn(3, 4, 64), ints(0, 4)]
     fast, slow = torch.empty(2, 4, 64)
-    kernels.attention(*arguments, None, 64, False, fast)
-    kernels.attention(*(x.numpy() for x in arguments), None, 64, False, slow.numpy())
+    kernels.attention(*arguments, None, None, 64, 32, fast)
+    kernels.attention(*(x.numpy() for x in arguments), None, None, 64, 32, slow.numpy())
     assert torch.equal(fast, slow)
 
 

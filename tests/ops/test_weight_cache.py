@@ -1,17 +1,24 @@
+import json
 import logging
 import os
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 from stapes import StartupError
 from stapes.ops.backend import LayerNorm, LinearWeights, Precision
+from stapes.ops.cache import CacheShape, PagedCache
 from stapes.ops.cpu import weight_cache
+from stapes.ops.cpu.linear import round_to_int8
 from stapes.ops.cpu.weight_store import discard_cached_weights
 from stapes.ops.select import make_backend
 from stapes.utils.files import FileState
+from stapes.utils.native import chosen_kernels
 
 INT8 = Precision(torch.float16, int8=True)
 X = torch.randn(3, 200, generator=torch.Generator().manual_seed(0))
@@ -83,8 +90,66 @@ def test_a_running_layer_does_not_need_its_file(model, cache):
     model.start()
     layer = model.start()
     wanted = layer(X)
-    layers_in(cache)[0].write_bytes(b"")
+    shutil.rmtree(cache)
+    model.weights.weight.neg_()
+    model.start()
     assert torch.equal(layer(X), wanted)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_format_is_read_and_brought_up_to_date(model, cache, version):
+    model.start()
+    (path,) = layers_in(cache)
+    fields = vars(round_to_int8(chosen_kernels(), model.weights))
+    tensors = {name: value for name, value in fields.items() if isinstance(value, torch.Tensor)}
+    activation = {"gelu": True} if version == 1 else {"activation": "gelu"}
+    settings = json.dumps({"epsilon": 1e-5, "centred": True, **activation, "many_rows": False})
+    checksum = weight_cache.WeightCache([FileState.of(model.source)], "")._checksum(
+        version, "layer", settings, tensors
+    )
+    save_file(tensors, path, {"format_version": str(version), "settings": settings, "checksum": checksum})
+    assert model.is_right() and model.is_right()
+    assert model.reads == 1
+    with safe_open(path, "pt") as file:
+        assert file.metadata()["format_version"] == "3"
+        assert file.get_tensor("values").data_ptr() % 64 == 0
+
+
+def test_a_decoders_layer_leaves_its_file_after_some_steps(model, cache):
+    class Decoder:
+        def layers(self, x, _):
+            return layer(x)
+
+    ops = make_backend(INT8, sources=[FileState.of(model.source)])
+    layer, decoder, pool = (
+        ops.linear(model.load, "layer"),
+        Decoder(),
+        PagedCache(CacheShape(1, 1, 16), 1, torch.int8),
+    )
+    wanted = layer(X[:1])
+    assert str(cache) in Path("/proc/self/maps").read_text()
+    assert all(torch.equal(ops.decode(decoder.layers, X[:1], pool), wanted) for _ in range(20))
+    assert str(cache) not in Path("/proc/self/maps").read_text()
+
+
+def test_a_large_table_is_read_from_its_file_by_rows(model, cache):
+    def start(load):
+        return make_backend(INT8, sources=[FileState.of(model.source)]).embedding(load, "table")
+
+    table, rows = torch.randn(70_000, 128), torch.tensor([69_999, 0, 5, 5])
+    lookups = [start(lambda: table), start(lambda: 1 / 0)]
+    shutil.rmtree(cache)
+    for lookup in lookups:
+        assert torch.equal(lookup(rows), table[rows].half().float())
+        assert lookup(rows[:0]).shape == (0, 128)
+
+
+def test_constants_are_computed_once_for_each_precision(model):
+    def constants(precision):
+        ops = make_backend(precision, sources=[FileState.of(model.source)])
+        return ops.constants(lambda: {"a": torch.randn(3)}, "key")["a"].tolist()
+
+    assert constants(INT8) == constants(INT8) != constants(Precision())
 
 
 def test_a_changed_checkpoint_replaces_its_layers_even_with_the_old_size_and_time(model, cache):

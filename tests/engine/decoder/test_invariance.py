@@ -19,7 +19,7 @@ def run(clips, **settings):
     results = {id: [] for id in range(len(clips))}
     for id, clip in enumerate(clips):
         prompt = [
-            Audio(clip.pcm(480000), fold=True),
+            Audio(clip.pcm(480000), fold=True, pauses=((4000, 9000),)),
             Tokens((50258,)),
             Choice((50259, 50261)),
             Tokens((50359, 50363)),
@@ -37,7 +37,7 @@ def test_batch_threads_and_recomputation_change_nothing(monkeypatch):
     clips = [RIVER, DOOR, KEYS, TRAIN]
     alone, _ = run(clips, max_num_seqs=1, threads=1)
     assert run(clips, threads=2) == (alone, 0)
-    crowded, preemptions = run(clips, threads=3, kv_cache_memory_bytes=36 * 393216)
+    crowded, preemptions = run(clips, threads=3, kv_cache_memory_bytes=36 * 208896)
     assert crowded == alone
     assert preemptions > 0
 

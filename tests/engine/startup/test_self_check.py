@@ -12,7 +12,7 @@ import torch
 from stapes import LLM
 from stapes.config.engine_args import make_settings
 from stapes.engine.probe import probe_clips
-from stapes.engine.startup import self_check
+from stapes.engine.startup import padding_check, self_check
 from stapes.engine.startup.loader import load_engine
 from stapes.engine.startup.self_check import Divergences
 from stapes.models.checkpoint import StoredCheckpoint
@@ -41,6 +41,7 @@ def start(tmp_path, monkeypatch):
 
     start.checks, start.finds = 0, Divergences(0, 0, 0)
     monkeypatch.setattr(self_check, "measure", measure)
+    monkeypatch.setattr(padding_check, "measure", lambda *_: padding_check.PaddingVerdict(0))
     return start
 
 
@@ -73,7 +74,7 @@ def test_the_verdict_is_logged_and_cached_by_version(start, tmp_path, monkeypatc
     assert start() == start() == ("int8", False)
     assert start.checks == 1
     assert "runs without folding (--fold on forces it)" in caplog.text
-    next(tmp_path.glob("cache/verdicts/*.json")).write_text("{damaged")
+    next(tmp_path.glob("cache/verdicts/v*.json")).write_text("{damaged")
     start()
     assert start.checks == 2
     monkeypatch.setattr(self_check, "NUMERICS_VERSION", self_check.NUMERICS_VERSION + 1)
@@ -141,7 +142,7 @@ def measure(name):
 )
 def test_the_shipped_verdicts_are_current(size):
     found, family, checkpoint = measure(f"openai/whisper-{size}")
-    shipped = self_check.shipped(self_check.verdict_key(checkpoint.fingerprint()), family)
+    shipped = self_check.shipped(self_check.verdict_key(checkpoint.fingerprint()), family, Divergences)
     assert found.folded == pytest.approx(shipped.folded, abs=1e-4)
     # Rounding to int8 falls differently on each instruction set.
     assert max(found.int8_folded, shipped.int8_folded) < self_check.TOLERANCE
@@ -152,9 +153,9 @@ def test_a_shipped_verdict_holds_only_for_its_own_config(tmp_path, size):
     files = ModelFiles(size)
     [key] = [k for k, v in json.loads(self_check.SHIPPED.read_bytes()).items() if v["model"] == files.name]
     shutil.copy(files.require("config.json"), tmp_path)
-    assert self_check.shipped(key, open_family(ModelFiles(str(tmp_path))))
+    assert self_check.shipped(key, open_family(ModelFiles(str(tmp_path))), Divergences)
     edit_json(tmp_path / "config.json", encoder_attention_heads=2)
-    assert self_check.shipped(key, open_family(ModelFiles(str(tmp_path)))) is None
+    assert self_check.shipped(key, open_family(ModelFiles(str(tmp_path))), Divergences) is None
 
 
 def test_a_slow_machine_hears_every_clip_too(saved, monkeypatch):
@@ -177,8 +178,8 @@ def test_a_slow_machine_hears_every_clip_too(saved, monkeypatch):
 
 
 def test_harmful_folding_is_caught(monkeypatch):
-    def cut_off(heard, window):
-        return plan_rows(window, window) if heard == window else (list(range(heard + 50)), [1] * (heard + 50))
+    def cut_off(heard, window, pauses=None):
+        return plan_rows(*[min(heard + 50, window)] * 2)
 
     monkeypatch.setattr("stapes.models.whisper.config.plan_rows", cut_off)
     found, *_ = measure("openai/whisper-tiny")
@@ -189,4 +190,4 @@ def test_a_shipped_verdict_spares_the_check(monkeypatch, caplog):
     monkeypatch.setattr(self_check, "measure", lambda *_: 1 / 0)
     with caplog.at_level(logging.INFO, "stapes"), LLM("openai/whisper-tiny"):
         assert "Self-check passed" in caplog.text
-        assert "int8 with a float16 cache, folding on" in caplog.text
+        assert "int8 with its KV cache in int8, folding on, constant padding in 4 layers" in caplog.text

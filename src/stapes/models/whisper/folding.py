@@ -18,13 +18,13 @@ ROW_SAMPLES = 320  # per encoder row: two mel frames of 10 ms
 MIN_OWN_ROWS = 100
 
 # Larger values keep the result closer to the exact model's, and cost more rows. A change to any constant here
-# needs a new NUMERICS_VERSION.
+# needs a new NUMERICS_VERSION, or for the last two a new FORMAT_VERSION in engine/startup/padding_check.py.
 _MARGIN_ROWS = 25  # kept after the audio, 0.5 s
 _LAST_ROWS = 4  # kept in full at the end of the window
 _RUNS = 96  # that the rest of the padding is folded into
-_CONSTANT_RUNS = 60  # Constant padding picks its rows with more care, and so needs fewer.
 _BOUNDARY_EXPONENT = 1.75  # 1 would give runs of equal length.
 _GOLDEN_RATIO_STEP = 0.618034  # The fractions of its multiples are spread evenly.
+_CONSTANT_RUNS = 60  # Constant padding picks its rows with more care, and so needs fewer.
 # One row of a pause stands for so many. It reads five of their six frames, so a missed word is still heard.
 _PAUSE_RUN = 3
 
