@@ -11,7 +11,7 @@ from stapes.errors import InvalidRequestError
 from stapes.speech.options import Milliseconds, TranscriptionFields, TranscriptionOptions
 
 # A shorter chunk shows text sooner, and costs more passes of the model.
-_DEFAULT_CHUNK_MS = 500
+_DEFAULT_CHUNK_MS = 300
 # A shorter pause makes text final sooner, and splits more sentences.
 _DEFAULT_SILENCE_MS = 600
 # A session holds this much audio while it waits for speech.

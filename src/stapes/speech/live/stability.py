@@ -17,17 +17,15 @@ class CommitPolicy:
     """When a word becomes final. Shorter waits give text sooner, and keep more wrong first guesses."""
 
     # How long ago a word must have ended, if two passes agree on it and its log probability is over a bound.
-    sure_logprob: float = -0.5
-    sure_seconds: float = 0.4
+    sure_logprob: float = -0.6
+    sure_seconds: float = 0.35
     likely_logprob: float = -1.0
-    likely_seconds: float = 1.5
+    likely_seconds: float = 1.0
     any_seconds: float = 3.0  # if the passes disagree, or the model is unsure
-    # A word that the model is this sure of needs no second pass. About one in a hundred would have changed.
-    certain_logprob: float = -0.25
-    certain_seconds: float = 0.25
-    # The same for a model that never guesses ahead.
-    heard_logprob: float = -0.3
-    heard_seconds: float = 0.1
+    # A word that the model is this sure of needs no second pass. About one in fifty would have changed.
+    certain_logprob: float = -0.3
+    certain_seconds: float = 0.2
+    heard_seconds: float = 0.1  # the same, for a model that never guesses ahead
     # A model without times holds back so many words instead.
     untimed_held_words: int = 3
     # Its audio can be cut only after all that was heard at the last commit. So commits stop at the first of
@@ -106,10 +104,8 @@ def num_stable_tokens(
 
 
 def _wait_seconds(logprob: float, *, agrees: bool, guesses_ahead: bool) -> float:
-    if not guesses_ahead and logprob > COMMITS.heard_logprob:
-        return COMMITS.heard_seconds
     if logprob > COMMITS.certain_logprob:
-        return COMMITS.certain_seconds
+        return COMMITS.certain_seconds if guesses_ahead else COMMITS.heard_seconds
     if agrees and logprob > COMMITS.sure_logprob:
         return COMMITS.sure_seconds
     if agrees and logprob > COMMITS.likely_logprob:
