@@ -86,9 +86,11 @@ async def parse_frame(text: str, limits: RequestLimits) -> Any:
 
     def parse() -> Any:
         data, scanner = text.encode(), JsonScanner()
-        for start in range(0, len(data), _SCAN_SLICE_BYTES):
-            scanner.feed(data[start : start + _SCAN_SLICE_BYTES])
-            scanner.check(limits)
+        # A frame of audio has too few brackets and commas to pass a limit, and measuring it costs most.
+        if sum(map(data.count, b"[{,")) > min(limits.max_json_depth, limits.max_json_values):
+            for start in range(0, len(data), _SCAN_SLICE_BYTES):
+                scanner.feed(data[start : start + _SCAN_SLICE_BYTES])
+                scanner.check(limits)
         try:
             return msgspec.json.decode(data)
         except ValueError:

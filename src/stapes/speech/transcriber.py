@@ -8,7 +8,7 @@ import asyncio
 import itertools
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,6 +45,8 @@ _MIN_FIRST_SPEECH_SECONDS = 5  # A first window with less is too little to set a
 # A `BulkTranscriber` keeps this much audio decoded for each window of a full batch: the window, and half
 # of the next, at Whisper's 30 s.
 _SECONDS_AHEAD_PER_WINDOW = 45
+# A live pass is mostly encoding, so this share of a full batch keeps the engine busy.
+_BATCH_PER_LIVE_PASS = 5
 
 
 @dataclass
@@ -82,6 +84,7 @@ class Transcriber:
         self.stats = TranscriberStats()
         self._groups = itertools.count()
         self._active_channels = 0
+        self._live_turns: asyncio.Semaphore | None = None  # Its size is known once the engine has started.
 
     @property
     def recognizer(self) -> BoundedRecognizer:
@@ -129,6 +132,18 @@ class Transcriber:
     def new_group(self) -> int:
         """Return the number by which the engine knows the requests of one recording or session."""
         return next(self._groups)
+
+    def live_turn(self) -> AbstractAsyncContextManager[None]:
+        """Wait until the engine can take another live pass at once.
+
+        In the engine's own queue, a pass's audio would grow stale. But beside files, passes must be in that
+        queue to get their share.
+        """
+        if self._live_turns is None:
+            self._live_turns = asyncio.Semaphore(
+                max(self.recognizer.full_batch_size // _BATCH_PER_LIVE_PASS, 2)
+            )
+        return nullcontext() if self._active_channels else self._live_turns
 
     def given_language(self, options: TranscriptionOptions) -> Language:
         """Return the language as far as it is known without listening."""

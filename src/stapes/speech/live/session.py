@@ -168,10 +168,10 @@ class LiveSession:
 
     async def _advance(self, *, flushing: bool) -> AsyncGenerator[Event]:
         """Step through the audio. The session is between utterances, in a pause within one, or in speech."""
+        late_pause = None  # one that arrived while a pass waited for its turn
         while True:
-            self._audio.run_vad()
+            limit = self._heard_samples(flushing=flushing)
             self._audio.discard_before(self._needed_from)
-            limit = self._audio.num_samples if flushing else self._audio.vad_frames * FRAME_SAMPLES
             utterance = self._utterance
             if utterance is None:
                 if not (utterance := self._begin_utterance(limit)):
@@ -185,9 +185,8 @@ class LiveSession:
                 yield SpeechStopped(to_seconds(utterance.start))
                 yield self._end_utterance(utterance, utterance.start)
             else:
-                window_samples = self._transcriber.recognizer.capabilities.max_window_samples
-                horizon = min(limit, utterance.start + min(SESSION.max_pass, window_samples))
-                pause = self._endpointer.find_end(horizon, SESSION.max_pause if self._skips_silence else None)
+                horizon = self._horizon(utterance, limit)
+                pause, late_pause = late_pause or self._find_pause(horizon), None
                 is_due = (horizon - utterance.decoded_to) * 1000 >= self.options.chunk_ms * SAMPLE_RATE
                 if pause and (deadline := self._endpointer.resume_deadline):
                     yield await utterance.finish(pause)
@@ -199,13 +198,27 @@ class LiveSession:
                     yield await utterance.finish(stop)
                     yield self._end_utterance(utterance, stop)
                 elif horizon < limit or (is_due and not self.is_ending):
-                    yield await self._timed_pass(utterance, horizon)
+                    update, late_pause = await self._timed_pass(utterance, flushing=flushing)
+                    if update is not None:
+                        yield update
                 else:
                     break
         if flushing:
             self._skip_to(limit)
             self._break_at(limit)
         self._audio.discard_before(self._needed_from)
+
+    def _heard_samples(self, *, flushing: bool) -> int:
+        """Run the speech detector on what has been fed, and return how far the audio can be decoded."""
+        self._audio.run_vad()
+        return self._audio.num_samples if flushing else self._audio.vad_frames * FRAME_SAMPLES
+
+    def _horizon(self, utterance: Utterance, limit: int) -> int:
+        window_samples = self._transcriber.recognizer.capabilities.max_window_samples
+        return min(limit, utterance.start + min(SESSION.max_pass, window_samples))
+
+    def _find_pause(self, horizon: int) -> int | None:
+        return self._endpointer.find_end(horizon, SESSION.max_pause if self._skips_silence else None)
 
     def _begin_utterance(self, limit: int) -> Utterance | None:
         start = self._endpointer.find_start(limit) if self._skips_silence else self._endpointer.floor
@@ -234,11 +247,15 @@ class LiveSession:
         self._resume_deadline = None
         return True
 
-    async def _timed_pass(self, utterance: Utterance, stop: int) -> Update:
+    async def _timed_pass(self, utterance: Utterance, *, flushing: bool) -> tuple[Update | None, int | None]:
+        """Wait for a turn, and make a pass over all audio up to then, or else return the pause in it."""
         self._pass_started = started = time.monotonic()
-        update = await utterance.advance(stop)
+        async with self._transcriber.live_turn():
+            horizon = self._horizon(utterance, self._heard_samples(flushing=flushing))
+            pause = self._find_pause(horizon)
+            update = None if pause else await utterance.advance(horizon)
         self._last_pass_seconds, self._pass_started = time.monotonic() - started, None
-        return update
+        return update, pause
 
     def _end_utterance(self, utterance: Utterance, stop: int) -> UtteranceEnded:
         transcript = utterance.transcript(stop)

@@ -22,6 +22,9 @@ class CommitPolicy:
     likely_logprob: float = -1.0
     likely_seconds: float = 1.0
     any_seconds: float = 3.0  # if the passes disagree, or the model is unsure
+    # Under load, a pass hears words that the last one did not. With this much audio after it, such a word
+    # counts as agreed on.
+    new_word_seconds: float = 0.6
     # A word that the model is this sure of needs no second pass. About one in fifty would have changed.
     certain_logprob: float = -0.3
     certain_seconds: float = 0.2
@@ -93,8 +96,10 @@ def num_stable_tokens(
         agrees = index < len(last_tail) and letters_of(word.text) == letters_of(last_tail[index].text)
         if hypothesis.timed:
             logprob = min(*fresh.logprobs[word.first : word.spoken_stop], overall_logprob)
-            wait = _wait_seconds(logprob, agrees=agrees, guesses_ahead=guesses_ahead)
-            is_stable = end - fresh.word_end(word) >= wait * SAMPLE_RATE
+            age = (end - fresh.word_end(word)) / SAMPLE_RATE
+            # The last pass's last word may have been unfinished.
+            agrees = agrees or (index >= len(last_tail) - 1 and age >= COMMITS.new_word_seconds)
+            is_stable = age >= _wait_seconds(logprob, agrees=agrees, guesses_ahead=guesses_ahead)
         else:
             is_stable = agrees
         if not is_stable:
