@@ -44,7 +44,10 @@ VALUED = {name: reason for reason, (_, names) in _WITHOUT_EFFECT.items() for nam
 RESTRICTED: dict[str, tuple[tuple[object, ...], str]] = {
     "pipeline_parallel_size": ((1,), "split the model with tensor_parallel_size"),
     "hub": (("hf", "huggingface"), "download the model with `modelscope download`, and give its folder"),
-    "kv_cache_dtype": (("auto",), "the cache has the type of --dtype, or float16 with int8"),
+    "kv_cache_dtype": (
+        ("auto",),
+        "the cache has the type of --dtype; with auto on a CPU, it is int8 for Whisper",
+    ),
     "hf_token": ((), "set HF_TOKEN, which other users of the machine cannot see"),
     "hf_overrides": (("{}", {}), "edit config.json in a copy of the model's folder"),
     "override_generation_config": (("{}", {}), "edit generation_config.json in a copy of the model's folder"),

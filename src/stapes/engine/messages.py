@@ -185,6 +185,7 @@ class EngineInfo:
     graphs: bool = False
     tensor_parallel_size: int = 1
     data_parallel_size: int = 1
+    kv_cache_dtype: str | None = None  # None for a model that has no such cache
     constant_layers: int = 0  # of the encoder. If there are any, pauses may be folded too.
 
     @property

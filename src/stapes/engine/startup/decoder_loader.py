@@ -88,11 +88,12 @@ def load_decoder(family: DecoderFamily, context: StartupContext) -> LoadedModel:
     if context.serving and placement.device == CPU:
         cache.touch(_TOUCHED_CACHE_BYTES // settings.tensor_parallel_size)
     if family.folds and settings.fold == "off":
-        log.info("--fold auto would be faster on clips under 30 s")
+        log.info("--fold auto would be faster")
     info = EngineInfo(
         backend=ops.name,
         isa=ops.isa,
-        dtype=str(chosen.cache_dtype).removeprefix("torch."),
+        dtype=str(ops.precision.dtype).removeprefix("torch."),
+        kv_cache_dtype=str(chosen.cache_dtype).removeprefix("torch."),
         quantization="int8" if ops.precision.int8 else "none",
         fold=chosen.fold,
         constant_layers=constant_layers,

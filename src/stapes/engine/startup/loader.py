@@ -16,7 +16,7 @@ from stapes.engine.startup.placement import Placement, claim_placement
 from stapes.engine.startup.transducer_loader import load_transducer
 from stapes.engine.stepper import FatalEngineError, Stepper, fail_startup, run_trial
 from stapes.errors import StartupError
-from stapes.models.interfaces import DECODER, TRANSDUCER, is_decoder
+from stapes.models.interfaces import DECODER, TRANSDUCER
 from stapes.models.registry import open_model
 from stapes.ops.devices import CPU, is_broken
 from stapes.utils.native import native_kernels
@@ -67,17 +67,17 @@ def load_engine(
     on_error.is_starting = False
     shared_state.stats.clear()  # The warm-up is no caller's work.
     shared_state.set_running(())
-    _log_setup(settings, info, has_cache=is_decoder(family))
+    _log_setup(settings, info)
     _log_advice(settings, info)
     return loaded.stepper, info
 
 
-def _log_setup(settings: EngineSettings, info: EngineInfo, *, has_cache: bool) -> None:
+def _log_setup(settings: EngineSettings, info: EngineInfo) -> None:
     facts = [
         f"{info.backend} back end" + (f" with {info.isa} kernels" if info.isa else ""),
     ]
     if info.quantization == "int8":
-        facts.append(f"int8 with its KV cache in {info.dtype}" if has_cache else "int8")
+        facts.append(f"int8 with its KV cache in {info.kv_cache_dtype}" if info.kv_cache_dtype else "int8")
     else:
         facts.append(info.dtype)
     facts.append(f"folding {'on' if info.fold else 'off'}")
