@@ -118,6 +118,5 @@ class ConstantPadding:
         biases = [
             np.r_[plan.key_bias()[: plan.num_own], bias] for plan, (_, bias) in zip(plans, picks, strict=True)
         ]
-        return torch.cat(
-            [rows for pair in zip(own, stand_ins, strict=True) for rows in pair]
-        ), np.concatenate(biases)
+        in_order = [rows for pair in zip(own, stand_ins, strict=True) for rows in pair]
+        return torch.cat(in_order), np.concatenate(biases)

@@ -25,7 +25,7 @@ _RUNS = 96  # that the rest of the padding is folded into
 _BOUNDARY_EXPONENT = 1.75  # 1 would give runs of equal length.
 _GOLDEN_RATIO_STEP = 0.618034  # The fractions of its multiples are spread evenly.
 _CONSTANT_RUNS = 60  # Constant padding picks its rows with more care, and so needs fewer.
-# One row of a pause stands for so many. It reads five of their six frames, so a missed word is still heard.
+# One row of a pause stands for so many. It reads five of their six frames, so little sound goes unheard.
 _PAUSE_RUN = 3
 
 

@@ -92,10 +92,8 @@ class Whisper:
         else:
             x = self._stem(clips, [plan.rows for plan in plans])
             biases = np.concatenate([plan.key_bias() for plan in plans])
-        key_bias, offsets = (
-            upload(torch.from_numpy(biases), x.device),
-            _offsets([plan.rows for plan in plans]),
-        )
+        key_bias = upload(torch.from_numpy(biases), x.device)
+        offsets = _offsets([plan.rows for plan in plans])
         for layer in self._encoder[padding.depth if padding else 0 :]:
             x = layer.encode(x, offsets, key_bias)
         return Encoded(x, key_bias)
@@ -109,9 +107,8 @@ class Whisper:
         for index, layer in enumerate(self._encoder[: padding.depth]):
             q, k, v = layer.qkv(x).chunk(3, 1)
             shared = padding.keys(index, plans)
-            x = layer.finish(
-                x, self._ops.shared_attention(q, k, v, offsets, key_bias, shared, self._head_size)
-            )
+            attended = self._ops.shared_attention(q, k, v, offsets, key_bias, shared, self._head_size)
+            x = layer.finish(x, attended)
         return x
 
     def store_audio(self, encoded: Encoded, slots: Tensor, cache: PagedCache) -> None:
@@ -181,7 +178,9 @@ class Whisper:
             np.searchsorted(plan.rows, np.array([start, stop, len(clip.samples)]) / ROW_SAMPLES) / PAGE_TOKENS
         ).tolist()
         num_pages = pages_for(len(plan.rows))
-        padding = min(math.ceil(end_at), num_pages - 1)
+        # The page on which the audio ends counts as padding if most of the stand-ins are on it.
+        middle_stand_in = min((plan.num_own + len(plan.rows)) // 2, len(plan.rows) - 1)
+        padding = min(math.ceil(end_at), middle_stand_in // PAGE_TOKENS)
         stop_page = padding if stop == len(clip.samples) else min(max(round(stop_at), 1), padding)
         first_page = max(min(round(start_at), stop_page - 1), 0)
         pages = request.audio_pages[first_page:stop_page] + request.audio_pages[padding:num_pages]
