@@ -299,7 +299,7 @@ def test_context_and_beams_fit_beside_a_window_in_a_pool_of_one_sequence(saved):
 def test_by_default_int8_is_earned_by_the_self_check(saved, name, caplog):
     with caplog.at_level("INFO", "stapes"), LLM(saved(name)[0]) as llm:
         assert len(first(llm).token_ids) == 12
-    assert ("Self-check passed" in caplog.text) == ("int8 with a float16 cache" in caplog.text)
+    assert ("Self-check passed" in caplog.text) == ("int8 with its KV cache in float16" in caplog.text)
     assert "Self-check" in caplog.text
 
 

@@ -27,7 +27,8 @@ def test_the_profiled_benchmark_runs_to_its_end_and_leaves_a_trace(server, tmp_p
     )
     first = next(event["args"] for event in events_of(trace) if event.get("name") == "stapes::attention")
     assert first["Input Dims"][0][1] == 384
-    assert 0 < first["flops"] <= 4 * 384 * first["Input Dims"][0][0] ** 2
+    rows = first["Input Dims"][0][0]
+    assert 0 < first["flops"] <= 4 * 384 * rows * (rows + 120)  # with the keys of the constant padding
     assert all(name in summary.read_text() for name in ("stapes::paged_attention", "aten::addmm", "x384"))
 
 

@@ -179,7 +179,7 @@ def test_sigterm_waits_only_so_long_and_then_says_so(tmp_path):
 def test_no_process_outlives_a_killed_server(tmp_path):
     with serving(tmp_path, MODEL) as server:
         children = server.process.children()
-        assert len(children) == 3
+        assert len(children) >= 2  # the engine, and audio decoders by the number of cores
         server.process.send_signal(signal.SIGKILL)
         assert wait_for(lambda: all_ended(children))
 

@@ -105,7 +105,7 @@ def test_a_word_that_changes_is_not_committed_until_it_settles(live):
         is_over = heard.timeline[-1] >= 6 * 16000 - 1
         return heard.words() if is_over else [*sure, (" wrong", start, stop), (" too", stop, stop)]
 
-    result = live(script, 6)
+    result = live(script, 6, chunk_ms=500)  # as long as a word, so that each pass hears another last one
     assert result.text == counted((0, 6))
     assert any("wrong" in update.tail for _, update in result.updates)
 

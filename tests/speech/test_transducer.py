@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from stapes import InvalidRequestError, render
+from stapes.speech.live import stability
 from tests.server.running import post, serving_in_process
 from tests.speech.checks import cues, final_answer
 from tests.speech.transducer import ALPHABET, TransducerRecognizer, speak
@@ -81,6 +82,8 @@ def test_a_model_that_never_guesses_ahead_has_its_words_committed_sooner(llm, mo
         assert_right_words_and_times(final_answer(answers)["transcript"])
         return np.mean([a["audio_duration_ms"] / 1000 - word.end for a in answers for word in a["words"]])
 
+    # Longer than a chunk, so that the difference cannot hide between two passes.
+    monkeypatch.setattr(stability, "COMMITS", replace(stability.COMMITS, certain_seconds=0.8))
     recognizer, careful = llm._transcriber.recognizer, mean_delay()
     monkeypatch.setattr(recognizer, "capabilities", replace(recognizer.capabilities, guesses_ahead=False))
     assert mean_delay() < careful - 0.1

@@ -59,7 +59,8 @@ def patch_engine(folder, set_attribute=setattr):
                 torch.empty(1 << 60, dtype=torch.int8)
             if fault == "nan":  # Whole pages, which others will be given later.
                 for layer in self._cache.layers:
-                    layer[scheduled.sequence.pages + scheduled.sequence.cross_pages] = torch.nan
+                    # These bytes are NaN in every type, and in the scales of int8.
+                    layer.view(torch.int8)[scheduled.sequence.pages + scheduled.sequence.cross_pages] = -1
                 if scheduled.start == 0:
                     run(self, [scheduled])
             if fault == "segfault":

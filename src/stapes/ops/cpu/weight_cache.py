@@ -51,7 +51,7 @@ class WeightCache:
         if (found := self._read(key)) is None:
             return None
         tensors, settings = found
-        small = {name: tensor.clone() for name, tensor in tensors.items() if name != "values"}
+        small: dict[str, Any] = {name: tensor.clone() for name, tensor in tensors.items() if name != "values"}
         return Int8Weights(tensors["values"], **small, **settings)
 
     def store(self, key: str, layer: Int8Weights) -> bool:

@@ -99,7 +99,11 @@ def num_stable_tokens(
             age = (end - fresh.word_end(word)) / SAMPLE_RATE
             # The last pass's last word may have been unfinished.
             agrees = agrees or (index >= len(last_tail) - 1 and age >= COMMITS.new_word_seconds)
-            is_stable = age >= _wait_seconds(logprob, agrees=agrees, guesses_ahead=guesses_ahead)
+            # Words that are guessed ahead are squeezed into no time, so the next one shows if this was heard.
+            is_heard = fresh.word_end(fresh.words[index + 1]) - fresh.word_end(word) >= GAPS.squeezed_samples
+            is_stable = age >= _wait_seconds(
+                logprob, agrees=agrees, is_heard=is_heard, guesses_ahead=guesses_ahead
+            )
         else:
             is_stable = agrees
         if not is_stable:
@@ -108,9 +112,11 @@ def num_stable_tokens(
     return prefix_length + stable
 
 
-def _wait_seconds(logprob: float, *, agrees: bool, guesses_ahead: bool) -> float:
-    if logprob > COMMITS.certain_logprob:
-        return COMMITS.certain_seconds if guesses_ahead else COMMITS.heard_seconds
+def _wait_seconds(logprob: float, *, agrees: bool, is_heard: bool, guesses_ahead: bool) -> float:
+    if logprob > COMMITS.certain_logprob and not guesses_ahead:
+        return COMMITS.heard_seconds
+    if logprob > COMMITS.certain_logprob and is_heard:
+        return COMMITS.certain_seconds
     if agrees and logprob > COMMITS.sure_logprob:
         return COMMITS.sure_seconds
     if agrees and logprob > COMMITS.likely_logprob:
