@@ -82,8 +82,8 @@ struct TiledRows {
 
 // One tile of rows against adjoining panels. The rows of `sums` are `width` apart.
 template <class Tile, int Rows, int Panels = 1>
-__attribute__((noinline)) void multiply_tile(const TiledRows<Tile>& x, int64_t row, const int8_t* panel,
-                                             Lookahead ahead, int32_t* sums, int64_t width) {
+STAPES_INLINE void multiply_tile(const TiledRows<Tile>& x, int64_t row, const int8_t* panel, Lookahead ahead,
+                                 int32_t* sums, int64_t width) {
   Ints tile[Rows][Panels * Tile::kVectors];
   Tile::template multiply<Rows, Panels>(x.values + row * x.chunks * kChunk, x.corrections + row * x.chunks,
                                         panel, x.chunks, ahead, tile);
@@ -92,6 +92,12 @@ __attribute__((noinline)) void multiply_tile(const TiledRows<Tile>& x, int64_t r
     STAPES_UNROLL
     for (int v = 0; v < Panels * Tile::kVectors; ++v) store(sums + r * width + v * kLanes, tile[r][v]);
   }
+}
+
+// Where one function holds tiles of several sizes, the compiler runs out of registers for all of them.
+template <class Tile, int Rows, int Panels = 1, class... Arguments>
+__attribute__((noinline)) void multiply_tile_apart(const TiledRows<Tile>& x, Arguments... arguments) {
+  multiply_tile<Tile, Rows, Panels>(x, arguments...);
 }
 
 // One tile of rows against a run of panels. `sums` has room for the tile's rows over the whole run.
@@ -125,7 +131,8 @@ __attribute__((noinline)) void multiply_few_rows(const TiledRows<Tile>& x, int64
     constexpr int kCount = decltype(count)::value, kPanels = at_most(Tile::kRows / kCount, Tile::kMostPanels);
     if constexpr (kPanels > 1)
       for (; column + kPanels * kPanel <= width; column += kPanels * kPanel)
-        multiply_tile<Tile, kCount, kPanels>(x, 0, panels + column * column_bytes, {}, sums + column, width);
+        multiply_tile_apart<Tile, kCount, kPanels>(x, 0, panels + column * column_bytes, Lookahead{},
+                                                   sums + column, width);
   });
   for (; column < width; column += kPanel) {
     const int8_t* panel = panels + column * column_bytes;
@@ -135,8 +142,8 @@ __attribute__((noinline)) void multiply_few_rows(const TiledRows<Tile>& x, int64
                                            : Lookahead{panel, panel_bytes + panel_bytes * row / rows,
                                                        ceil_div(kLineBytes * count, rows)};
       with_count<Tile::kRows>(count, [&](auto tile_rows) {
-        multiply_tile<Tile, decltype(tile_rows)::value>(x, row, panel, ahead, sums + row * width + column,
-                                                        width);
+        multiply_tile_apart<Tile, decltype(tile_rows)::value>(x, row, panel, ahead,
+                                                              sums + row * width + column, width);
       });
     }
   }

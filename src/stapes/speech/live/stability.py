@@ -92,18 +92,17 @@ def num_stable_tokens(
     # One likely word among unlikely ones is a guess too.
     overall_logprob = fmean(hypothesis.logprobs[: prefix_length + words[-1].stop])
     stable = 0
+    is_settled = True  # until this pass changes a word of the last one
     for index, word in enumerate(words):
         agrees = index < len(last_tail) and letters_of(word.text) == letters_of(last_tail[index].text)
         if hypothesis.timed:
             logprob = min(*fresh.logprobs[word.first : word.spoken_stop], overall_logprob)
             age = (end - fresh.word_end(word)) / SAMPLE_RATE
-            # The last pass's last word may have been unfinished.
-            agrees = agrees or (index >= len(last_tail) - 1 and age >= COMMITS.new_word_seconds)
-            # Words that are guessed ahead are squeezed into no time, so the next one shows if this was heard.
-            is_heard = fresh.word_end(fresh.words[index + 1]) - fresh.word_end(word) >= GAPS.squeezed_samples
-            is_stable = age >= _wait_seconds(
-                logprob, agrees=agrees, is_heard=is_heard, guesses_ahead=guesses_ahead
-            )
+            is_new = index >= len(last_tail) - 1  # The last pass's last word may have been unfinished.
+            agrees = agrees or (is_new and age >= COMMITS.new_word_seconds)
+            is_settled = is_settled and (agrees or is_new)
+            wait = _wait_seconds(logprob, agrees=agrees, is_settled=is_settled, guesses_ahead=guesses_ahead)
+            is_stable = age >= wait
         else:
             is_stable = agrees
         if not is_stable:
@@ -112,10 +111,10 @@ def num_stable_tokens(
     return prefix_length + stable
 
 
-def _wait_seconds(logprob: float, *, agrees: bool, is_heard: bool, guesses_ahead: bool) -> float:
+def _wait_seconds(logprob: float, *, agrees: bool, is_settled: bool, guesses_ahead: bool) -> float:
     if logprob > COMMITS.certain_logprob and not guesses_ahead:
         return COMMITS.heard_seconds
-    if logprob > COMMITS.certain_logprob and is_heard:
+    if logprob > COMMITS.certain_logprob and is_settled:
         return COMMITS.certain_seconds
     if agrees and logprob > COMMITS.sure_logprob:
         return COMMITS.sure_seconds
