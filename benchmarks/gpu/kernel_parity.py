@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from stapes.ops.backend import HeadNorm, LayerNorm, LinearWeights, Precision
+from stapes.ops.backend import SPARE_POSITIONS, HeadNorm, LayerNorm, LinearWeights, Precision, SharedKeys
 from stapes.ops.cache import CacheShape, PagedCache, PagedKeys, tile_bounds
 from stapes.ops.pages import pages_for, slots_of
 from stapes.ops.reference import ReferenceBackend
@@ -39,6 +39,25 @@ def _packed(lengths: list[int], heads: int, size: int, biased: bool, given: Inpu
     q, k, v = given.narrow(sum(lengths), 3 * heads * size).chunk(3, 1)
     bias = 2 * given.wide(len(q)) if biased else None
     return given.ops.attention(q, k, v, torch.tensor([0, *accumulate(lengths)]), bias, size)
+
+
+def _shared(given: Inputs) -> Tensor:
+    """The sequences attend to all, some and none of the shared keys."""
+    q, k, v = given.narrow(90, 3 * 128).chunk(3, 1)
+    shared = SharedKeys(*given.narrow(2, 70, 128), given.wide(70), torch.tensor([0, 33, 70]))
+    return given.ops.shared_attention(q, k, v, torch.tensor([0, 5, 80, 90]), given.wide(90), shared, 64)
+
+
+def _relative(lengths: list[int], heads: int, size: int, given: Inputs) -> Tensor:
+    q, k, v = given.narrow(sum(lengths), 3 * heads * size).chunk(3, 1)
+    positions = given.wide(heads * size, 2 * (max(lengths) + SPARE_POSITIONS) + 1)
+    offsets = torch.tensor([0, *accumulate(lengths)])
+    return given.ops.relative_attention(q, k, v, positions, given.wide(heads * size), offsets, size)
+
+
+def _gated_depthwise(given: Inputs) -> Tensor:
+    offsets = torch.tensor([0, 3, 23, 24])
+    return given.ops.gated_depthwise(given.narrow(24, 2 * 176), given.wide(9, 176), given.wide(176), offsets)
 
 
 def _paged(
@@ -97,6 +116,9 @@ CASES: dict[str, Callable[[Inputs], Tensor]] = {
     "packed attention, 64, folded": partial(_packed, [130, 1, 47], 2, 64, True),
     "packed attention, 80": partial(_packed, [3, 64, 65], 2, 80, False),
     "packed attention, 128": partial(_packed, [70], 1, 128, False),
+    "packed attention, constant padding": _shared,
+    "relative attention, 48": partial(_relative, [1, 33, 70], 2, 48),
+    "relative attention, 128": partial(_relative, [40], 1, 128),
     "paged attention, 64, decoding, folded": partial(_paged, [1, 1, 1, 1], 2, 2, 64, True),
     "paged attention, 128, decoding, shared keys": partial(_paged, [1, 1, 1, 1], 4, 2, 128, False),
     "paged attention, 48, prompts, folded": partial(_paged, [1, 1, 3, 70], 2, 2, 48, True),
@@ -107,10 +129,15 @@ CASES: dict[str, Callable[[Inputs], Tensor]] = {
     "rotary positions": partial(_rotation, 4, 128, False),
     "rotary positions, normed": partial(_rotation, 3, 48, True),
     "depthwise convolution": lambda given: given.ops.depthwise(given.narrow(7, 32), given.wide(11, 32)),
+    "gated depthwise convolution": _gated_depthwise,
+    "strided convolutions": lambda given: given.ops.halve_twice(
+        given.wide(14, 24), [1, 6, 7], *given.wide(2, 10, 80)
+    ),
 }
 # Too slow for the interpreter. In the last, the pages lie beyond what 32 bits can count.
 FULL_SIZE_CASES: dict[str, Callable[[Inputs], Tensor]] = {
     "packed attention, large-v3": partial(_packed, [1500, 480], 20, 64, True),
+    "relative attention, Parakeet": partial(_relative, [375, 88], 8, 128),
     "paged attention, Qwen2-Audio's prompts": partial(
         _paged, [1, 1, 3, 788], 32, 32, 128, False, longest=788
     ),

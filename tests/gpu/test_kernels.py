@@ -9,7 +9,17 @@ import torch
 from benchmarks.gpu.kernel_parity import CASES, TOLERANCES, error_of
 from tests.gpu.pretend import CPU
 
-KERNELS = {"packed_attention", "paged_attention", "normalise", "gated_silu", "rotate_heads", "write_cache"}
+KERNELS = {
+    "packed_attention",
+    "paged_attention",
+    "normalise",
+    "gated_silu",
+    "rotate_heads",
+    "write_cache",
+    "relative_attention",
+    "gated_depthwise",
+    "halve",
+}
 SMALLEST_SHARED_MEMORY = 99 << 10  # of the GPUs from Ampere on
 
 

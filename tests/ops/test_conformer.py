@@ -38,11 +38,11 @@ def test_gated_depthwise(kernels, lengths, width):
     assert_matches_twin(kernels, "gated_depthwise", x, taps, torch.randn(width), offsets_of(lengths))
 
 
-@pytest.mark.parametrize("frames", [1, 2, 3, 4, 5, 12, 13, 50])
+@pytest.mark.parametrize("frames", [[1], [2, 3, 4, 5], [12], [13, 50]])
 def test_the_stems_convolutions(kernels, frames):
     first, second = torch.randn(2, 10, 32)
-    assert_matches_twin(kernels, "halve", torch.randn(frames * 10, 32), 10, first)
-    assert_matches_twin(kernels, "halve_twice", torch.randn(frames, 24), first, second)
+    assert_matches_twin(kernels, "halve", torch.randn(sum(frames) * 10, 32), frames, first)
+    assert_matches_twin(kernels, "halve_twice", torch.randn(sum(frames), 24), frames, first, second)
 
 
 def test_lstm_cell(kernels):

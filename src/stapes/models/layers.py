@@ -157,6 +157,12 @@ class WhisperLayer:
         return self.fc2(self.fc1(x), x)
 
 
+def stem_batches(clips: int, device: torch.device) -> list[slice]:
+    """The clips whose features and convolutions are computed together."""
+    size = 1 if device == CPU else _GPU_CLIPS_PER_BATCH
+    return [slice(first, first + size) for first in range(0, clips, size)]
+
+
 class WhisperStem:
     """The features, two convolutions and stored positions that turn clips into an encoder's rows."""
 
@@ -166,12 +172,11 @@ class WhisperStem:
         self._conv1 = read.convolution(f"{name}conv1", read.width, bins, 3, keep_float32=True)
         self._conv2 = read.convolution(f"{name}conv2", read.width, read.width, 3)
         self._positions = read.embedding(f"{name}embed_positions", positions)
-        self._clips_per_batch = 1 if read.ops.device == CPU else _GPU_CLIPS_PER_BATCH
+        self._device = read.ops.device
 
     def __call__(self, clips: Sequence[Audio], rows: Sequence[NDArray[np.int64]]) -> Tensor:
         """The encoder's input at each clip's `rows`, end to end. Each clip's rows begin with row 0."""
-        size = self._clips_per_batch
-        batches = (slice(first, first + size) for first in range(0, len(clips), size))
+        batches = stem_batches(len(clips), self._device)
         return torch.cat([self._convolve(clips[batch], rows[batch]) for batch in batches])
 
     def _convolve(self, clips: Sequence[Audio], rows: Sequence[NDArray[np.int64]]) -> Tensor:

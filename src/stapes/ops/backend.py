@@ -4,7 +4,7 @@ Activations are float32 matrices on the back end's device, with one row per posi
 `inner` layers, and what the operations make of those, may have the back end's 16-bit type.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol, Self, TypeVar
 
@@ -73,6 +73,11 @@ class SharedKeys:
     v: Tensor
     bias: Tensor
     firsts: Tensor  # in main memory
+
+
+def halved_frames(frames: Sequence[int]) -> list[int]:
+    """Each clip's frames after `Backend.halve`."""
+    return [(count + 1) // 2 for count in frames]
 
 
 class Linear(Protocol):
@@ -173,14 +178,14 @@ class Backend(Protocol):
     def gated_depthwise(self, x: Tensor, taps: Tensor, bias: Tensor, offsets: Tensor) -> Tensor:
         """A GLU over each row, then `depthwise` within each packed sequence, then the bias and a SiLU."""
 
-    def halve(self, x: Tensor, bins: int, filters: Tensor) -> Tensor:
-        """A 3 by 3 depthwise convolution with stride 2, over one clip's [frames * bins, channels].
+    def halve(self, x: Tensor, frames: Sequence[int], filters: Tensor) -> Tensor:
+        """A 3 by 3 depthwise convolution with stride 2, over each clip's [frames * bins, channels].
 
-        `filters` has a row for each of the nine taps, and then the bias.
+        The clips lie end to end. `filters` has a row for each of the nine taps, and then the bias.
         """
 
-    def halve_twice(self, features: Tensor, first_filters: Tensor, second_filters: Tensor) -> Tensor:
-        """Copy one clip's [frames, bins] to every channel, and apply `halve`, a ReLU and `halve` again."""
+    def halve_twice(self, features: Tensor, frames: Sequence[int], first: Tensor, second: Tensor) -> Tensor:
+        """Copy the clips' [frames, bins] to every channel, and apply `halve`, a ReLU and `halve` again."""
 
     def lstm_cell(self, gates: Tensor, cell: Tensor) -> Tensor:
         """One step of an LSTM, from its summed gates. Each row is the new hidden state, then the new cell."""

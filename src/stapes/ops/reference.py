@@ -1,6 +1,6 @@
 """Every operation in plain PyTorch: the reference for the kernels' tests, and the fallback without them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -9,7 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stapes.ops import quantize
-from stapes.ops.backend import HeadNorm, LayerNorm, Linear, LinearWeights, Precision, Result, SharedKeys
+from stapes.ops.backend import (
+    HeadNorm,
+    LayerNorm,
+    Linear,
+    LinearWeights,
+    Precision,
+    Result,
+    SharedKeys,
+    halved_frames,
+)
 from stapes.ops.cache import KEYS, VALUES, PagedCache, PagedKeys
 from stapes.ops.devices import CPU, has_arithmetic, indices
 from stapes.ops.group import SINGLE_RANK, Group
@@ -98,6 +107,15 @@ def _grouped_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> 
     queries = q.unflatten(1, (-1, k.shape[2])).transpose(0, 1)
     result = F.scaled_dot_product_attention(queries[None], k[None], v[None], bias, enable_gqa=True)
     return result[0].transpose(0, 1).flatten(1)
+
+
+def _halve(clip: Tensor, filters: Tensor) -> Tensor:
+    """Written as products and sums, because cuDNN would plan anew for each length."""
+    (frames, bins, _), padded, result = clip.shape, F.pad(clip, (0, 0, 1, 1, 1, 1)), filters[-1]
+    for tap, weights in enumerate(filters[:-1]):
+        down, across = divmod(tap, 3)
+        result = result.addcmul(padded[down : down + frames : 2, across : across + bins : 2], weights)
+    return result.flatten(0, 1)
 
 
 class ReferenceBackend:
@@ -238,19 +256,14 @@ class ReferenceBackend:
         sequences = F.glu(x).split(offsets.diff().tolist())
         return F.silu(torch.cat([self.depthwise(sequence, taps) for sequence in sequences]) + bias)
 
-    def halve(self, x: Tensor, bins: int, filters: Tensor) -> Tensor:
-        # Written as products and sums, because cuDNN would plan anew for each length.
-        padded = F.pad(x.unflatten(0, (-1, bins)), (0, 0, 1, 1, 1, 1))
-        frames, result = len(padded) - 2, filters[-1]
-        for tap, weights in enumerate(filters[:-1]):
-            down, across = divmod(tap, 3)
-            result = result.addcmul(padded[down : down + frames : 2, across : across + bins : 2], weights)
-        return result.flatten(0, 1)
+    def halve(self, x: Tensor, frames: Sequence[int], filters: Tensor) -> Tensor:
+        return torch.cat(
+            [_halve(clip, filters) for clip in x.unflatten(0, (sum(frames), -1)).split([*frames])]
+        )
 
-    def halve_twice(self, features: Tensor, first_filters: Tensor, second_filters: Tensor) -> Tensor:
-        bins = features.shape[1]
+    def halve_twice(self, features: Tensor, frames: Sequence[int], first: Tensor, second: Tensor) -> Tensor:
         return self.halve(
-            self.halve(features.reshape(-1, 1), bins, first_filters).relu_(), bins // 2, second_filters
+            self.halve(features.reshape(-1, 1), frames, first).relu_(), halved_frames(frames), second
         )
 
     def lstm_cell(self, gates: Tensor, cell: Tensor) -> Tensor:

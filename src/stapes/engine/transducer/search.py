@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -102,12 +103,12 @@ class TdtSearch:
         self._first_state = model.predict(indices([model.blank], device), torch.zeros_like(self._states[:1]))
 
     def start(self, transcriptions: list[Transcription], rows: Tensor) -> None:
-        free = sorted(set(range(len(self._states))) - set(self._slots.values()))
-        parts = rows.split([each.num_rows for each in transcriptions])
-        for each, slot, part in zip(transcriptions, free, parts, strict=False):
-            self._slots[each] = slot
-            self._rows[slot * self._max_rows :][: len(part)] = part
-            self._states[slot] = self._first_state[0]
+        slots = sorted(set(range(len(self._states))) - set(self._slots.values()))[: len(transcriptions)]
+        own = dict(zip(transcriptions, slots, strict=True))
+        self._slots |= own
+        places = [slot * self._max_rows + np.arange(each.num_rows) for each, slot in own.items()]
+        self._rows.index_copy_(0, indices(np.concatenate(places), self._device), rows)
+        self._states.index_copy_(0, indices(slots, self._device), self._first_state.expand(len(slots), -1))
 
     def advance(self) -> None:
         running = [each for each in self._slots if not each.finish_reason]

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stapes.ops.devices import upload
+
 
 @dataclass(frozen=True)
 class AlignmentHeads:
@@ -40,11 +42,12 @@ def attention_centres(
 
     The arguments are that head's part of those of `Backend.relative_attention`.
     """
+    q, k = q.float(), k.float()
     middle = positions.shape[1] // 2
     nearby_keys = F.pad(k, (0, 0, REACH, REACH)).unfold(0, 2 * REACH + 1, 1)
     nearby_positions = positions[:, middle - REACH : middle + REACH + 1]
     scores = (q[:, :, None] * nearby_keys + (q + position_bias)[:, :, None] * nearby_positions).sum(1)
-    clips = torch.repeat_interleave(offsets.diff()).to(q.device)
+    clips = upload(torch.repeat_interleave(offsets.diff()), q.device)
     same_clip = F.pad(clips, (REACH, REACH), value=-1).unfold(0, 2 * REACH + 1, 1) == clips[:, None]
     weights = (scores * q.shape[1] ** -0.5).masked_fill(~same_clip, -torch.inf).softmax(1)
     return torch.sum(weights * torch.arange(-REACH, REACH + 1, device=q.device), 1)

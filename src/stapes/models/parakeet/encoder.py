@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from stapes.models.checkpoint import Checkpoint
-from stapes.models.layers import LayerReader
+from stapes.models.layers import LayerReader, stem_batches
 from stapes.models.parakeet.alignment import AlignmentHeads, attention_centres
 from stapes.models.parakeet.config import SUBSAMPLING, WINDOW_SAMPLES, EncoderConfig, encoder_rows
 from stapes.models.parakeet.features import Features
 from stapes.models.prompt import Audio
 from stapes.models.transducer import Encoded
-from stapes.ops.backend import SPARE_POSITIONS, Activation, Backend, Linear, LinearWeights
+from stapes.ops.backend import SPARE_POSITIONS, Activation, Backend, Linear, LinearWeights, halved_frames
 from stapes.ops.reference import apply_norm
 
 _POSITION_BASE = 10000.0
@@ -31,6 +31,7 @@ def projection(
     adjust: Callable[[LinearWeights], LinearWeights] = lambda weights: weights,
     recipe: object = None,
     many_rows: bool = True,
+    inner: bool = False,
 ) -> Linear:
     """A linear layer or a pointwise convolution, whose weights `adjust` may rearrange or scale.
 
@@ -41,7 +42,7 @@ def projection(
         weight = read.get(f"{name}.weight", *shape).flatten(1)
         bias = None if name.endswith(read.unbiased) else read.get(f"{name}.bias", shape[0]).float()
         before = read.norm(norm) if norm else None
-        return adjust(LinearWeights(weight, bias, before, activation, many_rows=many_rows))
+        return adjust(LinearWeights(weight, bias, before, activation, many_rows=many_rows, inner=inner))
 
     return read.ops.linear(load, repr((read.prefix, name, shape, read.unbiased, recipe)))
 
@@ -59,7 +60,7 @@ class _Stem:
         channels, bins = config.subsampling_conv_channels, config.num_mel_bins // SUBSAMPLING
         self._filters = [_filters(read, f"layers.{index}", channels) for index in (0, 2, 5)]
         self._mixers = [
-            projection(read, f"layers.{index}", (channels, channels, 1, 1), activation="relu")
+            projection(read, f"layers.{index}", (channels, channels, 1, 1), activation="relu", inner=True)
             for index in (3, 6)
         ]
         scale = config.hidden_size**0.5 if config.scale_input else 1.0
@@ -71,10 +72,10 @@ class _Stem:
         shape = (config.hidden_size, channels * bins)
         self.linear = projection(read, "linear", shape, adjust=channels_last, recipe=(channels, scale))
 
-    def __call__(self, features: Tensor) -> Tensor:
-        """One clip's input to `linear`."""
-        x = self._mixers[0](self._ops.halve_twice(features, *self._filters[:2]))
-        x = self._mixers[1](self._ops.halve(x, self._bins // 4, self._filters[2]))
+    def __call__(self, features: Tensor, frames: list[int]) -> Tensor:
+        """The input to `linear`, for clips that lie end to end."""
+        x = self._mixers[0](self._ops.halve_twice(features, frames, *self._filters[:2]))
+        x = self._mixers[1](self._ops.halve(x, halved_frames(halved_frames(frames)), self._filters[2]))
         return x.view(-1, self._bins // SUBSAMPLING * x.shape[1])
 
 
@@ -93,7 +94,14 @@ class _Layer:
         self._ops, self._head_size, self._alignment_head = read.ops, width // heads, alignment_head
         self._feed_forwards = [
             (
-                projection(read, f"{name}.linear1", (inner, width), norm=f"norm_{name}", activation="silu"),
+                projection(
+                    read,
+                    f"{name}.linear1",
+                    (inner, width),
+                    norm=f"norm_{name}",
+                    activation="silu",
+                    inner=True,
+                ),
                 projection(
                     read, f"{name}.linear2", (width, inner), adjust=lambda weights: _scaled(weights, 0.5)
                 ),
@@ -113,7 +121,7 @@ class _Layer:
             bias = torch.cat([for_keys, for_keys.new_zeros(2 * width)])
             if config.attention_bias:
                 bias += torch.cat([read.get(f"{name}.bias", width) for name in names])
-            return LinearWeights(weight, bias, read.norm("norm_self_att"), many_rows=True)
+            return LinearWeights(weight, bias, read.norm("norm_self_att"), many_rows=True, inner=True)
 
         self._qkv = read.ops.linear(load_qkv, repr((read.prefix, "qkv", width, read.unbiased)))
         self._out_proj = projection(read, "self_attn.o_proj", (width, width))
@@ -122,7 +130,9 @@ class _Layer:
             sinusoids
         ).T.contiguous()
 
-        self._gate = projection(read, "conv.pointwise_conv1", (2 * width, width, 1), norm="norm_conv")
+        self._gate = projection(
+            read, "conv.pointwise_conv1", (2 * width, width, 1), norm="norm_conv", inner=True
+        )
         self._taps, self._tap_bias = _with_batch_norm(read, config)
         self._mix = projection(read, "conv.pointwise_conv2", (width, width, 1))
         self._norm = read.norm("norm_out").on(read.ops.device)
@@ -181,6 +191,7 @@ class FastConformer:
         if not config.convolution_bias:
             unbiased += ("pointwise_conv1", "pointwise_conv2")
         read = LayerReader(checkpoint, ops, config.hidden_size, "encoder.subsampling.")
+        self._device = ops.device
         self._features = Features(config.num_mel_bins, ops)
         self._stem = _Stem(read, config)
         sinusoids = read.on_device(_sinusoids(config.hidden_size))
@@ -196,8 +207,11 @@ class FastConformer:
         ]
 
     def __call__(self, clips: Sequence[Audio]) -> Encoded:
-        parts = [self._stem(self._features(clip.samples)) for clip in clips]
-        offsets = torch.tensor([0, *accumulate(map(len, parts))])
+        samples = [clip.samples for clip in clips]
+        parts = [
+            self._stem(*self._features(samples[batch])) for batch in stem_batches(len(clips), self._device)
+        ]
+        offsets = torch.tensor([0, *accumulate(encoder_rows(len(each)) for each in samples)])
         x = self._stem.linear(torch.cat(parts))
         centres: list[Tensor] = []
         for layer in self._layers:

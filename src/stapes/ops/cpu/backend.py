@@ -1,12 +1,12 @@
 """The CPU back end, which runs the native kernels in csrc/."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from stapes._native import Kernels
-from stapes.ops.backend import HeadNorm, Linear, LinearWeights, Precision, Result, SharedKeys
+from stapes.ops.backend import HeadNorm, Linear, LinearWeights, Precision, Result, SharedKeys, halved_frames
 from stapes.ops.cache import PagedCache, PagedKeys
 from stapes.ops.cpu.linear import NativeFloatLinear, NativeInt8Linear, OneDnnSelector, pack, round_to_int8
 from stapes.ops.cpu.replay import Replayer
@@ -182,15 +182,19 @@ class CpuBackend(ReferenceBackend):
         self._kernels.gated_depthwise(x, taps, bias, offsets, out)
         return out
 
-    def halve(self, x: Tensor, bins: int, filters: Tensor) -> Tensor:
-        out = x.new_empty((len(x) // bins + 1) // 2 * (bins // 2), x.shape[1])
-        self._kernels.halve(x, bins, filters, out)
+    def halve(self, x: Tensor, frames: Sequence[int], filters: Tensor) -> Tensor:
+        bins = len(x) // sum(frames)
+        sizes = [count * (bins // 2) for count in halved_frames(frames)]
+        out = x.new_empty(sum(sizes), x.shape[1])
+        for clip, result in zip(x.split([count * bins for count in frames]), out.split(sizes), strict=True):
+            self._kernels.halve(clip, bins, filters, result)
         return out
 
-    def halve_twice(self, features: Tensor, first_filters: Tensor, second_filters: Tensor) -> Tensor:
-        frames, bins = features.shape
-        out = features.new_empty((frames + 3) // 4 * (bins // 4), first_filters.shape[1])
-        self._kernels.halve_twice(features, first_filters, second_filters, out)
+    def halve_twice(self, features: Tensor, frames: Sequence[int], first: Tensor, second: Tensor) -> Tensor:
+        sizes = [count * (features.shape[1] // 4) for count in halved_frames(halved_frames(frames))]
+        out = features.new_empty(sum(sizes), first.shape[1])
+        for clip, result in zip(features.split([*frames]), out.split(sizes), strict=True):
+            self._kernels.halve_twice(clip, first, second, result)
         return out
 
     def lstm_cell(self, gates: Tensor, cell: Tensor) -> Tensor:

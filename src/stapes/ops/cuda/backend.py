@@ -3,19 +3,20 @@
 What passes between two products stays in 16 bits.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from stapes.ops.backend import HeadNorm, LayerNorm, Linear, LinearWeights
+from stapes.ops.backend import HeadNorm, LayerNorm, Linear, LinearWeights, SharedKeys, halved_frames
 from stapes.ops.cache import TILE_ROWS, PagedCache, PagedKeys
-from stapes.ops.cuda import attention, rowwise
-from stapes.ops.devices import upload
+from stapes.ops.cuda import attention, conformer, rowwise
+from stapes.ops.devices import indices, upload
 from stapes.ops.pages import PAGE_TOKENS
 from stapes.ops.reference import FloatLinear, ReferenceBackend, float_layer
 
@@ -25,6 +26,9 @@ _MIN_TILE_ROWS = 16
 _ALIGNED_OUTPUTS = 8
 # The work of one Triton program: columns of `gated_silu`, and rows of `write_cache`.
 _SILU_BLOCK, _CACHE_ROWS = 1024, 32
+# The same for the convolutions: rows and columns of `gated_depthwise`, and channels of `halve`.
+_DEPTHWISE_ROWS, _DEPTHWISE_COLUMNS, _HALVE_CHANNELS = 16, 128, 64
+_RELATIVE_ROWS = 32
 # Encoder attention takes its larger blocks only for heads of at most this size. With wider ones, they would
 # not fit the 99 KB of shared memory that the smaller GPUs have.
 _SMALL_HEAD_BYTES = 128
@@ -60,18 +64,38 @@ class CudaBackend(ReferenceBackend):
 
         return unpadded
 
+    def _bounds(self, offsets: Tensor) -> tuple[Tensor, int]:
+        """The offsets on the device, and the longest sequence."""
+        if self._offsets is None or self._offsets[0] is not offsets:
+            self._offsets = offsets, upload(offsets, self.device), int(offsets.diff().max())
+        return self._offsets[1:]
+
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_bias: Tensor | None, head_size: int
     ) -> Tensor:
-        if self._offsets is None or self._offsets[0] is not offsets:
-            self._offsets = offsets, upload(offsets, self.device), int(offsets.diff().max())
-        _, bounds, longest = self._offsets
+        return self.shared_attention(q, k, v, offsets, key_bias, None, head_size)
+
+    def shared_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        offsets: Tensor,
+        key_bias: Tensor | None,
+        shared: SharedKeys | None,
+        head_size: int,
+    ) -> Tensor:
+        bounds, longest = self._bounds(offsets)
+        extra: tuple[Tensor | int | None, ...] = (None, None, None, None, 0)
+        if shared is not None:
+            firsts = upload(shared.firsts, self.device)
+            extra = (shared.k.contiguous(), shared.v.contiguous(), shared.bias, firsts, len(shared.k))
         out, padded = q.new_empty(q.shape), next_power_of_2(head_size)
         is_small = padded * q.itemsize <= _SMALL_HEAD_BYTES
         rows, keys = (128, 64) if is_small else (64, 32)
         grid = (cdiv(longest, rows), q.shape[1] // head_size, len(offsets) - 1)
         attention.packed_attention[grid](
-            *(q, k, v, bounds, key_bias, out),
+            *(q, k, v, bounds, key_bias, out, *extra),
             *(x.stride(0) for x in (q, k, v, out)),
             SIZE=head_size,
             PADDED=padded,
@@ -142,6 +166,61 @@ class CudaBackend(ReferenceBackend):
         """Written as a product and a sum, because cuDNN would plan anew for each length."""
         padded = F.pad(x, (0, 0, len(taps) // 2, len(taps) // 2))
         return (padded.unfold(0, len(taps), 1) * taps.T).sum(2)
+
+    def relative_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        positions: Tensor,
+        position_bias: Tensor,
+        offsets: Tensor,
+        head_size: int,
+    ) -> Tensor:
+        (bounds, longest), out = self._bounds(offsets), q.new_empty(q.shape)
+        # The kernel reads whole rows of the table, in the type of the queries.
+        table = q.new_empty(positions.T.shape).copy_(positions.T)
+        grid = (cdiv(longest, _RELATIVE_ROWS), q.shape[1] // head_size, len(offsets) - 1)
+        attention.relative_attention[grid](
+            *(q, k, v, table, position_bias, bounds, out),
+            *(x.stride(0) for x in (q, k, v, out)),
+            DISTANCES=len(table),
+            SIZE=head_size,
+            PADDED=next_power_of_2(head_size),
+            ROWS=_RELATIVE_ROWS,
+            num_stages=2 if q.itemsize == 2 else 1,
+        )
+        return out
+
+    def gated_depthwise(self, x: Tensor, taps: Tensor, bias: Tensor, offsets: Tensor) -> Tensor:
+        (bounds, longest), out = self._bounds(offsets), x.new_empty(len(x), len(bias))
+        grid = (cdiv(longest, _DEPTHWISE_ROWS), cdiv(len(bias), _DEPTHWISE_COLUMNS), len(offsets) - 1)
+        conformer.gated_depthwise[grid](
+            *(x, taps, bias, bounds, out, x.stride(0)),
+            WIDTH=len(bias),
+            TAPS=len(taps),
+            ROWS=_DEPTHWISE_ROWS,
+            COLUMNS=_DEPTHWISE_COLUMNS,
+        )
+        return out
+
+    def halve(self, x: Tensor, frames: Sequence[int], filters: Tensor, *, is_first: bool = False) -> Tensor:
+        bins, channels, halved = len(x) // sum(frames), filters.shape[1], halved_frames(frames)
+        out = x.new_empty(sum(halved) * (bins // 2), channels, dtype=self.precision.dtype)
+        offsets = (indices([0, *accumulate(counts)], self.device) for counts in (frames, halved))
+        conformer.halve[max(halved), cdiv(channels, _HALVE_CHANNELS), len(frames)](
+            *(x.contiguous(), filters, *offsets, out),
+            BINS=bins,
+            CHANNELS=channels,
+            IS_FIRST=is_first,
+            PADDED_BINS=next_power_of_2(bins // 2),
+            BLOCK=_HALVE_CHANNELS,
+        )
+        return out
+
+    def halve_twice(self, features: Tensor, frames: Sequence[int], first: Tensor, second: Tensor) -> Tensor:
+        x = self.halve(features.reshape(-1, 1), frames, first, is_first=True)
+        return self.halve(x, halved_frames(frames), second)
 
 
 def _layer_with_fused_norm(x: Tensor, weights: LinearWeights, residual: Tensor | None) -> Tensor:
