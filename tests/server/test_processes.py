@@ -11,10 +11,11 @@ from contextlib import ExitStack
 
 import pytest
 
+from stapes.server.state import _num_decoders
 from tests.server.faults import faulty_serving
 from tests.server.monitoring import metrics
 from tests.server.realtime_client import Connection, final_events, joined, pcm
-from tests.server.running import MODEL, all_ended, post, raw_post, serving, wait_for
+from tests.server.running import MODEL, all_ended, parse_flags, post, raw_post, serving, wait_for
 from tests.spoken import DOOR, long_speech, samples_of, wav_bytes, words
 
 ROUTE = "/v1/audio/transcriptions"
@@ -179,7 +180,7 @@ def test_sigterm_waits_only_so_long_and_then_says_so(tmp_path):
 def test_no_process_outlives_a_killed_server(tmp_path):
     with serving(tmp_path, MODEL) as server:
         children = server.process.children()
-        assert len(children) >= 2  # the engine, and audio decoders by the number of cores
+        assert len(children) == 1 + _num_decoders(parse_flags(MODEL)[0])
         server.process.send_signal(signal.SIGKILL)
         assert wait_for(lambda: all_ended(children))
 

@@ -80,9 +80,20 @@ class ScriptedEngine:
     """
 
     def __init__(
-        self, script, recording, prompts, *, fold=True, max_model_len=448, no_speech=0.0, language_logprob=0.0
+        self,
+        script,
+        recording,
+        prompts,
+        *,
+        fold=True,
+        max_model_len=448,
+        no_speech=0.0,
+        language_logprob=0.0,
+        constant_layers=0,
     ):
-        self.info = EngineInfo("cpu", None, "", "", fold, 2, max_model_len, 64)
+        self.info = EngineInfo(
+            "cpu", None, "", "", fold, 2, max_model_len, 64, constant_layers=constant_layers
+        )
         self._script, self._recording, self._prompts, self._no_speech = script, recording, prompts, no_speech
         self._language_logprob = language_logprob
         self._token_of = {prompts.token_bytes(token)[0]: token for token in range(256)}

@@ -62,6 +62,16 @@ def test_a_sentence_that_is_passed_over_is_recovered(run, passed_over):
     assert (result.text, result.warnings) == (counted((0, 25)), [])
 
 
+def test_speech_that_was_passed_over_is_heard_again_with_no_pause_folded(run):
+    result = run(
+        lambda heard: heard.words(lambda at: at < heard.start + 11), 19, engine={"constant_layers": 1}
+    )
+    assert [(heard.fold, heard.request.prompt[0].pauses is None) for heard in result.heard] == [
+        (True, False),
+        (True, True),
+    ]
+
+
 @both_ways
 def test_speech_that_never_gets_words_is_declared(run, streamed):
     result = run(lambda heard: heard.words(lambda at: at < 21), 29, streamed=streamed)

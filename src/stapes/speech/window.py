@@ -353,9 +353,9 @@ class _WindowDecoder:
         # A context that does not fit the speech is a common reason for passing over it.
         for with_context in (True, False) if self._context.has_text else (True,):
             self._num_fallbacks += 1
-            retry = await recognize_as_asked(
-                self._recognizer, self._request(chunk, with_context=with_context)
-            )
+            # Speech that was passed over is hard to hear, and may be what the detector took for a pause.
+            request = replace(self._request(chunk, with_context=with_context), fold_pauses=False)
+            retry = await recognize_as_asked(self._recognizer, request)
             if quality.should_accept_gap_text(retry, original):
                 return retry
         if self._may_be_mixed and quality.is_sentence(chunk):

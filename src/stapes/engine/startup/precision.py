@@ -77,32 +77,30 @@ def choose_model(
 ) -> ChosenModel[Model]:
     """Build the fastest variant of the model that may be used."""
     checkpoint = DummyCheckpoint(placement.device) if settings.load_format == "dummy" else family.checkpoint()
+    stored = checkpoint if isinstance(checkpoint, StoredCheckpoint) else None
 
     @cache
     def build(precision: Precision) -> tuple[Model, Backend]:
-        ops = make_backend(
-            precision, sources=checkpoint.states if isinstance(checkpoint, StoredCheckpoint) else ()
-        )
+        ops = make_backend(precision, sources=stored.states if stored else ())
         return build_model(checkpoint, ops), ops
 
     variants = _allowed_variants(settings)
     chosen = variants[0]
-    is_checked, fingerprint = len(variants) > 1, None
-    if isinstance(checkpoint, StoredCheckpoint) and (is_checked or chosen.fold):
-        fingerprint = checkpoint.fingerprint()
-    if is_checked and fingerprint and isinstance(checkpoint, StoredCheckpoint):
-        verdict = _get_verdict(family, checkpoint, fingerprint, placement, lambda: build(_INT8)[0], measure)
+    is_checked = len(variants) > 1
+    fingerprint = stored.fingerprint() if stored and (is_checked or chosen.fold) else None
+    if stored and fingerprint and is_checked:
+        verdict = _get_verdict(family, stored, fingerprint, placement, lambda: build(_INT8)[0], measure)
         chosen = next((v for v in variants if v.divergence(verdict) <= self_check.TOLERANCE), variants[-1])
         _log_verdict(verdict, variants[0], chosen)
         int8_failed = verdict.of(int8=True, fold=chosen.fold) > self_check.TOLERANCE
         if int8_failed and not chosen.int8 and placement.device == CPU:
             # The self-check wrote them, and no start will use them.
-            discard_cached_weights(checkpoint.states)
+            discard_cached_weights(stored.states)
         if _precision(settings, chosen.int8) != _INT8:
             build.cache_clear()
     precision = _precision(settings, chosen.int8)
-    if not chosen.int8 and isinstance(checkpoint, StoredCheckpoint) and placement.device == CPU:
-        _check_memory(settings, checkpoint, precision.dtype)
+    if stored and not chosen.int8 and placement.device == CPU:
+        _check_memory(settings, stored, precision.dtype)
     cache_dtype = precision.dtype
     if chosen.int8 and settings.dtype == "auto":
         cache_dtype = self_check.int8_cache_dtype(family)

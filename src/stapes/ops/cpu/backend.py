@@ -80,7 +80,7 @@ class CpuBackend(ReferenceBackend):
         table = load().to(dtype, copy=True).contiguous()
         if table.nbytes >= _MIN_STORED_TABLE_BYTES and self._cache.store_tensors(key, {"values": table}):
             stored = self._cache.open_table(key)
-        return stored or (lambda indices: table.index_select(0, indices).float())
+        return stored or super().embedding(lambda: table)
 
     def _float_linear(self, weights: LinearWeights) -> Linear:
         if weights.keep_float32:

@@ -86,6 +86,7 @@ class RecognizeRequest:
     language_spans: tuple[Span, ...] = ()  # stretches whose own languages are wanted; it may be ignored
     temperature: float = 0.0  # in place of the one in `options`
     fold: bool = False  # whether to fold the window's padding; see `Recognizer.can_fold`
+    fold_pauses: bool = True  # whether folding may take the pauses too, and keep less of the padding
     max_tokens: int | None = None  # the prefix included; None leaves it to the model's own limit
     prefix: tuple[Token, ...] = ()  # the result must begin with these
     preamble: Preamble = NO_PREAMBLE  # what came before the prefix

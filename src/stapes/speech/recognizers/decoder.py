@@ -107,11 +107,15 @@ class DecoderRecognizer:
 
     def can_fold(self, chunk: AudioChunk) -> bool:
         rows, samples = self._spec.audio_rows, chunk.num_samples
-        return self._engine.info.fold and rows(samples, True, self._pauses(chunk)) < rows(samples, False)
+        if not self._engine.info.fold:
+            return False
+        # Only a nearly full window depends on its pauses, which take a while to find.
+        unfolded = rows(samples, False)
+        return rows(samples, True) < unfolded or rows(samples, True, self._pauses(chunk)) < unfolded
 
-    def _audio(self, chunk: AudioChunk, fold: bool, lead_in: int = 0) -> Audio:
+    def _audio(self, chunk: AudioChunk, fold: bool, lead_in: int = 0, *, fold_pauses: bool = True) -> Audio:
         samples = levelled_samples(chunk)
-        pauses = self._pauses(chunk, lead_in) if fold else None
+        pauses = self._pauses(chunk, lead_in) if fold and fold_pauses else None
         return Audio(bytes(lead_in * samples.itemsize) + samples.tobytes(), fold, pauses)
 
     def _pauses(self, chunk: AudioChunk, lead_in: int = 0) -> Pauses | None:
@@ -136,7 +140,7 @@ class DecoderRecognizer:
 
     async def recognize(self, request: RecognizeRequest, on_partial: OnPartial | None = None) -> Hypothesis:
         lead_in = self._lead_in(request.chunk)
-        audio = self._audio(request.chunk, request.fold, lead_in)
+        audio = self._audio(request.chunk, request.fold, lead_in, fold_pauses=request.fold_pauses)
         engine_request = self._engine_request(request, audio, streaming=on_partial is not None)
         prompt_tokens = positions_taken(engine_request.prompt, self._spec)
         answer = Answer(self._prompts, request.prefix, request.preamble)
