@@ -72,6 +72,26 @@ def test_speech_that_was_passed_over_is_heard_again_with_no_pause_folded(run):
     ]
 
 
+def test_a_loop_in_speech_that_was_passed_over_is_retried_without_folding(run):
+    def script(heard):
+        if heard.start and heard.fold:
+            return " wooden" * 60
+        return heard.words(lambda at: at < heard.start + 11)
+
+    result = run(script, 19)
+    assert (result.text, result.warnings) == (counted((0, 19)), [])
+    assert [heard.fold for heard in result.heard] == [True, True, False]
+
+
+@pytest.mark.parametrize(("task", "is_kept"), [("translate", True), ("transcribe", False)])
+def test_an_unsure_sentence_for_a_gap_is_kept_only_in_a_translation(run, task, is_kept):
+    result = run(
+        lambda heard: " Who??? Me???" if heard.start else heard.words(lambda at: at < 11), 14, task=task
+    )
+    assert result.text.endswith("Who??? Me???") == is_kept
+    assert ("unsure of its words" if is_kept else "words may be missing") in result.warnings[0]
+
+
 @both_ways
 def test_speech_that_never_gets_words_is_declared(run, streamed):
     result = run(lambda heard: heard.words(lambda at: at < 21), 29, streamed=streamed)

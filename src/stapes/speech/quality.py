@@ -155,7 +155,7 @@ def warning_for(hypothesis: Hypothesis) -> str | None:
     return None
 
 
-def should_accept_gap_text(retry: Hypothesis, original: Hypothesis) -> bool:
+def should_accept_gap_text(retry: Hypothesis, original: Hypothesis, *, translated: bool) -> bool:
     """Accept text for a gap in `original` only if it is confident, does not loop and is no recital.
 
     Such gaps are often murmurs or laughter, for which the model invents words or rushes through its prompt.
@@ -164,7 +164,9 @@ def should_accept_gap_text(retry: Hypothesis, original: Hypothesis) -> bool:
         return False
     min_logprob = max(min(CONFIDENCE.convincing_logprob, original.avg_logprob), CONFIDENCE.unsure_logprob)
     if is_sentence(retry.chunk) and retry.no_speech_prob < CONFIDENCE.sentence_no_speech_prob:
-        min_logprob = CONFIDENCE.unsure_logprob
+        # A translation has many right wordings, so even a good one may be unlikely. It is kept, with a
+        # warning.
+        return translated or retry.avg_logprob >= CONFIDENCE.unsure_logprob
     return retry.avg_logprob >= min_logprob
 
 

@@ -356,7 +356,10 @@ class _WindowDecoder:
             # Speech that was passed over is hard to hear, and may be what the detector took for a pause.
             request = replace(self._request(chunk, with_context=with_context), fold_pauses=False)
             retry = await recognize_as_asked(self._recognizer, request)
-            if quality.should_accept_gap_text(retry, original):
+            if request.fold and quality.loops(retry):
+                self._num_fallbacks += 1
+                retry = await recognize_as_asked(self._recognizer, replace(request, fold=False))
+            if quality.should_accept_gap_text(retry, original, translated=self._options.task == "translate"):
                 return retry
         if self._may_be_mixed and quality.is_sentence(chunk):
             return await self._decode_in_own_language(chunk)
