@@ -33,6 +33,7 @@ class Vllm:
             "GLOO_SOCKET_IFNAME": "lo",
             "VLLM_CPU_KVCACHE_SPACE": str(KV_CACHE_GIB[self.dtype]),
             "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, machine.cores)),
+            "VLLM_MAX_AUDIO_DECODE_DURATION_S": "7200",  # It refuses over ten minutes by default.
         }
 
     def prepare(self) -> None:
