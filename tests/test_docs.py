@@ -81,7 +81,7 @@ def flags_of(command):
 
 
 def test_every_documented_flag_exists():
-    commands = ("serve", "transcribe", "batch", "bench")
+    commands = ("serve", "transcribe", "render", "batch", "bench")
     ours = {flag for command in commands for action in flags_of(command) for flag in action.option_strings}
     of_benchmarks = set(re.findall(r'"(--[\w-]+)"', source_text("benchmarks", "tools")))
     of_other_programs = {"--build-arg", "--entrypoint", "--shm-size", "--time", "--no-deps", "--help"}
@@ -90,14 +90,14 @@ def test_every_documented_flag_exists():
     assert documented - ours - of_benchmarks - of_other_programs == set()
 
 
-@pytest.mark.parametrize("command", ["serve", "transcribe", "batch"])
+@pytest.mark.parametrize("command", ["serve", "transcribe", "render", "batch"])
 def test_every_flag_is_documented(command):
     documented = spans(r"--[\w-]+")
     shown = [action.option_strings for action in flags_of(command) if action.help != argparse.SUPPRESS]
     assert [flags for flags in shown if not documented.intersection(flags)] == []
 
 
-@pytest.mark.parametrize("command", ["serve", "transcribe", "batch", "bench serve", "collect-env"])
+@pytest.mark.parametrize("command", ["serve", "transcribe", "render", "batch", "bench serve", "collect-env"])
 def test_a_command_has_help(command, capsys):
     with pytest.raises(SystemExit) as exit:
         main([*command.split(), "--help"])

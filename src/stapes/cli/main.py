@@ -20,6 +20,7 @@ from stapes.utils.version import __version__
 _COMMANDS = {
     "serve": ("serve", "Serve a model over an OpenAI-compatible HTTP API."),
     "transcribe": ("transcribe", "Transcribe audio or video files, to standard output or to files."),
+    "render": ("render", "Turn a saved verbose_json into subtitles or any other format, without a model."),
     "batch": (
         "batch",
         "Transcribe a folder or a manifest on Ray, into JSON Lines or Parquet. Run it again to resume.",

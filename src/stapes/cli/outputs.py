@@ -1,4 +1,4 @@
-"""Naming and writing the files of `stapes transcribe`, without losing any that the user has."""
+"""Naming and writing the files of a command, without losing any that the user has."""
 
 import logging
 import os
@@ -22,12 +22,13 @@ _FORMATS_BY_ENDING = {
     ".txt": ["text"],
     ".srt": ["srt"],
     ".vtt": ["vtt"],
+    ".tsv": ["tsv"],
     ".verbose.json": ["verbose_json"],
     ".diarized.json": ["diarized_json"],
     ".json": ["json", "verbose_json", "diarized_json"],
 }
 # Other programs write transcripts with these endings. Someone who gives one does not want a folder.
-_OTHER_ENDINGS = (".ass", ".csv", ".docx", ".html", ".jsonl", ".lrc", ".md", ".pdf", ".sbv", ".tsv", ".ttml")
+_OTHER_ENDINGS = (".ass", ".csv", ".docx", ".html", ".jsonl", ".lrc", ".md", ".pdf", ".sbv", ".ttml")
 
 
 def names_a_file(output: str) -> bool:
@@ -39,7 +40,9 @@ def format_of_file(name: str, asked: list[str] | None) -> str:
     """The format that the file's ending stands for, which those `asked` for must agree with."""
     fitting = next((each for ending, each in _FORMATS_BY_ENDING.items() if name.lower().endswith(ending)), [])
     if not fitting:
-        raise StapesError(f"-o {name}: a file must end in .txt, .srt, .vtt or .json; for a folder, add a /")
+        raise StapesError(
+            f"-o {name}: a file must end in .txt, .srt, .vtt, .tsv or .json; for a folder, add a /"
+        )
     if not asked:
         return fitting[0]
     if len(set(asked)) > 1:

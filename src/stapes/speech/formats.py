@@ -8,39 +8,48 @@ from itertools import chain, groupby
 from typing import Any
 
 from stapes.errors import InvalidRequestError
-from stapes.speech.subtitles import to_srt, to_vtt
+from stapes.speech.subtitles.files import to_srt, to_tsv, to_vtt
+from stapes.speech.subtitles.options import SubtitleOptions
 from stapes.speech.transcript import Segment, TokenLogprob, Transcript, Word, speaker_label, speaker_letter
 
-FORMATS = ("json", "text", "verbose_json", "diarized_json", "srt", "vtt")
+FORMATS = ("json", "text", "verbose_json", "diarized_json", "srt", "vtt", "tsv")
+_SUBTITLE_WRITERS = {"srt": to_srt, "vtt": to_vtt}
 _SEGMENT_FIELDS = (
     *("seek", "start", "end", "text", "language", "tokens"),
     *("temperature", "avg_logprob", "compression_ratio", "no_speech_prob"),
 )
 
 
-def render(transcript: Transcript, name: str, extras: Collection[str] = ()) -> str:
+def render(transcript: Transcript, name: str, extras: Collection[str] = (), **options: Any) -> str:
     """Write the transcript in the format `name`, which is one of FORMATS.
 
     `extras` are what the JSON formats should also hold: `segment`, `word`, `logprobs`, `srt` or `vtt`.
+    `options` shape the subtitles, as in `max_line_width=32`.
     """
+    subtitles = SubtitleOptions.parse(options)
+    subtitles.refuse_unless(has_subtitles([name, *extras]))
     match name:
         case "text":
             return _plain_text(transcript)
-        case "srt":
-            return to_srt(transcript)
-        case "vtt":
-            return to_vtt(transcript)
+        case "srt" | "vtt":
+            return _SUBTITLE_WRITERS[name](transcript, subtitles)
+        case "tsv":
+            return to_tsv(transcript)
         case "json":
-            body = summary(transcript, extras)
+            body = summary(transcript, extras, **options)
         case "verbose_json":
-            body = _description(transcript) | summary(transcript, {"segment", *extras})
+            body = _description(transcript) | summary(transcript, {"segment", *extras}, **options)
         case "diarized_json":
-            body = _description(transcript) | summary(transcript, extras)
+            body = _description(transcript) | summary(transcript, extras, **options)
             body["segments"] = diarized_segments(transcript)
         case _:
             raise InvalidRequestError(f"format must be one of {', '.join(FORMATS)}, not {name!r}", "format")
     usage = {"type": "duration", "seconds": math.ceil(transcript.duration)}
     return json.dumps(body | {"usage": usage}, ensure_ascii=False) + "\n"
+
+
+def has_subtitles(formats: Iterable[str]) -> bool:
+    return any(name in _SUBTITLE_WRITERS for name in formats)
 
 
 def warnings_for(transcript: Transcript, name: str, extras: Collection[str] = ()) -> list[str]:
@@ -77,7 +86,7 @@ def diarized_segments(transcript: Transcript) -> list[dict[str, Any]]:
     ]
 
 
-def summary(transcript: Transcript, extras: Collection[str]) -> dict[str, Any]:
+def summary(transcript: Transcript, extras: Collection[str], **options: Any) -> dict[str, Any]:
     """Return the body of the `json` format, on which the other JSON formats build."""
     segments = transcript.segments
     body: dict[str, Any] = {
@@ -104,7 +113,7 @@ def summary(transcript: Transcript, extras: Collection[str]) -> dict[str, Any]:
         body["words"] = sorted(chain.from_iterable(words_by_segment), key=lambda word: word["start"])
     if "logprobs" in extras:
         body["logprobs"] = logprob_entries(token for segment in segments for token in segment.logprobs)
-    return body | {name: render(transcript, name) for name in ("srt", "vtt") if name in extras}
+    return body | {name: render(transcript, name, **options) for name in _SUBTITLE_WRITERS if name in extras}
 
 
 def logprob_entries(tokens: Iterable[TokenLogprob]) -> list[dict[str, Any]]:

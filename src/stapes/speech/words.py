@@ -63,6 +63,10 @@ def takes_space(text: str, language: str | None) -> bool:
     return not (_UNSPACED.match(last) or is_wide_punctuation)
 
 
+def has_unspaced_script(text: str) -> bool:
+    return bool(_UNSPACED.search(text))
+
+
 def ends_sentence(word: str) -> bool:
     return bool(_SENTENCE_END.search(word)) and not _ABBREVIATION.search(word)
 

@@ -14,6 +14,7 @@ from openai.types.audio import (
 
 from tests.audio.media import wav
 from tests.server.running import post
+from tests.speech.checks import cues
 from tests.spoken import DOOR, KEYS, RIVER, samples_of, wav_bytes, words
 
 SILENCE = np.zeros(5 * 16000, np.float32)
@@ -167,3 +168,17 @@ def test_beam_search_under_vllms_names_and_ours(server):
 def test_fields_that_do_not_go_together(server, param, fields):
     error = post(server, **fields).json()["error"]
     assert (error["code"], error["param"]) == (400, param)
+
+
+def test_subtitles_take_their_options_wherever_they_appear(server):
+    fields = {"max_words_per_line": "3", "max_line_count": "1"}
+    srt = post(server, response_format="srt", **fields).text
+    assert [len(text.split()) <= 3 for *_, text in cues(srt)] == [True, True]
+    assert post(server, include="srt", **fields).json()["srt"] == srt
+    assert post(server, **fields).json()["error"]["param"] == "max_line_count"
+
+
+def test_tsv(server):
+    reply = post(server, response_format="tsv")
+    assert reply.headers["content-type"] == "text/tab-separated-values; charset=utf-8"
+    assert [line.split("\t")[2] for line in reply.text.splitlines()] == ["text", DOOR.text]

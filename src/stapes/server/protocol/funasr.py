@@ -47,7 +47,9 @@ class AsrResponse(TranscriptKeys):
 def asr_response(transcript: Transcript, params: TranscriptionParams, processing_time: float) -> Response:
     """Renders the reply of /asr, which `AsrResponse` describes."""
     speed = {"processing_time": processing_time, "rtf": processing_time / transcript.duration}
-    return JSONResponse({**summary(transcript, params.extras), "duration": transcript.duration, **speed})
+    return JSONResponse(
+        {**summary(transcript, params.extras, **params.subtitles), "duration": transcript.duration, **speed}
+    )
 
 
 class Sentence(TypedDict):

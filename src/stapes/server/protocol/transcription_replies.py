@@ -20,7 +20,12 @@ from stapes.speech.formats import diarized_segments, logprob_entries, render, su
 from stapes.speech.transcript import Delta, Transcript
 
 WARNINGS_HEADER = "X-Stapes-Warnings"
-TEXT_MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
+TEXT_MEDIA_TYPES = {
+    "text": "text/plain",
+    "srt": "text/plain",
+    "vtt": "text/vtt",
+    "tsv": "text/tab-separated-values",
+}
 # Proxies refuse a reply whose headers pass a few kilobytes.
 _MAX_WARNINGS_HEADER_BYTES = 2000
 
@@ -199,7 +204,7 @@ class TranscriptionDoneEvent(_EventHeader, TranscriptKeys):
 
 def transcription_response(transcript: Transcript, params: TranscriptionParams) -> Response:
     """Renders a whole reply. Text and subtitles have no place for warnings, so a header carries them."""
-    body = render(transcript, params.response_format, params.extras)
+    body = render(transcript, params.response_format, params.extras, **params.subtitles)
     if params.response_format not in TEXT_MEDIA_TYPES:
         return Response(body, media_type="application/json")
     warnings = warnings_for(transcript, params.response_format)
@@ -242,7 +247,7 @@ async def transcription_events(
         yield {
             **header,
             "type": "transcript.text.done",
-            **summary(output, params.extras),
+            **summary(output, params.extras, **params.subtitles),
             "choices": [],
             "usage": _token_usage(totals),
         }

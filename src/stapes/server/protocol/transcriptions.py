@@ -17,6 +17,7 @@ from stapes.generation.messages import from_base64
 from stapes.models.interfaces import Task
 from stapes.server.protocol.base import MODEL_DESCRIPTION, Fixed
 from stapes.server.protocol.form import FormItem, FormRequest
+from stapes.speech.formats import has_subtitles
 from stapes.speech.options import (
     MAX_BEAMS,
     MAX_SPEAKERS,
@@ -25,9 +26,10 @@ from stapes.speech.options import (
     TranscriptionFields,
     TranscriptionOptions,
 )
+from stapes.speech.subtitles.options import SubtitleOptions
 from stapes.utils.languages import language_code
 
-ResponseFormat = Literal["json", "text", "verbose_json", "diarized_json", "srt", "vtt"]
+ResponseFormat = Literal["json", "text", "verbose_json", "diarized_json", "srt", "vtt", "tsv"]
 
 _STREAMABLE_FORMATS = ("json", "text", "diarized_json")
 # The media type is short. The bound keeps the search from running through megabytes of data.
@@ -49,6 +51,7 @@ class TranscriptionParams:
     options: TranscriptionOptions
     response_format: ResponseFormat
     extras: frozenset[str]  # as `speech.formats.render` takes them
+    subtitles: dict[str, Any]  # and its options
     stream: bool
     continuous_usage: bool
     known_speakers: dict[str, bytes]  # a recording of each, by name
@@ -60,7 +63,7 @@ def with_default_language(fields: dict[str, Any], default: str | None) -> dict[s
     return fields | {"language": default} if has_none else fields
 
 
-class AudioRequest(FormRequest, TranscriptionFields):
+class AudioRequest(FormRequest, SubtitleOptions, TranscriptionFields):
     """The fields that OpenAI's two routes share with FunASR's."""
 
     reserved: ClassVar[tuple[str, ...]] = ("task",)
@@ -144,6 +147,7 @@ class AudioRequest(FormRequest, TranscriptionFields):
             if getattr(self, name) and not stream:
                 raise InvalidRequestError(f"{name} needs stream=true", name)
         self._check_extras(response_format, stream)
+        self.refuse_unless(has_subtitles([response_format, *self.include]))
         # Separate channels stand for the speakers. Otherwise diarized_json has to tell them apart.
         diarizes = response_format == "diarized_json" and self.channels != "separate"
         if diarizes and "spk" in self.model_fields_set and not self.spk:
@@ -156,6 +160,7 @@ class AudioRequest(FormRequest, TranscriptionFields):
             options=options,
             response_format=response_format,
             extras=frozenset([*self.include, *self.timestamp_granularities, *extras]),
+            subtitles=self.given(SubtitleOptions),
             stream=stream,
             continuous_usage=self.stream_continuous_usage_stats,
             known_speakers=known_speakers,

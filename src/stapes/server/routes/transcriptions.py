@@ -47,7 +47,7 @@ _OPENAI_OPERATION = openapi.operation(
     | openapi.event_content(
         replies.TranscriptionDeltaEvent, replies.TranscriptionSegmentEvent, replies.TranscriptionDoneEvent
     ),
-    headers={replies.WARNINGS_HEADER: "for text, srt and vtt: any warnings, as a JSON list"},
+    headers={replies.WARNINGS_HEADER: "for text, srt, vtt and tsv: any warnings, as a JSON list"},
     body=openapi.form_content(TranscriptionRequest),
     errors=openapi.POST_ERRORS,
 )

@@ -1,0 +1,48 @@
+"""`stapes render`: a saved verbose_json in any other format, without a model."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from stapes.audio.listing import STANDARD_INPUT, Source
+from stapes.cli.parser import FlagParser
+from stapes.cli.writers import Output, add_output_flags, print_notice
+from stapes.errors import StapesError
+from stapes.speech.saved import read_verbose_json
+from stapes.speech.transcript import Transcript
+
+
+def add_arguments(parser: FlagParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help="a verbose_json, or - for standard input")
+    add_output_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    output = Output(arguments)
+    writer = output.open([Source(path, _output_name(path)) for path in dict.fromkeys(arguments.files)])
+    failed = False
+    for index, source in enumerate(writer.sources):
+        try:
+            transcript = _read(source.path)
+            for warning in output.warnings(transcript):
+                print_notice(f"warning: {source.path}: {warning}")
+            writer.write(index, transcript)
+        except StapesError as error:
+            failed = True
+            print_notice(f"{source.path}: {error}")
+            writer.skip()
+    return 1 if failed else 0
+
+
+def _output_name(path: str) -> Path:
+    """talk.verbose.json gives talk.srt, as talk.json does."""
+    name = Path(path).name.replace(".verbose.json", ".json")
+    return Path("stdin" if path == STANDARD_INPUT or name in ("", "..") else name)
+
+
+def _read(path: str) -> Transcript:
+    try:
+        data = sys.stdin.buffer.read() if path == STANDARD_INPUT else Path(path).read_bytes()
+    except OSError as error:
+        raise StapesError(f"it cannot be read: {error.strerror}") from None
+    return read_verbose_json(data)
