@@ -30,6 +30,7 @@ _RATE = 16000
 
 def write_example_files(folder):
     """Make the files that the examples name. Every recording but the probe clip says DOOR.text."""
+    (folder / "saved.json").write_text(json.dumps({"segments": [{"text": DOOR.text, "start": 0, "end": 2}]}))
     for name in ("meeting.m4a", "clip.wav", "a.wav", "b.mp3", "calls/1.flac", "recordings/1.wav"):
         _encode(samples_of(DOOR), folder / name)
     (folder / _PROBE_CLIP).parent.mkdir(parents=True)
@@ -101,7 +102,7 @@ class Runner:
                 self._run_curl(example.code)
             case ["stapes", "bench", "serve", *flags]:
                 self._run_benchmark(flags)
-            case ["stapes", "transcribe" | "collect-env", *_]:
+            case ["stapes", "transcribe" | "render" | "collect-env", *_]:
                 assert main(words[1:]) == 0
             case _:
                 pytest.fail(f"{example} cannot be run; add it to NOT_RUN with the reason")

@@ -99,7 +99,9 @@ def test_each_side_of_a_call(server):
     assert post(server, call, channels="separate", response_format="text").text.splitlines() == [
         f"Channel {channel}: {text}" for channel, text in turns
     ]
-    assert post(server, call, channels="separate", response_format="vtt").text.count("<v Channel 1>") == 1
+    vtt = post(server, call, channels="separate", response_format="vtt").text
+    voiced = [text.partition("<v Channel 1>")[2] for *_, text in cues(vtt)]
+    assert " ".join(voiced).split() == KEYS.text.split()
     diarized = post(server, call, channels="separate", response_format="diarized_json").json()
     assert [segment["speaker"] for segment in diarized["segments"]] == ["A", "B", "A"]
     *deltas, _ = create(server, ("a.wav", call), stream=True, extra_body={"channels": "separate"})
