@@ -146,6 +146,8 @@ def test_sixteen_bits_are_chosen_by_family(gpu, light_trial, start, name, asked,
 @pytest.mark.parametrize("name", ["whisper", "qwen2-audio"])
 @pytest.mark.slow
 def test_the_pool_takes_the_share_that_the_heaviest_step_leaves(gpu, start, name):
+    if name == "whisper":
+        gpu.total = 256 << 20  # The features of six full windows alone take more than the usual size.
     for share in (0.6, 0.9):
         engine, _ = start(
             name, "xpu", gpu_memory_utilization=share, max_model_len=448 if name == "whisper" else 900
