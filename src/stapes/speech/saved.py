@@ -14,7 +14,7 @@ from pydantic import Field, model_validator
 from stapes.config.validation import ListOf, Range, Schema, Text
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import Task
-from stapes.speech.transcript import Segment, Skipped, Transcript, Word
+from stapes.speech.transcript import Segment, Skipped, Transcript, Word, written_language
 from stapes.speech.words import split_words, takes_space
 from stapes.utils.languages import language_code
 
@@ -110,8 +110,7 @@ def read_verbose_json(data: bytes | str) -> Transcript:
 def _joined(segments: Sequence[Segment], task: Task) -> str:
     spaces = (
         " "
-        if after.text[0].isspace()
-        or takes_space(before.text, "en" if task == "translate" else before.language)
+        if after.text[0].isspace() or takes_space(before.text, written_language(task, before.language))
         else ""
         for before, after in pairwise(segments)
     )

@@ -111,6 +111,11 @@ def languages_of(segments: Iterable[Segment]) -> list[str]:
     return [code for code, _ in milliseconds.most_common()]
 
 
+def written_language(task: Task, spoken: str | None) -> str | None:
+    """The language of the text, which a translation has in English."""
+    return "en" if task == "translate" else spoken
+
+
 def speaker_letter(segment: Segment) -> str:
     """Name the speaker as OpenAI does. Separate channels count as speakers, and after Z comes AA, then BB."""
     rounds, letter = divmod(segment.speaker or segment.channel or 0, len(ascii_uppercase))

@@ -8,7 +8,15 @@ from stapes.audio.chunking import AudioChunk, Span
 from stapes.speech.options import TranscriptionOptions
 from stapes.speech.recognizers.base import Language
 from stapes.speech.segments import TextPiece, make_segments
-from stapes.speech.transcript import Delta, Segment, Skipped, TokenLogprob, Transcript, languages_of
+from stapes.speech.transcript import (
+    Delta,
+    Segment,
+    Skipped,
+    TokenLogprob,
+    Transcript,
+    languages_of,
+    written_language,
+)
 from stapes.speech.window import WindowResult
 from stapes.speech.words import takes_space
 
@@ -85,7 +93,7 @@ class TranscriptBuilder:
                 deltas.append(Delta(text, logprobs, prompt_tokens, len(self._token_ids)))
         self._tokens_added = len(piece.tokens)
         if piece.finished:
-            self._joiner.end_piece(_written_language(self._options, piece.language))
+            self._joiner.end_piece(written_language(self._options.task, piece.language))
             self._segments += make_segments(piece, self._channel)
             self._prompt_tokens += piece.prompt_tokens
             self._timed = self._timed and piece.timed
@@ -141,7 +149,7 @@ def merge_channels(
     for segment in segments:
         output_tokens += len(segment.tokens)
         text = "".join(joiner.add(*token)[0] for token in segment.logprobs)
-        joiner.end_piece(_written_language(options, segment.language))
+        joiner.end_piece(written_language(options.task, segment.language))
         deltas.append(Delta(text, tuple(segment.logprobs), prompt_tokens, output_tokens))
     return deltas, Transcript(
         text="".join(delta.text for delta in deltas),
@@ -156,10 +164,6 @@ def merge_channels(
         warnings=[f"channel {i}: {warning}" for i, each in enumerate(channels) for warning in each.warnings],
         finish_reason="length" if any(each.finish_reason == "length" for each in channels) else "stop",
     )
-
-
-def _written_language(options: TranscriptionOptions, spoken: str | None) -> str | None:
-    return "en" if options.task == "translate" else spoken
 
 
 def _outside(spans: Iterable[Span], end: int) -> list[Span]:

@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 from stapes.speech.subtitles.layout import Layout, Line
 from stapes.speech.subtitles.options import SubtitleOptions
 from stapes.speech.subtitles.units import columns_of, make_units
-from stapes.speech.transcript import Segment, Transcript, Word, speaker_label
+from stapes.speech.transcript import Segment, Transcript, Word, speaker_label, written_language
 from stapes.speech.words import ends_sentence, takes_space
 
 _MIN_CUE_MS = 1000  # A shorter cue is gone before it is noticed.
@@ -44,12 +44,8 @@ def make_cues(transcript: Transcript, options: SubtitleOptions) -> list[Cue]:
     return sorted(cues, key=lambda cue: cue.start)
 
 
-def _language(segment: Segment, transcript: Transcript) -> str | None:
-    return "en" if transcript.task == "translate" else segment.language
-
-
 def _layout(opening: Segment, words: list[Word], transcript: Transcript, options: SubtitleOptions) -> Layout:
-    units = make_units(words, _language(opening, transcript), options.max_line_width)
+    units = make_units(words, written_language(transcript.task, opening.language), options.max_line_width)
     return Layout(units, columns_of(label_prefix(speaker_label(opening))), options)
 
 
@@ -61,7 +57,8 @@ def _passages(
     for segment in segments[1:]:
         first, *others = segment.words
         # A window's first word need not begin with a space.
-        space = " " if takes_space(words[-1].word, _language(segment, transcript)) else ""
+        language = written_language(transcript.task, segment.language)
+        space = " " if takes_space(words[-1].word, language) else ""
         following = [replace(first, word=space + first.word), *others]
         if opening.speaker != segment.speaker:
             joins = False

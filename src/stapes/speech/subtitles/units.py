@@ -34,7 +34,7 @@ BREAKS = BreakPolicy()
 
 @dataclass(frozen=True, slots=True)
 class Unit:
-    """A word with its punctuation, or a speaker's label."""
+    """A word with its punctuation."""
 
     text: str
     space: str  # before it, unless it begins a line
