@@ -80,7 +80,7 @@ using Attention = void (*)(Input q, const KeyRows&, const SharedKeys&, const int
 struct Kernels {
   const char* name;
   // Packed weights are panels of this many output channels; the last is padded.
-  int64_t int8_panel, float_panel;
+  int64_t int8_panel, float_panel, convolution_panel;
 
   void (*quantize_weight)(Input weight, const float* channel_scale, Matrix<int8_t> out, float* scales);
   void (*pack_int8)(Matrix<const int8_t> weight, int8_t* packed);
@@ -125,6 +125,12 @@ struct Kernels {
   void (*halve_twice)(Input features, Input first_filters, Input second_filters, Output out);
   // Each row of `out` is the new hidden row, and then the new cell row.
   void (*lstm_cell)(Input gates, Input cell, Output out);
+  // Sequences of `steps` rows each. `gates`, `packed` and `out` are as for lstm, forward and then backward.
+  void (*bidirectional_lstm)(Input gates, const float* packed, int64_t steps, Output out);
+  // Output row i reads the rows of x that row i of `sources` lists, and zeros for any that x lacks.
+  // `packed` is [panels][taps][x.columns][convolution_panel]. Any residual is added before the ReLU.
+  void (*convolution)(Input x, Matrix<const int64_t> sources, const float* packed, const float* bias,
+                      bool relu, Input residual, Output out);
 };
 
 // The instruction sets that this build has and this CPU runs, fastest first, ending in nullptr.

@@ -4,6 +4,7 @@
 
 #include "attention.h"
 #include "conformer.h"
+#include "convolution.h"
 #include "float_linear.h"
 #include "int8_linear.h"
 #include "lstm.h"
@@ -20,6 +21,7 @@ constexpr Kernels make_kernels(const char* name, Attention attention_16_bit = at
   return {name,
           Tile::kVectors * kLanes,
           kFloatPanel,
+          kConvolutionPanel,
           quantize_weight,
           pack_int8<Tile>,
           int8_linear<Tile>,
@@ -40,7 +42,9 @@ constexpr Kernels make_kernels(const char* name, Attention attention_16_bit = at
           gated_depthwise,
           halve,
           halve_twice,
-          lstm_cell};
+          lstm_cell,
+          bidirectional_lstm,
+          convolution};
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The recurrent layers of the speech detector and of a transducer.
+// The recurrent layers of the speech detector, of a transducer and of the speaker segmentation.
 #pragma once
 
 #include "float_linear.h"
@@ -36,6 +36,32 @@ void lstm(Input gates, const float* packed, Output state, Output out) {
     step_cell(sums, width, cell, hidden, cell);
     std::memcpy(row_of(out, step), hidden, sizeof(float) * width);
   }
+}
+
+// A task takes one direction of a few sequences, which then share each reading of its weights.
+void bidirectional_lstm(Input gates, const float* packed, int64_t steps, Output out) {
+  const int64_t width = out.columns / 2, sequences = out.rows / steps;
+  parallel_for(2 * ceil_div(sequences, kFloatRows), [&](int64_t task) {
+    const int64_t backward = task % 2, first = task / 2 * kFloatRows;
+    const int64_t count = at_most(sequences - first, kFloatRows);
+    const float* weights = packed + backward * round_up(4 * width, kFloatPanel) * width;
+    const size_t bytes = sizeof(float) * count * 6 * width;
+    auto* hidden = static_cast<float*>(std::memset(scratch(Lifetime::task, bytes), 0, bytes));
+    float *cells = hidden + count * width, *sums = cells + count * width;
+    for (int64_t step = 0; step < steps; ++step) {
+      const int64_t row = first * steps + (backward ? steps - 1 - step : step);
+      const Input inputs{row_of(gates, row) + backward * 4 * width, count, 4 * width, steps * gates.stride};
+      with_count<kFloatRows>(count, [&](auto rows) {
+        float_rows<decltype(rows)::value>({hidden, count, width, width}, 0, weights, 0, 4 * width,
+                                          {nullptr, Activation::none, inputs},
+                                          {sums, count, 4 * width, 4 * width});
+      });
+      for (int64_t i = 0; i < count; ++i) {
+        step_cell(sums + i * 4 * width, width, cells + i * width, hidden + i * width, cells + i * width);
+        std::memcpy(row_of(out, row + i * steps) + backward * width, hidden + i * width, 4 * width);
+      }
+    }
+  });
 }
 
 }  // namespace

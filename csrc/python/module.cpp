@@ -302,6 +302,29 @@ void lstm_cell(const Kernels& kernels, Object gates, Object cell, Object out) {
   launch(kernels.lstm_cell, sums, before, to);
 }
 
+void bidirectional_lstm(const Kernels& kernels, Object gates, Object packed, int64_t steps, Object out) {
+  const Output to = Array(out, "out").matrix<float>();
+  require(to.columns % (2 * kHeadMultiple) == 0, "out", "must have a width that 32 divides");
+  require(steps > 0 && to.rows % steps == 0, "steps", "must divide the rows");
+  const Input inputs = Array(gates, "gates").matrix<const float>(to.rows, 4 * to.columns);
+  const float* weights =
+      Array(packed, "packed").vector<const float>(round_up(2 * to.columns, kernels.float_panel) * to.columns);
+  launch(kernels.bidirectional_lstm, inputs, weights, steps, to);
+}
+
+void convolution(const Kernels& kernels, Object x, Object sources, Object packed, Object bias, bool relu,
+                 Object residual, Object out) {
+  const Input from = Array(x, "x").matrix<const float>();
+  const Output to = Array(out, "out").matrix<float>();
+  const auto table = Array(sources, "sources").matrix<const int64_t>(to.rows);
+  const int64_t size = round_up(to.columns, kernels.convolution_panel) * table.columns * from.columns;
+  const float* weights = Array(packed, "packed").vector<const float>(size);
+  const float* added = Array(bias, "bias").vector<const float>(to.columns);
+  const Input skipped =
+      residual.is_none() ? Input{} : Array(residual, "residual").matrix<const float>(to.rows, to.columns);
+  launch(kernels.convolution, from, table, weights, added, relu, skipped, to);
+}
+
 void meet_ranks(Object counters, int64_t rank, int64_t turn) {
   const Matrix<int64_t> lines = Array(counters, "counters").matrix<int64_t>();
   require(rank >= 0 && rank < lines.rows, "rank", "has no counter");
@@ -323,6 +346,7 @@ NB_MODULE(_native, module) {
       .def_ro("name", &Kernels::name)
       .def_ro("int8_panel", &Kernels::int8_panel)
       .def_ro("float_panel", &Kernels::float_panel)
+      .def_ro("convolution_panel", &Kernels::convolution_panel)
       .def("quantize_weight", quantize_weight)
       .def("pack_int8", pack_int8)
       .def("int8_linear", int8_linear)
@@ -340,6 +364,8 @@ NB_MODULE(_native, module) {
       .def("halve", halve)
       .def("halve_twice", halve_twice)
       .def("lstm_cell", lstm_cell)
+      .def("bidirectional_lstm", bidirectional_lstm)
+      .def("convolution", convolution, arg, arg, arg, arg, arg, optional, arg)
       .def("write_cache", write_cache)
       .def("paged_attention", paged_attention, arg, arg, arg, arg, arg, optional, arg);
 

@@ -17,6 +17,7 @@ class Kernels:
     name: str
     int8_panel: int
     float_panel: int
+    convolution_panel: int
     def quantize_weight(
         self, weight: Tensor, channel_scale: Tensor, out: Tensor, scales: Tensor, /
     ) -> None: ...
@@ -78,6 +79,18 @@ class Kernels:
         self, features: Tensor, first_filters: Tensor, second_filters: Tensor, out: Tensor, /
     ) -> None: ...
     def lstm_cell(self, gates: Tensor, cell: Tensor, out: Tensor, /) -> None: ...
+    def bidirectional_lstm(self, gates: Tensor, packed: Tensor, steps: int, out: Tensor, /) -> None: ...
+    def convolution(
+        self,
+        x: Tensor,
+        sources: Tensor,
+        packed: Tensor,
+        bias: Tensor,
+        relu: bool,
+        residual: Tensor | None,
+        out: Tensor,
+        /,
+    ) -> None: ...
     def write_cache(self, k: Tensor, v: Tensor, slots: Tensor, cache: Tensor, /) -> None: ...
     def paged_attention(
         self,

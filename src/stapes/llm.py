@@ -38,7 +38,7 @@ from stapes.speech.live.options import make_live_options
 from stapes.speech.live.session import LiveSession
 from stapes.speech.options import TranscriptionOptions, make_options
 from stapes.speech.recognizers.registry import make_recognizer
-from stapes.speech.recognizers.speakers import EngineSpeakerEmbedder
+from stapes.speech.recognizers.speakers import EngineSpeakerModels
 from stapes.speech.transcriber import BulkTranscriber, OnProgress, Transcriber
 from stapes.speech.transcript import Transcript
 
@@ -68,7 +68,7 @@ class LLM:
         self._close = weakref.finalize(self, shut_down)
         try:
             self._transcriber = Transcriber(
-                make_recognizer(engine, family), EngineSpeakerEmbedder(engine, family)
+                make_recognizer(engine, family), EngineSpeakerModels(engine, engine_settings)
             )
             self._generator = TextGenerator(
                 engine,

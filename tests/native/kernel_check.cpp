@@ -212,6 +212,46 @@ static void check_lstm(const Kernels& kernels, int64_t steps, int64_t width) {
   for (int64_t i = 0; i < 2 * width; ++i) expect_near("lstm state", state[i], wanted[i], 1e-4);
 }
 
+// Each sequence and direction against the single LSTM, which has been checked against plain loops.
+static void check_bidirectional_lstm(const Kernels& kernels, int64_t sequences, int64_t width) {
+  const int64_t steps = 5, rows = sequences * steps, size = round_up(4 * width, kernels.float_panel) * width;
+  const Floats gates = random_floats(rows * 8 * width, 3), packed = random_floats(2 * size, 0.1);
+  Floats out(rows * 2 * width), wanted(width);
+  kernels.bidirectional_lstm({gates.data(), rows, 8 * width, 8 * width}, packed.data(), steps,
+                             {out.data(), rows, 2 * width, 2 * width});
+  for (int64_t run = 0; run < 2 * sequences; ++run) {
+    Floats state(2 * width);
+    for (int64_t step = 0; step < steps; ++step) {
+      const int64_t backward = run % 2, row = run / 2 * steps + (backward ? steps - 1 - step : step);
+      kernels.lstm({&gates[(2 * row + backward) * 4 * width], 1, 4 * width, 4 * width},
+                   &packed[backward * size], {state.data(), 2, width, width},
+                   {wanted.data(), 1, width, width});
+      for (int64_t i = 0; i < width; ++i)
+        expect_near("bidirectional_lstm", out[(2 * row + backward) * width + i], wanted[i], 1e-5);
+    }
+  }
+}
+
+static void check_convolution(const Kernels& kernels, int64_t rows, int64_t inputs, int64_t outputs) {
+  const int64_t taps = 3, panel = kernels.convolution_panel, depth = taps * inputs;
+  const Floats x = random_floats(7 * inputs), packed = random_floats(round_up(outputs, panel) * depth);
+  const Floats bias = random_floats(outputs), residual = random_floats(rows * outputs);
+  std::vector<int64_t> sources(rows * taps);
+  for (int64_t& source : sources) source = int64_t(generator() % 9) - 1;
+  Floats out(rows * outputs);
+  kernels.convolution({x.data(), 7, inputs, inputs}, {sources.data(), rows, taps, taps}, packed.data(),
+                      bias.data(), true, {residual.data(), rows, outputs, outputs},
+                      {out.data(), rows, outputs, outputs});
+  for (int64_t at = 0; at < rows * outputs; ++at) {
+    const int64_t row = at / outputs, o = at % outputs;
+    double sum = bias[o] + residual[at];
+    for (int64_t i = 0; i < depth; ++i)
+      if (const int64_t source = sources[row * taps + i / inputs]; source >= 0 && source < 7)
+        sum += x[source * inputs + i % inputs] * packed[(o / panel * depth + i) * panel + o % panel];
+    expect_near("convolution", out[at], std::max(sum, 0.0), 1e-4);
+  }
+}
+
 static void check_rowwise(const Kernels& kernels, int64_t rows, int64_t size) {
   const int64_t width = 2 * size, half = size / 2;
   const Floats x = random_floats(rows * width, 3), turns = random_floats(rows * size),
@@ -339,6 +379,8 @@ int main() {
     for (int64_t length : {1, 17, 64, 131}) check_attention(**kernels, length, 2, 64);
     check_attention(**kernels, 70, 1, 80);
     for (int64_t width : {16, 128}) check_lstm(**kernels, 9, width);
+    for (int64_t sequences : {1, 9}) check_bidirectional_lstm(**kernels, sequences, 32);
+    for (int64_t rows : {1, 13, 70}) check_convolution(**kernels, rows, rows % 12, 59 - rows % 11);
     for (int64_t size : {16, 48, 128}) check_rowwise(**kernels, size / 4 - 3, size);
     for (int64_t length : {1, 7, 33, 70}) check_relative_attention(**kernels, length, length % 2 ? 48 : 128);
     for (int64_t frames : {1, 2, 5, 12, 27}) check_stem(**kernels, frames);

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import torch
+from stapes.models.speaker.encoder import SpeakerEncoder
+from stapes.models.speaker.weights import weights_path
 from transformers.audio_utils import mel_filter_bank, spectrogram, window_function
 
 from benchmarks.speakers import assemble, right_words
@@ -9,8 +11,6 @@ from stapes.engine.messages import Failure, SpeakerRequest
 from stapes.engine.metrics.shared_state import SharedState
 from stapes.engine.steppers.speaker import SpeakerStepper
 from stapes.models.prompt import Audio
-from stapes.models.speaker.encoder import SpeakerEncoder
-from stapes.models.speaker.weights import weights_path
 from stapes.speech.speakers.diarization import find_speakers
 from tests.shared_speech import SPEECH, manifest, needs_speech
 from tests.spoken import DOOR, RIVER, dialogue, samples_of

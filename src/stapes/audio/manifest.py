@@ -121,16 +121,21 @@ def _parse_constant(name: str) -> str | None:
 _DECODER = json.JSONDecoder(object_pairs_hook=_JsonObject, parse_constant=_parse_constant)
 
 
+def read_text(path: Path) -> str:
+    """Read a text file as editors and spreadsheets save it. Bytes that are not UTF-8 become surrogates."""
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data), "surrogateescape")
+    except OSError as error:
+        raise InvalidRequestError(f"{path}: it cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InvalidRequestError(f"{path}: {_NOT_UTF8}") from None
+
+
 def _read(
     manifest: Path, objects: Callable[[str], Iterator[tuple[int, _JsonObject | str]]]
 ) -> list[ManifestLine]:
-    try:
-        data = manifest.read_bytes()
-        text = data.decode(json.detect_encoding(data), "surrogateescape")
-    except OSError as error:
-        raise InvalidRequestError(f"{manifest}: it cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InvalidRequestError(f"{manifest}: {_NOT_UTF8}") from None
+    text = read_text(manifest)
     return [
         _to_line(f"{manifest}, line {number}", found, manifest.parent)
         for number, found in objects(text.replace("\r\n", "\n").replace("\r", "\n"))

@@ -7,6 +7,7 @@ Every flag defaults to None, so that the field's own default applies and a confi
 import argparse
 import json
 from collections.abc import Collection
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -17,7 +18,8 @@ from stapes.config import vllm_compat
 from stapes.config.engine import parse_size
 from stapes.config.engine_args import SETTING_NAMES, HardwareArgs, ModelArgs
 from stapes.config.limits import LIMITS, flag_of
-from stapes.config.validation import Schema
+from stapes.config.validation import Schema, validate
+from stapes.errors import StapesError
 
 # argparse names these functions in its complaints, as in "invalid size value".
 
@@ -61,7 +63,9 @@ _OVERRIDES: dict[str, dict[str, Any]] = {
     **{name: {"metavar": "JSON"} for name in ("compilation_config", "profiler_config")},
     **{name: {"metavar": "FOLDER"} for name in ("download_dir", "allowed_local_media_path")},
     "allowed_media_domains": {"nargs": "+", "metavar": "HOST"},
-    **{name: {"metavar": "A,B"} for name in ("languages", "hotwords")},
+    **{name: {"metavar": "A,B"} for name in ("languages", "hotwords", "speaker_names")},
+    "replacements": {"metavar": "A=>B,C=>D"},
+    "spk_model": {"metavar": "NAME"},
     "prompt": {"metavar": "TEXT"},
     "port": {"type": port},
     "served_model_name": {"nargs": "+", "metavar": "NAME"},
@@ -156,6 +160,7 @@ def add_transcription_flags(parser: FlagParser) -> None:
     speakers = TranscriptionFields.model_fields["spk"].description
     add_flag("--speakers", dest="spk", action="store_true", default=None, help=speakers)
     add_flags(add_flag, TranscriptionFields, skip=("spk", *_OPTIONS_WITHOUT_FLAG))
+    add_flag("--hotwords-file", metavar="FILE", help="more hotwords, one in each line")
 
 
 def transcription_args(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -165,7 +170,20 @@ def transcription_args(arguments: argparse.Namespace) -> dict[str, Any]:
     """
     from stapes.speech.options import OPTION_NAMES
 
-    return {name: getattr(arguments, name) for name in OPTION_NAMES if name not in _OPTIONS_WITHOUT_FLAG}
+    options = {name: getattr(arguments, name) for name in OPTION_NAMES if name not in _OPTIONS_WITHOUT_FLAG}
+    if arguments.hotwords_file is not None:
+        options["hotwords"] = _with_hotwords_of(arguments.hotwords_file, arguments.hotwords)
+    return options
+
+
+def _with_hotwords_of(path: str, given: str | None) -> list[str]:
+    from stapes.audio.manifest import read_text
+    from stapes.speech.terms.lists import Hotwords
+
+    listed = validate(Hotwords, f"{path}:", read_text(Path(path)))
+    if not listed:
+        raise StapesError(f"{path} has no hotwords")
+    return [*validate(Hotwords, "hotwords", given or ""), *listed]
 
 
 def add_ray_flags(add_flag: AddFlag) -> None:

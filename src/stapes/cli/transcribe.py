@@ -17,7 +17,7 @@ from stapes.cli.parser import FlagParser
 from stapes.cli.writers import FileWriter, Output, StdoutWriter, add_output_flags, print_notice
 from stapes.errors import StapesError
 from stapes.speech.live.options import LiveFields, make_live_options
-from stapes.speech.options import make_options
+from stapes.speech.options import SPEAKER_COUNT_FIELDS, make_options
 from stapes.utils.heap import collecting_rarely
 
 if TYPE_CHECKING:
@@ -108,7 +108,8 @@ def _run_live(
     """
     from stapes.cli.live import interrupt_ends_input, live_answers, show_live
 
-    is_plain = output.formats == ["text"] and not (options["spk"] or options["num_speakers"])
+    labels = any(options[name] for name in ("spk", "speaker_names", *SPEAKER_COUNT_FIELDS))
+    is_plain = output.formats == ["text"] and not labels
     is_saved = isinstance(writer, FileWriter)
     with _load(arguments) as llm, interrupt_ends_input():
         answers = live_answers(llm, arguments.rate, options)

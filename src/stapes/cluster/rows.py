@@ -17,7 +17,7 @@ FORMAT_VERSION = 2
 SUFFIXES = (".jsonl", ".parquet")
 # Rows that are held in memory at a time while Parquet is read or written.
 _PARQUET_ROW_GROUP = 2000
-_SEGMENT_FIELDS = ("start", "end", "text", "language", "speaker", "channel")
+_SEGMENT_FIELDS = ("start", "end", "text", "language", "speaker", "speaker_name", "channel")
 _WORD_FIELDS = ("start", "end", "probability")
 _COLUMNS = (
     *("audio", "id", "text", "language", "duration", "error", "warnings", "segments"),
@@ -65,9 +65,10 @@ def column_name(key: str) -> str:
 def upgrade_row(row: Row) -> Row:
     """Bring a stored row to the current format.
 
-    Format 1 lacks `job_settings`, `audio_sha256`, `audio_stat` and the segments' `language`.
+    Format 1 lacks `job_settings`, `audio_sha256` and `audio_stat`. Its segments lack `language` and
+    `speaker_name`.
     """
-    segments = [{"language": None} | segment for segment in row.get("segments") or []]
+    segments = [{"language": None, "speaker_name": None} | segment for segment in row.get("segments") or []]
     return dict.fromkeys(_COLUMNS) | row | {"segments": segments, "format_version": FORMAT_VERSION}
 
 
@@ -93,7 +94,7 @@ def write_rows(rows: Callable[[], Iterator[Row]], file: IO[bytes], suffix: str) 
 
     span, text = [("start", pa.float64()), ("end", pa.float64())], pa.string()
     words = pa.list_(pa.struct([("word", text), *span, ("probability", pa.float64())]))
-    labels = [("language", text), ("speaker", pa.int32()), ("channel", pa.int32())]
+    labels = [("language", text), ("speaker", pa.int32()), ("speaker_name", text), ("channel", pa.int32())]
     segment = pa.struct([*span, ("text", text), *labels, ("words", words)])
     known = dict.fromkeys(_COLUMNS, text) | {"duration": pa.float64(), "format_version": pa.int32()}
     known |= {"warnings": pa.list_(text), "segments": pa.list_(segment)}

@@ -13,10 +13,10 @@ from typing import Any
 
 from stapes.audio.listing import is_named_like_media, list_sources
 from stapes.audio.manifest import ManifestLine, normalise_key, read_manifest, read_paths
-from stapes.config.engine import EngineSettings
+from stapes.config.engine import DEFAULT_SPEAKER_MODEL, EngineSettings
 from stapes.errors import InvalidRequestError, StapesError
 from stapes.models.names import full_name
-from stapes.speech.options import OPTION_NAMES, make_options
+from stapes.speech.options import OPTION_NAMES, SPEAKER_COUNT_FIELDS, make_options
 from stapes.utils.languages import language_tag
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,16 @@ log = logging.getLogger(__name__)
 # A group ends once its files have this size, so that a few long recordings are spread over the workers too.
 _MAX_GROUP_BYTES = 32 << 20
 _LINE_OPTIONS = (*OPTION_NAMES, "speakers", "word_times")
-_TEXT_OPTIONS = ("task", "language", "languages", "prompt", "hotwords", "channels")
+_TEXT_OPTIONS = (
+    "task",
+    "language",
+    "languages",
+    "prompt",
+    "hotwords",
+    "replacements",
+    "speaker_names",
+    "channels",
+)
 # How close a column's name must be to an option's for a warning. Any lower, and common columns such as
 # `sample` or `source` would be taken for misspellings.
 _MIN_SIMILARITY = 0.8
@@ -65,6 +74,8 @@ def list_tasks(
     ]
     if settings.load_format == "dummy":  # Its nonsense must never count as done.
         model.append("dummy")
+    if settings.spk_model != DEFAULT_SPEAKER_MODEL:
+        model.append(settings.spk_model)
     flags = {name: value for name, value in options.items() if value is not None}
     job = Task(None, None, flags, word_times, job_settings=_digest(model, flags, word_times))
     lines = _read_source(source)
@@ -182,7 +193,11 @@ def _merge_options(flags: dict[str, Any], line_options: dict[str, Any]) -> dict[
     if line_options.get("vad_filter") is False:
         displaced |= {name for name in flags if name.startswith("vad_")}
     if line_options.get("spk") is False or line_options.get("channels") == "separate":
-        displaced |= {"spk", "num_speakers"}
+        displaced |= {"spk", *SPEAKER_COUNT_FIELDS}
+    if line_options.get("spk") is False and line_options.get("channels", flags.get("channels")) != "separate":
+        displaced.add("speaker_names")
+    if line_options.keys() & SPEAKER_COUNT_FIELDS:
+        displaced |= {*SPEAKER_COUNT_FIELDS}
     return {name: value for name, value in flags.items() if name not in displaced} | line_options
 
 
@@ -194,7 +209,7 @@ def _warn_of_misspelt_options(lines: list[ManifestLine]) -> None:
     """A misspelt option would otherwise be copied to the output in silence."""
     names = dict.fromkeys(normalise_key(key) for line in lines for key in line.columns)
     for name in names:
-        if name in _LINE_OPTIONS or name == "speaker":
+        if name in _LINE_OPTIONS or name in ("speaker", "speaker_name"):
             continue
         for close in difflib.get_close_matches(name, _LINE_OPTIONS, 1, _MIN_SIMILARITY):
             log.warning("%r is no option, so it is only copied to the output; did you mean %s?", name, close)

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 DEFAULT_MODEL = "openai/whisper-small"
+DEFAULT_SPEAKER_MODEL = "iic/speech_campplus_sv_zh_en_16k-common_advanced"  # on ModelScope
 DEFAULT_CLIP_LIMIT = 999  # clips in one prompt; vLLM's default
 
 _SIZE_SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2, "g": 1000**3, "G": 1024**3}
@@ -37,6 +38,7 @@ class EngineSettings:
 
     model: str = DEFAULT_MODEL
     revision: str | None = None
+    spk_model: str = DEFAULT_SPEAKER_MODEL
     dtype: str = "auto"
     quantization: str = "auto"
     fold: str = "auto"

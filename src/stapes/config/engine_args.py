@@ -155,6 +155,9 @@ class ModelArgs(Schema):
         EngineSettings.model, description="a folder, a Hugging Face name, or a short one such as turbo"
     )
     revision: _Name | None = Field(None, description="the branch, tag or commit on the hub")
+    spk_model: _Name = Field(
+        EngineSettings.spk_model, description="the voice model: CAM++ in a folder or on a hub, or resemblyzer"
+    )
     dtype: Annotated[
         Literal["auto", "float32", "float", "fp32", "bfloat16", "bf16", "float16", "half", "fp16"],
         _Spelled,

@@ -35,7 +35,7 @@ _WITHOUT_EFFECT = {
     ),
     "that is always so": ("enable_request_id_headers enable_prompt_tokens_details", ""),
     "Stapes has no HTML documentation pages, and always serves /openapi.json": ("disable_fastapi_docs", ""),
-    "Stapes brings its own models for speech detection and speakers": ("", "vad_model spk_model"),
+    "Stapes brings its own model for speech detection": ("", "vad_model"),
 }
 SWITCHES = {name: reason for reason, (names, _) in _WITHOUT_EFFECT.items() for name in names.split()}
 VALUED = {name: reason for reason, (_, names) in _WITHOUT_EFFECT.items() for name in names.split()}

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 from stapes.engine.sampling import Sampling
-from stapes.models.prompt import Audio, Part
+from stapes.models.prompt import Audio, Boosts, Part
+from stapes.models.speaker.config import VoiceModel
 
 FinishReason = Literal["stop", "length", "repetition"]
 
@@ -37,6 +38,7 @@ class GenerateRequest:
     forced: tuple[int, ...] = ()
     # A guess at what follows. It is checked in one pass, and the output is the same without it.
     draft: tuple[int, ...] = ()
+    boosts: Boosts | None = None
     beams: int = 1
     length_penalty: float = 1.0  # beams are ranked by their log probability over their length to this power
     # Generation ends as a "repetition" once its output has looped over this many tokens.
@@ -76,6 +78,7 @@ class AudioRequest:
 
     audio: Audio
     max_tokens: int | None = None
+    boosts: Boosts | None = None
     group: int = 0  # this and the rest are as in `GenerateRequest`
     sent_at: float = 0.0
     isolated: bool = False
@@ -92,9 +95,11 @@ class AudioRequest:
 
 @dataclass(frozen=True)
 class SpeakerRequest:
-    """Asks for a speaker embedding of each clip."""
+    """Asks one of the speaker models for a row for each clip: its voice, or who speaks in each frame."""
 
     clips: Sequence[Audio]
+    model: VoiceModel | Literal["segmentation"]
+    path: str  # of its weights
     id: int = 0
 
 
@@ -152,7 +157,7 @@ class EngineOutput:
 
 @dataclass(frozen=True)
 class Rows:
-    """A matrix as an answer: speaker embeddings, a tensor's rows, or an empty one from the profiler."""
+    """A matrix as an answer: a speaker model's, a tensor's rows, or an empty one from the profiler."""
 
     id: int
     data: bytes  # float32

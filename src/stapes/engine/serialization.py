@@ -8,12 +8,12 @@ from msgspec import msgpack
 
 from stapes.engine.messages import Message
 from stapes.engine.sampling import Sampling
-from stapes.models.prompt import Part
+from stapes.models.prompt import Boosts, Part
 
 HEADER_BYTES = 4
 
 # msgspec cannot tell dataclasses apart in a union, so each travels as an extension value with its index here.
-_TYPES = [*get_args(Message), *get_args(Part), Sampling]
+_TYPES = [*get_args(Message), *get_args(Part), Sampling, Boosts]
 _CODES = {kind: code for code, kind in enumerate(_TYPES)}
 _FIELDS = {kind: [field.name for field in fields(kind)] for kind in _TYPES}
 

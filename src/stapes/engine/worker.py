@@ -111,7 +111,9 @@ def _load_core(
 
     placement = claim_placement(settings, f"/dev/fd/{rendezvous}")
     model, info = load_engine(settings, placement, shared_state, serving=serving)
-    speakers = SpeakerStepper(shared_state)
+    speakers = SpeakerStepper(
+        shared_state, placement.device, int8=info.quantization == "int8", model_is_busy=lambda: model.busy
+    )
     profiler = Profiler(settings, placement.device, placement.group, shared_state)
     return EngineCore([model, speakers, TensorStepper(shared_state)], shared_state, profiler, send), info
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeGuard
 
-from stapes.models.prompt import Audio, Choice, Embeddings, Part, Pauses, SpanProbe, Tokens
+from stapes.models.prompt import Audio, Boosts, Choice, Embeddings, Part, Pauses, SpanProbe, Tokens
 
 if TYPE_CHECKING:
     from stapes.models.chat import ChatFormat
@@ -93,10 +93,14 @@ class PromptContext:
     hotword_tokens: tuple[int, ...] = ()  # the same, as a sentence
     preceding: tuple[int, ...] = ()  # the tokens of the caller's prompt, and of earlier text
     itn: bool = True  # whether numbers and the like are written as figures
+    boosts: Boosts | None = None  # all the hotwords, for the search, whether or not the prompt has them too
 
     @property
     def has_text(self) -> bool:
         return bool(self.hotword_tokens or self.preceding)
+
+    def without_text(self) -> "PromptContext":
+        return PromptContext(itn=self.itn, boosts=self.boosts)
 
 
 @dataclass(frozen=True)
@@ -128,6 +132,7 @@ class SpeechPrompts(Protocol):
     writes_after_no_speech: bool
     max_output_tokens: int  # per window
     detects_language: bool
+    max_hotword_tokens: int | None  # A longer list is left out of the prompt. None takes as many as fit.
     normalises_on_request: bool  # whether `PromptContext.itn` has any effect
 
     def check(self, task: Task, languages: Sequence[str]) -> list[str]:
@@ -135,6 +140,9 @@ class SpeechPrompts(Protocol):
 
     def encode(self, text: str) -> list[int]:
         """Tokens for a user's text. Special tokens typed into it stay text."""
+
+    def encode_exactly(self, text: str) -> list[int]:
+        """Like `encode`, but with no space added or taken away."""
 
     def encode_answer(self, text: str) -> list[int]:
         """Tokens for a transcript, as the model would write it."""
@@ -213,6 +221,7 @@ class TransducerFamily(CheckedFamily, Protocol):
     """A family of the kind `TRANSDUCER`."""
 
     window_samples: int  # the most that one request may hold
+    vocab_size: int
     row_samples: int  # for each of the encoder's rows
 
     def encoder_rows(self, samples: int) -> int: ...
@@ -220,6 +229,9 @@ class TransducerFamily(CheckedFamily, Protocol):
     @property
     def token_bytes(self) -> Sequence[bytes]:
         """Each token's text in UTF-8, which may be part of a character. Empty for a special token."""
+
+    def encode(self, text: str) -> list[int]:
+        """Tokens for a hotword. They spell something else if the model cannot write it."""
 
     @property
     def languages(self) -> tuple[str, ...] | None:

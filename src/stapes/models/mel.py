@@ -1,4 +1,4 @@
-"""Whisper's log-mel features, which the Qwen models use too."""
+"""Log-mel features: Whisper's, which the Qwen models use too, and Kaldi's."""
 
 from collections.abc import Sequence
 
@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stapes.ops.backend import Backend, LinearWeights
-from stapes.ops.devices import CPU, upload_padded
+from stapes.ops.devices import CPU, upload, upload_padded
 
 # These are Whisper's own values, which its weights were trained on.
 _FFT_SAMPLES, _HOP_SAMPLES = 400, 160
 _NYQUIST = 8000.0
 _FLOOR = 1e-10
 _DYNAMIC_RANGE = 8  # in powers of ten below the clip's peak, which is 80 dB
+# Kaldi's defaults.
+_KALDI_FFT_SAMPLES, _KALDI_MIN_HERTZ, _PRE_EMPHASIS = 512, 20, 0.97
 
 
 def mel_filters(bins: int, fft_samples: int = _FFT_SAMPLES) -> Tensor:
@@ -72,3 +74,24 @@ class LogMel:
         levels = self._filter(power.flatten(0, 1)).clamp_(min=_FLOOR).log10_().unflatten(0, power.shape[:2])
         levels = F.pad(levels, (0, 0, 0, frames - levels.shape[1]), value=float(np.log10(_FLOOR)))
         return levels.clamp_(min=levels.amax((1, 2), keepdim=True) - _DYNAMIC_RANGE).add_(4).div_(4)
+
+
+class KaldiFilterBank:
+    """Computes Kaldi's log-mel features. There is no dither, so that results repeat."""
+
+    def __init__(self, bins: int, window: Tensor, hop_samples: int, ops: Backend) -> None:
+        self._device, self._frame_samples, self._hop_samples = ops.device, len(window), hop_samples
+        self._power = PowerSpectrum(window, _KALDI_FFT_SAMPLES, ops)
+        # Triangles that are straight on the mel scale.
+        mels = np.log1p(np.linspace(0, _NYQUIST, _KALDI_FFT_SAMPLES // 2 + 1) / 700)
+        corners, step = np.linspace(np.log1p(_KALDI_MIN_HERTZ / 700), mels[-1], bins + 2, retstep=True)
+        filters = torch.from_numpy((1 - np.abs(mels - corners[1:-1, None]) / step).clip(min=0)).float()
+        self._filter = ops.linear(lambda: LinearWeights(filters, keep_float32=True))
+
+    def __call__(self, samples: NDArray[np.float32]) -> Tensor:
+        """[frames, bins] for one clip, which is padded if it is shorter than a frame."""
+        padded = F.pad(torch.tensor(samples), (0, max(self._frame_samples - len(samples), 0)))
+        frames = upload(padded, self._device).unfold(0, self._frame_samples, self._hop_samples)
+        frames = frames - frames.mean(1, keepdim=True)
+        frames = frames - _PRE_EMPHASIS * torch.cat([frames[:, :1], frames[:, :-1]], 1)
+        return self._filter(self._power(frames)).clamp_(min=torch.finfo().eps).log_()

@@ -68,3 +68,16 @@ class Embeddings:
 
 
 Part = Tokens | Choice | TokenProbe | SpanProbe | Audio | Embeddings
+
+
+BEGINS_WITH_LETTER, ENDS_WITH_LETTER = 1, 2
+
+
+@dataclass(frozen=True)
+class Boosts:
+    """Token sequences that decoding should favour. They are packed, as thousands go with every request."""
+
+    tokens: bytes  # int32: all sequences, end to end
+    lengths: bytes  # int32
+    bonuses: bytes  # float32: what each adds to a text's log probability
+    edges: bytes  # for each token of the vocabulary, the two flags above, which show where words end

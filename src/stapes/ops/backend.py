@@ -86,6 +86,21 @@ class Linear(Protocol):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
 
 
+class Convolution(Protocol):
+    """A built convolution. Output row i reads the rows of `x` that `sources[i]` lists, one for each tap.
+
+    An index outside `x` stands for a row of zeros. The residual is added before any ReLU.
+    """
+
+    def __call__(self, x: Tensor, sources: Tensor, residual: Tensor | None = None) -> Tensor: ...
+
+
+class Lstm(Protocol):
+    """A built bidirectional LSTM layer. `x` holds sequences of `steps` rows each, end to end."""
+
+    def __call__(self, x: Tensor, steps: int) -> Tensor: ...
+
+
 class Backend(Protocol):
     """Builds layers and runs the operations between them.
 
@@ -108,6 +123,12 @@ class Backend(Protocol):
 
     def embedding(self, load: Callable[[], Tensor], key: str = "") -> Callable[[Tensor], Tensor]:
         """Build a look-up from indices to rows of the table that `load` returns. `key` is as for `linear`."""
+
+    def convolution(self, weight: Tensor, bias: Tensor, *, relu: bool) -> Convolution:
+        """Build a float32 convolution of any shape. `weight` is [outputs, taps, inputs]."""
+
+    def bidirectional_lstm(self, from_input: Tensor, from_hidden: Tensor, bias: Tensor) -> Lstm:
+        """Build a float32 layer. Each tensor has the forward and the backward part, with PyTorch's gates."""
 
     def constants(self, compute: Callable[[], dict[str, Tensor]], key: str) -> dict[str, Tensor]:
         """Tensors that follow from the weights alone. Like a layer, they may come from the weight cache."""

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from stapes.ops import quantize
 from stapes.ops.backend import (
+    Convolution,
     HeadNorm,
     LayerNorm,
     Linear,
     LinearWeights,
+    Lstm,
     Precision,
     Result,
     SharedKeys,
@@ -147,6 +149,34 @@ class ReferenceBackend:
     def embedding(self, load: Callable[[], Tensor], key: str = "") -> Callable[[Tensor], Tensor]:
         table = load().to(self.device, self.precision.dtype, copy=True)
         return lambda indices: table.index_select(0, indices).float()
+
+    def convolution(self, weight: Tensor, bias: Tensor, *, relu: bool) -> Convolution:
+        product = FloatLinear(LinearWeights(weight.flatten(1), bias), torch.float32, self.device)
+
+        def convolve(x: Tensor, sources: Tensor, residual: Tensor | None = None) -> Tensor:
+            result = product(F.pad(x, (0, 0, 0, 1))[sources.clamp(-1, len(x))].flatten(1), residual)
+            return result.relu_() if relu else result
+
+        return convolve
+
+    def bidirectional_lstm(self, from_input: Tensor, from_hidden: Tensor, bias: Tensor) -> Lstm:
+        layer = torch.nn.LSTM(
+            from_input.shape[2],
+            from_hidden.shape[2],
+            batch_first=True,
+            bidirectional=True,
+            dtype=torch.float32,
+        )
+        parts = {"weight_ih": from_input, "weight_hh": from_hidden, "bias_ih": bias, "bias_hh": 0 * bias}
+        layer.load_state_dict(
+            {
+                f"{name}_l0{suffix}": tensor
+                for name, pair in parts.items()
+                for suffix, tensor in zip(("", "_reverse"), pair, strict=True)
+            }
+        )
+        layer.requires_grad_(False).to(self.device)
+        return lambda x, steps: layer(x.unflatten(0, (-1, steps)))[0].flatten(0, 1)
 
     def constants(self, compute: Callable[[], dict[str, Tensor]], key: str) -> dict[str, Tensor]:
         return compute()

@@ -34,6 +34,8 @@ OPERATIONS: dict[str, Callable[..., float]] = {
     "gated_depthwise": lambda x, taps, *rest: 2 * len(taps) * rest[-1].numel(),
     "halve": lambda *arguments: 2 * 9 * arguments[-1].numel(),
     "halve_twice": lambda *arguments: 2 * 9 * (4 + 1) * arguments[-1].numel(),
+    "convolution": lambda x, sources, *rest: 2 * x.shape[1] * sources.shape[1] * rest[-1].numel(),
+    "bidirectional_lstm": lambda gates, *_: gates.numel() * gates.shape[1] / 4,
     "write_cache": lambda k, *_: 2 * k.numel(),
     **dict.fromkeys(["quantize_rows", "dequantize", "rotate_heads", "lstm_cell"], lambda x, *_: x.numel()),
     "gated_silu": lambda x, out: out.numel(),

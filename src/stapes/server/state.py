@@ -17,7 +17,7 @@ from stapes.server.realtime.session_limit import SessionLimit
 from stapes.server.registry import ModelRegistry, ServedModel
 from stapes.speech.options import make_options
 from stapes.speech.recognizers.registry import make_recognizer
-from stapes.speech.recognizers.speakers import EngineSpeakerEmbedder
+from stapes.speech.recognizers.speakers import EngineSpeakerModels
 from stapes.speech.transcriber import Transcriber
 from stapes.utils.resources import usable_cores
 
@@ -56,11 +56,14 @@ async def open_state(
         stack.push_async_callback(engine.close)
         decoders = DecoderPool(_num_decoders(settings), limits=options.limits)
         stack.push_async_callback(decoders.close)
+        recognizer, speakers = make_recognizer(engine, family), EngineSpeakerModels(engine, settings)
+        if recognizer and settings.load_format not in ("safetensors", "dummy"):
+            speakers.fetch()  # Now, so that the operator learns at once if the stand-by is used.
         model = ServedModel(
             path=settings.model,
             names=tuple(options.names) or (settings.model,),
             engine=engine,
-            transcriber=Transcriber(make_recognizer(engine, family), EngineSpeakerEmbedder(engine, family)),
+            transcriber=Transcriber(recognizer, speakers),
             generator=TextGenerator(engine, family, settings, options.limits, decoders.decode),
             language=options.language,
             can_profile=settings.profiler_config is not None,

@@ -80,7 +80,7 @@ def diarized_segments(transcript: Transcript) -> list[dict[str, Any]]:
             "type": "transcript.text.segment",
             "id": f"seg_{index}",
             **{name: getattr(segment, name) for name in ("start", "end", "text")},
-            "speaker": transcript.speaker_names.get(letter := speaker_letter(segment), letter),
+            "speaker": segment.speaker_name or speaker_letter(segment),
         }
         for index, segment in enumerate(transcript.segments)
     ]
@@ -130,10 +130,10 @@ def _word(word: Word, segment: Segment) -> dict[str, Any]:
 
 
 def _source(segment: Segment) -> dict[str, Any]:
-    """Return the field that names the segment's speaker or channel, if it has one."""
-    if segment.speaker is not None:
-        return {"speaker": f"SPK{segment.speaker}"}
-    return {} if segment.channel is None else {"channel": segment.channel}
+    """Return the fields that name the segment's speaker or channel, if it has one."""
+    speaker = None if segment.speaker is None else f"SPK{segment.speaker}"
+    fields = {"speaker": speaker, "channel": segment.channel, "speaker_name": segment.speaker_name}
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _plain_text(transcript: Transcript) -> str:

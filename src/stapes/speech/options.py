@@ -3,6 +3,7 @@
 import re
 import secrets
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
@@ -10,23 +11,28 @@ from pydantic import Field, PlainValidator
 from stapes.audio.chunking import SpeechFilter
 from stapes.audio.containers.selection import TrackChoice
 from stapes.config.sampling import SamplingFields
-from stapes.config.validation import Range, Schema, valid_text
+from stapes.config.validation import Range, Schema
 from stapes.engine.sampling import Sampling
 from stapes.errors import InvalidRequestError, shown, suggestion
 from stapes.models.interfaces import Task
+from stapes.speech.terms.lists import (
+    MAX_SPEAKERS,
+    Hotword,
+    Hotwords,
+    Names,
+    Replacements,
+    correctly_decoded,
+    split_terms,
+    to_hotword,
+    to_replacement,
+    without_byte_order_marks,
+)
 from stapes.utils.languages import Script, chinese_script, language_code, language_name, language_tag
 
 MAX_BEAMS = 16  # Each beam is a sequence of its own in the engine, so this bounds one window's cost.
-MAX_SPEAKERS = 16  # that diarization tells apart in one recording
+SPEAKER_COUNT_FIELDS = ("num_speakers", "min_speakers", "max_speakers")
 _MAX_TRACKS = 1000  # FFmpeg opens no file with more streams.
 _HOUR_MS = 3_600_000
-
-# Terms end at a line end, a tab, a semicolon or a comma, but 1,000 is one term. A spreadsheet puts a cell
-# that holds any of these in quotes.
-_SEPARATOR = r"(?:[\r\n\t;\u2028\uff0c\uff1b\u3001]|(?<!\d),|,(?!\d))"
-_CELL = re.compile(rf' *+"(?P<quoted>(?:[^"]|"")*+)" *+(?={_SEPARATOR}|$)|(?P<plain>(?:(?!{_SEPARATOR}).)++)')
-# What UTF-16 or a code page leaves when read as UTF-8, and a byte-order mark when read as a code page.
-_WRONGLY_DECODED = re.compile("[\0\ufffd\ud800-\udfff]|^(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,13 +43,15 @@ class TranscriptionOptions:
     languages: tuple[str, ...] = ()  # one is the language spoken; several are candidates; none stands for all
     script: Script | None = None  # for Chinese text; None leaves it to the model
     prompt: str = ""
-    hotwords: tuple[str, ...] = ()
+    hotwords: tuple[Hotword, ...] = ()
+    replacements: tuple[tuple[str, str], ...] = ()
     condition_on_previous_text: bool = False
     itn: bool = True
     audio_track: int | None = None  # counted from 1
     channels: Literal["mix", "separate"] = "mix"
     spk: bool = False  # whether to tell the speakers apart
-    num_speakers: int | None = None
+    speaker_counts: range = range(1, MAX_SPEAKERS + 1)
+    speaker_names: tuple[str, ...] = ()  # in order of appearance, or of the channels
     speech_filter: SpeechFilter | None = field(default_factory=SpeechFilter)
     max_completion_tokens: int | None = None  # per window
     sampling: Sampling = field(default_factory=Sampling)
@@ -56,36 +64,10 @@ class TranscriptionOptions:
         return TrackChoice(self.audio_track, self.languages)
 
 
-def _split_terms(value: object) -> tuple[str, ...]:
-    """Read terms without repeats, from a list of them or from one text with separators between them.
-
-    A text may be a file as Notepad or a spreadsheet saved it. An item of a list keeps its commas.
-    """
-    terms: list[str] = []
-    if isinstance(value, list | tuple):
-        for item in value:
-            terms += _correctly_decoded(item).splitlines()
-    else:
-        for cell in _CELL.finditer(_correctly_decoded(value)):
-            terms.append(cell["plain"] or cell["quoted"].replace('""', '"'))
-    return tuple(dict.fromkeys(filter(None, (" ".join(term.split()) for term in terms))))
-
-
-def _correctly_decoded(value: object) -> str:
-    """Return the text without byte-order marks. Refuse it if it was decoded wrongly on its way here."""
-    if isinstance(value, str) and _WRONGLY_DECODED.search(value):
-        raise ValueError("is not valid Unicode text; if it comes from a file, save that as UTF-8")
-    return _without_byte_order_marks(value)
-
-
-def _without_byte_order_marks(value: object) -> str:
-    return valid_text(value).replace("\ufeff", "")
-
-
 def _split_languages(value: object) -> tuple[str, ...]:
     """Read language tags. Unlike a hotword, a language holds no comma, so a list's items are split too."""
     items = value if isinstance(value, list | tuple) else [value]
-    return tuple(tag for item in items for term in _split_terms(item) for tag in _tags_in(term))
+    return tuple(tag for item in items for term in split_terms(item) for tag in _tags_in(term))
 
 
 def _tags_in(text: str) -> list[str]:
@@ -98,13 +80,13 @@ def _tags_in(text: str) -> list[str]:
     return [language_tag(text)]
 
 
-Terms = Annotated[tuple[str, ...], PlainValidator(_split_terms, json_schema_input_type=str | list[str])]
 Languages = Annotated[
     tuple[str, ...], PlainValidator(_split_languages, json_schema_input_type=str | list[str])
 ]
-Language = Annotated[str, PlainValidator(_correctly_decoded, json_schema_input_type=str)]
-PromptText = Annotated[str, PlainValidator(_without_byte_order_marks, json_schema_input_type=str)]
+Language = Annotated[str, PlainValidator(correctly_decoded, json_schema_input_type=str)]
+PromptText = Annotated[str, PlainValidator(without_byte_order_marks, json_schema_input_type=str)]
 Milliseconds = Annotated[int, Range(0, _HOUR_MS)]
+_Speakers = Annotated[int, Range(1, MAX_SPEAKERS)] | None
 
 
 class _SpeechFields(Schema):
@@ -114,7 +96,10 @@ class _SpeechFields(Schema):
     )
     languages: Languages = Field((), description="detect the language among these")
     prompt: PromptText = Field("", description="text that precedes the audio, to guide spelling and style")
-    hotwords: Terms = Field((), description="names and terms to expect")
+    hotwords: Hotwords = Field(
+        (), description="names and terms to expect; Stapes:2 gives one twice the weight"
+    )
+    replacements: Replacements = Field((), description="corrections of whole words, as in wrong=>right")
     condition_on_previous_text: bool = Field(
         False, description="give each window the text before it, which is slower"
     )
@@ -126,9 +111,10 @@ class _SpeechFields(Schema):
         "mix", description="separate transcribes each side of a call"
     )
     spk: bool = Field(False, description="say who speaks")
-    num_speakers: Annotated[int, Range(1, MAX_SPEAKERS)] | None = Field(
-        None, description="how many speak, if known; it turns on speaker labels"
-    )
+    num_speakers: _Speakers = Field(None, description="how many speak, if known; it turns on speaker labels")
+    min_speakers: _Speakers = Field(None, description="the fewest who may speak; it turns on speaker labels")
+    max_speakers: _Speakers = Field(None, description="the most who may speak; it turns on speaker labels")
+    speaker_names: Names = Field((), description="in the order in which they first speak, or of the channels")
     vad_filter: bool = Field(True, description="skip what is not speech")
     vad_threshold: Annotated[float, Range(0, 1)] = Field(
         SpeechFilter().threshold, description="the probability that counts as speech; lower keeps more"
@@ -163,13 +149,15 @@ class TranscriptionFields(SamplingFields, _SpeechFields):
             languages=tuple(dict.fromkeys(map(language_code, tags))),
             script=next(filter(None, map(chinese_script, tags)), None),
             prompt=self.prompt,
-            hotwords=self.hotwords,
+            hotwords=tuple(starmap(Hotword, dict(map(to_hotword, self.hotwords)).items())),
+            replacements=tuple(map(to_replacement, self.replacements)),
             condition_on_previous_text=self.condition_on_previous_text,
             itn=self.itn,
             audio_track=self.audio_track,
             channels=self.channels,
             spk=self._labels_speakers,
-            num_speakers=self.num_speakers,
+            speaker_counts=self._speaker_counts(),
+            speaker_names=self.speaker_names,
             speech_filter=self._speech_filter(),
             max_completion_tokens=self.max_completion_tokens,
             sampling=self._sampling(),
@@ -179,16 +167,34 @@ class TranscriptionFields(SamplingFields, _SpeechFields):
         )
 
     @property
+    def _speaker_fields(self) -> list[str]:
+        """The fields that were given, and need the speakers to be told apart."""
+        names = [*SPEAKER_COUNT_FIELDS, *(["speaker_names"] if self.channels == "mix" else [])]
+        return [name for name in names if getattr(self, name)]
+
+    @property
     def _labels_speakers(self) -> bool:
-        return self.spk or self.num_speakers is not None
+        return self.spk or bool(self._speaker_fields)
+
+    def _speaker_counts(self) -> range:
+        counts = range(self.min_speakers or 1, (self.max_speakers or MAX_SPEAKERS) + 1)
+        if not counts:
+            raise InvalidRequestError("min_speakers must not be over max_speakers", "min_speakers")
+        if self.num_speakers is None:
+            return counts
+        if self.num_speakers not in counts:
+            raise InvalidRequestError(
+                "num_speakers must be from min_speakers to max_speakers", "num_speakers"
+            )
+        return range(self.num_speakers, self.num_speakers + 1)
 
     def _check_combinations(self) -> None:
         if self.beam_size > 1 and self.temperature > 0:
             raise InvalidRequestError("beam search needs temperature 0", "temperature")
         if self.beam_size == 1 and self.length_penalty != 1:
             raise InvalidRequestError("length_penalty needs two beams or more", "length_penalty")
-        if self.num_speakers is not None and "spk" in self.model_fields_set and not self.spk:
-            raise InvalidRequestError("num_speakers has no effect without spk", "num_speakers")
+        if (names := self._speaker_fields) and "spk" in self.model_fields_set and not self.spk:
+            raise InvalidRequestError(f"{names[0]} has no effect without spk", names[0])
         if self._labels_speakers and self.channels == "separate":
             raise InvalidRequestError("separate channels are the speakers; leave out one or the other", "spk")
 

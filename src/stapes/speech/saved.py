@@ -49,6 +49,7 @@ class _Segment(_Stretch):
     text: Text
     words: ListOf[_Word] | None = None
     speaker: Annotated[str, Field(pattern=r"^SPK\d{1,3}$")] | None = None
+    speaker_name: Text = ""
     language: Text | None = None
     tokens: ListOf[int] = Field(default_factory=list)
     seek: int = 0
@@ -126,6 +127,7 @@ def _segment(saved: _Segment, words: Sequence[_Word], language: str | None) -> S
         end=saved.end,
         channel=saved.channel,
         speaker=int(saved.speaker.removeprefix("SPK")) if saved.speaker else None,
+        speaker_name=" ".join(saved.speaker_name.split()) or None,
         language=saved.language or language,
         words=_same_words(saved.text, timed) or _changed_words(saved.text, timed or [whole]),
         tokens=saved.tokens,

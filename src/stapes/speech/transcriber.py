@@ -29,8 +29,10 @@ from stapes.speech.recognizers.base import (
 from stapes.speech.recognizers.limits import BoundedRecognizer, refuse_unsupported
 from stapes.speech.segments import TextPiece
 from stapes.speech.skipped import warn_of_skipped
-from stapes.speech.speakers.diarization import SpeakerEmbedder, with_speakers
-from stapes.speech.transcript import Delta, Transcript
+from stapes.speech.speakers.diarization import with_speakers
+from stapes.speech.speakers.voices import SpeakerModels
+from stapes.speech.terms.replacements import with_replacements
+from stapes.speech.transcript import Delta, Transcript, with_speaker_names
 from stapes.speech.transcript_builder import TranscriptBuilder, merge_channels
 from stapes.speech.window import Emit, WindowResult, WindowTask, decode_window
 from stapes.speech.writing import may_be_rewritten
@@ -78,7 +80,7 @@ class _RunningWindow:
 class Transcriber:
     """Transcribes any number of recordings at once. `recognizer` is None for a model that takes no audio."""
 
-    def __init__(self, recognizer: Recognizer | None, speakers: SpeakerEmbedder) -> None:
+    def __init__(self, recognizer: Recognizer | None, speakers: SpeakerModels) -> None:
         self._recognizer = None if recognizer is None else BoundedRecognizer(recognizer)
         self.speakers = speakers
         self.stats = TranscriberStats()
@@ -109,13 +111,19 @@ class Transcriber:
         self, recording: Recording, options: TranscriptionOptions, on_progress: OnProgress | None = None
     ) -> Transcript:
         """Return the whole transcript. Cancelling the call stops its work."""
-        return await _final_transcript(self._run(recording, options, on_progress, streaming=False))
+        return await _final_transcript(
+            with_replacements(
+                self._run(recording, options, on_progress, streaming=False), options.replacements
+            )
+        )
 
     def stream(
         self, recording: Recording, options: TranscriptionOptions, on_progress: OnProgress | None = None
     ) -> AsyncGenerator[Delta | Transcript]:
         """Yield text as it becomes final, then the whole transcript. Closing the generator stops its work."""
-        return self._run(recording, options, on_progress, streaming=True)
+        return with_replacements(
+            self._run(recording, options, on_progress, streaming=True), options.replacements
+        )
 
     # Live sessions share the public methods below with files.
 
@@ -170,6 +178,8 @@ class Transcriber:
         streaming: bool,
     ) -> AsyncGenerator[Delta | Transcript]:
         warnings = self.check(options)
+        if options.spk:  # Before the work, which a missing model would waste.
+            await self.speakers.load()
         if options.channels == "separate":
             recording = await asyncio.to_thread(without_crosstalk, recording)
         transcription = _Transcription(
@@ -184,6 +194,7 @@ class Transcriber:
         if options.channels == "separate":
             # The channels' segments can be put in order only once all are known.
             deltas, transcript = merge_channels(await self._transcribe_channels(transcription), options)
+            transcript = with_speaker_names(transcript, options.speaker_names)
             if streaming:
                 for delta in deltas:
                     yield delta
@@ -195,7 +206,7 @@ class Transcriber:
                     else:
                         yield event
         if options.spk:
-            transcript = await with_speakers(transcript, recording, self.speakers, options.num_speakers)
+            transcript = await with_speakers(transcript, recording, self.speakers, options)
         yield replace(transcript, warnings=warnings + transcript.warnings)
 
     async def _transcribe_channels(self, transcription: _Transcription) -> list[Transcript]:

@@ -1,8 +1,8 @@
 """What a transcription gives. Times are seconds from the start of the recording."""
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from string import ascii_uppercase
 from typing import Literal, NamedTuple, Self
 
@@ -38,6 +38,7 @@ class Segment:
     end: float
     channel: int | None  # counted from 0; None when the channels were mixed
     speaker: int | None = None  # counted from 0, in order of appearance; None unless asked for
+    speaker_name: str | None = None  # of the speaker or the channel, if one was given
     language: str | None = field(repr=False)
     words: list[Word] = field(repr=False)
     tokens: list[int] = field(repr=False)
@@ -78,8 +79,6 @@ class Transcript:
     prompt_tokens: int = field(repr=False)  # how many the model was given
     warnings: list[str]  # whatever deserves a look, such as doubtful text
     finish_reason: Literal["stop", "length"] = field(repr=False)  # "length" if any text was cut off
-    # By the speaker's letter, for those who were matched with a known voice.
-    speaker_names: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def languages(self) -> list[str]:
@@ -124,6 +123,22 @@ def speaker_letter(segment: Segment) -> str:
 
 def speaker_label(segment: Segment) -> str | None:
     """Name the channel or the speaker for people to read, if the segment has either."""
+    if segment.speaker_name:
+        return segment.speaker_name
     if segment.channel is not None:
         return f"Channel {segment.channel}"
     return None if segment.speaker is None else f"Speaker {speaker_letter(segment)}"
+
+
+def with_speaker_names(transcript: Transcript, names: Sequence[str]) -> Transcript:
+    """Name the speakers or the channels in order, and warn of names that are left over."""
+    if not (names and transcript.segments):
+        return transcript
+    by_number, segments, numbers = dict(enumerate(names)), [], set()
+    for segment in transcript.segments:
+        numbers.add(number := segment.speaker or segment.channel or 0)
+        segments.append(replace(segment, speaker_name=by_number.get(number, segment.speaker_name)))
+    unused = [
+        f"no speaker was found for the name {name!r}" for i, name in by_number.items() if i not in numbers
+    ]
+    return replace(transcript, segments=segments, warnings=transcript.warnings + unused)

@@ -80,7 +80,7 @@ class _WindowDecoder:
         self._options = task.options
         self._emit = emit
         self._context = task.context
-        self._no_text = PromptContext(itn=task.context.itn)
+        self._no_text = task.context.without_text()
         self._language = task.language
         self._streamed = task.prefix  # the part of the current hypothesis that is final already
         self._last_committed: Hypothesis | None = None
@@ -411,10 +411,8 @@ class _WindowDecoder:
             hypothesis = hypothesis.part(hypothesis.tokens_in_words(1))
         if reason := quality.warning_for(hypothesis):
             self._warn_of_doubt(hypothesis, reason)
-        if self._context.has_text and not hypothesis.had_context:
-            self._warn(
-                hypothesis, "decoded without the prompt, hotwords and earlier text, as it failed with them"
-            )
+        if self._context.preceding and not hypothesis.had_context:
+            self._warn(hypothesis, "decoded without the prompt and earlier text, as it failed with them")
         self._settle_language(hypothesis)
         self._last_committed, self._streamed = hypothesis, None
 

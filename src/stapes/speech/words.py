@@ -67,6 +67,11 @@ def has_unspaced_script(text: str) -> bool:
     return bool(_UNSPACED.search(text))
 
 
+def is_spaced_letter(character: str) -> bool:
+    """Say whether it is a letter, a mark or a digit, in a script in which two of those are in one word."""
+    return category(character)[0] in "LNM" and not _UNSPACED.match(character)
+
+
 def ends_sentence(word: str) -> bool:
     return bool(_SENTENCE_END.search(word)) and not _ABBREVIATION.search(word)
 

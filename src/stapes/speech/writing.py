@@ -6,7 +6,6 @@ from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
-from stapes.models.interfaces import PromptContext
 from stapes.speech.options import TranscriptionOptions
 from stapes.speech.recognizers.base import Hypothesis, OnPartial, Recognizer, RecognizeRequest
 from stapes.speech.words import ends_sentence
@@ -34,7 +33,7 @@ async def recognize_as_asked(
     hypothesis = await recognizer.recognize(request, on_partial)
     is_at_risk = _translates_with_prompt(request.options) and hypothesis.had_context
     if is_at_risk and await asyncio.to_thread(is_untranslated, hypothesis):
-        bare = replace(request, context=PromptContext(itn=request.context.itn), draft=())
+        bare = replace(request, context=request.context.without_text(), draft=())
         hypothesis = await recognizer.recognize(bare)
     return in_script(hypothesis, request.options.script)
 

@@ -2,12 +2,12 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
+from stapes.models.speaker.encoder import SpeakerEncoder
 
 from stapes.engine.messages import SpeakerRequest
 from stapes.engine.metrics.shared_state import SharedState
 from stapes.engine.steppers.speaker import CLIPS_PER_STEP, SpeakerStepper
 from stapes.models.prompt import Audio
-from stapes.models.speaker.encoder import SpeakerEncoder
 from tests.spoken import RIVER
 
 pytestmark = pytest.mark.skipif(not find_spec("resemblyzer"), reason="needs the voice model")

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import math
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -33,7 +33,6 @@ from stapes.engine.messages import (
 from stapes.engine.metrics.stats import Stats
 from stapes.engine.process import Host, ProcessHost, ThreadHost
 from stapes.errors import EngineError, InvalidRequestError, StapesError
-from stapes.models.prompt import Audio
 
 # What a request costs besides its audio, in bytes of audio: about a second's.
 _BASE_LOAD = 64000
@@ -137,9 +136,9 @@ class AsyncEngine:
                 assert isinstance(output, EngineOutput)
                 yield output
 
-    async def embed_speakers(self, clips: Sequence[Audio]) -> NDArray[np.float32]:
-        """A unit vector for each clip, which says whose voice it is."""
-        return _as_matrix(await self._call(SpeakerRequest(tuple(clips))))
+    async def run_speaker_model(self, request: SpeakerRequest) -> NDArray[np.float32]:
+        """A row for each of the request's clips."""
+        return _as_matrix(await self._call(request))
 
     async def load_tensor(self, saved: bytes, max_values: float) -> NDArray[np.float32]:
         """The rows of a tensor that `torch.save` wrote. One with more than `max_values` is refused."""

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from stapes.engine.decoder.beam_search import BeamSearch
+from stapes.engine.decoder.hotword_search import HotwordSearch
 from stapes.engine.decoder.sequence import Sequence
+from stapes.engine.hotwords.trie import make_trie
 from stapes.engine.messages import GenerateRequest
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import DecoderSpec
@@ -25,7 +27,12 @@ def admit(request: GenerateRequest, spec: DecoderSpec, max_length: int, pool_pag
         raise InvalidRequestError("max_tokens leaves nothing to generate", param="max_tokens")
     if request.beams < 1:
         raise InvalidRequestError("a search needs at least one beam", param="beam_size")
-    sequence = BeamSearch(request, spec) if request.beams > 1 else Sequence(request, spec)
+    trie = make_trie(request.boosts, spec.vocab_size) if request.boosts else None
+    sequence: Sequence
+    if request.beams > 1:
+        sequence = BeamSearch(request, spec, trie)
+    else:
+        sequence = HotwordSearch(request, spec, trie) if trie else Sequence(request, spec)
     if spec.cross_attention and len(sequence.clips) != 1:
         raise InvalidRequestError(f"this model takes one clip, not {len(sequence.clips)}", param="prompt")
     for start, stop in sequence.span_probe.spans if sequence.span_probe else ():
@@ -46,6 +53,7 @@ def admit(request: GenerateRequest, spec: DecoderSpec, max_length: int, pool_pag
             param="beam_size",
         )
     if request.beams == 1:
+        sequence.beam_width = min(sequence.beam_width, max_beams)  # Hotwords make do with the room there is.
         # A draft that is right gives one token more than it holds.
         tokens_left = min(request.max_tokens - len(request.forced), max_length - length)
         sequence.draft = request.draft[: tokens_left - 1]

@@ -1,98 +1,92 @@
-"""Beam search. All beams belong to one sequence, so they share one copy of the audio."""
+"""Beam search."""
 
 from typing import NamedTuple
 
-from stapes.engine.decoder.sequence import BeamCopy, Candidate, Sequence
+from stapes.engine.decoder.branching import BranchingSequence
+from stapes.engine.decoder.sequence import Candidate
+from stapes.engine.hotwords.paths import reported_logprob
+from stapes.engine.hotwords.trie import Matches, Trie
 from stapes.engine.messages import FinishReason, GenerateRequest
 from stapes.models.interfaces import DecoderSpec
 
 
 class _Hypothesis(NamedTuple):
-    score: float
-    tokens: list[int]  # those generated after any that were forced
+    score: float  # with the bonuses of its hotwords
+    tokens: list[int]
     logprobs: list[float]
-    beam: int  # where all but its last token were computed
-
-
-class BeamSearch(Sequence):
-    """Ends once `beam_width` hypotheses have stopped, and reports the best of them all at once."""
-
-    def __init__(self, request: GenerateRequest, spec: DecoderSpec) -> None:
-        super().__init__(request, spec)
-        self.beam_width = request.beams
-        self._live = [_Hypothesis(0.0, [], [], 0)]  # by beam
-        self._ended: list[tuple[_Hypothesis, FinishReason]] = []
-        self._winner: tuple[_Hypothesis, FinishReason] | None = None
+    matches: Matches = ()
+    beam: int = 0  # where all but its last token were computed
 
     @property
-    def _prefix_length(self) -> int:
-        """The positions that all beams have in common: the prompt and the forced tokens."""
-        return self.prompt_length + len(self.request.forced)
+    def outlook(self) -> float:
+        return self.score + max((node.promise for node in self.matches), default=0.0)
+
+
+class BeamSearch(BranchingSequence):
+    """Ends once `beam_width` hypotheses have stopped, and reports the best of them all at once."""
+
+    def __init__(self, request: GenerateRequest, spec: DecoderSpec, trie: Trie | None = None) -> None:
+        super().__init__(request, spec, request.beams, trie)
+        forced, matches = list(request.forced), trie.matches_after(request.forced) if trie else ()
+        self._live = [_Hypothesis(0.0, forced, [0.0] * len(forced), matches)]  # by beam
+        self._ended: list[tuple[_Hypothesis, FinishReason]] = []
 
     @property
     def num_top_tokens(self) -> int:
         # Enough to fill all beams from one, even if every stop token is among them.
         return 0 if self.open_choices or self._winner else self.beam_width + len(self.request.stop_tokens)
 
-    def _extend(self, candidates: list[list[Candidate]], max_length: int) -> None:
-        if self._winner is not None:
-            self._report(*self._winner)
-            return
-        # A beam's first candidate is the sampler's own choice. The likeliest tokens follow it.
+    def _search(self, candidates: list[list[Candidate]], max_length: int) -> None:
+        # A beam's first candidate is the sampler's own choice. The likeliest tokens follow it, and then any
+        # that lead into hotwords.
         continuations = [
-            (parent.score + logprob, beam, token, logprob)
-            for beam, (parent, beam_candidates) in enumerate(zip(self._live, candidates, strict=True))
-            for token, logprob in beam_candidates[1:]
+            self._child(beam, token, logprob, own[1])
+            for beam, (own, *others) in enumerate(candidates)
+            for token, logprob in dict(others).items()
         ]
-        continuations.sort(key=lambda continuation: -continuation[0])
+        continuations.sort(key=lambda child: -child.score)
         children: list[_Hypothesis] = []
-        for rank, (score, beam, token, logprob) in enumerate(continuations):
-            parent = self._live[beam]
-            child = _Hypothesis(score, [*parent.tokens, token], [*parent.logprobs, logprob], beam)
-            if token not in self.request.stop_tokens:
+        for rank, child in enumerate(continuations):
+            if child.tokens[-1] not in self.request.stop_tokens:
                 children.append(child)
             elif rank < self.beam_width:
                 self._ended.append((child, "stop"))
-            if len(children) == self.beam_width:
-                break
-        prefix = self.tokens[: self._prefix_length]
-        if children and (reason := self._finish_reason([*prefix, *children[0].tokens], max_length)):
+        children = self._best_of(children)
+        if children and (reason := self._finish_reason(self._with_prompt(children[0].tokens), max_length)):
             self._ended.append((children[0], reason))
-        elif children and len(self._ended) < self.beam_width:
-            self._assign_beams(children)
-            self.beams = [[*prefix, *child.tokens] for child in self._live]
+        elif children and self._may_improve(children):
+            order = self._assign_beams([(child.beam, child.tokens) for child in children])
+            self._live = [children[index] for index in order]
             return
-        self._pick_winner()
+        winner, reason = max(self._ended, key=lambda ended: self._normalised(ended[0]))
+        self._finish(winner.tokens, winner.logprobs, reason)
 
-    def _assign_beams(self, children: list[_Hypothesis]) -> None:
-        """Keep each beam's best child in its place. The others take over the beams that have no child."""
-        placed: dict[int, _Hypothesis] = {}
-        for child in children:
-            if child.beam < len(children):
-                placed.setdefault(child.beam, child)
-        moving = [child for child in children if placed.get(child.beam) is not child]
-        self.copies = []
-        for beam, child in zip(sorted(set(range(len(children))) - set(placed)), moving, strict=True):
-            previous = self.beams[beam] if beam < len(self.beams) else []
-            pairs = zip(previous, self.beams[child.beam], strict=False)
-            shared = next((i for i, (old, new) in enumerate(pairs) if old != new), len(previous))
-            self.copies.append(BeamCopy(child.beam, beam, shared))
-            placed[beam] = child
-        self._live = [placed[beam] for beam in range(len(children))]
+    def _child(self, beam: int, token: int, logprob: float, own_logprob: float) -> _Hypothesis:
+        parent, earned = self._live[beam], 0.0
+        matches, reported = parent.matches, logprob
+        if self._trie:
+            matches, earned = self._trie.advance(matches, parent.tokens[-1] if parent.tokens else None, token)
+            reported = reported_logprob(logprob, own_logprob) if matches else logprob
+        score = parent.score + earned + logprob
+        return _Hypothesis(score, [*parent.tokens, token], [*parent.logprobs, reported], matches, beam)
 
-    def _pick_winner(self) -> None:
-        """Pick the best of the ended hypotheses by its length-normalised score."""
-        penalty = self.request.length_penalty
-        self._winner = max(self._ended, key=lambda ended: ended[0].score / len(ended[0].tokens) ** penalty)
-        winner = self._winner[0]
-        self.beams, self.copies = [[*self.tokens[: self._prefix_length], *winner.tokens[:-1]]], []
-        if self.request.timed:
-            # Its beam may have been given away since it stopped, so it is computed once more.
-            self.num_computed = self._prefix_length - 1
-        else:
-            self._report(*self._winner)
+    def _best_of(self, children: list[_Hypothesis]) -> list[_Hypothesis]:
+        """Take the likeliest. Up to half of the beams go to matches that may yet overtake them all."""
+        half = self.beam_width // 2
+        kept, others = children[: self.beam_width - half], children[self.beam_width - half :]
+        others.sort(key=lambda child: -(child.outlook if child.outlook > kept[0].score else child.score))
+        return kept + others[:half]
 
-    def _report(self, winner: _Hypothesis, finish_reason: FinishReason) -> None:
-        self.tokens.append(winner.tokens[-1])
-        self.unreported.tokens, self.unreported.logprobs = winner.tokens, winner.logprobs
-        self.unreported.finish_reason = finish_reason
+    def _may_improve(self, children: list[_Hypothesis]) -> bool:
+        if len(self._ended) < self.beam_width:
+            return True
+        # A hotword has more tokens than its rivals, which may all have stopped meanwhile.
+        best = max(ended.score for ended, _ in self._ended)
+        return self._trie is not None and any(child.outlook > best for child in children)
+
+    def _normalised(self, hypothesis: _Hypothesis) -> float:
+        length = len(hypothesis.tokens) - len(self.request.forced)
+        # Bonuses can make a score positive, and dividing that would favour the shorter text.
+        return float(
+            min(hypothesis.score, 0) / length**self.request.length_penalty + max(hypothesis.score, 0)
+        )

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from stapes.engine.decoder.encoder_cache import CacheEntry
+from stapes.engine.hotwords.trie import Watched
 from stapes.engine.messages import EngineOutput, FinishReason, GenerateRequest
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import DecoderSpec
@@ -60,7 +61,7 @@ class OutputBuffer:
 
 
 class Sequence:
-    """The tokens and pages of one request. It has one beam, unless it is a `BeamSearch`."""
+    """The tokens and pages of one request. It has one beam, unless it is a `BranchingSequence`."""
 
     def __init__(self, request: GenerateRequest, spec: DecoderSpec) -> None:
         self.request = request
@@ -145,6 +146,10 @@ class Sequence:
         """How many of the likeliest tokens it needs, besides any that is drawn."""
         return 0 if self.open_choices else self.request.top_logprobs
 
+    def watched(self, tokens: list[int | None]) -> list[Watched]:
+        """Groups of tokens that may follow a beam's `tokens`. It needs the most promising few of each."""
+        return []
+
     @property
     def num_known(self) -> int:
         """How many positions can be computed before the model must supply the next."""
@@ -175,6 +180,10 @@ class Sequence:
         if self.request.top_logprobs:
             self.unreported.top_logprobs.append(tuple(candidates[0][1:]))
         self.unreported.finish_reason = self._finish_reason(self.tokens, max_length)
+
+    def follows_draft(self, drafted: int) -> bool:
+        """Whether it has just taken the `drafted` token, so that the next position is computed already."""
+        return not self.unreported.finish_reason and self.tokens[-1] == drafted
 
     def _finish_reason(self, tokens: list[int | None], max_length: int) -> FinishReason | None:
         request, generated = self.request, len(tokens) - self.prompt_length

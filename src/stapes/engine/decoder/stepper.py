@@ -153,7 +153,7 @@ class DecoderStepper:
                 sequence.draft = ()
             sequence.accept(outcome.candidates, self._max_length)
             for drafted, candidates in zip(item.draft, outcome.after_draft, strict=True):
-                if sequence.unreported.finish_reason or sequence.tokens[-1] != drafted:
+                if not sequence.follows_draft(drafted):
                     break
                 sequence.num_computed += 1
                 sequence.accept([candidates], self._max_length)

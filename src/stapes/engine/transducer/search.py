@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stapes.engine.hotwords.trie import Trie
 from stapes.engine.messages import FinishReason
 from stapes.models.transducer import CtcModel, TdtModel
 from stapes.ops.devices import indices
@@ -19,6 +20,7 @@ class Transcription:
 
     num_rows: int
     max_tokens: int | None = None
+    hotwords: Trie | None = None
     row: int = 0  # the next to be read
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from stapes.engine.hotwords.trie import Trie, make_trie
 from stapes.engine.messages import AudioRequest, EngineOutput, Failure, Report
 from stapes.engine.metrics.shared_state import SharedState
 from stapes.engine.stepper import ErrorHandler, failure_from
+from stapes.engine.transducer.hotword_search import HotwordSearch
 from stapes.engine.transducer.search import Transcription, make_search
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import TransducerFamily
@@ -32,6 +34,7 @@ class Limits:
 class _Job:
     request: AudioRequest
     sent_at: float
+    hotwords: Trie | None
     started_at: float = 0.0
     encoded_at: float = 0.0
     shifts: list[int] = field(default_factory=list)  # of its rows, in samples
@@ -59,6 +62,7 @@ class TransducerStepper:
             self._search = make_search(
                 model, limits.max_sequences, family.encoder_rows(family.window_samples), device
             )
+        self._hotword_search = HotwordSearch(model, device)
         self._jobs: dict[int, _Job] = {}
         self._waiting: dict[int, deque[_Job]] = {}  # by group, the one whose turn it is first
         self._suspects: deque[_Job] = deque()  # each runs alone, so that a fault can be traced to it
@@ -72,10 +76,11 @@ class TransducerStepper:
     def add(self, request: AudioRequest) -> None:
         try:
             self._check(request)
+            hotwords = make_trie(request.boosts, self._family.vocab_size) if request.boosts else None
         except InvalidRequestError as error:
             self._reports.append(failure_from(request.id, error))
             return
-        job = self._jobs[request.id] = _Job(request, request.sent_at or time.monotonic())
+        job = self._jobs[request.id] = _Job(request, request.sent_at or time.monotonic(), hotwords)
         if request.isolated:
             self._suspects.append(job)
         else:
@@ -140,9 +145,15 @@ class TransducerStepper:
         for job in jobs:
             request, num_rows = job.request, self._num_rows(job)
             job.shifts = all_shifts[first : (first := first + num_rows)]
-            job.transcription = Transcription(num_rows, request.max_tokens)
+            job.transcription = Transcription(num_rows, request.max_tokens, job.hotwords)
             transcriptions.append(job.transcription)
-        self._search.start(transcriptions, rows)
+        if any(each.hotwords for each in transcriptions):
+            for each, own in zip(
+                transcriptions, rows.split([t.num_rows for t in transcriptions]), strict=True
+            ):
+                (self._hotword_search if each.hotwords else self._search).start([each], own)
+        else:
+            self._search.start(transcriptions, rows)
         self._stats["prompt_tokens"] += len(rows)
         self._stats.observe("iteration_tokens_total", len(rows))
         for job in jobs:
@@ -165,6 +176,7 @@ class TransducerStepper:
             if not self._running or (choices >= self._limits.choices_per_step and not to_the_end):
                 return
             self._search.advance()
+            self._hotword_search.advance()
             choices += 1
 
     def _finish(self, job: _Job, result: Transcription) -> None:
@@ -225,6 +237,7 @@ class TransducerStepper:
     def _release(self, job: _Job) -> None:
         if job.transcription:
             self._search.drop(job.transcription)
+            self._hotword_search.drop(job.transcription)
 
     def _set_gauges(self) -> None:
         self._stats["num_requests_running"] = len(self._running)

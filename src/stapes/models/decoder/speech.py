@@ -20,6 +20,7 @@ class ChatTranscription:
     writes_after_no_speech = False
     max_output_tokens = 512
     detects_language = False
+    max_hotword_tokens: int | None = None
     normalises_on_request = False
     translates: ClassVar[bool] = False
     languages: Collection[str] | None = None  # None stands for any that has a name
@@ -46,6 +47,9 @@ class ChatTranscription:
         return self._tokenizer.encode_plain(" " + text.strip())
 
     def encode_answer(self, text: str) -> list[int]:
+        return self._tokenizer.encode_plain(text)
+
+    def encode_exactly(self, text: str) -> list[int]:
         return self._tokenizer.encode_plain(text)
 
     def language_probe(self, languages: Sequence[str], spans: tuple[tuple[int, int], ...]) -> None:

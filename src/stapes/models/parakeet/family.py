@@ -69,13 +69,21 @@ class ParakeetFamily:
         return encoder_rows(samples)
 
     @cached_property
-    def _pieces(self) -> list[str]:
+    def _tokenizer(self) -> Tokenizer:
         path = self.files.require("tokenizer.json")
         try:
-            tokenizer = Tokenizer.from_file(str(path))
+            return Tokenizer.from_file(str(path))
         except Exception as error:  # The library raises plain Exception.
             raise StartupError(f"{path.name} of {self.files.name} cannot be read: {error}") from None
-        return [tokenizer.id_to_token(token) or "" for token in range(self.vocab_size)]
+
+    @cached_property
+    def _pieces(self) -> list[str]:
+        return [self._tokenizer.id_to_token(token) or "" for token in range(self.vocab_size)]
+
+    def encode(self, text: str) -> list[int]:
+        # Not the whole pipeline, which would put a space before any text.
+        pieces = re.findall("\u2581?[^\u2581]+", text.replace(" ", "\u2581"))
+        return [token.id for piece in pieces for token in self._tokenizer.model.tokenize(piece)]
 
     @cached_property
     def token_bytes(self) -> list[bytes]:

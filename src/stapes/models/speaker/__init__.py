@@ -1,1 +1,1 @@
-"""The voice model that tells speakers apart, beside any family."""
+"""The models that tell speakers apart, beside any family: a segmentation, and two voice models."""

@@ -23,6 +23,8 @@ class WhisperPrompts:
     """Whisper's `SpeechPrompts`: earlier text, then the start, language, task and timestamp tokens."""
 
     detects_language = True
+    # Whisper takes a list for earlier speech. A few names help, but many make it worse at all other words.
+    max_hotword_tokens: int | None = 32
     normalises_on_request = False
     wrapper: Wrapper | None = None
     writes_after_no_speech = False
@@ -109,6 +111,9 @@ class WhisperPrompts:
         return self._tokenizer.encode(" " + text.strip())
 
     encode_answer = encode
+
+    def encode_exactly(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text)
 
     def build(self, audio: Audio, task: Task, languages: Sequence[str], context: PromptContext) -> list[Part]:
         previous = [*context.hotword_tokens, *context.preceding]

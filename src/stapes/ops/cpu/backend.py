@@ -6,9 +6,26 @@ import torch
 from torch import Tensor
 
 from stapes._native import Kernels
-from stapes.ops.backend import HeadNorm, Linear, LinearWeights, Precision, Result, SharedKeys, halved_frames
+from stapes.ops.backend import (
+    Convolution,
+    HeadNorm,
+    Linear,
+    LinearWeights,
+    Lstm,
+    Precision,
+    Result,
+    SharedKeys,
+    halved_frames,
+)
 from stapes.ops.cache import PagedCache, PagedKeys
-from stapes.ops.cpu.linear import NativeFloatLinear, NativeInt8Linear, OneDnnSelector, pack, round_to_int8
+from stapes.ops.cpu.linear import (
+    NativeFloatLinear,
+    NativeInt8Linear,
+    OneDnnSelector,
+    float_panels,
+    pack,
+    round_to_int8,
+)
 from stapes.ops.cpu.replay import Replayer
 from stapes.ops.cpu.weight_cache import WeightCache
 from stapes.ops.devices import CPU, has_matrix_units
@@ -91,6 +108,29 @@ class CpuBackend(ReferenceBackend):
         if weights.many_rows or has_matrix_units(dtype) or self.float_layer is not float_layer:
             return FloatLinear(weights, dtype, CPU, self.float_layer)
         return NativeFloatLinear(self._kernels, weights, self._arena, dtype)
+
+    def convolution(self, weight: Tensor, bias: Tensor, *, relu: bool) -> Convolution:
+        packed = float_panels(weight.flatten(1), self._kernels.convolution_panel).contiguous().view(-1)
+
+        def convolve(x: Tensor, sources: Tensor, residual: Tensor | None = None) -> Tensor:
+            out = x.new_empty(len(sources), len(bias))
+            self._kernels.convolution(x, sources, packed, bias, relu, residual, out)
+            return out
+
+        return convolve
+
+    def bidirectional_lstm(self, from_input: Tensor, from_hidden: Tensor, bias: Tensor) -> Lstm:
+        gates = FloatLinear(LinearWeights(from_input.flatten(0, 1), bias.flatten()), torch.float32)
+        packed = torch.cat(
+            [float_panels(weight, self._kernels.float_panel) for weight in from_hidden]
+        ).flatten()
+
+        def run(x: Tensor, steps: int) -> Tensor:
+            out = x.new_empty(len(x), 2 * from_hidden.shape[2])
+            self._kernels.bidirectional_lstm(gates(x), packed, steps, out)
+            return out
+
+        return run
 
     def constants(self, compute: Callable[[], dict[str, Tensor]], key: str) -> dict[str, Tensor]:
         key = f"{key} {self.precision}"

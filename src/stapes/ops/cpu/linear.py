@@ -22,6 +22,11 @@ _ONEDNN_MAX_TIME_RATIO = 0.85
 _TIMING_RUNS = 4  # The fastest one counts.
 
 
+def float_panels(weight: Tensor, panel: int) -> Tensor:
+    """A view of [outputs, inputs] as the float kernels read it: [panels, inputs, panel]."""
+    return F.pad(weight, (0, 0, 0, -len(weight) % panel)).unflatten(0, (-1, panel)).transpose(1, 2)
+
+
 class NativeFloatLinear:
     """An unquantised layer. Its weights are kept in `dtype`, and widened to float32 as they are read."""
 
@@ -30,8 +35,7 @@ class NativeFloatLinear:
     ) -> None:
         self._kernels = kernels
         self._outputs = len(weights.weight)
-        padded = F.pad(weights.weight.to(dtype), (0, 0, 0, -self._outputs % kernels.float_panel))
-        panels = padded.unflatten(0, (-1, kernels.float_panel)).transpose(1, 2)
+        panels = float_panels(weights.weight.to(dtype), kernels.float_panel)
         self._packed = arena.take(panels.nbytes).view(dtype)
         self._packed.view(panels.shape).copy_(panels)
         self._bias = None if weights.bias is None else weights.bias.to(dtype).float()

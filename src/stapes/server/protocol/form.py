@@ -14,7 +14,7 @@ from pydantic import Field, WithJsonSchema
 
 from stapes.config.validation import MAX_PARAM_CHARS, Schema, validate
 from stapes.errors import InvalidRequestError, shown, suggestion
-from stapes.speech.options import Terms
+from stapes.speech.terms.lists import Terms
 
 FormItem = tuple[str, str | BinaryIO]
 
@@ -96,7 +96,13 @@ class FormRequest(Schema):
     def _list_items(cls, name: str, text: str) -> Sequence[str]:
         with suppress(ValueError):  # Some clients write a list as JSON.
             return msgspec.json.decode(text, type=list[str])
-        return [text] if name in cls.unsplit else validate(Terms, name, text)
+        if name in cls.unsplit:
+            return [text]
+        # A field that is a tuple has its own reader of text, as for weights or pairs.
+        field = cls.model_fields[name.removesuffix("[]")]
+        reader = field.rebuild_annotation() if _plain_type(field.annotation) is tuple else Terms
+        items: Sequence[str] = validate(reader, name, text)
+        return items
 
 
 @cache

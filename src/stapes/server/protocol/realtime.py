@@ -12,7 +12,7 @@ from stapes.config.validation import MAX_PARAM_CHARS, ListOf, Range, Schema, val
 from stapes.errors import InvalidRequestError, shown
 from stapes.server.protocol.base import reported_as
 from stapes.server.protocol.transcription_replies import DurationUsage
-from stapes.speech.options import Terms
+from stapes.speech.terms.lists import Hotwords
 
 LOGPROBS = "item.input_audio_transcription.logprobs"
 
@@ -238,8 +238,8 @@ class SessionConfig:
         if "delay" in fields:
             fields.setdefault("chunk_ms", _CHUNK_MS_BY_DELAY[validate(_Delay, "delay", fields.pop("delay"))])
         if "keywords" in fields:
-            hotwords = validate(Terms, "hotwords", fields.pop("hotwords", ""))
-            fields["hotwords"] = [*hotwords, *validate(Terms, "keywords", fields.pop("keywords"))]
+            hotwords = validate(Hotwords, "hotwords", fields.pop("hotwords", ""))
+            fields["hotwords"] = [*hotwords, *validate(Hotwords, "keywords", fields.pop("keywords"))]
         if self.turn_detection:
             for key, option in _VAD_OPTIONS.items():
                 if option in fields:

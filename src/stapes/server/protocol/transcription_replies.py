@@ -32,6 +32,7 @@ _MAX_WARNINGS_HEADER_BYTES = 2000
 Seconds = Annotated[float, doc("in seconds")]
 _Channel = Annotated[int, doc("counted from 0; with channels=separate")]
 _Speaker = Annotated[str, doc("SPK0, SPK1 and so on; with spk")]
+_SpeakerName = Annotated[str, doc("with speaker_names or known_speaker_names")]
 
 
 class TranscriptionLanguage(TypedDict):
@@ -51,6 +52,7 @@ class TranscriptionWord(TypedDict):
     probability: float
     channel: NotRequired[_Channel]
     speaker: NotRequired[_Speaker]
+    speaker_name: NotRequired[_SpeakerName]
 
 
 class TranscriptionSegment(TypedDict):
@@ -69,6 +71,7 @@ class TranscriptionSegment(TypedDict):
     no_speech_prob: Annotated[float, doc("of its window")]
     channel: NotRequired[_Channel]
     speaker: NotRequired[_Speaker]
+    speaker_name: NotRequired[_SpeakerName]
     words: NotRequired[list[TranscriptionWord]]
 
 
@@ -78,7 +81,7 @@ class DiarizedSegment(TypedDict):
     start: Seconds
     end: Seconds
     text: str
-    speaker: Annotated[str, doc("A, B and so on, or a known speaker's name")]
+    speaker: Annotated[str, doc("A, B and so on, or the speaker's name")]
 
 
 class SkippedAudio(TypedDict):

@@ -11,7 +11,7 @@ from typing import Annotated, Any, BinaryIO, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from stapes.config.validation import ListOf, Range
+from stapes.config.validation import ListOf, Range, validate
 from stapes.errors import InvalidRequestError, shown
 from stapes.generation.messages import from_base64
 from stapes.models.interfaces import Task
@@ -20,13 +20,12 @@ from stapes.server.protocol.form import FormItem, FormRequest
 from stapes.speech.formats import has_subtitles
 from stapes.speech.options import (
     MAX_BEAMS,
-    MAX_SPEAKERS,
     Milliseconds,
-    Terms,
     TranscriptionFields,
     TranscriptionOptions,
 )
 from stapes.speech.subtitles.options import SubtitleOptions
+from stapes.speech.terms.lists import MAX_SPEAKERS, Hotwords, Names
 from stapes.utils.languages import language_code
 
 ResponseFormat = Literal["json", "text", "verbose_json", "diarized_json", "srt", "vtt", "tsv"]
@@ -69,14 +68,14 @@ class AudioRequest(FormRequest, SubtitleOptions, TranscriptionFields):
     reserved: ClassVar[tuple[str, ...]] = ("task",)
     # OpenAI's clients send one term in each bracketed field. A name or a data URL may hold a comma too.
     unsplit: ClassVar[tuple[str, ...]] = (
-        *("hotwords[]", "keywords[]"),
+        *("hotwords[]", "keywords[]", "replacements[]", "speaker_names[]"),
         *("known_speaker_names", "known_speaker_names[]"),
         *("known_speaker_references", "known_speaker_references[]"),
     )
 
     task: SkipJsonSchema[Task] = "transcribe"
     model: str | None = Field(None, description=MODEL_DESCRIPTION)
-    keywords: Terms = Field((), description="more hotwords, under OpenAI's name")
+    keywords: Hotwords = Field((), description="more hotwords, under OpenAI's name")
     include: ListOf[Literal["logprobs", "srt", "vtt"]] = Field(
         [], description="keys to add to a JSON reply or a stream"
     )
@@ -84,7 +83,7 @@ class AudioRequest(FormRequest, SubtitleOptions, TranscriptionFields):
         [], description="word adds `words` to a JSON reply, and segment adds `segments`"
     )
     known_speaker_names: ListOf[str] = Field(
-        [], description=f"names for the speakers of diarized_json, up to {MAX_SPEAKERS}"
+        [], description=f"names of people to recognise by voice, up to {MAX_SPEAKERS}"
     )
     known_speaker_references: ListOf[str] = Field(
         [], description="for each name, a data URL with 2 to 10 seconds of that person alone"
@@ -152,8 +151,8 @@ class AudioRequest(FormRequest, SubtitleOptions, TranscriptionFields):
         diarizes = response_format == "diarized_json" and self.channels != "separate"
         if diarizes and "spk" in self.model_fields_set and not self.spk:
             raise InvalidRequestError("diarized_json needs spk or separate channels", "spk")
-        known_speakers = self._known_speakers(diarizes)
-        options = self._resolved_options(diarizes)
+        known_speakers = self._known_speakers()
+        options = self._resolved_options(diarizes or bool(known_speakers))
         self._check_target_language(options)
         return TranscriptionParams(
             file=self.file,
@@ -180,15 +179,17 @@ class AudioRequest(FormRequest, SubtitleOptions, TranscriptionFields):
         message = f"{name} has no place in response_format={response_format}; use verbose_json"
         raise InvalidRequestError(message, name)
 
-    def _known_speakers(self, diarizes: bool) -> dict[str, bytes]:
+    def _known_speakers(self) -> dict[str, bytes]:
         """Pairs each known speaker's name with the bytes of the reference recording."""
         names, references = self.known_speaker_names, self.known_speaker_references
         if len(names) != len(references):
             message = "known_speaker_names and known_speaker_references must have the same number of items"
             raise InvalidRequestError(message, "known_speaker_names[]")
-        if names and not diarizes:
-            message = "known_speaker_names needs response_format=diarized_json, without channels=separate"
+        spk_is_off = "spk" in self.model_fields_set and not self.spk
+        if names and (spk_is_off or self.channels == "separate" or self.speaker_names):
+            message = "known_speaker_names cannot go with spk=false, channels=separate or speaker_names"
             raise InvalidRequestError(message, "known_speaker_names[]")
+        names = list(validate(Names, "known_speaker_names[]", names)) if all(names) else names
         if not all(names) or len(set(names)) < len(names) or len(names) > MAX_SPEAKERS:
             message = f"known_speaker_names takes up to {MAX_SPEAKERS} names, each different and none empty"
             raise InvalidRequestError(message, "known_speaker_names[]")
@@ -196,7 +197,7 @@ class AudioRequest(FormRequest, SubtitleOptions, TranscriptionFields):
 
     def _resolved_options(self, diarizes: bool) -> TranscriptionOptions:
         """Builds the options, with each synonym's value under our own name."""
-        resolved: dict[str, Any] = {"hotwords": tuple(dict.fromkeys(self.hotwords + self.keywords))}
+        resolved: dict[str, Any] = {"hotwords": validate(Hotwords, "hotwords", self.hotwords + self.keywords)}
         if diarizes:
             resolved["spk"] = True
         sent_as: dict[str | None, str] = {}

@@ -32,7 +32,7 @@ from stapes.speech.transcript import Transcript
 # A frame is held whole in memory. This is uvicorn's default, and over four minutes of audio in base64.
 MAX_FRAME_BYTES = 16 << 20
 # The options that a session's address may hold. They are all text, and so need no parsing.
-QUERY_OPTIONS = ("language", "languages", "prompt", "hotwords")
+QUERY_OPTIONS = ("language", "languages", "prompt", "hotwords", "replacements")
 # With this much audio not yet transcribed, no more is taken from the socket. The sender waits, and nothing is
 # dropped.
 _MAX_BACKLOG_SECONDS = 60

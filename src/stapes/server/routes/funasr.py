@@ -89,7 +89,8 @@ class FunAsrConnection(LiveConnection):
                 await self.send({"event": "language_set", "language": argument or None})
             case "HOTWORDS":
                 await self._set_options({"hotwords": argument})
-                await self.send({"event": "hotwords_set", "hotwords": self.session.options.speech.hotwords})
+                terms = [hotword.text for hotword in self.session.options.speech.hotwords]
+                await self.send({"event": "hotwords_set", "hotwords": terms})
             case "SPK":
                 await self._set_options({"spk": BOOLEANS.get(argument.lower(), argument)})
                 await self.send({"event": "spk_set", "spk": self.session.options.speech.spk})

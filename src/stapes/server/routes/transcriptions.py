@@ -29,8 +29,8 @@ from stapes.server.registry import ModelRegistry, ServedModel
 from stapes.server.request_context import share_of
 from stapes.server.responses import DeferredResponse, Responder
 from stapes.server.state import state_of
-from stapes.speech.speakers.diarization import Vectors
 from stapes.speech.speakers.known import known_voice, with_names
+from stapes.speech.speakers.voices import Vectors
 from stapes.speech.transcript import Delta, Transcript
 from stapes.utils.threads import close_quickly, off_loop
 
@@ -147,6 +147,8 @@ async def _embed_known_speakers(
 ) -> dict[str, Vectors]:
     """Returns the voice embeddings of each known speaker's reference recording, by name."""
     voices = {}
+    if references:
+        await model.transcriber.speakers.load()
     for name, data in references.items():
         try:
             with await decoders.decode(io.BytesIO(data)) as recording:

@@ -16,6 +16,7 @@ from stapes.speech.live.utterance import Utterance
 from stapes.speech.recognizers.base import Language, PromptBuilder
 from stapes.speech.skipped import warn_of_skipped
 from stapes.speech.speakers.diarization import with_speakers
+from stapes.speech.terms.replacements import Corrections, corrected
 from stapes.speech.transcriber import Transcriber
 from stapes.speech.transcript import Skipped, Transcript, languages_of, to_seconds
 
@@ -161,7 +162,7 @@ class LiveSession:
         if (words := transcript.words) and words[0].end < self._speakers_since:
             warning = f"spk was off until {self._speakers_since:.1f} s, so earlier speakers are guesses"
             transcript = replace(transcript, warnings=[*warnings, warning])
-        return await with_speakers(transcript, recording, self._transcriber.speakers, options.num_speakers)
+        return await with_speakers(transcript, recording, self._transcriber.speakers, options)
 
     def close(self) -> None:
         self._audio.close()
@@ -182,6 +183,8 @@ class LiveSession:
                     continue
                 if not flushing and limit < self._resume_deadline:
                     break
+                if (held := utterance.corrected(Update(), ended=True)).text:
+                    yield held
                 yield SpeechStopped(to_seconds(utterance.start))
                 yield self._end_utterance(utterance, utterance.start)
             else:
@@ -189,18 +192,18 @@ class LiveSession:
                 pause, late_pause = late_pause or self._find_pause(horizon), None
                 is_due = (horizon - utterance.decoded_to) * 1000 >= self.options.chunk_ms * SAMPLE_RATE
                 if pause and (deadline := self._endpointer.resume_deadline):
-                    yield await utterance.finish(pause)
+                    yield utterance.corrected(await utterance.finish(pause))
                     self._endpointer.restart(utterance.start)
                     self._resume_deadline = deadline
                 elif pause or (flushing and horizon == limit):
                     stop = pause or limit
                     yield SpeechStopped(to_seconds(stop))
-                    yield await utterance.finish(stop)
+                    yield utterance.corrected(await utterance.finish(stop), ended=True)
                     yield self._end_utterance(utterance, stop)
                 elif horizon < limit or (is_due and not self.is_ending):
                     update, late_pause = await self._timed_pass(utterance, flushing=flushing)
                     if update is not None:
-                        yield update
+                        yield utterance.corrected(update)
                 else:
                     break
         if flushing:
@@ -234,6 +237,7 @@ class LiveSession:
             language=Language(self._transcriber.given_language(options).code or self._language),
             group=self._group,
             start=start,
+            corrections=Corrections(options.replacements),
         )
         return self._utterance
 
@@ -258,7 +262,7 @@ class LiveSession:
         return update, pause
 
     def _end_utterance(self, utterance: Utterance, stop: int) -> UtteranceEnded:
-        transcript = utterance.transcript(stop)
+        transcript = corrected(utterance.transcript(stop), utterance.corrections)
         self._ended.append(transcript)
         is_sure = utterance.language.probability >= COMMITS.sure_language
         if transcript.text and is_sure and stop - utterance.began >= SESSION.min_for_language:
@@ -281,5 +285,7 @@ class LiveSession:
 async def _prepare(transcriber: Transcriber, options: LiveOptions) -> tuple[PromptBuilder, list[str]]:
     """Check the options, and return their prompt builder and their warnings."""
     warnings = transcriber.check(options.speech)
+    if options.speech.spk:
+        await transcriber.speakers.load()
     prompt_builder = await transcriber.prompt_builder(options.decoding)
     return prompt_builder, [*warnings, *prompt_builder.warnings]

@@ -19,6 +19,7 @@ from stapes.speech.live.stability import COMMITS
 from stapes.speech.options import TranscriptionOptions
 from stapes.speech.recognizers.base import Hypothesis, Language, RecognizeRequest
 from stapes.speech.segments import TextPiece, finished_piece, join_sentences
+from stapes.speech.terms.replacements import Corrections, StreamCorrector
 from stapes.speech.transcriber import Transcriber
 from stapes.speech.transcript import Segment, Skipped, Transcript, languages_of, to_seconds
 from stapes.speech.window import WindowTask
@@ -56,12 +57,14 @@ class Utterance:
         language: Language,
         group: int,
         start: int,
+        corrections: Corrections,
     ) -> None:
         self._transcriber = transcriber
         self._audio = audio
         self._committed_text = committed_text
         self._options = options
         self._group = group
+        self.corrections, self._corrector = corrections, StreamCorrector(corrections)
         self.language = language  # if it is not known, the first commit sets it
         self.began = start
         self.start = start  # of the audio that a pass hears
@@ -114,6 +117,11 @@ class Utterance:
         """Commit all words up to `stop`, where the speech has ended."""
         self.decoded_to = stop
         return await self._commit_all(stop)
+
+    def corrected(self, update: Update, *, ended: bool = False) -> Update:
+        """Apply the caller's replacements. Text that may yet become a match stays in the tail."""
+        text, words, logprobs = self._corrector.add(update.text, update.words, update.logprobs, ended=ended)
+        return Update(text=text, words=words, logprobs=logprobs, tail=self._corrector.preview(update.tail))
 
     def restart(self, position: int) -> None:
         """Go on from `position`, with no prefix and no draft."""

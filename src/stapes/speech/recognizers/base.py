@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple, Protocol, Self
 
 from stapes.audio.chunking import AudioChunk, Span
 from stapes.models.interfaces import PromptContext
+from stapes.models.prompt import Boosts
 from stapes.speech.options import TranscriptionOptions
 from stapes.speech.words import TokenWord, split_words
 
@@ -28,7 +29,8 @@ class Capabilities:
     """What a model can do. The transcriber refuses any option that needs more, and retries within it."""
 
     max_window_samples: int
-    prompts: bool = False  # it can be given a prompt, hotwords and earlier text
+    prompts: bool = False  # it can be given a prompt and earlier text
+    hotwords: bool = False
     sampling: bool = False  # it has a temperature, penalties and the like
     beams: bool = False
     translation: bool = False
@@ -235,13 +237,15 @@ class PromptBuilder(Protocol):
         """Return the context for a window that follows the `earlier` text."""
 
 
+@dataclass(frozen=True)
 class NoPrompt:
     """The `PromptBuilder` of a model that takes no prompt."""
 
-    warnings = ()
+    boosts: Boosts | None = None
+    warnings: tuple[str, ...] = ()
 
     def build(self, earlier: Sequence[Token] = ()) -> PromptContext:
-        return PromptContext()
+        return PromptContext(boosts=self.boosts)
 
 
 class Recognizer(Protocol):

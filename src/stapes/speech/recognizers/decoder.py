@@ -24,6 +24,7 @@ from stapes.speech.recognizers.base import (
     RecognizeRequest,
     moved_into,
 )
+from stapes.speech.recognizers.boosts import DECODER_BONUS, Booster
 from stapes.speech.recognizers.level import levelled_samples
 from stapes.speech.recognizers.prompt_builder import DecoderPromptBuilder
 from stapes.speech.recognizers.token_times import fit_to_sound
@@ -66,9 +67,11 @@ class DecoderRecognizer:
         self._engine = engine
         self._spec = spec
         self._prompts = prompts
+        self._booster = Booster(prompts.encode_exactly, prompts.token_bytes, spec.vocab_size, DECODER_BONUS)
         self.capabilities = Capabilities(
             max_window_samples=spec.window_samples,
             prompts=True,
+            hotwords=True,
             sampling=True,
             beams=True,
             translation=_translates(prompts),
@@ -91,7 +94,7 @@ class DecoderRecognizer:
         return self._prompts.check(options.task, options.languages)
 
     def prompt_builder(self, options: TranscriptionOptions) -> DecoderPromptBuilder:
-        return DecoderPromptBuilder(options, self._prompts, self._text_positions(options))
+        return DecoderPromptBuilder(options, self._prompts, self._text_positions(options), self._booster)
 
     def _text_positions(self, options: TranscriptionOptions) -> int:
         """Count the positions that a full window leaves for context and output."""
@@ -202,6 +205,7 @@ class DecoderRecognizer:
             suppressed_first=prompts.suppressed_first,
             forced=(*request.preamble.token_ids, *(token.id for token in request.prefix)),
             draft=tuple(token.id for token in request.draft),
+            boosts=request.context.boosts,
             beams=1 if request.temperature else options.beam_size,
             length_penalty=options.length_penalty,
             max_repeat_tokens=max(REPETITION.min_tokens, round(chunk.seconds * REPETITION.tokens_per_second)),

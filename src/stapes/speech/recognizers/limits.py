@@ -31,8 +31,10 @@ def refuse_unsupported(capabilities: Capabilities, options: TranscriptionOptions
         raise InvalidRequestError("this model cannot translate", param="task")
     if options.beam_size > 1 and not capabilities.beams:
         raise InvalidRequestError("this model has no beam search, so beam_size must be 1", param="beam_size")
+    if options.hotwords and not capabilities.hotwords:
+        raise InvalidRequestError("this model cannot honour hotwords", param="hotwords")
     if not capabilities.prompts:
-        for name in ("prompt", "hotwords", "condition_on_previous_text"):
+        for name in ("prompt", "condition_on_previous_text"):
             if getattr(options, name):
                 raise InvalidRequestError(f"this model takes no prompt, so it cannot honour {name}", name)
     if not capabilities.sampling:

@@ -6,6 +6,8 @@ from dataclasses import replace
 from stapes.models.interfaces import PromptContext, SpeechPrompts
 from stapes.speech.options import TranscriptionOptions
 from stapes.speech.recognizers.base import MAX_CONTEXT_TOKENS, Token
+from stapes.speech.recognizers.boosts import Booster
+from stapes.speech.terms.lists import Hotword
 
 # No token has more characters, so a huge prompt can be cut to size before it is tokenised.
 _MAX_TOKEN_CHARACTERS = 40
@@ -20,11 +22,13 @@ class DecoderPromptBuilder:
     prompt are each guaranteed half, and may use what the other leaves.
     """
 
-    def __init__(self, options: TranscriptionOptions, prompts: SpeechPrompts, max_length: int) -> None:
+    def __init__(
+        self, options: TranscriptionOptions, prompts: SpeechPrompts, max_length: int, booster: Booster
+    ) -> None:
         self._prompts = prompts
         self._budget = min(max(max_length // 2 - _RESERVED_TOKENS, 0), MAX_CONTEXT_TOKENS)
         self._uses_earlier_text = options.condition_on_previous_text
-        self.warnings: tuple[str, ...] = ()
+        boosts, self.warnings = booster(options.hotwords)
         budget = self._budget * 2 // 3 if self._uses_earlier_text else self._budget
 
         text = options.prompt.strip()
@@ -34,7 +38,7 @@ class DecoderPromptBuilder:
         kept = self._last_tokens(prompt, budget - len(hotword_tokens))
         if len(kept) < len(prompt):
             self.warnings += (f"the prompt is too long; only its last {len(kept)} tokens were used",)
-        self._fixed = PromptContext(hotwords, tuple(hotword_tokens), kept, options.itn)
+        self._fixed = PromptContext(hotwords, tuple(hotword_tokens), kept, options.itn, boosts)
 
     def build(self, earlier: Sequence[Token] = ()) -> PromptContext:
         fixed = self._fixed
@@ -44,30 +48,18 @@ class DecoderPromptBuilder:
         kept = self._last_tokens([token.id for token in earlier], budget)
         return replace(fixed, preceding=fixed.preceding + kept)
 
-    def _first_hotwords(self, hotwords: tuple[str, ...], budget: int) -> tuple[tuple[str, ...], list[int]]:
-        """Return as many hotwords as fit, and their tokens as a sentence."""
+    def _first_hotwords(self, hotwords: Sequence[Hotword], budget: int) -> tuple[tuple[str, ...], list[int]]:
+        """Return the hotwords for the prompt, and their tokens as a sentence. All are boosted in any case."""
+        limit, texts = self._prompts.max_hotword_tokens, [hotword.text for hotword in hotwords]
         tokens: list[int] = []
-        for index, hotword in enumerate(hotwords):
-            punctuation = "," if index + 1 < len(hotwords) else "."
-            more = self._prompts.encode(hotword[: (budget + 1) * _MAX_TOKEN_CHARACTERS] + punctuation)
-            if len(tokens) + len(more) <= budget:
-                tokens += more
-            elif index == 0:
-                return self._cut_hotword(more, budget)
-            else:
-                self.warnings += (
-                    f"the hotwords are too long; only the first {index} of {len(hotwords)} were used",
-                )
-                return hotwords[:index], tokens
-        return hotwords, tokens
-
-    def _cut_hotword(self, tokens: list[int], budget: int) -> tuple[tuple[str, ...], list[int]]:
-        """Keep the beginning of a first hotword that is too long by itself."""
-        while budget and self._continues_character(tokens[budget]):
-            budget -= 1
-        self.warnings += (f"the hotwords are too long; only their first {budget} tokens were used",)
-        text = b"".join(map(self._prompts.token_bytes, tokens[:budget])).decode(errors="ignore").strip()
-        return (text,) if text else (), tokens[:budget]
+        for index, text in enumerate(texts):
+            more = self._prompts.encode(text + ("," if index + 1 < len(texts) else "."))
+            if limit is not None and len(tokens) + len(more) > limit:
+                return (), []
+            if len(tokens) + len(more) > budget:
+                return tuple(texts[:index]), tokens
+            tokens += more
+        return tuple(texts), tokens
 
     def _last_tokens(self, tokens: list[int], budget: int) -> tuple[int, ...]:
         """Return at most the last `budget` tokens, beginning with a whole character."""

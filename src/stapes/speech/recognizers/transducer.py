@@ -19,6 +19,7 @@ from stapes.speech.recognizers.base import (
     RecognizeRequest,
     Token,
 )
+from stapes.speech.recognizers.boosts import TRANSDUCER_BONUS, Booster
 from stapes.speech.recognizers.level import levelled_samples
 from stapes.speech.recognizers.splice import tokens_after
 from stapes.speech.recognizers.token_times import fit_to_sound
@@ -31,8 +32,12 @@ class TransducerRecognizer:
         self._engine = engine
         self._family = family
         self._token_bytes, self._languages = family.token_bytes, family.languages
+        self._booster = Booster(
+            family.encode, self._token_bytes.__getitem__, family.vocab_size, TRANSDUCER_BONUS
+        )
         self.capabilities = Capabilities(
             max_window_samples=family.window_samples,
+            hotwords=True,
             guesses_ahead=False,
             default_language=self._languages[0] if self._languages and len(self._languages) == 1 else None,
         )
@@ -57,7 +62,7 @@ class TransducerRecognizer:
         return []
 
     def prompt_builder(self, options: TranscriptionOptions) -> NoPrompt:
-        return NoPrompt()
+        return NoPrompt(*self._booster(options.hotwords))
 
     def can_fold(self, chunk: AudioChunk) -> bool:
         return False
@@ -69,7 +74,12 @@ class TransducerRecognizer:
 
     async def recognize(self, request: RecognizeRequest, on_partial: OnPartial | None = None) -> Hypothesis:
         samples = levelled_samples(request.chunk)
-        message = AudioRequest(Audio(samples.tobytes()), max_tokens=request.max_tokens, group=request.group)
+        message = AudioRequest(
+            Audio(samples.tobytes()),
+            max_tokens=request.max_tokens,
+            boosts=request.context.boosts,
+            group=request.group,
+        )
         async with aclosing(self._engine.generate(message)) as outputs:
             [output] = [output async for output in outputs]
         spans = _shifted_spans(output, len(samples))

@@ -60,7 +60,7 @@ def _passages(
         language = written_language(transcript.task, segment.language)
         space = " " if takes_space(words[-1].word, language) else ""
         following = [replace(first, word=space + first.word), *others]
-        if opening.speaker != segment.speaker:
+        if speaker_label(opening) != speaker_label(segment):
             joins = False
         elif not ends_sentence(words[-1].word):
             joins = segment.start - words[-1].end <= _MAX_PAUSE_SECONDS

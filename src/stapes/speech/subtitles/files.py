@@ -47,7 +47,7 @@ def _events(
 ) -> list[tuple[int, int, str | None, list[str]]]:
     """The start, end, label and lines of each block of the file."""
     events = [
-        (start, end, cue.label, [*_marked_lines(cue, spoken, escape)])
+        (start, end, cue.label and escape(cue.label), [*_marked_lines(cue, spoken, escape)])
         for cue in make_cues(transcript, options)
         for start, end, spoken in (
             _spoken_units(cue) if options.highlight_words else [(cue.start, cue.end, None)]

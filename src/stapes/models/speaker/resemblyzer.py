@@ -1,13 +1,14 @@
-"""Resemblyzer's speaker encoder, which turns a short clip into a unit vector for its voice."""
+"""Resemblyzer's speaker encoder: the voice model that stands by where CAM++ cannot be fetched."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from stapes.errors import StapesError
 from stapes.models.mel import mel_filters
-from stapes.models.speaker.weights import weights_path
 
 # The shape of the published model and of its features.
 _BINS, _WIDTH, _LAYERS = 40, 256, 3
@@ -16,23 +17,19 @@ _FFT_SAMPLES, _HOP_SAMPLES = 400, 160
 _TARGET_RMS = 10 ** (-30 / 20)
 
 
-class SpeakerEncoder:
+class Resemblyzer:
     """Computes one speaker embedding for each clip. It runs on the CPU, in plain PyTorch."""
 
-    def __init__(self) -> None:
-        path = weights_path()
+    def __init__(self, checkpoint: Mapping[str, Any]) -> None:
+        weights = checkpoint["model_state"]
         self._lstm = torch.nn.LSTM(_BINS, _WIDTH, _LAYERS, batch_first=True, dtype=torch.float32)
-        try:
-            weights = torch.load(path, map_location="cpu", weights_only=True)["model_state"]
-            self._lstm.load_state_dict({name: weights[f"lstm.{name}"] for name in self._lstm.state_dict()})
-            self._output = weights["linear.weight"], weights["linear.bias"]
-        except Exception as error:  # The unpickler raises many kinds for a damaged file.
-            raise StapesError(f"{path} cannot be read ({type(error).__name__}); install it again") from None
+        self._lstm.load_state_dict({name: weights[f"lstm.{name}"] for name in self._lstm.state_dict()})
+        self._output = weights["linear.weight"], weights["linear.bias"]
         self._filters = mel_filters(_BINS)
         self._window = torch.hann_window(_FFT_SAMPLES, dtype=torch.float32)
 
     @torch.inference_mode()
-    def __call__(self, clips: list[NDArray[np.float32]]) -> NDArray[np.float32]:
+    def __call__(self, clips: list[NDArray[np.float32]]) -> torch.Tensor:
         normalised = [torch.tensor(clip) * (_TARGET_RMS / max(float(clip.std()), 1e-9)) for clip in clips]
         samples = torch.nn.utils.rnn.pad_sequence(normalised, batch_first=True)
         spectrum = torch.stft(
@@ -41,4 +38,4 @@ class SpeakerEncoder:
         power = spectrum.real.square() + spectrum.imag.square()
         states, _ = self._lstm((self._filters @ power).transpose(1, 2))
         last = states[range(len(clips)), [(len(clip) - 1) // _HOP_SAMPLES for clip in clips]]
-        return F.normalize(F.linear(last, *self._output).relu()).numpy()
+        return F.normalize(F.linear(last, *self._output).relu())

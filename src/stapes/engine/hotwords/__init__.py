@@ -1,0 +1,1 @@
+"""Boosting hotwords: their trie, and the search that every kind of model shares."""

@@ -1,0 +1,1 @@
+"""The words that a caller brings: hotwords, corrections and the names of speakers."""
