@@ -67,7 +67,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("manifest", type=Path)
     parser.add_argument("--model", default="openai/whisper-base")
-    parser.add_argument("--half", type=int, choices=(0, 1), help="every other line; the bonuses were set on 0")
+    parser.add_argument(
+        "--half", type=int, choices=(0, 1), help="every other line; the bonuses were set on 0"
+    )
     parser.add_argument("--unspoken", type=int, default=1000, help="the length of the list that nobody says")
     arguments = parser.parse_args()
     rows = read_rows(arguments.manifest)

@@ -1,93 +1,85 @@
-"""How many words get the right speaker: python -m benchmarks.speakers MANIFEST"""
+"""How many words get the wrong speaker: python -m benchmarks.speakers MANIFEST...
+
+Each line of a manifest needs `audio` and `turns`, a list of objects with `speaker` and `text`.
+"""
 
 import argparse
-import io
 import json
-import random
-from collections import defaultdict
-from dataclasses import dataclass
+import re
+from collections import Counter
+from difflib import SequenceMatcher
 from itertools import permutations
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from benchmarks.audio import SAMPLE_RATE, decode_audio
 from stapes import LLM, Transcript
 
-_TURNS_PER_SPEAKER = 4
-_TURN_SECONDS, _PAUSE_SECONDS = (1.5, 10), (0, 0.6)
+Row = dict[str, Any]
+
+_MIN_RUN = 3  # Fewer words may match the reference by chance.
+_SHORT_TURN_WORDS = 2
 
 
-@dataclass(frozen=True)
-class Conversation:
-    samples: NDArray[np.float32]
-    ends: list[float]  # of each turn, in seconds
-    speakers: list[int]  # of each turn
+class Score(NamedTuple):
+    words: int
+    wrong: int
+    short_words: int  # of turns such as "Yes", also outside the runs
+    short_wrong: int
+    has_right_count: bool
 
 
-def assemble(manifest: Path, count: int, seed: int) -> list[Conversation]:
-    """Two, three and four speakers in turn. A turn is an utterance, cut off if it is longer than drawn."""
-    rng = random.Random(seed)
-    utterances = defaultdict(list)
-    for row in map(json.loads, manifest.read_text(encoding="utf-8").splitlines()):
-        utterances[row["speaker"]].append(manifest.parent / row["audio"])
-    eligible = [paths for paths in utterances.values() if len(paths) >= _TURNS_PER_SPEAKER]
-    conversations = []
-    for index in range(count):
-        voices = [rng.sample(paths, _TURNS_PER_SPEAKER) for paths in rng.sample(eligible, 2 + index % 3)]
-        turns = [(speaker, path) for speaker, paths in enumerate(voices) for path in paths]
-        rng.shuffle(turns)
-        pieces = []
-        for _, path in turns:
-            length, pause = (round(rng.uniform(*s) * SAMPLE_RATE) for s in (_TURN_SECONDS, _PAUSE_SECONDS))
-            pieces.append(np.pad(decode_audio(io.BytesIO(path.read_bytes()))[:length], (0, pause)))
-        ends = np.cumsum([len(piece) for piece in pieces]) / SAMPLE_RATE
-        conversations.append(Conversation(np.concatenate(pieces), ends.tolist(), [s for s, _ in turns]))
-    return conversations
+def read_conversations(manifest: Path) -> list[Row]:
+    rows = map(json.loads, manifest.read_text(encoding="utf-8").splitlines())
+    return [row | {"audio": manifest.parent / row["audio"]} for row in rows]
 
 
-def right_words(conversation: Conversation, transcript: Transcript) -> int:
-    """Under the best one-to-one pairing of speakers. A word belongs to the turn that its middle is in."""
-    pairs = [
-        (
-            conversation.speakers[np.searchsorted(conversation.ends[:-1], (word.start + word.end) / 2)],
-            segment.speaker,
-        )
-        for segment in transcript.segments
-        for word in segment.words
+def _plain(word: str) -> str:
+    return re.sub(r"\W", "", word.lower())
+
+
+def score(row: Row, transcript: Transcript) -> Score:
+    """Score the runs of words that both texts have, under the best naming of the speakers."""
+    turns = [(turn["speaker"], [*filter(None, map(_plain, turn["text"].split()))]) for turn in row["turns"]]
+    said = [(word, name, len(words) <= _SHORT_TURN_WORDS) for name, words in turns for word in words]
+    heard = [
+        (_plain(word.word), segment.speaker) for segment in transcript.segments for word in segment.words
     ]
-    true_count = max(conversation.speakers) + 1
-    labels = range(max(true_count, 1 + max(found for _, found in pairs)))
-    return max(
-        sum(pairing[true] == found for true, found in pairs) for pairing in permutations(labels, true_count)
+    matcher = SequenceMatcher(None, [each[0] for each in said], [each[0] for each in heard], autojunk=False)
+    pairs, short = Counter(), []
+    for first_said, first_heard, size in matcher.get_matching_blocks():
+        for (_, name, is_short), (_, label) in zip(
+            said[first_said:][:size], heard[first_heard:], strict=False
+        ):
+            pairs[name, label] += size >= _MIN_RUN
+            short += [(name, label)] * is_short
+    names, labels = sorted({name for name, _ in turns}), {label for _, label in heard}
+    namings = (
+        set(zip(names, order, strict=True))
+        for order in permutations(range(max(len(names), len(labels))), len(names))
     )
+    best = max(namings, key=lambda naming: sum(pairs[pair] for pair in naming))
+    wrong = sum(count for pair, count in pairs.items() if pair not in best)
+    short_wrong = sum(pair not in best for pair in short)
+    return Score(pairs.total(), wrong, len(short), short_wrong, len(labels) == len(names))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "manifest", type=Path, help="JSON Lines of English utterances, with audio and speaker"
-    )
+    parser.add_argument("manifests", type=Path, nargs="+")
     parser.add_argument("--model", default="openai/whisper-base")
-    parser.add_argument("--conversations", type=int, default=30)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--spk-model")
     arguments = parser.parse_args()
-    conversations = assemble(arguments.manifest, arguments.conversations, arguments.seed)
-    with LLM(arguments.model) as llm:
-        for known in (False, True):
-            right = words = counted = 0
-            for conversation in conversations:
-                count = max(conversation.speakers) + 1
-                transcript = llm.transcribe(
-                    conversation.samples, language="en", spk=True, num_speakers=count if known else None
-                )
-                right += right_words(conversation, transcript)
-                words += len(transcript.words)
-                if len({segment.speaker for segment in transcript.segments}) == count:
-                    counted += 1
-            print(f"Count {'given' if known else 'estimated'}: {100 * right / words:.1f}% of {words} words")
-            print(f"  {counted} of {len(conversations)} conversations have the right number of speakers")
+    rows = [row for manifest in arguments.manifests for row in read_conversations(manifest)]
+    with LLM(arguments.model, **({"spk_model": arguments.spk_model} if arguments.spk_model else {})) as llm:
+        transcripts = llm.transcribe([row["audio"] for row in rows], language="en", spk=True)
+    scores = list(map(score, rows, transcripts))
+    print(
+        "| Recordings | Words | Wrong speaker % | Right count | Wrong in short turns |\n|---|---:|---:|---:|---:|"
+    )
+    for name, part in (("All", scores), ("Tuning half", scores[::2]), ("Other half", scores[1::2])):
+        words, wrong, short_words, short_wrong, counted = map(sum, zip(*part, strict=True))
+        figures = f"{100 * wrong / words:.2f} | {counted} of {len(part)} | {short_wrong} of {short_words}"
+        print(f"| {name} | {words} | {figures} |")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 
 import pytest
@@ -13,6 +13,8 @@ os.environ.setdefault("GOMP_SPINCOUNT", "4000")
 # These tests expect the CPU's numerics. benchmarks/gpu checks a GPU.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TRITON_INTERPRET"] = "1"
+# No test asks ModelScope. `private_cache` holds the voice model, as if it had been fetched.
+os.environ["MODELSCOPE_ENDPOINT"] = "file:///no-hub"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -99,10 +101,18 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(request, tmp_path_factory):
     """One cache of weights and self-checks for the whole run, apart from the user's own."""
+    from stapes.config.engine import DEFAULT_SPEAKER_MODEL
+    from tests.spoken import CAMPPLUS
+
     folder = tmp_path_factory.getbasetemp()
     if hasattr(request.config, "workerinput"):
         folder = folder.parent
     (folder / "stapes-cache").mkdir(exist_ok=True)
+    if CAMPPLUS.exists():
+        cached = folder / "stapes-cache" / "modelscope" / DEFAULT_SPEAKER_MODEL
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):  # Another worker came first.
+            cached.symlink_to(CAMPPLUS)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STAPES_CACHE", str(folder / "stapes-cache"))
         patch.setenv("HF_DATASETS_CACHE", str(tmp_path_factory.mktemp("datasets")))

@@ -3,12 +3,16 @@
 import io
 import re
 import wave
+from pathlib import Path
 
 import numpy as np
+import pytest
 
 from stapes.engine.probe import probe_clips
 
 RIVER, DOOR, KEYS, TRAIN = probe_clips()
+CAMPPLUS = Path(__file__).parents[1] / ".venv/senko/senko/models/speech_campplus_sv_zh_en_16k-common_advanced"
+needs_campplus = pytest.mark.skipif(not CAMPPLUS.exists(), reason="needs CAM++, which `make test` unpacks")
 
 
 def samples_of(clip):

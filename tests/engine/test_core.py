@@ -86,7 +86,7 @@ def generate(id):
 
 def test_busy_steppers_take_turns_and_each_ones_reports_leave_before_the_next_steps():
     rig = Rig()
-    rig.lead(generate(1), SpeakerRequest((), 2), generate(3))
+    rig.lead(generate(1), SpeakerRequest((), "campplus", "", 2), generate(3))
     turns = [[1, 3], [2], [1, 3], [2], [1, 3]]
     assert rig.events == [(event, ids) for ids in turns for event in ("step", "send")]
     assert rig.steps == 3
@@ -100,7 +100,7 @@ def test_all_messages_that_arrive_during_a_step_count_in_the_next():
 
 def test_an_abort_reaches_whichever_stepper_has_the_request():
     rig = Rig()
-    rig.lead(generate(1), SpeakerRequest((), 2), Abort(2), Abort(99))
+    rig.lead(generate(1), SpeakerRequest((), "campplus", "", 2), Abort(2), Abort(99))
     assert rig.stepped() == [[1]] * 3
 
 
@@ -133,7 +133,7 @@ def test_a_follower_takes_the_models_steps_and_no_others():
     leader, follower, inbox = Rig(), Rig(), Inbox()
     profile = ProfileRequest(start=True, id=4)
     later = {1: [generate(3), TensorRequest(b"", 0, 5), profile], 2: [Abort(1)]}
-    told = leader.lead(generate(1), SpeakerRequest((), 2), after_step=later)
+    told = leader.lead(generate(1), SpeakerRequest((), "campplus", "", 2), after_step=later)
     assert told == [generate(1), Step(), generate(3), profile, Step(), Abort(1), Step(), Step()]
     for message in (*told, generate(6), None):
         inbox.put(message)

@@ -4,7 +4,7 @@ from typing import get_args
 from stapes.engine import messages
 from stapes.engine.sampling import Sampling
 from stapes.engine.serialization import encode_frame, read_frame
-from stapes.models.prompt import Audio, Choice, Embeddings, TokenProbe, Tokens
+from stapes.models.prompt import Audio, Boosts, Choice, Embeddings, TokenProbe, Tokens
 
 CLIP = Audio(bytes(range(8)), fold=True)
 PROMPT = (CLIP, Tokens((1, 2)), TokenProbe(3), Embeddings(bytes(8), 2), Choice((4, 5), ((), (6, 7))))
@@ -12,8 +12,8 @@ MESSAGES = [
     messages.GenerateRequest(
         PROMPT, 9, Sampling(0.5, seed=-(2**63)), banned_phrases=((1,), (2, 3)), logit_bias=((4, -0.1),)
     ),
-    messages.AudioRequest(CLIP, (1, 2), 160),
-    messages.SpeakerRequest((CLIP, CLIP)),
+    messages.AudioRequest(CLIP, 160, Boosts(bytes(4), bytes(4), bytes(4), bytes(2))),
+    messages.SpeakerRequest((CLIP, CLIP), "segmentation", "model.onnx"),
     messages.TensorRequest(b"PK", float("inf")),
     messages.ProfileRequest(True, "name"),
     messages.Abort(1),

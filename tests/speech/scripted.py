@@ -6,10 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
+from stapes.config.engine import EngineSettings
 from stapes.engine.messages import EngineInfo, EngineOutput
 from stapes.models.prompt import Choice, Tokens
 from stapes.speech.recognizers.registry import make_recognizer
-from stapes.speech.recognizers.speakers import EngineSpeakerEmbedder
+from stapes.speech.recognizers.speakers import EngineSpeakerModels
 from stapes.speech.transcriber import Transcriber
 from stapes.utils.repetition import repeating_tails
 from tests.audio.media import marked
@@ -162,7 +163,7 @@ class ScriptedEngine:
 
 
 def transcriber_of(engine, family):
-    return Transcriber(make_recognizer(engine, family), EngineSpeakerEmbedder(engine, family))
+    return Transcriber(make_recognizer(engine, family), EngineSpeakerModels(engine, EngineSettings()))
 
 
 def transcribe(transcriber, recording, options, *, streamed):

@@ -1,73 +1,68 @@
 import numpy as np
 import pytest
-import torch
-from stapes.models.speaker.encoder import SpeakerEncoder
-from stapes.models.speaker.weights import weights_path
-from transformers.audio_utils import mel_filter_bank, spectrogram, window_function
 
-from benchmarks.speakers import assemble, right_words
-from stapes import InvalidRequestError, render
-from stapes.engine.messages import Failure, SpeakerRequest
-from stapes.engine.metrics.shared_state import SharedState
-from stapes.engine.steppers.speaker import SpeakerStepper
-from stapes.models.prompt import Audio
-from stapes.speech.speakers.diarization import find_speakers
+from benchmarks.speakers import read_conversations, score
+from stapes import LLM, InvalidRequestError, render
+from stapes.models.speaker.config import WINDOW_FRAMES
+from stapes.speech.speakers.attribution import speakers_of_words
+from stapes.speech.speakers.clustering import find_speakers
+from stapes.speech.speakers.turns import FRAME_SECONDS, Windows
+from stapes.speech.speakers.voices import SCALES, unit
+from stapes.speech.transcript import Word
 from tests.shared_speech import SPEECH, manifest, needs_speech
-from tests.spoken import DOOR, RIVER, dialogue, samples_of
+from tests.spoken import dialogue, needs_campplus
 
 
-def voices(*sizes):
-    """Unit vectors about as far from their speaker's, and from other speakers', as real ones are."""
+def count_found(sizes, counts=range(1, 17)):
+    """For 2 s clips about as far from their speaker's voice, and from other speakers', as real ones are."""
     chance = np.random.default_rng(0)
-    common = chance.normal(size=256)
-    speakers = np.repeat([1.3 * common + chance.normal(size=256) for _ in sizes], sizes, 0)
-    found = speakers + 0.8 * chance.normal(size=speakers.shape)
-    return (found / np.linalg.norm(found, axis=1, keepdims=True)).astype(np.float32)
+    common = chance.normal(size=192)
+    speakers = np.repeat([0.5 * common + chance.normal(size=192) for _ in sizes], sizes, 0)
+    voices = unit(chance.permutation(speakers) + 0.8 * chance.normal(size=speakers.shape))
+    clips = [(120 * index, 120 * index + 118) for index in range(len(voices))]
+    return len(find_speakers(clips, voices, None, SCALES["campplus"], counts))
+
+
+@pytest.mark.parametrize("sizes", [(1,), (2,), (60,), (40, 40), (2000, 8), (20, 30, 40, 50), (25,) * 12])
+def test_the_number_of_speakers_is_estimated(sizes):
+    assert count_found(sizes) == len(sizes)
 
 
 @pytest.mark.parametrize(
-    "sizes", [(1,), (2,), (60,), (9000,), (40, 40), (300, 8), (20, 30, 40, 50), (25,) * 12]
+    ("least", "most", "found"), [(1, 1, 1), (2, 2, 2), (5, 5, 5), (1, 2, 2), (2, 9, 3), (4, 9, 4)]
 )
-def test_the_number_of_speakers_is_estimated(sizes):
-    assert len(find_speakers(voices(*sizes), None)) == len(sizes)
+def test_bounds_on_the_number_are_kept_to(least, most, found):
+    assert count_found((40, 40, 40), range(least, most + 1)) == found
 
 
-@pytest.mark.parametrize("count", [1, 2, 5])
-def test_a_given_number_is_kept_to(count):
-    assert len(find_speakers(voices(40, 40, 40), count)) == count
+def test_a_short_answer_goes_to_the_person_whom_the_segmentation_hears():
+    texts = [" Tell", " me.", " Well.", " Any", " pain?", " No.", " Any", " fever?"]
+    speakers = [0, 0, 1, 0, 0, 1, 0, 0]
+    frames = np.array(
+        [(0, 60), (60, 120), (130, 250), (260, 300), (300, 360), (362, 380), (382, 440), (440, 500)]
+    )
+    activity = np.zeros((1, WINDOW_FRAMES, 3), np.float32)
+    for (start, stop), speaker in zip(frames, speakers, strict=True):
+        activity[0, start:stop, 2 - speaker] = 1
+    words = [
+        Word(word=text, start=start, end=end, probability=1, token_count=1)
+        for text, (start, end) in zip(texts, frames * FRAME_SECONDS, strict=True)
+    ]
+    # The answer's own clip sounds a little more like the person who asked.
+    clips = [(0, 120), (130, 250), (260, 360), (362, 380), (382, 500)]
+    scores = np.array([(2, 1), (1, 2), (2, 1), (1.1, 1), (2, 1)], np.float32)
+    assert speakers_of_words(words, frames, clips, scores, Windows(np.array([0]), activity)) == speakers
+    assert speakers_of_words(words, frames, clips, scores, None)[5] == 0
 
 
-def test_the_encoder_equals_the_plain_network_on_each_clip_alone_at_any_level():
-    weights = torch.load(weights_path(), weights_only=True, map_location="cpu")["model_state"]
-    network = torch.nn.ModuleDict({"lstm": torch.nn.LSTM(40, 256, 3), "linear": torch.nn.Linear(256, 256)})
-    network.load_state_dict(weights, strict=False)
-    filters = mel_filter_bank(201, 40, 0, 8000, 16000, "slaney", "slaney")
-    clips = [samples_of(RIVER)[:25600], samples_of(DOOR)[:9001]]
-    for clip, found in zip(clips, SpeakerEncoder()([clips[0] / 100, clips[1]]), strict=True):
-        clip = clip * 10 ** (-30 / 20) / clip.std()
-        mel = spectrogram(
-            clip, window_function(400), 400, 160, power=2, pad_mode="constant", mel_filters=filters
-        )
-        wanted = network.linear(
-            network.lstm(torch.from_numpy(mel.T[: -(-len(clip) // 160)]).float())[0][-1]
-        ).relu()
-        assert found == pytest.approx((wanted / wanted.norm()).detach().numpy(), abs=1e-4)
-
-
-def test_a_voice_request_fails_alone_and_can_be_cancelled():
-    stepper = SpeakerStepper(SharedState())
-    for id, clips in enumerate([[], [Audio(bytes(4))], [Audio(bytes(8))] * 3]):
-        stepper.add(SpeakerRequest(clips, id))
-    stepper.abort(1)
-    assert isinstance(stepper.step()[0], Failure)
-    [rows] = stepper.step()
-    assert (rows.id, len(rows.data), stepper.busy) == (2, 3 * 256 * 4, False)
-
-
-def test_without_the_voice_model_the_remedy_is_named_before_any_work(tiny, monkeypatch):
-    monkeypatch.setattr("stapes.models.speaker.weights.find_spec", lambda _: None)
-    with pytest.raises(InvalidRequestError, match="pip install --no-deps resemblyzer"):
-        tiny.transcribe("absent.wav", spk=True)
+def test_the_stand_by_tells_speakers_apart_and_without_it_the_remedy_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("STAPES_CACHE", str(tmp_path))
+    with LLM("openai/whisper-tiny") as llm:
+        with monkeypatch.context() as patch:
+            patch.setattr("stapes.models.speaker.sources.find_spec", lambda _: None)
+            with pytest.raises(InvalidRequestError, match=r"--spk-model.*pip install --no-deps resemblyzer"):
+                llm.transcribe(dialogue(), spk=True)
+        assert {segment.speaker for segment in llm.transcribe(dialogue(), spk=True).segments} == {0, 1}
 
 
 def test_speakers_change_neither_words_nor_tokens(tiny):
@@ -80,14 +75,20 @@ def test_speakers_change_neither_words_nor_tokens(tiny):
 
 
 @needs_speech
-@pytest.mark.parametrize("count", [3, pytest.param(18, marks=pytest.mark.slow)])
-def test_nine_words_in_ten_get_the_right_speaker(tiny, count):
-    conversations = assemble(SPEECH / "librispeech" / "clean.jsonl", count, seed=7)
-    transcripts = tiny.transcribe([c.samples for c in conversations], language="en", spk=True)
-    assert sum(map(right_words, conversations, transcripts)) >= 0.9 * sum(len(t.words) for t in transcripts)
+@needs_campplus
+@pytest.mark.parametrize(
+    ("folder", "count", "max_wrong"),
+    [("word_times", 2, 0.07), pytest.param("consultations", 6, 0.02, marks=pytest.mark.slow)],
+)
+def test_words_of_real_conversations_get_the_right_speaker(base, folder, count, max_wrong):
+    rows = read_conversations(SPEECH / folder / "manifest.jsonl")[:count]
+    transcripts = base.transcribe([row["audio"] for row in rows], language="en", spk=True)
+    scores = list(map(score, rows, transcripts))
+    assert sum(each.wrong for each in scores) <= max_wrong * sum(each.words for each in scores)
 
 
 @needs_speech
+@needs_campplus
 def test_one_reader_is_one_speaker(tiny):
     paths = [row["audio"] for row in manifest("hard/manifest.jsonl") if row["kind"] == "long"]
     for transcript in tiny.transcribe(paths, language="en", spk=True):

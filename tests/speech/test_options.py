@@ -17,6 +17,10 @@ NUMBERS = [
 ]
 
 
+def terms_of(hotwords):
+    return tuple(hotword.text for hotword in make_options(hotwords=hotwords).hotwords)
+
+
 def refusal(function=make_options, **options):
     with pytest.raises(InvalidRequestError) as caught:
         function(**options)
@@ -50,16 +54,16 @@ def test_a_boolean_is_no_number_for_live_or_bare_audio():
     ],
 )
 def test_a_hotword_list_as_people_save_it(saved):
-    assert make_options(hotwords=saved).hotwords == TERMS
+    assert terms_of(saved) == TERMS
 
 
 def test_a_hotword_may_hold_a_comma():
-    assert make_options(hotwords='"Smith, John",1,000 Islands,"7"" vinyl"').hotwords == (
+    assert terms_of('"Smith, John",1,000 Islands,"7"" vinyl"') == (
         "Smith, John",
         "1,000 Islands",
         '7" vinyl',
     )
-    assert make_options(hotwords=["Smith, John"]).hotwords == ("Smith, John",)
+    assert terms_of(["Smith, John"]) == ("Smith, John",)
 
 
 @pytest.mark.parametrize(
@@ -107,3 +111,46 @@ def test_a_live_session_has_no_tracks():
 @pytest.mark.parametrize("function", [make_options, SamplingParams])
 def test_a_senseless_sampling_value_is_refused_by_name(function, name, value):
     assert name in refusal(function, **{name: value})
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "Stapes:2, New York, incus:0.5",
+        ["Stapes: 2", "New York", "incus :.5"],
+        {"Stapes": 2, "New York": 1, "incus": 0.5},
+        '{"Stapes": 2, "New York": 1, "incus": 0.5}',
+        "\ufeffterm,weight\r\nStapes,2\r\nNew York,\r\nincus,0.5\r\n",
+        "Stapes;2\nNew York;1\nincus;0,5",
+        "Stapes\t2\nNew York\t1\n\nincus\t0.5",
+        "Stapes 40\nNew York 20\nincus 10\n",
+    ],
+)
+def test_weights_as_people_give_them(given):
+    assert make_options(hotwords=given).hotwords == (("Stapes", 2), ("New York", 1), ("incus", 0.5))
+
+
+@pytest.mark.parametrize("terms", [("10:30", "John 3:16"), ("Windows 11", "Apollo 13"), ("re:invent", "C++")])
+def test_a_number_that_belongs_to_its_term_is_no_weight(terms):
+    assert make_options(hotwords="\n".join(terms)).hotwords == tuple((term, 1) for term in terms)
+
+
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [
+        ({"hotwords": "Stapes:0"}, "weight"),
+        ({"hotwords": "Stapes:6"}, "at most 5"),
+        ({"hotwords": {"Stapes": float("nan")}}, "a number"),
+        ({"hotwords": "x" * 201}, "200 characters"),
+        ({"hotwords": [f"term{i}" for i in range(10_001)]}, "10000 terms, not 10001"),
+        ({"replacements": "a"}, "wrong=>right"),
+        ({"replacements": "a=>"}, "wrong=>right"),
+        ({"replacements": "a=>b,a=>c"}, "two corrections"),
+        ({"speaker_names": "Ann,,Carl"}, "empty name"),
+        ({"min_speakers": 3, "max_speakers": 2}, "over max_speakers"),
+        ({"num_speakers": 4, "max_speakers": 2}, "from min_speakers to max_speakers"),
+        ({"max_speakers": 2, "spk": False}, "without spk"),
+    ],
+)
+def test_terms_and_counts_that_cannot_be_honoured(fields, complaint):
+    assert complaint in refusal(**fields)

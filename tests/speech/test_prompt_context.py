@@ -84,10 +84,10 @@ def test_a_long_prompt_keeps_its_end(run):
     assert (result.prompt_tokens, result.heard[0].context[-4:]) == (225, b"xend")
 
 
-def test_too_many_hotwords_keep_the_first_whole(run):
-    result = run(hotwords=[f"term{i}" for i in range(100)])
-    assert result.warnings == ["the hotwords are too long; only the first 28 of 100 were used"]
-    assert result.heard[0].context.endswith(b" term27,")
+def test_a_long_list_of_hotwords_is_boosted_whole_and_is_no_prompt(run):
+    result = run(hotwords=[f"Term{i}" for i in range(3000)])
+    assert (result.warnings, result.heard[0].context) == ([], b"")
+    assert len(result.heard[0].request.boosts.lengths) == 4 * 2 * 3000  # with and without a space
 
 
 @pytest.mark.parametrize("max_model_len", [448, 30, 9])
@@ -95,8 +95,10 @@ def test_too_many_hotwords_keep_the_first_whole(run):
 def test_a_long_chinese_text_as_both_leaves_room_and_whole_characters(run, max_model_len, conditioned):
     text = "今天天气很好我们去公园散步" * 100
     engine = {"max_model_len": max_model_len}
-    result = run(audio=40, prompt=text, hotwords=text, condition_on_previous_text=conditioned, engine=engine)
-    assert [warning.split()[1] for warning in result.warnings[:2]] == ["hotwords", "prompt"]
+    result = run(
+        audio=40, prompt=text, hotwords=text[:6], condition_on_previous_text=conditioned, engine=engine
+    )
+    assert result.warnings[0].startswith("the prompt is too long")
     assert result.text == counted((0, 40))
     for heard in result.heard:
         assert len(heard.context.decode().encode()) <= max(max_model_len // 2 - 4, 0)

@@ -12,6 +12,7 @@ from stapes.audio.chunking import AudioChunk
 from stapes.speech.language_changes import likeliest
 from stapes.speech.options import make_options
 from stapes.speech.recognizers.base import Language, RecognizeRequest
+from stapes.speech.terms.lists import Hotword
 from tests.audio.media import marked
 from tests.speech.checks import final_answer
 from tests.speech.transducer import speak
@@ -110,7 +111,7 @@ def test_the_token_limit_is_kept_and_reported(model):
 def test_a_full_window_with_the_longest_context_leaves_room_for_text(model):
     recognizer, options = model.recognizer, model.request.options
     if recognizer.capabilities.prompts:
-        options = replace(options, prompt="word " * 5000, hotwords=("Stapes",))
+        options = replace(options, prompt="word " * 5000, hotwords=(Hotword("Stapes"),))
     chunk = AudioChunk.whole(marked(np.resize(model.samples, recognizer.capabilities.max_window_samples)))
     context = recognizer.prompt_builder(options).build()
     found = model.recognize(replace(model.request, chunk=chunk, context=context, max_tokens=2))

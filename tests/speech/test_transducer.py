@@ -139,7 +139,6 @@ def test_unsure_text_is_declared_and_not_retried_at_a_temperature(llm, monkeypat
     ("name", "value"),
     [
         ("prompt", "Hello."),
-        ("hotwords", "Stapes"),
         ("condition_on_previous_text", True),
         ("temperature", 0.5),
         ("repetition_penalty", 1.2),

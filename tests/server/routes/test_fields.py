@@ -48,7 +48,7 @@ def test_the_other_lists_take_commas_too():
         ("keywords[]", "Smith, John"),
     )
     assert form.extras == {"word", "segment", "srt", "vtt"}
-    assert form.options.hotwords == ("a", "b", "c", "d", "e", "Smith, John")
+    assert [hotword.text for hotword in form.options.hotwords] == ["a", "b", "c", "d", "e", "Smith, John"]
 
 
 def test_the_second_candidate_can_win(server):

@@ -51,7 +51,6 @@ def test_the_metrics_count_its_tokens(server):
     "field",
     [
         {"prompt": "Hello."},
-        {"hotwords": "Stapes"},
         {"temperature": "0.5"},
         {"beam_size": "2"},
         {"repetition_penalty": "1.3"},

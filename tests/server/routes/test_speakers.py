@@ -71,7 +71,6 @@ def test_a_known_speaker_who_is_absent_is_declared_and_lends_nobody_the_name(ser
         (["a"], ["ann.wav"], {}, "data URLs"),
         (["a"], [data_url(b"no audio")], {}, "the reference for 'a' cannot be used"),
         (["a"], [data_url(wav_bytes([0.0] * 32000))], {}, "too little speech"),
-        (["a"], [data_url(b"")], {"response_format": "json"}, "needs response_format=diarized_json"),
         (["a"], [data_url(b"")], {"channels": "separate"}, "without channels=separate"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -92,6 +91,22 @@ def test_spk_labels_every_other_format(server):
     assert verbose["task"] == "transcribe"
     assert "[Speaker B] " in post(server, AUDIO, spk="true", response_format="srt").text
     assert "<v Speaker B>" in post(server, AUDIO, spk="true", response_format="vtt").text
+
+
+def test_names_and_replacements_reach_every_format_and_stay_text(server):
+    fields = {"speaker_names": "<b>Ann</b>,=Bob", "replacements": "kitchen=>galley"}
+    reply = post(server, AUDIO, response_format="diarized_json", **fields).json()
+    assert turns(segment["speaker"] for segment in reply["segments"]) == ["<b>Ann</b>", "=Bob", "<b>Ann</b>"]
+    for name in ("json", "text", "verbose_json", "srt", "vtt", "tsv"):
+        text = post(server, AUDIO, response_format=name, **fields).text
+        assert ("galley" in text, "kitchen" in text) == (True, False)
+        assert name not in ("srt", "vtt", "tsv") or ("Bob" in text and "\t=Bob" not in text)
+        assert name not in ("srt", "vtt") or "<b>" not in text
+
+
+@pytest.mark.parametrize(("bounds", "count"), [({"max_speakers": "1"}, 1), ({"min_speakers": "3"}, 3)])
+def test_bounds_on_the_count_are_kept(server, bounds, count):
+    assert len({segment["speaker"] for segment in asr(server, **bounds)["segments"]}) == count
 
 
 def test_a_known_count_is_followed_or_else_declared(server):

@@ -136,7 +136,7 @@ def _stacked(states: list[_State]) -> Tensor:
 def _likeliest_watched(
     trie: Trie, path: Path[_Place], logprobs: NDArray[np.float32], own: Candidate
 ) -> list[Candidate]:
-    listed = []
+    listed: list[Candidate] = []
     for tokens, promises in trie.watched(path.matches, path.last_token):
         outlooks = logprobs[tokens] + promises
         near = np.flatnonzero(outlooks > own[1] - SEARCH.window)

@@ -24,7 +24,7 @@ _TIMING_RUNS = 4  # The fastest one counts.
 
 def float_panels(weight: Tensor, panel: int) -> Tensor:
     """A view of [outputs, inputs] as the float kernels read it: [panels, inputs, panel]."""
-    return F.pad(weight, (0, 0, 0, -len(weight) % panel)).unflatten(0, (-1, panel)).transpose(1, 2)
+    return F.pad(weight, (0, 0, 0, -len(weight) % panel)).reshape(-1, panel, weight.shape[1]).transpose(1, 2)
 
 
 class NativeFloatLinear:

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from stapes.errors import shown
 from stapes.models.prompt import BEGINS_WITH_LETTER, ENDS_WITH_LETTER, Boosts
-from stapes.speech.terms.lists import Hotword
+from stapes.speech.terms.lists import MAX_TERMS, Hotword
 from stapes.speech.words import is_spaced_letter
 
 
@@ -22,7 +22,7 @@ class BonusPolicy:
     max_tokens: int = 5  # A longer phrase is no less likely to be heard by mistake than its rarest word.
     # Each term of a longer list is less likely to be spoken. So it loses this, times the log of the ratio.
     usual_terms: int = 100
-    per_log_terms: float = 1.0
+    per_log_terms: float = 2.0
     minimum: float = 1.0
 
     def bonus(self, num_tokens: int, num_terms: int) -> float:
@@ -32,6 +32,7 @@ class BonusPolicy:
 
 DECODER_BONUS = BonusPolicy(base=4, per_token=2)
 TRANSDUCER_BONUS = BonusPolicy(base=6, per_token=2)
+_CACHED_LISTS = 16
 
 
 class Booster:
@@ -44,12 +45,11 @@ class Booster:
         vocab_size: int,
         policy: BonusPolicy,
     ) -> None:
-        self._encode, self._token_bytes, self._vocab_size, self._policy = (
-            encode,
-            token_bytes,
-            vocab_size,
-            policy,
-        )
+        self._encode, self._token_bytes = encode, token_bytes
+        self._vocab_size, self._policy = vocab_size, policy
+        # Clients send much the same list with every request, and tokenising it takes longer than a clip does.
+        self.boosts = lru_cache(_CACHED_LISTS)(self._boosts)
+        self._spellings_of = lru_cache(2 * MAX_TERMS)(self._all_spellings)
 
     @cached_property
     def _edges(self) -> bytes:
@@ -62,13 +62,12 @@ class Booster:
             for text in texts
         )
 
-    def __call__(self, hotwords: Sequence[Hotword]) -> tuple[Boosts | None, tuple[str, ...]]:
+    def _boosts(self, hotwords: tuple[Hotword, ...]) -> tuple[Boosts | None, tuple[str, ...]]:
         """Return the boosts, and a warning if there are terms that the model cannot write."""
         bonuses: dict[tuple[int, ...], float] = {}
         unwritable = []
         for text, weight in hotwords:
-            # Some models have only one case.
-            spellings = self._spellings(_cases(text)) or self._spellings([text.lower(), text.upper()])
+            spellings = self._spellings_of(text)
             if not spellings:
                 unwritable.append(text)
                 continue
@@ -84,6 +83,10 @@ class Booster:
         lengths = np.array([*map(len, bonuses)], np.int32)
         values = np.array([*bonuses.values()], np.float32).clip(min=np.finfo(np.float32).tiny)
         return Boosts(tokens.tobytes(), lengths.tobytes(), values.tobytes(), self._edges), warnings
+
+    def _all_spellings(self, text: str) -> list[tuple[int, ...]]:
+        # Some models have only one case.
+        return self._spellings(_cases(text)) or self._spellings([text.lower(), text.upper()])
 
     def _spellings(self, texts: Iterable[str]) -> list[tuple[int, ...]]:
         """Encode each text after a space, and as it follows a bracket or a script without spaces."""

@@ -28,7 +28,7 @@ class DecoderPromptBuilder:
         self._prompts = prompts
         self._budget = min(max(max_length // 2 - _RESERVED_TOKENS, 0), MAX_CONTEXT_TOKENS)
         self._uses_earlier_text = options.condition_on_previous_text
-        boosts, self.warnings = booster(options.hotwords)
+        boosts, self.warnings = booster.boosts(options.hotwords)
         budget = self._budget * 2 // 3 if self._uses_earlier_text else self._budget
 
         text = options.prompt.strip()

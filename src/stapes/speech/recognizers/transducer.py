@@ -62,7 +62,7 @@ class TransducerRecognizer:
         return []
 
     def prompt_builder(self, options: TranscriptionOptions) -> NoPrompt:
-        return NoPrompt(*self._booster(options.hotwords))
+        return NoPrompt(*self._booster.boosts(options.hotwords))
 
     def can_fold(self, chunk: AudioChunk) -> bool:
         return False

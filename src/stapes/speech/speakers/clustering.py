@@ -72,7 +72,7 @@ def find_speakers(
 def _speakers_among(groups: _Groups, scale: VoiceScale, min_seconds: float, min_count: int) -> list[int]:
     """Return the groups that are people, the largest first. Others make up any shortfall from `min_count`."""
     seconds, order = groups.seconds, np.argsort(-groups.seconds, kind="stable").tolist()
-    speakers = order[:1]
+    speakers: list[int] = order[:1]
     for group in order[1:]:
         cosines = similarities(groups.sums[[group]], groups.sums[speakers])[0] / (
             seconds[group] * seconds[speakers]

@@ -86,9 +86,7 @@ def _split_hotwords(value: object) -> tuple[str, ...]:
         if len(term.text) > MAX_TERM_CHARS:
             raise ValueError(f"has a term of over {MAX_TERM_CHARS} characters; put commas between the terms")
         if not 0 < term.weight <= MAX_WEIGHT:
-            raise ValueError(
-                f"gives {shown(term.text)} a weight that is not over 0 and at most {MAX_WEIGHT}"
-            )
+            raise ValueError(f"gives {shown(term.text)} a weight that is not over 0 and at most {MAX_WEIGHT}")
     return terms
 
 
