@@ -73,9 +73,8 @@ def main() -> None:
     with LLM(arguments.model, **({"spk_model": arguments.spk_model} if arguments.spk_model else {})) as llm:
         transcripts = llm.transcribe([row["audio"] for row in rows], language="en", spk=True)
     scores = list(map(score, rows, transcripts))
-    print(
-        "| Recordings | Words | Wrong speaker % | Right count | Wrong in short turns |\n|---|---:|---:|---:|---:|"
-    )
+    print("| Recordings | Words | Wrong speaker % | Right count | Wrong in short turns |")
+    print("|---|---:|---:|---:|---:|")
     for name, part in (("All", scores), ("Tuning half", scores[::2]), ("Other half", scores[1::2])):
         words, wrong, short_words, short_wrong, counted = map(sum, zip(*part, strict=True))
         figures = f"{100 * wrong / words:.2f} | {counted} of {len(part)} | {short_wrong} of {short_words}"

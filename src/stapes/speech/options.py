@@ -96,9 +96,7 @@ class _SpeechFields(Schema):
     )
     languages: Languages = Field((), description="detect the language among these")
     prompt: PromptText = Field("", description="text that precedes the audio, to guide spelling and style")
-    hotwords: Hotwords = Field(
-        (), description="names and terms to expect; Stapes:2 gives one twice the weight"
-    )
+    hotwords: Hotwords = Field((), description="names and terms to expect; Stapes:2 gives one more weight")
     replacements: Replacements = Field((), description="corrections of whole words, as in wrong=>right")
     condition_on_previous_text: bool = Field(
         False, description="give each window the text before it, which is slower"

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from stapes.errors import InvalidRequestError
 from stapes.models.prompt import BEGINS_WITH_LETTER, ENDS_WITH_LETTER, Boosts
 from tests.engine.scripted import ScriptedModel, drain, make_engine, request
 
@@ -78,6 +77,10 @@ def test_a_hotword_wins_if_it_is_whole_and_near_enough(texts, bonuses, wanted, b
     assert decode(texts, bonuses, beams=beams) == wanted
 
 
+def test_a_hotword_is_not_added_after_the_end():
+    assert decode({"all done": 0, "all done stapes": -3}, {" stapes": 6}) == "all done"
+
+
 LONG = {
     f"{'la ' * 9}{first} and so on {second} ends": -2 * (first == "stapes") - 2 * (second == "incus")
     for first in ("steps", "stapes")
@@ -108,5 +111,5 @@ def test_a_draft_changes_nothing_and_forced_tokens_count_in_a_match():
 )
 def test_boosts_that_make_no_sense_are_refused(fault):
     stepper = make_engine(ScriptedModel())
-    with pytest.raises(InvalidRequestError, match="hotwords"):
-        stepper.add(request(1, boosts=replace(boosts({"a": 1}), **fault)))
+    stepper.add(request(1, boosts=replace(boosts({"a": 1}), **fault)))
+    assert "hotwords" in str(drain(stepper)[1])

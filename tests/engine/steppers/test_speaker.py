@@ -55,5 +55,5 @@ def test_a_bad_request_fails_alone():
     stepper.add(voices([Audio(bytes(8))] * 3, 3))
     *failures, rows = (report for _ in range(4) for report in stepper.step())
     assert [type(failure) for failure in failures] == [Failure] * 3
-    assert "download it again" in failures[2].message
+    assert "download it again" in str(failures[2])
     assert np.isfinite(np.frombuffer(rows.data, np.float32).reshape(3, 192)).all()

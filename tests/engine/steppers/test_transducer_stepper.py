@@ -11,7 +11,8 @@ from stapes.config.engine_args import make_settings
 from stapes.engine.messages import AudioRequest, Failure
 from stapes.engine.startup.loader import load_engine
 from stapes.engine.transducer.search import TdtSearch, Transcription
-from stapes.models.prompt import Audio
+from stapes.models.prompt import Audio, Boosts
+from stapes.models.registry import open_model
 from tests.spoken import RIVER, samples_of
 
 pytestmark = pytest.mark.xdist_group("parakeet")
@@ -61,6 +62,35 @@ def test_batches_and_threads_change_no_bit(start, alone, settings, threads):
     finally:
         torch.set_num_threads(before)
     assert len(alone[0].tokens) > 5
+
+
+@pytest.fixture(scope="module")
+def boosted(saved):
+    """From a bonus to the requests, with every other token and a few pairs as hotwords."""
+    size = open_model(make_settings(model=saved("parakeet-tdt")[0]))[1].vocab_size
+    tokens, lengths = (
+        np.int32([*range(0, size - 2, 2), *range(8)]),
+        [1] * len(range(0, size - 2, 2)) + [2] * 4,
+    )
+
+    def boosted(bonus):
+        bonuses = np.full(len(lengths), bonus, np.float32)
+        boosts = Boosts(tokens.tobytes(), np.int32(lengths).tobytes(), bonuses.tobytes(), bytes(size))
+        return [replace(request, boosts=boosts) for request in REQUESTS]
+
+    return boosted
+
+
+def test_the_search_for_hotwords_equals_the_plain_one_while_they_gain_nothing(start, alone, boosted):
+    found = by_id(reports_of(start(), boosted(1e-9)))
+    assert [(each.tokens, each.spans) for each in found] == [(each.tokens, each.spans) for each in alone]
+
+
+def test_hotwords_change_only_their_own_request(start, alone, boosted):
+    requests = [*boosted(3)[:3], *REQUESTS[3:]]
+    together = by_id(reports_of(start(), requests))
+    assert together == [*(reports_of(start(), [request])[0] for request in requests[:3]), *alone[3:]]
+    assert together[0].tokens != alone[0].tokens
 
 
 def test_the_token_limit_is_kept_and_reported(start, alone):

@@ -71,7 +71,7 @@ def test_a_known_speaker_who_is_absent_is_declared_and_lends_nobody_the_name(ser
         (["a"], ["ann.wav"], {}, "data URLs"),
         (["a"], [data_url(b"no audio")], {}, "the reference for 'a' cannot be used"),
         (["a"], [data_url(wav_bytes([0.0] * 32000))], {}, "too little speech"),
-        (["a"], [data_url(b"")], {"channels": "separate"}, "without channels=separate"),
+        (["a"], [data_url(b"")], {"channels": "separate"}, "cannot go with"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -25,6 +25,8 @@ class HotwordSearch(BranchingSequence):
         for path in self._paths:
             if not path.has_ended:
                 own, *listed = candidates[path.place]
+                if own[0] in self.request.stop_tokens and not path.pursued:
+                    listed = []  # A hotword may take the place of words, but not of silence.
                 children = [extended(self._trie, path, own, own), *branches(self._trie, path, own, listed)]
                 paths += filter(None, (child and self._checked(child, max_length) for child in children))
         paths = survivors(paths, self.beam_width)

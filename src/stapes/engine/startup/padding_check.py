@@ -22,10 +22,10 @@ from stapes.ops.backend import Backend
 log = logging.getLogger(__name__)
 
 # Of the stored result. Raise it when constant padding, folded pauses or this check change.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The largest mean KL divergence from the unfolded model, in nats per token. docs/accuracy.md has the
 # measurements behind it.
-TOLERANCE = 0.01
+TOLERANCE = 0.005
 _SHARES_OF_LAYERS = (1, 3 / 4, 1 / 2, 1 / 4)
 
 

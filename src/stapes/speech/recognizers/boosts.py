@@ -23,11 +23,14 @@ class BonusPolicy:
     # Each term of a longer list is less likely to be spoken. So it loses this, times the log of the ratio.
     usual_terms: int = 100
     per_log_terms: float = 2.0
-    minimum: float = 1.0
+    # A weight adds this, times its logarithm. A multiple of the bonus would put the word where none was said.
+    per_log_weight: float = 4.0
+    minimum: float = 0.1
 
-    def bonus(self, num_tokens: int, num_terms: int) -> float:
+    def bonus(self, num_tokens: int, weight: float, num_terms: int) -> float:
         dilution = self.per_log_terms * math.log(max(num_terms / self.usual_terms, 1))
-        return max(self.base + self.per_token * min(num_tokens, self.max_tokens) - dilution, self.minimum)
+        usual = max(self.base + self.per_token * min(num_tokens, self.max_tokens) - dilution, 1)
+        return max(usual + self.per_log_weight * math.log(weight), self.minimum)
 
 
 DECODER_BONUS = BonusPolicy(base=4, per_token=2)
@@ -71,7 +74,7 @@ class Booster:
             if not spellings:
                 unwritable.append(text)
                 continue
-            bonus = weight * self._policy.bonus(min(map(len, spellings)), len(hotwords))
+            bonus = self._policy.bonus(min(map(len, spellings)), weight, len(hotwords))
             bonuses |= {tokens: max(bonus, bonuses.get(tokens, 0)) for tokens in spellings}
         warnings: tuple[str, ...] = ()
         if unwritable:
@@ -81,7 +84,7 @@ class Booster:
             return None, warnings
         tokens = np.array([token for spelling in bonuses for token in spelling], np.int32)
         lengths = np.array([*map(len, bonuses)], np.int32)
-        values = np.array([*bonuses.values()], np.float32).clip(min=np.finfo(np.float32).tiny)
+        values = np.array([*bonuses.values()], np.float32)
         return Boosts(tokens.tobytes(), lengths.tobytes(), values.tobytes(), self._edges), warnings
 
     def _all_spellings(self, text: str) -> list[tuple[int, ...]]:

@@ -20,6 +20,7 @@ from stapes.speech.transcript import Word
 from stapes.speech.words import ends_sentence
 
 _BLOCK_CLIPS = 256  # bounds the memory
+_FAVOURS = np.geomspace(0.5, 8, 12)  # evidence per second, in steps that add up
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def speakers_of_words(
     clips: Sequence[Span],
     scores: Vectors,
     windows: Windows | None,
+    min_count: int = 1,
 ) -> list[int]:
     """Return each word's speaker. They are numbered from 0, in the order in which they first speak.
 
@@ -61,7 +63,14 @@ def speakers_of_words(
         by_frame[start:stop] += (ATTRIBUTION.own_clip if windows else 1) * row
     seconds = np.minimum(np.diff(frames) * FRAME_SECONDS, ATTRIBUTION.max_word_seconds)
     evidence = np.array([by_frame[start:stop].mean(0) for start, stop in frames.tolist()]) * seconds
-    path = _best_path(evidence, [_change_cost(*pair) for pair in pairwise(words)])
+    costs = [_change_cost(*pair) for pair in pairwise(words)]
+    path = _best_path(evidence, costs)
+    # The caller knows of more speakers than got a word, so the others are favoured until they get some.
+    for favour in _FAVOURS:
+        if len(set(path)) >= min(min_count, scores.shape[1]):
+            break
+        evidence += favour * seconds * ~np.isin(np.arange(scores.shape[1]), path)
+        path = _best_path(evidence, costs)
     order = list(dict.fromkeys(path))
     return [order.index(speaker) for speaker in path]
 

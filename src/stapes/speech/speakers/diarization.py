@@ -49,7 +49,8 @@ async def _speakers_of(
     def attribute() -> list[int]:
         scale = SCALES[setup.voice_model]
         speakers = find_speakers(clips, voices, windows, scale, counts)
-        return speakers_of_words(words, frames, clips, similarities(voices, speakers) / scale.spread, windows)
+        scores = similarities(voices, speakers) / scale.spread
+        return speakers_of_words(words, frames, clips, scores, windows, counts.start)
 
     return await asyncio.to_thread(attribute)
 

@@ -17,7 +17,7 @@ from stapes.speech.transcript import Delta, TokenLogprob, Transcript, Word
 from stapes.speech.words import is_spaced_letter, split_words
 
 # Where the middle of 3.5 or of "don't" would otherwise pass for the edge of a word.
-_INSIDE = re.compile(r"(?<=\d)[.,:]\d|(?<=\d[.,:])\d|(?<=n)['\u2019]t")
+_INSIDE = re.compile(r"(?<=\d)[.,:]\d|(?<=\d[.,:])\d|(?<=n)['\u2019]t|(?<=n['\u2019])t")
 _UNDECIDED = (".", ",", ":", "'", "\u2019")  # after a match, until the next character is known
 _CONTEXT = 2  # the characters before an edge that decide it
 
