@@ -143,8 +143,8 @@ def test_characters_that_span_tokens_come_whole(live, first, untimed):
 
 def test_hotwords_and_penalties_reach_every_pass(live):
     heard = live(audio=12, hotwords="Stapes", repetition_penalty=1.3, condition_on_previous_text=False).heard
-    assert {(each.context, each.request.sampling.repetition_penalty) for each in heard} == {
-        (b" Stapes.", 1.3)
+    assert {(bool(each.request.boosts), each.request.sampling.repetition_penalty) for each in heard} == {
+        (True, 1.3)
     }
 
 

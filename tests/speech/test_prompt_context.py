@@ -72,9 +72,10 @@ def test_every_language_of_whisper_is_known_by_its_name():
     assert {name: language_code(name) for name in TO_LANGUAGE_CODE} == TO_LANGUAGE_CODE
 
 
-def test_hotwords_and_prompt_precede_every_window(run):
+def test_hotwords_and_prompt_go_with_every_window(run):
     result = run(audio=40, hotwords="Stapes, 1,000 Acres\nincus", prompt="A lecture.")
-    assert [heard.context for heard in result.heard] == [b" Stapes, 1,000 Acres, incus. A lecture."] * 2
+    assert [heard.context for heard in result.heard] == [b" A lecture."] * 2
+    assert all(heard.request.boosts for heard in result.heard)
     assert result.warnings == []
 
 
@@ -92,12 +93,10 @@ def test_a_long_list_of_hotwords_is_boosted_whole_and_is_no_prompt(run):
 
 @pytest.mark.parametrize("max_model_len", [448, 30, 9])
 @pytest.mark.parametrize("conditioned", [False, True])
-def test_a_long_chinese_text_as_both_leaves_room_and_whole_characters(run, max_model_len, conditioned):
+def test_a_long_chinese_prompt_leaves_room_and_whole_characters(run, max_model_len, conditioned):
     text = "今天天气很好我们去公园散步" * 100
     engine = {"max_model_len": max_model_len}
-    result = run(
-        audio=40, prompt=text, hotwords=text[:6], condition_on_previous_text=conditioned, engine=engine
-    )
+    result = run(audio=40, prompt=text, condition_on_previous_text=conditioned, engine=engine)
     assert result.warnings[0].startswith("the prompt is too long")
     assert result.text == counted((0, 40))
     for heard in result.heard:

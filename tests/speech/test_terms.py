@@ -70,10 +70,10 @@ def test_a_stream_and_the_words_agree_with_the_plain_text(segments, pairs, step)
 
 @pytest.mark.parametrize("beam_size", [1, 3])
 def test_a_hotword_gets_its_spelling_and_unspoken_ones_change_nothing(base, beam_size):
-    others = [f"Zq{a}{b}" for a in "aeiou" for b in "bcdfgh"]  # too many for a prompt
+    others = [f"Zq{a}{b}" for a in "aeiou" for b in "bcdfgh"]
     plain = base.transcribe(samples_of(KEYS), beam_size=beam_size)
     assert base.transcribe(samples_of(KEYS), hotwords=others, beam_size=beam_size).text == plain.text
-    boosted = base.transcribe(samples_of(KEYS), hotwords=["Kitchin:2", *others], beam_size=beam_size)
+    boosted = base.transcribe(samples_of(KEYS), hotwords=["Kitchin:3", *others], beam_size=beam_size)
     assert boosted.text.partition("Kitchin")[2] == plain.text.partition("kitchen")[2] != ""
     assert [w.start for w in boosted.words[-9:]] == pytest.approx(
         [w.start for w in plain.words[-9:]], abs=0.1

@@ -90,14 +90,13 @@ class PromptContext:
     """What a model is told besides the audio."""
 
     hotwords: tuple[str, ...] = ()
-    hotword_tokens: tuple[int, ...] = ()  # the same, as a sentence
     preceding: tuple[int, ...] = ()  # the tokens of the caller's prompt, and of earlier text
     itn: bool = True  # whether numbers and the like are written as figures
     boosts: Boosts | None = None  # all the hotwords, for the search, whether or not the prompt has them too
 
     @property
     def has_text(self) -> bool:
-        return bool(self.hotword_tokens or self.preceding)
+        return bool(self.hotwords or self.preceding)
 
     def without_text(self) -> "PromptContext":
         return PromptContext(itn=self.itn, boosts=self.boosts)
@@ -132,7 +131,7 @@ class SpeechPrompts(Protocol):
     writes_after_no_speech: bool
     max_output_tokens: int  # per window
     detects_language: bool
-    max_hotword_tokens: int | None  # A longer list is left out of the prompt. None takes as many as fit.
+    reads_hotwords: bool  # whether they go into the prompt, besides being boosted
     normalises_on_request: bool  # whether `PromptContext.itn` has any effect
 
     def check(self, task: Task, languages: Sequence[str]) -> list[str]:

@@ -30,6 +30,11 @@ class HotwordSearch(BranchingSequence):
                 children = [extended(self._trie, path, own, own), *branches(self._trie, path, own, listed)]
                 paths += filter(None, (child and self._checked(child, max_length) for child in children))
         paths = survivors(paths, self.beam_width)
+        if len(paths) == len(self.beams) == 1 and not paths[0].has_ended:  # by far the most common step
+            self._paths = paths
+            self.tokens.append(paths[0].tokens[-1])
+            self._report(paths[0].tokens, paths[0].logprobs)
+            return
         live = [path for path in paths if not path.has_ended]
         if not live:
             self._finish(paths[0].tokens, paths[0].logprobs, self._reasons[paths[0]])

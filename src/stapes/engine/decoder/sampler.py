@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stapes.engine.decoder.sequence import Candidate, Sequence
-from stapes.engine.hotwords.paths import SEARCH
+from stapes.engine.hotwords.paths import promising
 from stapes.engine.sampling import Sampling
 from stapes.ops.devices import CPU, Download, indices, upload
 
@@ -56,7 +56,7 @@ class Sampled:
             drawn = indices(rows, device)
             self.tokens.index_copy_(0, drawn, _draw(logits[drawn], settings, uniforms))
 
-        # Pairs of tokens and log probabilities: the chosen ones, the top ones, and the watched ones.
+        # Pairs of tokens and log probabilities: the chosen ones, then one for each number of top tokens.
         results = [self.tokens[:, None], logprobs.gather(1, self.tokens[:, None])]
         self._rows = [list(range(len(sampled_rows)))]  # the rows that each pair is for
         for count, rows in _rows_by(sequence.num_top_tokens for sequence in sequences).items():
@@ -65,22 +65,28 @@ class Sampled:
                 top_tokens = logits[selected].topk(min(count, logits.shape[1])).indices
                 results += [top_tokens, logprobs[selected[:, None], top_tokens]]
                 self._rows.append(rows)
-        for row, (sequence, tokens) in enumerate(sampled_rows):
-            for watched in sequence.watched(tokens):
-                ids, promises = (upload(torch.from_numpy(part), device) for part in watched)
-                own = logprobs[row].index_select(0, ids)
-                best = (own + promises).topk(min(SEARCH.candidates, len(ids))).indices[None]
-                results += [ids[best], own[best]]
-                self._rows.append([row])
+        self._watched = [
+            (row, watched)
+            for row, (sequence, tokens) in enumerate(sampled_rows)
+            for watched in sequence.watched(tokens)
+        ]
+        if self._watched:
+            places = np.concatenate([row * logprobs.shape[1] + each.tokens for row, each in self._watched])
+            results.append(logprobs.flatten().index_select(0, indices(places, device)))
         self._results = Download(results, device)
 
     def candidates(self) -> list[list[Candidate]]:
         """Wait for the device, and give each row's chosen token and then its top and watched ones."""
         candidates: list[list[Candidate]] = [[] for _ in self._rows[0]]
-        results = [result.tolist() for result in self._results.wait()]
+        tensors = self._results.wait()
+        results = [result.tolist() for result in tensors[: 2 * len(self._rows)]]
         for part in zip(self._rows, results[::2], results[1::2], strict=True):
             for row, tokens, logprobs in zip(*part, strict=True):
                 candidates[row] += zip(tokens, logprobs, strict=True)
+        first, values = 0, tensors[-1].numpy()
+        for row, watched in self._watched:
+            own = values[first : (first := first + len(watched.tokens))]
+            candidates[row] += promising(watched, own, candidates[row][0][1])
         return candidates
 
 

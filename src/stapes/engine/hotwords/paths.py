@@ -12,7 +12,10 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Generic, TypeVar
 
-from stapes.engine.hotwords.trie import Matches, Node, Trie, completed_bonus
+import numpy as np
+from numpy.typing import NDArray
+
+from stapes.engine.hotwords.trie import Matches, Node, Trie, Watched, completed_bonus
 
 Place = TypeVar("Place")  # where a path's model state is kept
 Candidate = tuple[int, float]  # a token and its log probability
@@ -35,6 +38,15 @@ _MAX_BOOSTED_LOGPROB = math.log(0.5)
 
 def reported_logprob(logprob: float, displaced: float) -> float:
     return max(logprob, min(displaced, _MAX_BOOSTED_LOGPROB))
+
+
+def promising(watched: Watched, logprobs: NDArray[np.float32], own_logprob: float) -> list[Candidate]:
+    """Return the best few tokens whose promise would put them ahead of the model's own choice."""
+    outlooks = logprobs + watched.promises
+    ahead = (outlooks > own_logprob).nonzero()[0]
+    if len(ahead) > SEARCH.candidates:
+        ahead = ahead[np.argsort(-outlooks[ahead], kind="stable")[: SEARCH.candidates]]
+    return list(zip(watched.tokens[ahead].tolist(), logprobs[ahead].tolist(), strict=True))
 
 
 @dataclass(frozen=True, eq=False)

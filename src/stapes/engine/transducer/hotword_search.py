@@ -12,7 +12,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stapes.engine.hotwords.paths import SEARCH, Candidate, Path, branches, ended, extended, survivors
+from stapes.engine.hotwords.paths import (
+    SEARCH,
+    Path,
+    branches,
+    ended,
+    extended,
+    promising,
+    survivors,
+)
 from stapes.engine.hotwords.trie import Trie
 from stapes.engine.transducer.search import Transcription
 from stapes.models.transducer import CtcModel, TdtModel
@@ -101,7 +109,10 @@ class HotwordSearch:
         token = int(logprobs.argmax())
         own = token, float(logprobs[token])
         listed = [
-            each for each in _likeliest_watched(clip.trie, path, logprobs, own) if each[0] not in silent
+            candidate
+            for watched in clip.trie.watched(path.matches, path.last_token)
+            for candidate in promising(watched, logprobs[watched.tokens], own[1])
+            if candidate[0] not in silent
         ]
         written = [*branches(clip.trie, path, own, listed)]
         if token not in silent and (child := extended(clip.trie, path, own, own)):
@@ -131,18 +142,6 @@ def _earliest(paths: list[Path[_Place]]) -> list[Path[_Place]]:
 
 def _stacked(states: list[_State]) -> Tensor:
     return torch.stack([state.values for state in states if state.values is not None])
-
-
-def _likeliest_watched(
-    trie: Trie, path: Path[_Place], logprobs: NDArray[np.float32], own: Candidate
-) -> list[Candidate]:
-    listed: list[Candidate] = []
-    for tokens, promises in trie.watched(path.matches, path.last_token):
-        outlooks = logprobs[tokens] + promises
-        near = np.flatnonzero(outlooks > own[1] - SEARCH.window)
-        best = tokens[near[np.argsort(-outlooks[near], kind="stable")[: SEARCH.candidates]]]
-        listed += zip(best.tolist(), logprobs[best].tolist(), strict=True)
-    return listed
 
 
 def _finish(transcription: Transcription, path: Path[_Place]) -> None:

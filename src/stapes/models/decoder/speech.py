@@ -20,7 +20,7 @@ class ChatTranscription:
     writes_after_no_speech = False
     max_output_tokens = 512
     detects_language = False
-    max_hotword_tokens: int | None = None
+    reads_hotwords = True
     normalises_on_request = False
     translates: ClassVar[bool] = False
     languages: Collection[str] | None = None  # None stands for any that has a name

@@ -23,8 +23,7 @@ class WhisperPrompts:
     """Whisper's `SpeechPrompts`: earlier text, then the start, language, task and timestamp tokens."""
 
     detects_language = True
-    # Whisper takes a list for earlier speech. A few names help, but many make it worse at all other words.
-    max_hotword_tokens: int | None = 32
+    reads_hotwords = False  # It would take them for earlier speech, and write them where nobody says them.
     normalises_on_request = False
     wrapper: Wrapper | None = None
     writes_after_no_speech = False
@@ -116,7 +115,7 @@ class WhisperPrompts:
         return self._tokenizer.encode(text)
 
     def build(self, audio: Audio, task: Task, languages: Sequence[str], context: PromptContext) -> list[Part]:
-        previous = [*context.hotword_tokens, *context.preceding]
+        previous = context.preceding
         opening: list[Part] = [
             audio,
             Tokens((self._previous, *previous, self._start) if previous else (self._start,)),

@@ -21,7 +21,7 @@ class BonusPolicy:
     per_token: float
     max_tokens: int = 5  # A longer phrase is no less likely to be heard by mistake than its rarest word.
     # Each term of a longer list is less likely to be spoken. So it loses this, times the log of the ratio.
-    usual_terms: int = 100
+    usual_terms: int = 40
     per_log_terms: float = 2.0
     # A weight adds this, times its logarithm. A multiple of the bonus would put the word where none was said.
     per_log_weight: float = 4.0
@@ -33,8 +33,8 @@ class BonusPolicy:
         return max(usual + self.per_log_weight * math.log(weight), self.minimum)
 
 
-DECODER_BONUS = BonusPolicy(base=4, per_token=2)
-TRANSDUCER_BONUS = BonusPolicy(base=6, per_token=2)
+DECODER_BONUS = BonusPolicy(base=6, per_token=2)
+TRANSDUCER_BONUS = BonusPolicy(base=8, per_token=2)
 _CACHED_LISTS = 16
 
 

@@ -26,40 +26,39 @@ class DecoderPromptBuilder:
         self, options: TranscriptionOptions, prompts: SpeechPrompts, max_length: int, booster: Booster
     ) -> None:
         self._prompts = prompts
-        self._budget = min(max(max_length // 2 - _RESERVED_TOKENS, 0), MAX_CONTEXT_TOKENS)
+        total = min(max(max_length // 2 - _RESERVED_TOKENS, 0), MAX_CONTEXT_TOKENS)
         self._uses_earlier_text = options.condition_on_previous_text
         boosts, self.warnings = booster.boosts(options.hotwords)
-        budget = self._budget * 2 // 3 if self._uses_earlier_text else self._budget
+        budget = total * 2 // 3 if self._uses_earlier_text else total
 
         text = options.prompt.strip()
         prompt = prompts.encode(text[-(budget + 1) * _MAX_TOKEN_CHARACTERS :]) if text else []
         hotword_budget = budget - min(len(prompt), budget // 2)
-        hotwords, hotword_tokens = self._first_hotwords(options.hotwords, hotword_budget)
-        kept = self._last_tokens(prompt, budget - len(hotword_tokens))
+        listed = options.hotwords if prompts.reads_hotwords else ()
+        hotwords, num_hotword_tokens = self._first_hotwords(listed, hotword_budget)
+        kept = self._last_tokens(prompt, budget - num_hotword_tokens)
+        self._earlier_budget = total - num_hotword_tokens - len(kept)
         if len(kept) < len(prompt):
             self.warnings += (f"the prompt is too long; only its last {len(kept)} tokens were used",)
-        self._fixed = PromptContext(hotwords, tuple(hotword_tokens), kept, options.itn, boosts)
+        self._fixed = PromptContext(hotwords, kept, options.itn, boosts)
 
     def build(self, earlier: Sequence[Token] = ()) -> PromptContext:
         fixed = self._fixed
         if not self._uses_earlier_text:
             return fixed
-        budget = self._budget - len(fixed.hotword_tokens) - len(fixed.preceding)
-        kept = self._last_tokens([token.id for token in earlier], budget)
+        kept = self._last_tokens([token.id for token in earlier], self._earlier_budget)
         return replace(fixed, preceding=fixed.preceding + kept)
 
-    def _first_hotwords(self, hotwords: Sequence[Hotword], budget: int) -> tuple[tuple[str, ...], list[int]]:
-        """Return the hotwords for the prompt, and their tokens as a sentence. All are boosted in any case."""
-        limit, texts = self._prompts.max_hotword_tokens, [hotword.text for hotword in hotwords]
-        tokens: list[int] = []
-        for index, text in enumerate(texts):
-            more = self._prompts.encode(text + ("," if index + 1 < len(texts) else "."))
-            if limit is not None and len(tokens) + len(more) > limit:
-                return (), []
-            if len(tokens) + len(more) > budget:
-                return tuple(texts[:index]), tokens
-            tokens += more
-        return tuple(texts), tokens
+    def _first_hotwords(self, hotwords: Sequence[Hotword], budget: int) -> tuple[tuple[str, ...], int]:
+        """Return the hotwords that fit, and the count of their tokens. All are boosted in any case."""
+        texts, length = [], 0
+        for text, _ in hotwords:
+            more = len(self._prompts.encode(f"{text},"))
+            if length + more > budget:
+                break
+            texts.append(text)
+            length += more
+        return tuple(texts), length
 
     def _last_tokens(self, tokens: list[int], budget: int) -> tuple[int, ...]:
         """Return at most the last `budget` tokens, beginning with a whole character."""

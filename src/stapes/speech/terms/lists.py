@@ -50,7 +50,7 @@ def without_byte_order_marks(value: object) -> str:
 def _items(value: object) -> list[str]:
     """Read a list, or one text with separators. An item of a list keeps its commas."""
     if isinstance(value, list | tuple):
-        items = [line for item in value for line in correctly_decoded(item).splitlines()]
+        items = correctly_decoded("\n".join(map(valid_text, value))).splitlines()
     else:
         cells = _CELL.finditer(correctly_decoded(value))
         items = [cell["plain"] or cell["quoted"].replace('""', '"') for cell in cells]
@@ -111,7 +111,7 @@ def _weighted_lines(text: str) -> list[str]:
 
 
 def to_hotword(term: str) -> Hotword:
-    if weight := _WEIGHT.search(term[-MAX_TERM_CHARS:]):
+    if ":" in term and (weight := _WEIGHT.search(term[-MAX_TERM_CHARS:])):
         return Hotword(term.removesuffix(weight[0]), float(weight[1].replace(",", ".")))
     return Hotword(term)
 
