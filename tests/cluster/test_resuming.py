@@ -183,7 +183,7 @@ def test_a_lines_own_options_win_over_the_flags(job):
     ]
     rows = job.run(lines, "--language de --vad-threshold 0.5 --prompt Hi")
     a, b, c, d = (dict(job.heard)[name] for name in "abcd")
-    assert (a.task, a.hotwords, a.beam_size, a.languages) == ("translate", ("Stapes",), 2, ("de",))
+    assert (a.task, a.hotwords, a.beam_size, a.languages) == ("translate", (("Stapes", 1),), 2, ("de",))
     assert (b.languages, b.speech_filter, b.audio_track, b.spk) == ((), None, 2, True)
     assert (c.languages, c.beam_size, c.prompt) == (("en", "fr"), 1, "Hi")
     assert (d.channels, d.spk, rows[3]["channels"], rows[3]["spk"]) == ("mix", False, 2, "1272")
@@ -291,7 +291,7 @@ def test_rows_in_format_1_count_as_done(job, name):
     rows = job.run(lines, output=output)
     assert (heard(job), rows[0]["speaker"], len(rows)) == (["c", "d"], "Ann", 4)
     for before, row in zip(old[:2], rows, strict=False):
-        segments = [segment | {"language": None} for segment in before["segments"]]
+        segments = [segment | {"language": None, "speaker_name": None} for segment in before["segments"]]
         assert row | before | {"format_version": 2, "segments": segments} == row
     Path("a.wav").write_text("new")
     assert texts(job.run(output=output)) == ["new", old[1]["text"], "c", "d"]

@@ -12,7 +12,7 @@ MESSAGES = [
     messages.GenerateRequest(
         PROMPT, 9, Sampling(0.5, seed=-(2**63)), banned_phrases=((1,), (2, 3)), logit_bias=((4, -0.1),)
     ),
-    messages.AudioRequest(CLIP, 160, Boosts(bytes(4), bytes(4), bytes(4), bytes(2))),
+    messages.AudioRequest(CLIP, 160, Boosts(bytes(4), bytes(4), bytes(4), bytes(4), bytes(2))),
     messages.SpeakerRequest((CLIP, CLIP), "segmentation", "model.onnx"),
     messages.TensorRequest(b"PK", float("inf")),
     messages.ProfileRequest(True, "name"),

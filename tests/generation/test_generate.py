@@ -19,6 +19,7 @@ from stapes.models.prompt import Audio
 from stapes.models.registry import open_family
 from stapes.models.text_tokenizer import TextTokenizer
 from stapes.speech.options import make_options
+from stapes.speech.recognizers.boosts import DECODER_BONUS, Booster
 from stapes.speech.recognizers.prompt_builder import DecoderPromptBuilder
 from tests.audio.media import movie
 from tests.models.upstream import clip
@@ -318,8 +319,12 @@ def test_special_tokens_typed_into_a_prompt_or_hotwords_stay_text(saved, name):
     family = open_family(ModelFiles(str(saved(name)[0])))
     prompts = family.prompts()
 
+    booster = Booster(prompts.encode_exactly, prompts.token_bytes, family.spec.vocab_size, DECODER_BONUS)
+
     def specials(text):
-        context = DecoderPromptBuilder(make_options(prompt=text, hotwords=text), prompts, 2000).build()
+        context = DecoderPromptBuilder(
+            make_options(prompt=text, hotwords=text), prompts, 2000, booster
+        ).build()
         parts = prompts.build(Audio(bytes(64000)), "transcribe", ["en"], context)
         return [t for part in parts for t in getattr(part, "ids", ()) if family.tokenizer.is_added(t)]
 

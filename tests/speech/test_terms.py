@@ -81,7 +81,7 @@ def test_a_hotword_gets_its_spelling_and_unspoken_ones_change_nothing(base, beam
 
 
 def test_a_heavy_hotword_makes_no_loop(base):
-    assert base.transcribe(samples_of(DOOR), hotwords="door:5").text.lower().count("door") == 1
+    assert base.transcribe(samples_of(DOOR), hotwords="door:5").text.lower() == DOOR.text.lower()
 
 
 @needs_speech

@@ -80,4 +80,5 @@ class Boosts:
     tokens: bytes  # int32: all sequences, end to end
     lengths: bytes  # int32
     bonuses: bytes  # float32: what each adds to a text's log probability
+    terms: bytes  # int32: which hotword each is a spelling of
     edges: bytes  # for each token of the vocabulary, the two flags above, which show where words end

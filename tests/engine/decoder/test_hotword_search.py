@@ -14,7 +14,13 @@ EDGES = bytes((BEGINS_WITH_LETTER + ENDS_WITH_LETTER) * chr(token).isalpha() for
 
 def boosts(bonuses):
     tokens, lengths = np.int32([ord(c) for term in bonuses for c in term]), np.int32([*map(len, bonuses)])
-    return Boosts(tokens.tobytes(), lengths.tobytes(), np.float32([*bonuses.values()]).tobytes(), EDGES)
+    return Boosts(
+        tokens.tobytes(),
+        lengths.tobytes(),
+        np.float32([*bonuses.values()]).tobytes(),
+        np.int32(range(len(bonuses))).tobytes(),
+        EDGES,
+    )
 
 
 class Texts(ScriptedModel):
@@ -57,6 +63,8 @@ def decode(texts, bonuses, count=1, engine=None, **fields):
         ({"now work it": 0, "new work it": -1}, {"new york": 6}, "now work it"),
         ({"x an y": 0, "x ann y": -2, "x anna y": -2}, {"ann": 4, "anna": 6}, "x anna y"),
         ({"x an y": 0, "x ann y": -2, "x anna y": -2}, {"ann": 6, "anna": 4}, "x ann y"),
+        ({"a b ann c": 0, "a ann c": -3}, {"ann": 14}, "a b ann c"),
+        ({"ann b c": 0, "ann ann c": -3}, {"ann": 14}, "ann b c"),
         ({"1213": 0, "1243": -3}, {"24": 6}, "1243"),
     ],
     ids=[
@@ -70,6 +78,8 @@ def decode(texts, bonuses, count=1, engine=None, **fields):
         "unfinished phrase",
         "longer and heavier",
         "shorter and heavier",
+        "no shortcut to it",
+        "no echo",
         "no spaces",
     ],
 )

@@ -27,7 +27,7 @@ def start(tmp_path, monkeypatch):
     return start
 
 
-@pytest.mark.parametrize(("divergences", "layers"), [([0], 4), ([1, 0.011, 0.009], 2), ([1] * 4, 0)])
+@pytest.mark.parametrize(("divergences", "layers"), [([0], 4), ([1, 0.006, 0.004], 2), ([1] * 4, 0)])
 def test_the_most_layers_that_pass_are_used_and_remembered(start, divergences, layers):
     start.divergences = [*divergences]
     assert start() == start() == layers

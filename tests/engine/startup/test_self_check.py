@@ -190,4 +190,4 @@ def test_a_shipped_verdict_spares_the_check(monkeypatch, caplog):
     monkeypatch.setattr(self_check, "measure", lambda *_: 1 / 0)
     with caplog.at_level(logging.INFO, "stapes"), LLM("openai/whisper-tiny"):
         assert "Self-check passed" in caplog.text
-        assert "int8 with its KV cache in int8, folding on, constant padding in 4 layers" in caplog.text
+        assert "int8 with its KV cache in int8, folding on, constant padding in 1 layer" in caplog.text

@@ -75,7 +75,13 @@ def boosted(saved):
 
     def boosted(bonus):
         bonuses = np.full(len(lengths), bonus, np.float32)
-        boosts = Boosts(tokens.tobytes(), np.int32(lengths).tobytes(), bonuses.tobytes(), bytes(size))
+        boosts = Boosts(
+            tokens.tobytes(),
+            np.int32(lengths).tobytes(),
+            bonuses.tobytes(),
+            np.int32(range(len(lengths))).tobytes(),
+            bytes(size),
+        )
         return [replace(request, boosts=boosts) for request in REQUESTS]
 
     return boosted

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from stapes.engine.decoder.branching import BranchingSequence
 from stapes.engine.decoder.sequence import Candidate
 from stapes.engine.hotwords.paths import reported_logprob
-from stapes.engine.hotwords.trie import Matches, Trie
+from stapes.engine.hotwords.trie import NO_MATCHES, Matches, Trie
 from stapes.engine.messages import FinishReason, GenerateRequest
 from stapes.models.interfaces import DecoderSpec
 
@@ -14,12 +14,12 @@ class _Hypothesis(NamedTuple):
     score: float  # with the bonuses of its hotwords
     tokens: list[int]
     logprobs: list[float]
-    matches: Matches = ()
+    matches: Matches = NO_MATCHES
     beam: int = 0  # where all but its last token were computed
 
     @property
     def outlook(self) -> float:
-        return self.score + max((node.promise for node in self.matches), default=0.0)
+        return self.score + max((node.promise for node in self.matches.nodes), default=0.0)
 
 
 class BeamSearch(BranchingSequence):
@@ -27,7 +27,7 @@ class BeamSearch(BranchingSequence):
 
     def __init__(self, request: GenerateRequest, spec: DecoderSpec, trie: Trie | None = None) -> None:
         super().__init__(request, spec, request.beams, trie)
-        forced, matches = list(request.forced), trie.matches_after(request.forced) if trie else ()
+        forced, matches = list(request.forced), trie.matches_after(request.forced) if trie else NO_MATCHES
         self._live = [_Hypothesis(0.0, forced, [0.0] * len(forced), matches)]  # by beam
         self._ended: list[tuple[_Hypothesis, FinishReason]] = []
 
@@ -66,7 +66,7 @@ class BeamSearch(BranchingSequence):
         matches, reported = parent.matches, logprob
         if self._trie:
             matches, earned = self._trie.advance(matches, parent.tokens[-1] if parent.tokens else None, token)
-            reported = reported_logprob(logprob, own_logprob) if matches else logprob
+            reported = reported_logprob(logprob, own_logprob) if matches.nodes else logprob
         score = parent.score + earned + logprob
         return _Hypothesis(score, [*parent.tokens, token], [*parent.logprobs, reported], matches, beam)
 

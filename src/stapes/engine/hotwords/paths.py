@@ -15,7 +15,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from stapes.engine.hotwords.trie import Matches, Node, Trie, Watched, completed_bonus
+from stapes.engine.hotwords.trie import NO_MATCHES, Matches, Node, Trie, Watched
 
 Place = TypeVar("Place")  # where a path's model state is kept
 Candidate = tuple[int, float]  # a token and its log probability
@@ -25,7 +25,6 @@ Candidate = tuple[int, float]  # a token and its log probability
 class SearchPolicy:
     max_paths: int = 4
     candidates: int = 3  # of each group of watched tokens
-    window: float = 6.0  # a path that pursues nothing is dropped this far below the best
     common_tokens: int = 2  # that show two paths to be at the same place again
     max_rivalry_tokens: int = 6  # after so many without that, their totals decide
 
@@ -56,7 +55,8 @@ class Path(Generic[Place]):
     logprobs: tuple[float, ...] = ()  # as they are reported
     scores: tuple[float, ...] = ()  # after each token
     score: float = 0.0  # its log probability, and the bonuses that it has earned
-    matches: Matches = ()
+    earned: float = 0.0
+    matches: Matches = NO_MATCHES
     pursued: Node | None = None
     free_from: int = 0  # the first token after the last hotword that it pursued
     has_ended: bool = False
@@ -67,7 +67,7 @@ class Path(Generic[Place]):
 
     @property
     def outlook(self) -> float:
-        return self.score + (self.pursued.promise if self.pursued else completed_bonus(self.matches))
+        return self.score + (self.pursued.promise if self.pursued else self.matches.bonus)
 
 
 def extended(trie: Trie, path: Path[Place], candidate: Candidate, own: Candidate) -> Path[Place] | None:
@@ -82,12 +82,9 @@ def extended(trie: Trie, path: Path[Place], candidate: Candidate, own: Candidate
         if pursued is None:
             return None
     elif not is_own:
-        # Saying a hotword again costs little, so boosting would make a loop of it.
-        if not matches or (
-            earned and any(token == path.tokens[-node.depth] for node in path.matches if node.bonus)
-        ):
+        if not matches.nodes:
             return None
-        pursued = max(matches, key=lambda node: node.promise)
+        pursued = max(matches.nodes, key=lambda node: node.promise)
     score = path.score + earned + logprob
     return Path(
         path.place,
@@ -95,6 +92,7 @@ def extended(trie: Trie, path: Path[Place], candidate: Candidate, own: Candidate
         (*path.logprobs, reported_logprob(logprob, own[1])),
         (*path.scores, score),
         score,
+        path.earned + earned,
         matches,
         pursued,
         free_from,
@@ -114,8 +112,15 @@ def ended(path: Path[Place]) -> Path[Place] | None:
     """Return the path at the end of its text, or None if that leaves its hotword unfinished."""
     if path.pursued and not path.pursued.bonus:
         return None
-    score = path.score + completed_bonus(path.matches)
-    return replace(path, score=score, matches=(), pursued=None, has_ended=True)
+    bonus = path.matches.bonus
+    return replace(
+        path,
+        score=path.score + bonus,
+        earned=path.earned + bonus,
+        matches=NO_MATCHES,
+        pursued=None,
+        has_ended=True,
+    )
 
 
 def survivors(paths: list[Path[Place]], max_paths: int) -> list[Path[Place]]:
@@ -123,15 +128,15 @@ def survivors(paths: list[Path[Place]], max_paths: int) -> list[Path[Place]]:
     if len(paths) == 1:
         return paths
     free = [path for path in paths if not path.pursued]
-    best = max(path.score for path in free)
-    free = [path for path in free if path.outlook >= best - SEARCH.window]
     for first, second in combinations(list(free), 2):
         if first in free and second in free and (loser := _loser(first, second)):
             free.remove(loser)
     free.sort(key=lambda path: -path.score)
     others = [*free[1:], *(path for path in paths if path.pursued and path.outlook > free[0].score)]
+    # The model's own favourite keeps a place, since it may be on its way to the same hotword.
+    favourite = max(free, key=lambda path: path.score - path.earned)
     kept = {free[0].tokens: free[0]}
-    for path in sorted(others, key=lambda path: -path.outlook):
+    for path in favourite, *sorted(others, key=lambda path: -path.outlook):
         if len(kept) < max_paths:
             kept.setdefault(path.tokens, path)
     return list(kept.values())

@@ -82,7 +82,7 @@ def _log_setup(settings: EngineSettings, info: EngineInfo) -> None:
         facts.append(info.dtype)
     facts.append(f"folding {'on' if info.fold else 'off'}")
     if info.constant_layers:
-        facts.append(f"constant padding in {info.constant_layers} layers")
+        facts.append(f"constant padding in {info.constant_layers} layer{'s' * (info.constant_layers > 1)}")
     if info.compiled:
         facts.append("compiled")
     if info.graphs:

@@ -67,15 +67,15 @@ class Booster:
 
     def _boosts(self, hotwords: tuple[Hotword, ...]) -> tuple[Boosts | None, tuple[str, ...]]:
         """Return the boosts, and a warning if there are terms that the model cannot write."""
-        bonuses: dict[tuple[int, ...], float] = {}
+        bonuses: dict[tuple[int, ...], tuple[float, int]] = {}  # each with the index of its term
         unwritable = []
-        for text, weight in hotwords:
+        for index, (text, weight) in enumerate(hotwords):
             spellings = self._spellings_of(text)
             if not spellings:
                 unwritable.append(text)
                 continue
             bonus = self._policy.bonus(min(map(len, spellings)), weight, len(hotwords))
-            bonuses |= {tokens: max(bonus, bonuses.get(tokens, 0)) for tokens in spellings}
+            bonuses |= {tokens: max((bonus, index), bonuses.get(tokens, (0, 0))) for tokens in spellings}
         warnings: tuple[str, ...] = ()
         if unwritable:
             others = f" and {len(unwritable) - 1} more" if unwritable[1:] else ""
@@ -84,8 +84,11 @@ class Booster:
             return None, warnings
         tokens = np.array([token for spelling in bonuses for token in spelling], np.int32)
         lengths = np.array([*map(len, bonuses)], np.int32)
-        values = np.array([*bonuses.values()], np.float32)
-        return Boosts(tokens.tobytes(), lengths.tobytes(), values.tobytes(), self._edges), warnings
+        values = np.array([bonus for bonus, _ in bonuses.values()], np.float32)
+        terms = np.array([index for _, index in bonuses.values()], np.int32)
+        return Boosts(
+            tokens.tobytes(), lengths.tobytes(), values.tobytes(), terms.tobytes(), self._edges
+        ), warnings
 
     def _all_spellings(self, text: str) -> list[tuple[int, ...]]:
         # Some models have only one case.
