@@ -115,6 +115,7 @@ def private_cache(request, tmp_path_factory):
             cached.symlink_to(CAMPPLUS)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STAPES_CACHE", str(folder / "stapes-cache"))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.setenv("HF_DATASETS_CACHE", str(tmp_path_factory.mktemp("datasets")))
         yield
 

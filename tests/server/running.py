@@ -25,7 +25,8 @@ from stapes.engine.client.async_engine import AsyncEngine
 from stapes.models.registry import open_model
 from stapes.server import launcher
 from stapes.server.app import create_app
-from stapes.server.state import ServerState, open_state
+from stapes.server.state import ServerState, open_state, running_jobs
+from dataclasses import replace
 from tests.spoken import DOOR
 
 MODEL = "openai/whisper-tiny"
@@ -113,6 +114,8 @@ class ThreadServer(Server):
         _, options = parse_flags(MODEL, *flags)
         state = ServerState(self._state.registry, self._state.decoders, options.limits)
         with ExitStack() as stack:
+            if options.data_dir:
+                stack.enter_context(self._portal.wrap_async_context_manager(running_jobs(state, options)))
             yield ThreadServer(stack, self.folder, self._portal, state, options)
 
 
@@ -130,6 +133,8 @@ def serving_in_process(folder, *arguments):
             portal.wrap_async_context_manager(open_state(engine, family, settings, options))
         )
         portal.call(engine.start)
+        options = replace(options, data_dir=options.data_dir or str(folder / "data"))
+        stack.enter_context(portal.wrap_async_context_manager(running_jobs(state, options)))
         yield ThreadServer(stack, folder, portal, state, options)
 
 

@@ -19,6 +19,7 @@ from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError, StartupError, UnavailableError, no_room
 from stapes.utils.processes import start_child
 from stapes.utils.threads import close_quickly
+from stapes.utils.priority import LONG, SHORT, PrioritySemaphore
 
 # The engine's threads have the cores, so a worker's libraries must not start pools of their own.
 _ONE_THREAD = dict.fromkeys(
@@ -34,12 +35,17 @@ _MIN_START_TIMEOUT_SECONDS = 60
 # A file that takes longer than this frees its slot in the pool, so that short files need not wait for it.
 # Its progress is checked at the same interval.
 _SLOW_AFTER_SECONDS = 0.3
+_LARGE_FILE_BYTES = 2 << 20  # about a minute of 16 kHz WAV, or a few of MP3
 _MAX_SLOW_FILES = 4  # Each takes a process beyond the pool's size.
 # Starting a process costs about this much, so a cancelled file gets as long to finish before it is killed.
 _CANCEL_GRACE_SECONDS = 0.3
 # Speech detection shows no progress, so the stall timeout allows for it at this multiple of real time. It
 # usually runs at some 700.
 _MIN_VAD_SPEED = 50
+
+
+class DecoderCrashError(InvalidRequestError):
+    """The process ended while it read the file."""
 
 
 class DecoderWorker:
@@ -108,7 +114,7 @@ def _reap(process: subprocess.Popen[bytes] | None) -> None:
 
 
 class DecoderPool:
-    """Decodes `size` files at once, and a few slow ones beside them. The rest wait in order."""
+    """Decodes `size` files at once, and a few slow ones beside them. The rest wait, the small ones first."""
 
     def __init__(self, size: int = 2, *, limits: RequestLimits | None = None) -> None:
         if size < 1:
@@ -117,7 +123,9 @@ class DecoderPool:
         self._limits = limits or RequestLimits()
         self._workers = [DecoderWorker(self._limits.max_audio_seconds) for _ in range(size)]
         self._idle = list(self._workers)
-        self._slots = asyncio.Semaphore(size)
+        self._slots = PrioritySemaphore(size)
+        # So that every large file can give up its slot once it turns out to be slow.
+        self._large_files = asyncio.Semaphore(max(_MAX_SLOW_FILES, size))
         self._slow: set[DecoderWorker] = set()
         self._jobs: set[asyncio.Task[Recording]] = set()
         self._running = False
@@ -146,11 +154,18 @@ class DecoderPool:
             worker.disconnect()
 
     async def decode(
-        self, file: BinaryIO, *, separate: bool = False, track: TrackChoice = MAIN_TRACK
+        self, file: BinaryIO, *, separate: bool = False, track: TrackChoice = MAIN_TRACK, raw: bool = False
     ) -> Recording:
         """Decode the whole of `file`, which stays open. Cancelling this stops the work."""
-        await self._slots.acquire()
-        self._jobs.add(job := asyncio.create_task(self._decode(file, DecodeRequest(separate, track))))
+        request = DecodeRequest(separate, track, raw)
+        if file.seek(0, os.SEEK_END) <= _LARGE_FILE_BYTES:
+            return await self._decode_in_turn(file, request, SHORT)
+        async with self._large_files:
+            return await self._decode_in_turn(file, request, LONG)
+
+    async def _decode_in_turn(self, file: BinaryIO, request: DecodeRequest, priority: int) -> Recording:
+        await self._slots.acquire(priority)
+        self._jobs.add(job := asyncio.create_task(self._decode(file, request)))
         job.add_done_callback(self._jobs.discard)
         try:
             return await asyncio.shield(job)
@@ -181,7 +196,7 @@ class DecoderPool:
                         raise UnavailableError(reason)
                     case _:
                         self._check_running()
-                        raise InvalidRequestError("the audio decoder crashed on this file", param="file")
+                        raise DecoderCrashError("the audio decoder crashed on this file", param="file")
         finally:
             self._release(worker)
 

@@ -15,6 +15,7 @@ class DecodeRequest(msgspec.Struct):
 
     separate: bool
     track: TrackChoice
+    raw: bool = False  # whether it is 16 kHz mono PCM16 without a header
 
 
 class Ready(msgspec.Struct, tag=True):

@@ -7,6 +7,13 @@ import sys
 from contextlib import suppress
 
 import msgspec
+import numpy as np
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
+from stapes.audio.convert import BLOCK_SAMPLES, Gap, PcmBlock, write_samples
+from stapes.audio.recording import SAMPLE_RATE
 
 from stapes.audio.containers.source import Content
 from stapes.audio.messages import Accepted, Decoded, DecodeRequest, Failed, Message, Ready, Refused
@@ -21,6 +28,34 @@ from stapes.utils.resources import memory_limit
 _MAX_MEMORY_BYTES = min(2 << 30, memory_limit())
 # Freed memory that stays mapped, so that each block of samples does not fault it in again.
 _KEPT_HEAP_BYTES = 32 << 20
+# A file that takes longer than this leaves most of its core to the engine and to short files.
+_SLOW_AFTER_SECONDS, _SLOW_NICENESS = 0.3, 10
+
+
+class _YieldingRunner:
+    """Runs work on a thread, whose priority drops if it takes long. Only a new thread can have it back."""
+
+    def __init__(self) -> None:
+        self._start()
+
+    def _start(self) -> None:
+        self._executor = ThreadPoolExecutor(1)
+        self._thread_id = self._executor.submit(threading.get_native_id).result()
+
+    def run(self, work: Callable[[], Message]) -> Message:
+        result = self._executor.submit(work)
+        if not wait([result], _SLOW_AFTER_SECONDS).done and sys.platform == "linux":
+            os.setpriority(os.PRIO_PROCESS, self._thread_id, os.nice(0) + _SLOW_NICENESS)
+            self._executor.shutdown()
+            self._start()
+        return result.result()
+
+
+def _raw_blocks(content: Content) -> Iterator[PcmBlock]:
+    if content.size < 2:
+        raise InvalidRequestError("the file is empty", "file")
+    while len(data := content.read(2 * BLOCK_SAMPLES)) > 1:
+        yield PcmBlock(np.frombuffer(data, "<i2", len(data) // 2)[None], SAMPLE_RATE)
 
 
 def serve(pool: socket.socket, limits: RequestLimits) -> None:
@@ -31,7 +66,6 @@ def serve(pool: socket.socket, limits: RequestLimits) -> None:
 
     try:
         from stapes.audio.containers.track import read_track
-        from stapes.audio.convert import write_samples
     except ImportError as error:
         send(Failed(f"PyAV cannot be imported ({error}); run `pip install --force-reinstall av`"))
         return
@@ -48,7 +82,11 @@ def serve(pool: socket.socket, limits: RequestLimits) -> None:
         warnings: list[str] = []
         samples = open(output, "wb")  # noqa: SIM115
         try:
-            pieces = read_track(content, warnings, request.track, limits, request.separate)
+            pieces: Iterable[PcmBlock | Gap]
+            if request.raw and content.read_at(0, 4) != b"RIFF":
+                pieces = _raw_blocks(content)
+            else:
+                pieces = read_track(content, warnings, request.track, limits, request.separate)
             channels, omissions = write_samples(pieces, samples, limits, separate=request.separate)
             return Decoded([row.tobytes() for row in detect_speech(samples, channels)], warnings, omissions)
         except InvalidRequestError as error:
@@ -62,6 +100,7 @@ def serve(pool: socket.socket, limits: RequestLimits) -> None:
             os.close(source)
             samples.raw.close()  # Without a flush, which on a full disk would raise again.
 
+    runner = _YieldingRunner()
     send(Ready())
     requests = pool.makefile("rb")  # It cannot read ahead, as the pool waits for each answer.
     while True:
@@ -70,7 +109,7 @@ def serve(pool: socket.socket, limits: RequestLimits) -> None:
             return
         source, output = descriptors
         send(Accepted())
-        send(decode(source, output, msgspec.json.decode(request, type=DecodeRequest)))
+        send(runner.run(partial(decode, source, output, msgspec.json.decode(request, type=DecodeRequest))))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """`stapes serve`, and the same flags as an application for Ray Serve."""
 
 import argparse
+import math
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stapes.cli.args import add_engine_flags, add_flags, add_ray_flags, engine_args
 from stapes.cli.parser import FlagParser
-from stapes.config.engine import EngineSettings
+from stapes.config.engine import DEFAULT_GPU_SHARE, EngineSettings
 from stapes.config.engine_args import ServingArgs, make_settings
 from stapes.config.limits import LIMITS, flag_of
 from stapes.config.server import ServerOptions
@@ -92,9 +94,15 @@ def _settings(arguments: argparse.Namespace) -> EngineSettings:
     if positional is not None and args.setdefault("model", positional) != positional:
         # The loose word is not shown, as it may be a key that has lost its flag.
         raise StartupError(f"two models were given: {arguments.model}, and a word that follows no flag")
-    for name in ("served_model_name", "api_key", "allowed_media_domains", "allowed_hosts"):
+    for name in ("served_model_name", "extra_models", "api_key", "allowed_media_domains", "allowed_hosts"):
         if "model" not in args and len(getattr(arguments, name) or ()) > 1:
             raise StartupError(
                 f"{flag_of(name)} took all the words after it; put the model first, or use --model"
             )
-    return make_settings(**args)
+    settings = make_settings(**args)
+    # Each engine would otherwise fill the GPU with its cache.
+    engines = min(1 + len(arguments.extra_models or ()), arguments.max_loaded_models or math.inf)
+    if engines > 1 and settings.may_use_gpu:
+        share = (settings.gpu_memory_utilization or DEFAULT_GPU_SHARE) / engines
+        settings = replace(settings, gpu_memory_utilization=share)
+    return settings

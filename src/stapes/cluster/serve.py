@@ -72,6 +72,9 @@ def application(
     """Build the Ray Serve application. `may_grow` says whether the cluster can add nodes."""
     from ray import serve
 
+    for name in ("data_dir", "wyoming_port"):
+        if getattr(options, name) is not None:
+            raise StartupError(f"{flag_of(name)} needs a server of its own, without Ray")
     # Even with `min_workers` 0, a cluster that cannot grow must have room for one.
     min_workers = scaling.min_workers if may_grow else max(scaling.min_workers, 1)
     spec = plan_workers(settings, scaling.cpus_per_worker, min_workers, may_grow=may_grow)

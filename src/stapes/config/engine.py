@@ -8,6 +8,7 @@ from typing import Any, Self
 
 DEFAULT_MODEL = "openai/whisper-small"
 DEFAULT_SPEAKER_MODEL = "iic/speech_campplus_sv_zh_en_16k-common_advanced"  # on ModelScope
+DEFAULT_GPU_SHARE = 0.92  # of --gpu-memory-utilization
 DEFAULT_CLIP_LIMIT = 999  # clips in one prompt; vLLM's default
 
 _SIZE_SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2, "g": 1000**3, "G": 1024**3}
@@ -55,6 +56,7 @@ class EngineSettings:
     allowed_local_media_path: str | None = None  # with its links resolved
     max_num_batched_tokens: int | None = None
     enable_prefix_caching: bool = True
+    scheduling_policy: str = "priority"
     generation_config: str = "auto"  # vllm leaves out the checkpoint's sampling defaults
     download_dir: str | None = None
     disable_log_stats: bool = False

@@ -232,6 +232,9 @@ class ServingArgs(Schema):
     profiler_config: Annotated[ProfilerArgs, BeforeValidator(_json_object)] | None = Field(
         None, description='such as {"profiler": "torch", "torch_profiler_dir": "traces"}'
     )
+    scheduling_policy: Literal["priority", "fcfs"] = Field(
+        "priority", description="priority serves live audio first and long recordings last; fcfs treats all alike"
+    )
     disable_log_stats: bool = Field(False, description="do not log the throughput every ten seconds")
 
 

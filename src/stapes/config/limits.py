@@ -69,6 +69,10 @@ class RequestLimits:
     max_live_lag: float = _limit(
         2, "seconds that live sessions may wait for the model before newcomers are refused"
     )
+    max_loaded_models: float = _limit(math.inf, "the models that are in memory at once")
+    max_jobs: float = _limit(1_000_000, "the stored jobs")
+    max_job_bytes: float = _limit(100 * _GIB, "the audio and results of all stored jobs")
+    job_retention_seconds: float = _limit(math.inf, "seconds for which a finished job is kept")
     live_idle_timeout: float = _limit(300, "seconds for which a live session may send nothing")
     stall_timeout: float = _limit(60, "seconds for which a client or an audio decoder may make no progress")
     fetch_timeout: float = _limit(60, "seconds for fetching a clip", VLLM_AUDIO_FETCH_TIMEOUT=1)

@@ -18,6 +18,9 @@ class ServerOptions:
     host: str = "127.0.0.1"
     port: int = 8000
     names: tuple[str, ...] = ()  # what requests may call the model
+    extra_models: tuple[str, ...] = ()
+    data_dir: str | None = None
+    wyoming_port: int | None = None
     language: str | None = None  # of the requests that name none
     root_path: str = ""
     keys: tuple[str, ...] = field(default=(), repr=False)

@@ -13,7 +13,7 @@ from stapes.config.validation import Schema
 from stapes.errors import InvalidRequestError, StartupError
 
 _HOST = r"([a-z0-9_.*-]+|\[[0-9a-f:.]+])(:[0-9]+)?"  # a name, a wildcard or an address, with any port
-_LIMITS_THAT_MAY_BE_ZERO = ("step_timeout", "shutdown_timeout", "max_num_queued_reqs", "max_live_sessions")
+_LIMITS_THAT_MAY_BE_ZERO = ("step_timeout", "shutdown_timeout", "max_num_queued_reqs", "max_live_sessions", "max_jobs")
 
 
 def _origin(text: str) -> str:
@@ -45,7 +45,7 @@ def _positive(value: float, info: ValidationInfo) -> float:
     return value
 
 
-_TlsText = Annotated[str, AfterValidator(_not_empty)]
+_NotEmpty = Annotated[str, AfterValidator(_not_empty)]
 _Limit = Annotated[float, Field(allow_inf_nan=True), AfterValidator(_positive)]
 
 
@@ -55,6 +55,9 @@ class WebArgs(Schema):
     host: str = Field(ServerOptions.host, description="0.0.0.0 opens the server to the network")
     port: int = Field(ServerOptions.port, description="0 picks a free one")
     served_model_name: list[str] = Field([], description="what requests call the model")
+    extra_models: list[_NotEmpty] = Field([], description="further models, which load when a request names them")
+    data_dir: _NotEmpty | None = Field(None, description="where jobs are kept (default: ~/.local/share/stapes)")
+    wyoming_port: int | None = Field(None, description="also serve Home Assistant on this port, without keys")
     language: str = Field(
         "", description="of requests that name none, such as de or German (default: detect it)"
     )
@@ -82,13 +85,13 @@ class AccessArgs(Schema):
 class TlsArgs(Schema):
     """HTTPS, under uvicorn's names, which are vLLM's too."""
 
-    ssl_certfile: _TlsText | None = Field(None, description="serve HTTPS with this certificate")
-    ssl_keyfile: _TlsText | None = Field(None, description="its key, unless it holds that too")
-    ssl_ca_certs: _TlsText | None = Field(None, description="who may sign clients' certificates")
+    ssl_certfile: _NotEmpty | None = Field(None, description="serve HTTPS with this certificate")
+    ssl_keyfile: _NotEmpty | None = Field(None, description="its key, unless it holds that too")
+    ssl_ca_certs: _NotEmpty | None = Field(None, description="who may sign clients' certificates")
     ssl_cert_reqs: Literal[0, 1, 2] | None = Field(
         None, description="clients' certificates: none, optional, required"
     )
-    ssl_ciphers: _TlsText | None = Field(None, description="the ciphers to allow, in OpenSSL's format")
+    ssl_ciphers: _NotEmpty | None = Field(None, description="the ciphers to allow, in OpenSSL's format")
 
 
 # The limits are declared once, in `RequestLimits`, which the audio workers read without pydantic.
@@ -106,6 +109,8 @@ class ServerArgs(TlsArgs, AccessArgs, WebArgs):
         tls = self.given(TlsArgs)
         if any(tls.values()) and "ssl_certfile" not in tls:
             raise StartupError(f"{flag_of(next(iter(tls)))} needs --ssl-certfile")
+        if self.extra_models and limits.max_loaded_models < 2:
+            raise StartupError("--max-loaded-models must be 2 or more, since the first model stays loaded")
         cors = Cors(
             origins=self.allowed_origins,
             methods=self.allowed_methods,
@@ -116,6 +121,9 @@ class ServerArgs(TlsArgs, AccessArgs, WebArgs):
             host=self.host,
             port=self.port,
             names=tuple(self.served_model_name),
+            extra_models=tuple(self.extra_models),
+            data_dir=self.data_dir,
+            wyoming_port=self.wyoming_port,
             language=self.language or None,
             root_path=self.root_path.rstrip("/"),
             keys=self._api_keys(),

@@ -16,9 +16,9 @@ _WITHOUT_EFFECT = {
     "gpu_memory_utilization sizes the cache on any GPU": ("", "device_memory_utilization"),
     "compilation_config and enforce_eager decide what is compiled": ("", "optimization_level"),
     "a checkpoint's own code is never run": ("trust_remote_code", "code_revision model_impl"),
-    "Stapes has one way of scheduling": (
+    "Stapes has one way of batching": (
         "enable_chunked_prefill async_scheduling disable_chunked_mm_input disable_cascade_attn",
-        "block_size scheduling_policy long_prefill_token_threshold num_scheduler_steps",
+        "block_size long_prefill_token_threshold num_scheduler_steps",
     ),
     "Stapes arranges its own processes": (
         "disable_frontend_multiprocessing",

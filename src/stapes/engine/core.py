@@ -6,12 +6,14 @@ from typing import Any, Protocol
 
 from stapes.engine.messages import (
     Abort,
+    EngineOutput,
     Failure,
     Message,
     ModelRequest,
     ProfileRequest,
     Report,
     Request,
+    ShareCores,
     Step,
 )
 from stapes.engine.metrics.shared_state import SharedState
@@ -43,20 +45,27 @@ class EngineCore:
         shared_state: SharedState,
         profiler: StepProfiler,
         send: Callable[[list[Report]], None],
+        share_cores: Callable[[int], None] = lambda engines: None,
     ) -> None:
         self._steppers = {stepper.request_type: stepper for stepper in steppers}
         self._shared_state = shared_state
         self._profiler = profiler
         self._send = send
+        self._share_cores = share_cores
+        self._priorities: dict[int, int] = {}  # of the served model's requests, by their ids
 
     @property
     def busy(self) -> bool:
         return any(stepper.busy for stepper in self._steppers.values())
 
+    def most_urgent(self) -> int | None:
+        """The best priority among the served model's requests, if it has any."""
+        return min(self._priorities.values(), default=None)
+
     def lead(self, inbox: Inbox, broadcast: Callable[[Message], None] | None = None) -> None:
         """Serve until the client hangs up. `broadcast` sends a message to the other ranks."""
         for message in self._messages_and_steps(inbox):
-            if broadcast and isinstance(message, ModelRequest | ProfileRequest | Abort | Step):
+            if broadcast and isinstance(message, ModelRequest | ProfileRequest | Abort | ShareCores | Step):
                 broadcast(message)
             self.handle(message)
 
@@ -69,12 +78,17 @@ class EngineCore:
         match message:
             case Step():
                 self._profiler.run(self._step)
+            case ShareCores(engines):
+                self._share_cores(engines)
             case Abort(request_id):
+                self._priorities.pop(request_id, None)
                 for stepper in self._steppers.values():
                     stepper.abort(request_id)
             case ProfileRequest():
                 self._send([self._profiler.handle(message)])
             case _ if type(message) in self._steppers:
+                if isinstance(message, ModelRequest):
+                    self._priorities[message.id] = message.priority
                 self._steppers[type(message)].add(message)
             case _ if isinstance(message, Request):
                 self._send([Failure(message.id, f"this model has no stepper for {type(message).__name__}")])
@@ -84,6 +98,9 @@ class EngineCore:
         for stepper in self._steppers.values():
             if stepper.busy and (reports := stepper.step()):
                 self._send(reports)
+                for report in reports:
+                    if not isinstance(report, EngineOutput) or report.finish_reason:
+                        self._priorities.pop(report.id, None)
 
     def _messages_and_steps(self, inbox: Inbox) -> Iterator[Message]:
         """All the messages that have arrived, then a `Step`, and so on. It blocks while there is no work."""

@@ -50,6 +50,7 @@ class GenerateRequest:
     retry_key: int | None = None
     # Groups are admitted round-robin, so that one long recording cannot hold up other callers.
     group: int = 0
+    priority: int = 0  # see utils/priority.py
     # Each output wakes the client's process, which takes a core from the engine for a moment.
     tokens_per_report: int = 1
     sent_at: float = 0.0  # on the monotonic clock, which a machine's processes share
@@ -80,6 +81,7 @@ class AudioRequest:
     max_tokens: int | None = None
     boosts: Boosts | None = None
     group: int = 0  # this and the rest are as in `GenerateRequest`
+    priority: int = 0
     sent_at: float = 0.0
     isolated: bool = False
     id: int = 0
@@ -101,6 +103,7 @@ class SpeakerRequest:
     model: VoiceModel | Literal["segmentation"]
     path: str  # of its weights
     id: int = 0
+    priority: int = 0
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,13 @@ class ProfileRequest:
 @dataclass(frozen=True)
 class Abort:
     id: int
+
+
+@dataclass(frozen=True)
+class ShareCores:
+    """So many engines of this server have work, so this one is to use only its share of the threads."""
+
+    engines: int
 
 
 @dataclass(frozen=True)
@@ -216,4 +226,4 @@ ModelRequest = GenerateRequest | AudioRequest  # for the served model
 EngineRequest = ModelRequest | SpeakerRequest | TensorRequest  # for a stepper
 Request = EngineRequest | ProfileRequest
 Report = EngineOutput | Rows | Failure
-Message = Request | Abort | Step | Report | EngineInfo | CannotStart
+Message = Request | Abort | ShareCores | Step | Report | EngineInfo | CannotStart

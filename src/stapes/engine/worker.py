@@ -19,7 +19,8 @@ from stapes.engine.messages import CannotStart, EngineInfo, Report
 from stapes.engine.metrics.shared_state import SharedState
 from stapes.engine.process import FATAL_EXIT_STATUS, Followers
 from stapes.engine.serialization import encode_frame, read_frame
-from stapes.engine.stepper import FatalEngineError
+from stapes.engine.stepper import FatalEngineError, Stepper
+from typing import Any
 from stapes.errors import StartupError
 from stapes.utils.heap import collecting_rarely
 from stapes.utils.logs import log_to_stderr
@@ -111,11 +112,12 @@ def _load_core(
 
     placement = claim_placement(settings, f"/dev/fd/{rendezvous}")
     model, info = load_engine(settings, placement, shared_state, serving=serving)
-    speakers = SpeakerStepper(
-        shared_state, placement.device, int8=info.quantization == "int8", model_is_busy=lambda: model.busy
-    )
+    int8 = info.quantization == "int8"
+    speakers = SpeakerStepper(shared_state, placement.device, int8=int8, rival=lambda: core.most_urgent())
     profiler = Profiler(settings, placement.device, placement.group, shared_state)
-    return EngineCore([model, speakers, TensorStepper(shared_state)], shared_state, profiler, send), info
+    steppers: list[Stepper[Any]] = [model, speakers, TensorStepper(shared_state)]
+    core: EngineCore = EngineCore(steppers, shared_state, profiler, send, placement.share_cores)
+    return core, info
 
 
 def _shorten_spinning() -> None:

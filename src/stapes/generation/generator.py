@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from stapes.utils.priority import priority_of
 import math
 import random
 from collections.abc import AsyncGenerator, Sequence
@@ -68,12 +69,13 @@ class TextGenerator:
         return SamplingParams(**published | chosen)
 
     def make_requests(
-        self, prompts: list[Prompt], params: SamplingParams, param: str, share: Share
+        self, prompts: list[Prompt], params: SamplingParams, param: str, share: Share, priority: int = 0
     ) -> list[GenerateRequest]:
         """Build `params.n` engine requests for each prompt.
 
         Whatever the engine would refuse is refused here, before a streamed reply has begun.
         """
+        self._engine.check_priority(priority)
         for prompt in prompts:
             self.prompts.check_fits(prompt, param)
         check_size(prompts, params.n, param, self._limits)
@@ -96,6 +98,7 @@ class TextGenerator:
             penalise_prompt=True,
             top_logprobs=params.logprobs or 0,
             group=next(self._groups),
+            priority=priority_of(0, priority),
         )
         return [
             replace(

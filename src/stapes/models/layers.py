@@ -1,6 +1,7 @@
 """Building fused layers from a checkpoint's tensors, and the layers that several families share."""
 
-from collections.abc import Callable, Sequence
+from typing import TypeVar
+from collections.abc import Generator, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -16,6 +17,8 @@ from stapes.models.mel import LogMel
 from stapes.models.prompt import Audio
 from stapes.ops.backend import Backend, LayerNorm, Linear, LinearWeights
 from stapes.ops.devices import CPU, indices
+
+T = TypeVar("T")
 
 _ROW_SAMPLES = 320  # per encoder row: two mel frames
 _NEIGHBOURS = np.array([-1, 0, 1])  # the frames that a convolution of width 3 reads
@@ -210,3 +213,13 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
     )
     angles = positions.float()[:, None] * rates
     return torch.cat([angles.sin(), angles.cos()], 1)
+
+
+def without_pauses(layers: Generator[None, None, T]) -> T:
+    """Run an encoder that pauses after each layer, and return its result."""
+    while True:
+        try:
+            next(layers)
+        except StopIteration as end:
+            result: T = end.value
+            return result

@@ -1,6 +1,6 @@
 """What the engine's model runner gives a model, and what it gets back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Generator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -75,6 +75,9 @@ class Model(Protocol):
 @runtime_checkable
 class CrossAttending(Protocol):
     """The further methods of a model whose decoder reads the audio through cross-attention."""
+
+    def encode_in_layers(self, clips: list[Audio]) -> Generator[None, None, Encoded]:
+        """`Model.encode`, with a pause after each layer."""
 
     def store_audio(self, encoded: Encoded, slots: Tensor, cache: PagedCache) -> None:
         """Write cross-attention keys and values."""

@@ -1,6 +1,6 @@
 """What the engine needs of a model that gives tokens frame by frame. `model.py` is the same for decoders."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
@@ -21,8 +21,11 @@ class CtcModel(Protocol):
 
     blank: int
 
+    def encode_in_layers(self, clips: Sequence[Audio]) -> Generator[None, None, Encoded]:
+        """Pause after each layer. Each row of the result is the logits."""
+
     def encode(self, clips: Sequence[Audio]) -> Encoded:
-        """Each row is the logits."""
+        """The same without pauses."""
 
 
 @runtime_checkable
@@ -39,8 +42,11 @@ class TdtModel(Protocol):
     row_size: int
     state_size: int
 
+    def encode_in_layers(self, clips: Sequence[Audio]) -> Generator[None, None, Encoded]:
+        """Pause after each layer. Each row of the result has `row_size` values."""
+
     def encode(self, clips: Sequence[Audio]) -> Encoded:
-        """Each row has `row_size` values."""
+        """The same without pauses."""
 
     def predict(self, tokens: Tensor, states: Tensor) -> Tensor:
         """The states after one more token each. A text begins with the blank, on a state of zeros."""

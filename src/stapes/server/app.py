@@ -25,6 +25,7 @@ from stapes.server.routes import (
     completions,
     funasr,
     health,
+    jobs,
     models,
     page,
     profiling,
@@ -86,6 +87,6 @@ def create_app(state: ServerState, options: ServerOptions) -> FastAPI:
     app.openapi = cache(partial(build_document, app, open_paths))  # type: ignore[method-assign]
     app.state.server, app.state.collectors = state, collectors
     add_error_handlers(app)
-    for routes in (transcriptions, completions, realtime, funasr, models, health, profiling, page):
+    for routes in (transcriptions, jobs, completions, realtime, funasr, models, health, profiling, page):
         app.include_router(routes.router)
     return app

@@ -24,6 +24,10 @@ class UnknownModelError(StapesError):
     """The request names a model that is not served."""
 
 
+class NoRoomError(StapesError):
+    """A new job would pass a limit on jobs, or fill the disk."""
+
+
 def error_body(error: Exception) -> ErrorResponse:
     """Describes an error for the client. If it is the server's fault, it is logged too."""
     message, param = str(error), None
@@ -38,6 +42,8 @@ def error_body(error: Exception) -> ErrorResponse:
             status, kind, param = 404, "NotFoundError", "model"
         case HTTPException():
             status, kind, message = error.status_code, HTTPStatus(error.status_code).phrase, error.detail
+        case NoRoomError():
+            status, kind = 507, "Insufficient Storage"
         case UnavailableError():
             status, kind = 503, "Service Unavailable"
         case StapesError():

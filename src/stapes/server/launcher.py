@@ -10,7 +10,7 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -51,11 +51,15 @@ def run_server(settings: EngineSettings, options: ServerOptions) -> None:
     # own clean-up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
-    with bind(options.host, options.port) as listener:
+    with ExitStack() as stack:
+        listener = stack.enter_context(bind(options.host, options.port))
+        wyoming = None
+        if options.wyoming_port is not None:
+            wyoming = stack.enter_context(bind(options.host, options.wyoming_port))
         settings, family = open_model(settings)
         engine = AsyncEngine(settings, options.limits.step_timeout)
         try:
-            asyncio.run(_serve(listener, engine, family, settings, options))
+            asyncio.run(_serve(listener, wyoming, engine, family, settings, options))
         except KeyboardInterrupt:
             log.info("Stopped")
         finally:
@@ -76,13 +80,14 @@ def bind(host: str, port: int) -> socket.socket:
 
 async def _serve(
     listener: socket.socket,
+    wyoming: socket.socket | None,
     engine: AsyncEngine,
     family: Family,
     settings: EngineSettings,
     options: ServerOptions,
 ) -> None:
     from stapes.server.metrics import log_throughput
-    from stapes.server.state import open_state
+    from stapes.server.state import open_state, running_jobs
 
     async with AsyncExitStack() as stack:
         options = replace(options, limits=_fit_to_open_files(options.limits))
@@ -90,12 +95,20 @@ async def _serve(
         server = make_http_server(state, options)
         await engine.start()
 
-        host, port = listener.getsockname()[:2]
-        try:
-            listener.listen(server.config.backlog)
-        except OSError as error:  # Another server has taken the port meanwhile.
-            raise StartupError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-        log.info("Ready at %s", options.url(host, port))
+        for each in filter(None, [listener, wyoming]):
+            host, port = each.getsockname()[:2]
+            try:
+                each.listen(server.config.backlog)
+            except OSError as error:  # Another server has taken the port meanwhile.
+                raise StartupError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+        await stack.enter_async_context(running_jobs(state, options))
+        if wyoming:
+            from stapes.server.routes.wyoming import serving_wyoming
+
+            await stack.enter_async_context(serving_wyoming(wyoming, state))
+            level = logging.WARNING if options.keys else logging.INFO
+            log.log(level, "Wyoming, which has no keys, is at %s:%d", *wyoming.getsockname()[:2])
+        log.info("Ready at %s", options.url(*listener.getsockname()[:2]))
         if not settings.disable_log_stats:
             stats_task = asyncio.create_task(log_throughput(state.registry.default, options.log_interval))
             stack.callback(stats_task.cancel)
@@ -146,6 +159,8 @@ async def _drain(state: "ServerState") -> AsyncIterator[Callable[[], bool]]:
     deadline = asyncio.create_task(_abort_after_timeout(state))
     state.sessions.closing.set()
     try:
+        if state.jobs:
+            await state.jobs.stop()
         yield lambda: state.sessions.is_empty or deadline.done()
     finally:
         deadline.cancel()
@@ -155,8 +170,7 @@ async def _abort_after_timeout(state: "ServerState") -> None:
     limits = state.limits
     await asyncio.sleep(limits.shutdown_timeout)
     reason = limits.describe("shutdown_timeout", "the server is shutting down, and has waited {} seconds")
-    engines = (model.engine.close(UnavailableError(reason)) for model in state.registry)
-    await asyncio.gather(*engines, state.decoders.close())
+    await asyncio.gather(state.registry.close(UnavailableError(reason)), state.decoders.close())
     await asyncio.sleep(_ABORT_NOTICE_SECONDS)
 
 

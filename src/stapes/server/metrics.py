@@ -11,7 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from stapes.engine.metrics.stats import COUNTERS, FINISH_REASONS, GAUGES, HISTOGRAMS, Stats
-from stapes.server.registry import ModelRegistry, ServedModel
+from stapes.server.registry import ModelRegistry
+from stapes.server.served_model import ServedModel
 from stapes.server.state import ServerState
 
 log = logging.getLogger(__name__)

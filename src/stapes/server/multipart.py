@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 # Only one file is served. A few more are read, so that the refusal can name their fields.
 _MAX_FILES = 8
+_MAX_FILENAME_CHARS = 255
 # Clients send each hotword as a field of its own. Each field costs memory, even an empty one.
 _MAX_FIELDS = 2048
 # Room for the boundary and the headers of every field.
@@ -54,11 +55,21 @@ async def read_form(request: Request, limits: RequestLimits) -> AsyncIterator[li
         yield [*query, *reader.items]
 
 
+class _NamedFile(SpooledTemporaryFile[bytes]):
+    filename: str
+
+
+def filename_of(file: BinaryIO) -> str:
+    """The name under which a file of `read_form` was sent."""
+    return cast(_NamedFile, file).filename
+
+
 class _Upload:
     """An uploaded file. The parser's callbacks cannot wait for the disk, so they only queue its data."""
 
-    def __init__(self) -> None:
-        self.file = cast(BinaryIO, SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY))  # noqa: SIM115 (see `close`)
+    def __init__(self, filename: str) -> None:
+        self.file = cast(BinaryIO, _NamedFile(_MAX_BYTES_IN_MEMORY))
+        cast(_NamedFile, self.file).filename = filename
         self.queued: list[bytes] = []
         self._size = 0
 
@@ -160,7 +171,7 @@ class _FormReader:
         if b"filename" in parameters:
             if len(self._uploads) == _MAX_FILES:
                 raise _unreadable(f"it has more than {_MAX_FILES} files")
-            self._content = _Upload()
+            self._content = _Upload(parameters[b"filename"].decode(errors="replace")[:_MAX_FILENAME_CHARS])
             self._uploads.append(self._content)
         else:
             if self._num_fields == _MAX_FIELDS:

@@ -9,7 +9,7 @@ from typing import Any
 
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from stapes.server.protocol.errors import ErrorResponse, UnauthorizedResponse
@@ -18,6 +18,7 @@ from stapes.utils.version import __version__
 Json = dict[str, Any]
 
 _REFERENCE = "#/components/schemas/{model}"
+_QUERY = "x-query"  # names the schema of an operation's query string, until the document is built
 _DESCRIPTION = """\
 An OpenAI-compatible server for speech models. A field that is not listed is refused by name, never ignored.
 Every reply has an `X-Request-Id` header.
@@ -50,8 +51,8 @@ def json_content(*types: type) -> Json:
     return {"application/json": {"schema": schema_of(*types)}}
 
 
-def form_content(form: type) -> Json:
-    return {"multipart/form-data": {"schema": schema_of(form)}}
+def form_content(*forms: type) -> Json:
+    return {"multipart/form-data": {"schema": schema_of(*forms)}}
 
 
 def text_content(*media_types: str) -> Json:
@@ -71,6 +72,7 @@ def operation(
     headers: Mapping[str, str] | None = None,
     body: Json | None = None,
     body_required: bool = True,
+    query: type[BaseModel] | None = None,
     errors: tuple[int, ...] = (),
     responses: Mapping[int, Json] | None = None,
 ) -> Json:
@@ -87,6 +89,9 @@ def operation(
     extra: Json = {"responses": {str(status): described[status] for status in sorted(described)}}
     if body:
         extra["requestBody"] = {"required": body_required, "content": body}
+    if query:
+        extra[_QUERY] = query.__name__
+        schema_of(query)
     return extra
 
 
@@ -125,6 +130,9 @@ def build_document(app: FastAPI, open_paths: Collection[str] | None) -> Json:
         for described in operations.values():
             # FastAPI lists its own validation error for a path parameter, but ours take any text.
             described["responses"].pop("422", None)
+            if query := described.pop(_QUERY, None):
+                for name, schema in definitions["$defs"][query]["properties"].items():
+                    described.setdefault("parameters", []).append({"name": name, "in": "query", "schema": schema})
             if open_paths is not None and path not in open_paths:
                 described["security"] = [{"ApiKey": []}]
                 described["responses"]["401"] = _UNAUTHORIZED

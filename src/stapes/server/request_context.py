@@ -8,10 +8,15 @@ from stapes.config.limits import Share
 
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 
-SHARE_KEY = "stapes.share"  # in the ASGI scope
+SHARE_KEY, OWNER_KEY = "stapes.share", "stapes.owner"  # in the ASGI scope
 
 
 def share_of(request: Request) -> Share:
     """The request's share of the memory budget. Only a POST has one."""
     share: Share = request.scope[SHARE_KEY]
     return share
+
+
+def owner_of(request: Request) -> str:
+    """A digest of the request's API key. It is empty on a server without keys."""
+    return str(request.scope.get(OWNER_KEY, ""))

@@ -11,15 +11,24 @@ from stapes.config.limits import Budget, RequestLimits
 from stapes.config.server import ServerOptions
 from stapes.engine.client.async_engine import AsyncEngine
 from stapes.errors import InvalidRequestError, StartupError
-from stapes.generation.generator import TextGenerator
+from stapes.errors import UnavailableError
+from dataclasses import replace
+from pathlib import Path
+import asyncio
+import logging
 from stapes.models.interfaces import Family
+from stapes.models.names import full_name
+from stapes.models.registry import open_model
+from stapes.server.jobs.runner import Jobs
+from stapes.server.jobs.store import JobStore
 from stapes.server.realtime.session_limit import SessionLimit
-from stapes.server.registry import ModelRegistry, ServedModel
+from stapes.server.registry import ModelEntry, ModelRegistry
+from stapes.server.served_model import ServedModel, serve_model
 from stapes.speech.options import make_options
-from stapes.speech.recognizers.registry import make_recognizer
-from stapes.speech.recognizers.speakers import EngineSpeakerModels
-from stapes.speech.transcriber import Transcriber
+from stapes.utils.files import data_folder
 from stapes.utils.resources import usable_cores
+
+log = logging.getLogger(__name__)
 
 # One audio decoder keeps up with several cores of a CPU engine, but a GPU needs several decoders.
 _CORES_PER_DECODER_ON_CPU, _CORES_PER_DECODER_ON_GPU = 6, 2
@@ -28,7 +37,7 @@ _MAX_DECODERS = 16
 
 
 class ServerState:
-    """The served models, the audio decoders, the memory budget and the limit on live sessions."""
+    """The served models, the audio decoders, the memory budget, the limit on live sessions and the jobs."""
 
     def __init__(self, registry: ModelRegistry, decoders: DecoderPool, limits: RequestLimits) -> None:
         self.registry = registry
@@ -36,6 +45,8 @@ class ServerState:
         self.limits = limits
         self.budget = Budget(limits)
         self.sessions = SessionLimit(limits)
+        self.jobs: Jobs | None = None
+        self.why_no_jobs = "its workers share no disk; run it without Ray"
 
 
 def state_of(connection: HTTPConnection) -> ServerState:
@@ -56,21 +67,52 @@ async def open_state(
         stack.push_async_callback(engine.close)
         decoders = DecoderPool(_num_decoders(settings), limits=options.limits)
         stack.push_async_callback(decoders.close)
-        recognizer, speakers = make_recognizer(engine, family), EngineSpeakerModels(engine, settings)
-        if recognizer and settings.load_format not in ("safetensors", "dummy"):
-            speakers.fetch()  # Now, so that the operator learns at once if the stand-by is used.
-        model = ServedModel(
-            path=settings.model,
-            names=tuple(options.names) or (settings.model,),
-            engine=engine,
-            transcriber=Transcriber(recognizer, speakers),
-            generator=TextGenerator(engine, family, settings, options.limits, decoders.decode),
-            language=options.language,
-            can_profile=settings.profiler_config is not None,
-        )
-        _check_language(model)
+        names = tuple(options.names) or (settings.model,)
+        model = serve_model(names[0], engine, family, settings, options.limits, decoders)
+        _check_language(model, options.language)
+        default = ModelEntry(settings=settings, family=family, names=names, language=options.language, loaded=model)
+        registry = ModelRegistry([default, *_extra_models(default, options)], options.limits, decoders)
+        stack.push_async_callback(registry.close)
         await decoders.start()
-        yield ServerState(ModelRegistry([model]), decoders, options.limits)
+        yield ServerState(registry, decoders, options.limits)
+
+
+def _extra_models(default: ModelEntry, options: ServerOptions) -> list[ModelEntry]:
+    """Reads each one's config now, so that a wrong name stops the start. The weights wait for a request."""
+    # These settings describe the default model's own files.
+    shared = replace(default.settings, revision=None, commit=None, snapshot=None, max_model_len=None)
+    entries, taken = [], {default.full_name, *map(full_name, default.names)}
+    for name in options.extra_models:
+        if full_name(name) in taken:
+            raise StartupError(f"--extra-models: {name} is served already")
+        taken.add(full_name(name))
+        try:
+            settings, family = open_model(replace(shared, model=name))
+        except StartupError as error:
+            raise StartupError(f"--extra-models: {error}") from None
+        entries.append(ModelEntry(settings=settings, family=family, names=(name,), language=options.language))
+    return entries
+
+
+@asynccontextmanager
+async def running_jobs(state: ServerState, options: ServerOptions) -> AsyncIterator[None]:
+    """Runs the stored jobs. A default folder that cannot be used, as in a container, stops nothing else."""
+    folder = Path(options.data_dir).expanduser() if options.data_dir else data_folder()
+    try:
+        store = await asyncio.to_thread(JobStore, folder, state.limits)
+    except UnavailableError as error:
+        if options.data_dir:
+            raise StartupError(f"--data-dir {folder}: {error}") from None
+        state.why_no_jobs = f"{error}; give it a --data-dir"
+        log.warning("This server takes no jobs in %s: %s", folder, state.why_no_jobs)
+    else:
+        state.jobs = Jobs(store, state.registry, state.decoders, state.budget)
+        state.jobs.start()
+    try:
+        yield
+    finally:
+        if state.jobs:
+            await state.jobs.close()
 
 
 def _num_decoders(settings: EngineSettings) -> int:
@@ -78,11 +120,11 @@ def _num_decoders(settings: EngineSettings) -> int:
     return min(-(-usable_cores() // cores_per_decoder), _MAX_DECODERS)
 
 
-def _check_language(model: ServedModel) -> None:
+def _check_language(model: ServedModel, language: str | None) -> None:
     """Stops the start if the model lacks its default language, since every request would fail."""
-    if model.language is None:
+    if language is None:
         return
     try:
-        model.transcriber.check(make_options(language=model.language))
+        model.transcriber.check(make_options(language=language))
     except InvalidRequestError as error:
         raise StartupError(f"--language: {error}") from None

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from stapes.audio.chunking import AudioChunk, Span, best_pause, speech_stretches
 from stapes.audio.recording import SAMPLE_RATE
+from stapes.speech.recognizers.base import Group
 from stapes.speech.recognizers.base import UNKNOWN_LANGUAGE, Hypothesis, Language, LanguageScores, Recognizer
 
 
@@ -83,6 +84,13 @@ def suggested_languages(scores: Sequence[LanguageScores], current: str | None) -
     return codes
 
 
+class LanguageHistory(NamedTuple):
+    """All that a tracker knows between two turns."""
+
+    current: Language
+    expected: frozenset[str | None]
+
+
 class LanguageTracker:
     """The languages of one channel so far.
 
@@ -93,7 +101,7 @@ class LanguageTracker:
         self,
         recognizer: Recognizer,
         candidates: tuple[str, ...],
-        group: int,
+        group: Group,
         first: Language,
         first_turn: int = 0,
     ) -> None:
@@ -104,6 +112,12 @@ class LanguageTracker:
         self._expected = {first.code, *candidates}
         self._next_turn = first_turn
         self._turn_ended = asyncio.Condition()
+        self.history: dict[int, LanguageHistory] = {}  # after each turn, until the caller takes it
+
+    def skip_turn(self, history: LanguageHistory) -> None:
+        """Take the outcome of the next turn from an earlier run."""
+        self.current, self._expected = history.current, set(history.expected)
+        self._next_turn += 1
 
     @asynccontextmanager
     async def turn(self, index: int) -> AsyncIterator[None]:
@@ -111,6 +125,7 @@ class LanguageTracker:
         async with self._turn_ended:
             await self._turn_ended.wait_for(lambda: self._next_turn == index)
             yield
+            self.history[index] = LanguageHistory(self.current, frozenset(self._expected))
             self._next_turn += 1
             self._turn_ended.notify_all()
 

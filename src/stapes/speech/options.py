@@ -58,6 +58,7 @@ class TranscriptionOptions:
     beam_size: int = 1
     length_penalty: float = 1.0
     fallback: bool = True
+    priority: int = 0  # as the caller asked; the lower goes first
 
     @property
     def track(self) -> TrackChoice:

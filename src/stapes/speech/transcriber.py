@@ -6,18 +6,23 @@ and hands their text to a `TranscriptBuilder` in order.
 
 import asyncio
 import itertools
+import math
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
+from collections import defaultdict
+from stapes.audio.chunking import Span
+from stapes.utils.priority import priority_of
 
 from stapes.audio.chunking import AudioChunk, SpeechFilter, cut_at_pauses
 from stapes.audio.crosstalk import without_crosstalk
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.errors import InvalidRequestError
-from stapes.speech.language_changes import LanguageTracker, language_spans, likeliest
+from stapes.speech.language_changes import LanguageHistory, LanguageTracker, language_spans, likeliest
 from stapes.speech.options import TranscriptionOptions
+from stapes.speech.recognizers.base import Group
 from stapes.speech.recognizers.base import (
     MAX_CONTEXT_TOKENS,
     UNKNOWN_LANGUAGE,
@@ -43,6 +48,7 @@ OnProgress = Callable[[float, float], None]
 # The language is detected on the first speech that the detector is sure of. Noise would mislead it.
 _SURE_SPEECH = SpeechFilter(threshold=0.98, padding_ms=200, silence_ms=600)
 _DETECTION_SAMPLES = 15 * SAMPLE_RATE  # more would cost more, in a pass that gives no text
+_MAX_DETECTIONS = 5  # for a whole recording. A film may open in another language than its own.
 _MIN_FIRST_SPEECH_SECONDS = 5  # A first window with less is too little to set a long recording's language by.
 # A `BulkTranscriber` keeps this much audio decoded for each window of a full batch: the window, and half
 # of the next, at Whisper's 30 s.
@@ -59,6 +65,24 @@ class TranscriberStats:
     fallbacks: int = 0
 
 
+@dataclass(frozen=True)
+class FinishedWindow:
+    """All that the rest of a transcription needs of a window."""
+
+    spans: tuple[Span, ...]  # of its audio
+    result: WindowResult
+    languages: LanguageHistory | None
+
+
+class Journal(Protocol):
+    """Keeps a recording's finished windows, so that a later run need not decode them again."""
+
+    async def load(self, channel: int) -> list[FinishedWindow]:
+        """Return the channel's first windows, in order."""
+
+    async def save(self, channel: int, index: int, window: FinishedWindow) -> None: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Transcription:
     """What all channels and windows of one recording have in common."""
@@ -66,13 +90,14 @@ class _Transcription:
     recording: Recording
     options: TranscriptionOptions
     prompt_builder: PromptBuilder
-    group: int
+    group: Group
     on_progress: OnProgress | None
+    journal: Journal | None
 
 
 @dataclass(frozen=True)
 class _RunningWindow:
-    end: int  # the recording's sample at which it ends
+    task: WindowTask
     pieces: asyncio.Queue[TextPiece | None]  # what it has emitted, and None once it has ended
     result: asyncio.Task[WindowResult]
 
@@ -108,22 +133,40 @@ class Transcriber:
         return warnings
 
     async def transcribe(
-        self, recording: Recording, options: TranscriptionOptions, on_progress: OnProgress | None = None
+        self,
+        recording: Recording,
+        options: TranscriptionOptions,
+        on_progress: OnProgress | None = None,
+        journal: Journal | None = None,
     ) -> Transcript:
         """Return the whole transcript. Cancelling the call stops its work."""
-        return await _final_transcript(
-            with_replacements(
-                self._run(recording, options, on_progress, streaming=False), options.replacements
-            )
-        )
+        events = self._run(recording, options, on_progress, journal, streaming=False)
+        return await _final_transcript(with_replacements(events, options.replacements))
 
     def stream(
         self, recording: Recording, options: TranscriptionOptions, on_progress: OnProgress | None = None
     ) -> AsyncGenerator[Delta | Transcript]:
         """Yield text as it becomes final, then the whole transcript. Closing the generator stops its work."""
-        return with_replacements(
-            self._run(recording, options, on_progress, streaming=True), options.replacements
-        )
+        events = self._run(recording, options, on_progress, None, streaming=True)
+        return with_replacements(events, options.replacements)
+
+    async def detect_language(self, recording: Recording) -> Language:
+        """Return the main language, from speech all over the recording. It is unknown if there is none."""
+        capabilities = self.recognizer.capabilities
+        if capabilities.default_language:
+            return Language(capabilities.default_language)
+        if not capabilities.language_detection:
+            raise InvalidRequestError("this model cannot tell which language is spoken", "model")
+        speech = await asyncio.to_thread(AudioChunk.spoken, recording, 0, _SURE_SPEECH)
+        length = min(_DETECTION_SAMPLES, capabilities.max_window_samples)
+        count = min(-(-speech.num_samples // length), _MAX_DETECTIONS)
+        totals: dict[str, float] = defaultdict(float)
+        for index in range(count):
+            start = max(speech.num_samples - length, 0) * (2 * index + 1) // (2 * count)
+            sample = speech.part(start, start + length)
+            for code, score in (await self.recognizer.detect_language(sample, (), self.new_group())).items():
+                totals[code] += score / count
+        return likeliest(totals)
 
     # Live sessions share the public methods below with files.
 
@@ -137,21 +180,16 @@ class Transcriber:
             return await asyncio.to_thread(self.recognizer.prompt_builder, options)
         return self.recognizer.prompt_builder(options)
 
-    def new_group(self) -> int:
-        """Return the number by which the engine knows the requests of one recording or session."""
-        return next(self._groups)
+    def new_group(self, priority: int = 0) -> Group:
+        return Group(next(self._groups), priority)
 
     def live_turn(self) -> AbstractAsyncContextManager[None]:
-        """Wait until the engine can take another live pass at once.
-
-        In the engine's own queue, a pass's audio would grow stale. But beside files, passes must be in that
-        queue to get their share.
-        """
+        """Wait until the engine can take another live pass at once. In its queue, audio would grow stale."""
         if self._live_turns is None:
             self._live_turns = asyncio.Semaphore(
                 max(self.recognizer.full_batch_size // _BATCH_PER_LIVE_PASS, 2)
             )
-        return nullcontext() if self._active_channels else self._live_turns
+        return self._live_turns
 
     def given_language(self, options: TranscriptionOptions) -> Language:
         """Return the language as far as it is known without listening."""
@@ -174,6 +212,7 @@ class Transcriber:
         recording: Recording,
         options: TranscriptionOptions,
         on_progress: OnProgress | None,
+        journal: Journal | None,
         *,
         streaming: bool,
     ) -> AsyncGenerator[Delta | Transcript]:
@@ -182,12 +221,15 @@ class Transcriber:
             await self.speakers.load()
         if options.channels == "separate":
             recording = await asyncio.to_thread(without_crosstalk, recording)
+        # Nobody waits on a connection for a recording with a journal, however short it is.
+        priority = priority_of(math.inf if journal else recording.duration, options.priority)
         transcription = _Transcription(
             recording=recording,
             options=options,
             prompt_builder=await self.prompt_builder(options),
-            group=self.new_group(),
+            group=self.new_group(priority),
             on_progress=on_progress,
+            journal=journal,
         )
         warnings = [*warnings, *transcription.prompt_builder.warnings, *recording.warnings]
 
@@ -206,7 +248,7 @@ class Transcriber:
                     else:
                         yield event
         if options.spk:
-            transcript = await with_speakers(transcript, recording, self.speakers, options)
+            transcript = await with_speakers(transcript, recording, self.speakers.at_priority(priority), options)
         yield replace(transcript, warnings=warnings + transcript.warnings)
 
     async def _transcribe_channels(self, transcription: _Transcription) -> list[Transcript]:
@@ -226,12 +268,13 @@ class Transcriber:
         self, transcription: _Transcription, channel: int, *, streaming: bool
     ) -> AsyncGenerator[Delta | Transcript]:
         """Decode a channel's windows side by side. Yield deltas if `streaming`, then its transcript."""
-        recording, options = transcription.recording, transcription.options
+        recording, options, journal = transcription.recording, transcription.options, transcription.journal
         if options.speech_filter:
             speech = AudioChunk.spoken(recording, channel, options.speech_filter)
         else:
             speech = AudioChunk.whole(recording, channel)
-        chunks = enumerate(cut_at_pauses(speech, self.recognizer.capabilities.max_window_samples))
+        window_samples = self.recognizer.capabilities.max_window_samples
+        chunks: Iterator[tuple[int, AudioChunk]] = enumerate(cut_at_pauses(speech, window_samples))
         running: deque[_RunningWindow] = deque()
         earlier: tuple[Token, ...] = ()
         position = 0  # the recording's sample up to which progress has been reported
@@ -241,27 +284,35 @@ class Transcriber:
             builder, tracker = TranscriptBuilder(options, speech, language), None
             if self.follows_language(options):
                 tracker = LanguageTracker(self.recognizer, options.languages, transcription.group, language)
+            saved = deque(await journal.load(channel) if journal else ())
             while True:
-                vacancies = max(self._max_running_windows(transcription) - len(running), 0)
-                for index, chunk in itertools.islice(chunks, vacancies):
-                    task = _window_task(transcription, index, chunk, earlier, language, tracker)
-                    if streaming and self._can_stream_tokens(task):
-                        task = replace(task, streaming=True)
-                    running.append(self._start_window(task))
-                if not running:
-                    break
-                window = running[0]
-                if streaming:
-                    while piece := await window.pieces.get():
+                if saved:
+                    index, chunk = first = next(chunks, (0, speech.part(0, 0)))
+                    if (finished := saved.popleft()).spans != chunk.spans:  # Another release cut them.
+                        chunks = itertools.chain([first] if chunk.spans else [], chunks)
+                        saved.clear()
+                        continue
+                    if tracker and finished.languages:
+                        tracker.skip_turn(finished.languages)
+                else:
+                    vacancies = max(self._max_running_windows(transcription) - len(running), 0)
+                    for index, chunk in itertools.islice(chunks, vacancies):
+                        task = _window_task(transcription, index, chunk, earlier, language, tracker)
+                        if streaming and self._can_stream_tokens(task):
+                            task = replace(task, streaming=True)
+                        running.append(self._start_window(task))
+                    if not running:
+                        break
+                    while streaming and (piece := await running[0].pieces.get()):
                         for delta in builder.add_piece(piece):
                             yield delta
-                result = await window.result
-                running.popleft()
-                builder.add_window(result)
+                    finished = await _finish(running[0], journal)
+                    running.popleft()
+                builder.add_window(result := finished.result)
                 if options.condition_on_previous_text:
                     earlier, language = _earlier_text(earlier, language.code, result), result.language
-                self._report_progress(transcription, window.end - position)
-                position = window.end
+                self._report_progress(transcription, finished.spans[-1][1] - position)
+                position = finished.spans[-1][1]
         finally:
             self._active_channels -= 1
             await _cancel([window.result for window in running])
@@ -320,7 +371,7 @@ class Transcriber:
         pieces: asyncio.Queue[TextPiece | None] = asyncio.Queue()
         result = asyncio.create_task(self.run_window(task, pieces.put_nowait))
         result.add_done_callback(lambda _: pieces.put_nowait(None))
-        return _RunningWindow(task.chunk.spans[-1][1], pieces, result)
+        return _RunningWindow(task, pieces, result)
 
     def _report_progress(self, transcription: _Transcription, samples: int) -> None:
         """Count samples of one channel as finished. The channels together add up to the duration."""
@@ -329,6 +380,16 @@ class Transcriber:
         self.count_audio(seconds)
         if transcription.on_progress is not None:
             transcription.on_progress(seconds, recording.duration)
+
+
+async def _finish(window: _RunningWindow, journal: Journal | None) -> FinishedWindow:
+    """Wait for the window, and save it."""
+    task, result = window.task, await window.result
+    languages = task.tracker.history.pop(task.index) if task.tracker else None
+    finished = FinishedWindow(task.chunk.spans, result, languages)
+    if journal:
+        await journal.save(task.chunk.channel, task.index, finished)
+    return finished
 
 
 def _window_task(

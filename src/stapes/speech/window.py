@@ -16,6 +16,7 @@ from stapes.speech.coverage import CUTS, Gap
 from stapes.speech.fallback import FALLBACK
 from stapes.speech.language_changes import LANGUAGES, LanguageTracker, language_spans, likeliest
 from stapes.speech.options import TranscriptionOptions
+from stapes.speech.recognizers.base import Group
 from stapes.speech.recognizers.base import (
     UNKNOWN_LANGUAGE,
     Hypothesis,
@@ -38,7 +39,7 @@ class WindowTask:
     options: TranscriptionOptions
     context: PromptContext
     language: Language  # if it is unknown, the window finds it as it decodes
-    group: int
+    group: Group
     # Set if the language may change. The window then has the turn `index`, and `language` is only a guess.
     tracker: LanguageTracker | None = None
     # The context without earlier text, which would draw the model back after a change of language.

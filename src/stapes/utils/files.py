@@ -39,6 +39,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("STAPES_CACHE") or default)
 
 
+def data_folder() -> Path:
+    """`stapes` in the user's data folder."""
+    return Path(os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")) / "stapes"
+
+
 def check_writable(path: Path) -> None:
     """Raise now the error that `replacing` would raise after the work. This leaves no file behind."""
     with _as_write_error(path):

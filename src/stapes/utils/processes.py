@@ -24,7 +24,9 @@ def start_child(
         stdout=subprocess.DEVNULL,
         pass_fds=descriptors,
         env=os.environ | variables,
-        start_new_session=True,  # Ctrl-C is for the parent, which lets running requests finish.
+        # Ctrl-C is for the parent, which lets running requests finish. In a session of its own, Linux would
+        # not compare the child's priority with the other children's.
+        process_group=0,
     )
 
 

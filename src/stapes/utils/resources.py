@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
@@ -72,6 +73,19 @@ def memory_limit(root: Path = _ROOT) -> int:
         if limit.isdecimal():
             limits.append(int(limit))
     return min(limits)
+
+
+def available_memory(root: Path = _ROOT) -> int:
+    """The bytes that could still be taken without swapping, on the machine and within its cgroup limits."""
+    system = re.search(r"MemAvailable: +(\d+) kB", _read(root / "proc/meminfo"))
+    amounts = [int(system[1]) << 10 if system else memory_limit(root)]
+    for group in _control_groups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
+        if limit.isdecimal() and used.isdecimal():
+            droppable = re.findall(r"inactive_file (\d+)", _read(group / "memory.stat"))
+            amounts.append(int(limit) - int(used) + max(map(int, droppable), default=0))
+    return min(amounts)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -27,12 +27,14 @@ from stapes.engine.messages import (
     Report,
     Request,
     Rows,
+    ShareCores,
     SpeakerRequest,
     TensorRequest,
 )
 from stapes.engine.metrics.stats import Stats
 from stapes.engine.process import Host, ProcessHost, ThreadHost
 from stapes.errors import EngineError, InvalidRequestError, StapesError
+from stapes.utils.priority import SHORT
 
 # What a request costs besides its audio, in bytes of audio: about a second's.
 _BASE_LOAD = 64000
@@ -80,6 +82,9 @@ class AsyncEngine:
         if step_timeout is None:
             launch, step_timeout = launch or partial(ThreadHost, worker.serve), math.inf
         launch = launch or ProcessHost
+        self._has_priorities = settings.scheduling_policy == "priority"
+        self.on_busy_change: Callable[[], None] = lambda: None
+        self._busy_engines = 1
         self._ids = itertools.count(1)
         self._pending: dict[int, _Pending] = {}
         # Requests that were aborted in the middle of a pass. That pass may still hang or crash.
@@ -125,6 +130,25 @@ class AsyncEngine:
         if error := self._best_replica().error:
             raise copy(error)
 
+    def check_priority(self, asked: int) -> None:
+        if asked and not self._has_priorities:
+            raise InvalidRequestError("priority must be 0 with --scheduling-policy fcfs", "priority")
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._pending)
+
+    def share_cores(self, engines: int) -> None:
+        """Say how many of the server's engines are busy, this one included."""
+        if engines != self._busy_engines:
+            self._busy_engines = engines
+            self._send_share()
+
+    def _send_share(self) -> None:
+        for replica in self.replicas:
+            if replica.healthy:
+                replica.send(ShareCores(self._busy_engines))
+
     def stats(self) -> Stats:
         return Stats.total([replica.stats() for replica in self.replicas])
 
@@ -166,9 +190,13 @@ class AsyncEngine:
         record = self._crash_tracker.lookup(request)
         if record and record.refused:
             raise InvalidRequestError("this request is refused, as it crashed the engine a short while ago")
+        if not self._has_priorities and isinstance(request, ModelRequest | SpeakerRequest):
+            request = replace(request, priority=SHORT)
         request_id = next(self._ids)
         pending = self._pending[request_id] = _Pending(replace(request, id=request_id), record, load)
         try:
+            if len(self._pending) == 1:
+                self.on_busy_change()
             self._assign(pending, replica)
             self._dispatch(pending)
             while True:
@@ -211,6 +239,8 @@ class AsyncEngine:
     def _remove(self, request_id: int) -> _Pending | None:
         if pending := self._pending.pop(request_id, None):
             self._assign(pending, None)
+            if not self._pending:
+                self.on_busy_change()
         return pending
 
     def _fail(self, request_id: int, error: StapesError) -> None:
@@ -264,6 +294,8 @@ class AsyncEngine:
 
     async def on_status_change(self) -> None:
         """Replay the requests that no engine has, oldest first."""
+        if self._busy_engines > 1:
+            self._send_share()
         for request_id in list(self._pending):
             if (pending := self._pending.get(request_id)) and not pending.is_sent:
                 self._dispatch(pending)

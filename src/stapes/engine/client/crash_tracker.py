@@ -11,7 +11,7 @@ MAX_DEATHS = 3
 # the cause may have been a passing lack of memory.
 _RECORD_SECONDS = 600
 # The fields that differ when a client sends the same work again.
-_NOT_IN_FINGERPRINT = ("id", "group", "seed_key", "retry_key", "sent_at")
+_NOT_IN_FINGERPRINT = ("id", "group", "priority", "seed_key", "retry_key", "sent_at")
 
 
 @dataclass(frozen=True)

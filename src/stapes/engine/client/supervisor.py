@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from stapes.engine.client.transport import Transport
-from stapes.engine.messages import Abort, EngineInfo, Report, Request
+from stapes.engine.messages import Abort, EngineInfo, Report, Request, ShareCores
 from stapes.engine.metrics.stats import Stats
 from stapes.engine.process import Host
 from stapes.errors import EngineError, UnavailableError
@@ -90,7 +90,7 @@ class Supervisor:
         self.healthy, self.error = False, error
         self._transport.close()
 
-    def send(self, message: Request | Abort) -> None:
+    def send(self, message: Request | Abort | ShareCores) -> None:
         self._transport.send(message)
 
     async def _open(self) -> None:

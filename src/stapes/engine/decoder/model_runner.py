@@ -1,6 +1,6 @@
 """Turning a step's scheduled sequences into tensors and running the model on them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator, Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -242,10 +242,20 @@ class ModelRunner:
         """Run the encoder on the clips that this step is the first to need."""
         if self._cross is None:
             self._encode_inserts(step)
-        elif sequences := [item.sequence for item in step if item.start == 0]:
+        elif sequences := [item.sequence for item in step if not (item.start or item.sequence.encoder_layers)]:
             slots = [slot for s in sequences for slot in slots_of(s.cross_pages, 0, s.cross_rows)]
             clips = [_Clip(s.clips[0], s.cross_rows, s.encoder_entry) for s in sequences]
             self._cross.store_audio(self._encode_clips(clips), self._indices(slots), self._cache)
+
+    @torch.inference_mode()
+    def encode_in_layers(self, sequence: Sequence) -> Iterator[None]:
+        assert self._cross is not None
+        entry = sequence.encoder_entry
+        if not (encoded := entry and entry.encoded):
+            encoded = yield from self._cross.encode_in_layers([sequence.clips[0]])
+            _store_in_cache(encoded, entry)
+        slots = slots_of(sequence.cross_pages, 0, sequence.cross_rows)
+        self._cross.store_audio(encoded, self._indices(slots), self._cache)
 
     def _encode_inserts(self, step: list[ScheduledSequence]) -> None:
         """Encode each clip when its positions come up, so that an hour of audio does not hold up one step."""

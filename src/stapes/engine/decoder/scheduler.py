@@ -1,17 +1,19 @@
 """Deciding which sequences run in each step, and on which pages. It holds no tensors.
 
-Each group has its own queue, and the queues are admitted from round-robin, so a short clip does not wait
-behind every window of a long recording. When the pool is full, the youngest sequence is preempted: it gives
-up its pages and is computed again later.
+Waiting sequences are admitted by priority. On a CPU, where every sequence makes a step longer, less urgent
+kinds also sit out most steps. When the pool is full, the youngest of the least urgent is preempted: it gives up
+its pages and is computed again later.
 """
 
 import sys
-from collections import deque
+from bisect import insort
 from dataclasses import dataclass
 
 from stapes.engine.decoder.page_pool import PagePool
 from stapes.engine.decoder.sequence import Sequence
 from stapes.ops.pages import PAGE_TOKENS, pages_for
+from stapes.engine.waiting import WaitingLine
+from stapes.utils.priority import LONG, Turns, kind_of
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Limits:
     prefix_caching: bool = True
     draft_tokens_per_step: int = sys.maxsize  # each takes a row of logits
     encoder_cache_bytes: int = 0
+    pauses_less_urgent: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,9 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._pool = PagePool(limits.pages, limits.idle_pages)
-        self._waiting: dict[int, deque[Sequence]] = {}  # by group; the first is admitted from next
-        self._running: list[Sequence] = []  # oldest first
+        self._waiting: WaitingLine[Sequence] = WaitingLine()
+        self._running: list[Sequence] = []  # by priority, and then the oldest first
+        self._step_turns = Turns()
         self._encoder_debt = 0  # the rows encoded beyond the budget so far
         self.preemptions = 0
 
@@ -74,16 +78,13 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         if not self._limits.prefix_caching:
             sequence.page_keys = []
-        self._waiting.setdefault(sequence.request.group, deque()).append(sequence)
+        self._waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self._running:
             self._stop(sequence)
-            return
-        queue = self._waiting[sequence.request.group]
-        queue.remove(sequence)
-        if not queue:
-            del self._waiting[sequence.request.group]
+        else:
+            self._waiting.remove(sequence)
 
     def unshare(self, sequence: Sequence) -> None:
         """Let no later prompt share the pages of one that has failed."""
@@ -92,15 +93,38 @@ class Scheduler:
 
     def schedule(self) -> list[ScheduledSequence]:
         """Running sequences first, then as many waiting ones as fit."""
+        self._make_room()
+        priorities = {*self._running_priorities(), *self._waiting.priorities}
+        if not (self._limits.pauses_less_urgent and priorities):
+            return self._schedule_for(priorities)
+        first = self._step_turns.take(priorities)
+        served = {each for each in priorities if each <= first or kind_of(each) == kind_of(first)}
+        return self._schedule_for(served) or self._schedule_for(priorities)
+
+    def _schedule_for(self, priorities: set[int]) -> list[ScheduledSequence]:
         step: list[ScheduledSequence] = []
         budget, draft_budget = self._limits.tokens_per_step, self._limits.draft_tokens_per_step
-        for sequence in list(self._running):
+        for sequence in [each for each in self._running if each.request.priority in priorities]:
             self._publish(sequence)
             # One without pages has just been preempted for an older one.
             if budget > 0 and sequence.pages and self._grow_or_preempt(sequence):
                 step.append(item := _next_positions(sequence, budget, draft_budget))
                 budget, draft_budget = budget - item.rows, draft_budget - len(item.draft)
-        return self._admit_waiting(step)
+        if any(item.sequence.is_encoding for item in step):
+            return step
+        return self._admit_waiting(step, priorities)
+
+    def _running_priorities(self) -> list[int]:
+        return [sequence.request.priority for sequence in self._running]
+
+    def _make_room(self) -> None:
+        """Preempt less urgent sequences for the next waiting one. The last of a priority is spared."""
+        while self._waiting and not self.can_admit:
+            running = self._running_priorities()
+            urgent = self._waiting.peek(running).request.priority
+            if len(running) < 2 or not urgent < running[-1] == running[-2]:
+                return
+            self._preempt_last()
 
     def schedule_ahead(self, launched: list[ScheduledSequence], *, admit: bool) -> list[ScheduledSequence]:
         """Schedule the step after `launched`, whose tokens the device is still sampling.
@@ -129,20 +153,20 @@ class Scheduler:
             if budget > 0:
                 step.append(item := _next_positions(sequence, budget, draft_budget))
                 budget, draft_budget = budget - item.rows, draft_budget - len(item.draft)
-        return self._admit_waiting(step) if admit else step
+        return self._admit_waiting(step, set(self._waiting.priorities)) if admit else step
 
     def _budget_left(self, step: list[ScheduledSequence]) -> tuple[int, int]:
         """The positions, and the drafted tokens, that a step may still take."""
         rows, drafted = sum(item.rows for item in step), sum(len(item.draft) for item in step)
         return self._limits.tokens_per_step - rows, self._limits.draft_tokens_per_step - drafted
 
-    def _admit_waiting(self, step: list[ScheduledSequence]) -> list[ScheduledSequence]:
+    def _admit_waiting(self, step: list[ScheduledSequence], priorities: set[int]) -> list[ScheduledSequence]:
         """Add waiting sequences to `step`, as far as its budgets and the pool allow."""
         # The encoder's budget only protects running sequences, so without any the debt is forgiven.
         debt = max(self._encoder_debt, 0) if step else 0
         self._encoder_debt = debt - self._limits.encoder_rows_per_step
         budget, draft_budget = self._budget_left(step) if self._waiting else (0, 0)
-        while budget > 0 and self._encoder_debt < 0 and (admitted := self._admit_next()):
+        while budget > 0 and self._encoder_debt < 0 and (admitted := self._admit_next(priorities)):
             self._encoder_debt += admitted.encoder_rows
             step.append(item := _next_positions(admitted, budget, draft_budget))
             budget, draft_budget = budget - item.rows, draft_budget - len(item.draft)
@@ -150,7 +174,7 @@ class Scheduler:
 
     def _next_waiting(self) -> Sequence | None:
         has_room = len(self._running) < self._limits.max_sequences
-        return next(iter(self._waiting.values()))[0] if self._waiting and has_room else None
+        return self._waiting.peek(self._running_priorities()) if self._waiting and has_room else None
 
     def _fits(self, sequence: Sequence, shared: int) -> bool:
         """Whether its pages are free, and a spare one for every two running, which makes preemption rare."""
@@ -158,41 +182,39 @@ class Scheduler:
         spare = (len(self._running) + 1) // 2
         return needed + spare <= self._pool.num_free
 
-    def _admit_next(self) -> Sequence | None:
-        if (sequence := self._next_waiting()) is None:
+    def _admit_next(self, priorities: set[int]) -> Sequence | None:
+        # Work that sits out this step is admitted only if more urgent work waits behind it.
+        if priorities.isdisjoint(self._waiting.priorities) or (sequence := self._next_waiting()) is None:
             return None
         shared = self._pool.share(sequence.page_keys)
         # Nothing overtakes a sequence that does not fit, or small ones could starve it.
         if not self._fits(sequence, len(shared)):
             self._pool.free(shared)
             return None
-        # The group goes to the back of the line.
-        group, queue = next(iter(self._waiting.items()))
-        queue.popleft()
-        del self._waiting[group]
-        if queue:
-            self._waiting[group] = queue
+        self._waiting.pop(self._running_priorities())
         sequence.cross_pages = self._pool.allocate(pages_for(sequence.cross_rows))
         sequence.pages = shared + self._pool.allocate(_self_attention_pages(sequence) - len(shared))
         sequence.num_published = len(shared)
         sequence.num_computed = len(shared) * PAGE_TOKENS
-        self._running.append(sequence)
+        is_long = self._limits.pauses_less_urgent and kind_of(sequence.request.priority) == LONG
+        sequence.is_encoding = is_long and sequence.cross_rows > self._limits.encoder_rows_per_step
+        insort(self._running, sequence, key=lambda each: each.request.priority)
         return sequence
 
     def _grow_or_preempt(self, sequence: Sequence) -> bool:
-        """Preempt the youngest until `sequence` has its pages. False if that was `sequence` itself."""
+        """Preempt until `sequence` has its pages. False if that took `sequence` itself."""
         missing = _self_attention_pages(sequence) - len(sequence.pages)
         while missing > self._pool.num_free:
-            youngest = self._running[-1]
-            self._stop(youngest)
-            queue = self._waiting.pop(youngest.request.group, deque())
-            queue.appendleft(youngest)
-            self._waiting = {youngest.request.group: queue, **self._waiting}
-            self.preemptions += 1
-            if youngest is sequence:
+            if self._preempt_last() is sequence:
                 return False
         sequence.pages += self._pool.allocate(missing)
         return True
+
+    def _preempt_last(self) -> Sequence:
+        self._stop(last := self._running[-1])
+        self._waiting.put_back(last)
+        self.preemptions += 1
+        return last
 
     def _publish(self, sequence: Sequence) -> None:
         """Offer the prompt's finished pages to later prompts that begin alike."""
@@ -207,6 +229,7 @@ class Scheduler:
         self._publish(sequence)
         self._pool.free(sequence.pages + sequence.cross_pages)
         sequence.pages, sequence.cross_pages, sequence.num_computed = [], [], 0
+        sequence.encoder_layers = None
 
 
 def _is_plain_decode(item: ScheduledSequence) -> bool:

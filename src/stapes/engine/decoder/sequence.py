@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field
+from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -105,6 +106,9 @@ class Sequence:
         self.pages: list[int] = []  # interleaved: page i belongs to beam i % beam_width
         self.cross_pages: list[int] = []  # for the audio's keys and values, with cross-attention
         self.encoder_entry: CacheEntry | None = None  # where its clip's encoder output is kept for a retry
+        # A long recording's window is encoded a layer at a time, so that urgent work can come in between.
+        self.is_encoding = False
+        self.encoder_layers: Iterator[None] | None = None  # It stays set once the audio is in the pool.
         self.unreported = OutputBuffer(request.id)
 
     def _insert(self, part: Audio | Embeddings, rows: int) -> None:

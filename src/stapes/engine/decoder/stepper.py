@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -31,6 +32,9 @@ class StepRunner(Protocol):
     """The part of a step that needs tensors. `ModelRunner` is the real one."""
 
     def run(self, step: list[ScheduledSequence]) -> list[Outcome]: ...
+
+    def encode_in_layers(self, sequence: Sequence) -> Iterator[None]:
+        """Put the sequence's audio into the pool ahead of its first step, pausing after each layer."""
 
     def token_times(self, sequence: Sequence) -> list[tuple[int, int]]:
         """The samples at which each generated token starts and ends, or nothing.
@@ -93,12 +97,15 @@ class DecoderStepper:
 
     def step(self) -> list[Report]:
         step = self._schedule()
-        self._count_step(step)
-        if batched := [item for item in step if not item.sequence.request.isolated]:
-            self._execute(batched)
-        for item in step:
-            if item.sequence.request.isolated:
-                self._execute([item])
+        if encoding := next((item.sequence for item in step if item.sequence.is_encoding), None):
+            self._encode_layer(encoding)
+        else:
+            self._count_step(step)
+            if batched := [item for item in step if not item.sequence.request.isolated]:
+                self._execute(batched)
+            for item in step:
+                if item.sequence.request.isolated:
+                    self._execute([item])
         reports, self._reports = self._reports, []
         return reports
 
@@ -123,6 +130,20 @@ class DecoderStepper:
     def _finish_timed(self, sequence: Sequence) -> None:
         sequence.unreported.spans = tuple(self._runner.token_times(sequence))
         self._report(sequence)
+
+    def _encode_layer(self, sequence: Sequence) -> None:
+        """Take one layer in place of the step, which is then scheduled again."""
+        self.shared_state.set_running([sequence.request.id])
+        self._update_gauges()
+        self._request_stats[sequence.request.id].on_scheduled(time.monotonic(), prefix_caching=False)
+        sequence.encoder_layers = sequence.encoder_layers or self._runner.encode_in_layers(sequence)
+        try:
+            next(sequence.encoder_layers)
+        except StopIteration:
+            sequence.is_encoding = False
+        except Exception as error:
+            self._on_error(error)
+            self._fail(sequence, failure_from(sequence.request.id, error))
 
     def _execute(self, step: list[ScheduledSequence]) -> None:
         """Run a batch and deliver its tokens. If it raises, run each half by itself."""

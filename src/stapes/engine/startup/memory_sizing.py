@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from stapes.config.engine import EngineSettings
+from stapes.config.engine import DEFAULT_GPU_SHARE, EngineSettings
 from stapes.engine.decoder.model_runner import ModelRunner
 from stapes.engine.decoder.scheduler import Limits
 from stapes.engine.decoder.stepper import DecoderStepper
@@ -42,8 +42,6 @@ _WINDOWS_PER_THREAD = 2
 _USUAL_POSITIONS = 384
 # The shared prefixes that a CPU's pool keeps after use. Unlike free pages, they hold on to their memory.
 _IDLE_PREFIX_BYTES = 512 << 20
-# The default of --gpu-memory-utilization.
-_GPU_SHARE = 0.92
 # Left free for the graphs, and for what a GPU's libraries take outside PyTorch's allocator: this many bytes,
 # or this share of a small GPU.
 _GPU_RESERVE_BYTES, _GPU_RESERVE_SHARE = 1 << 30, 1 / 16
@@ -154,6 +152,7 @@ def _step_limits(settings: EngineSettings, spec: DecoderSpec, placement: Placeme
         tokens_per_step=tokens,
         encoder_rows_per_step=encoder_rows,
         prefix_caching=settings.enable_prefix_caching,
+        pauses_less_urgent=placement.device == CPU,
         draft_tokens_per_step=tokens if placement.device == CPU else _GPU_DRAFTED_TOKENS,
     )
 
@@ -198,6 +197,6 @@ def _measure_room(
     runtime.empty_cache()
 
     free, total = runtime.mem_get_info()
-    allowed = (settings.gpu_memory_utilization or _GPU_SHARE) * total - runtime.memory_reserved()
+    allowed = (settings.gpu_memory_utilization or DEFAULT_GPU_SHARE) * total - runtime.memory_reserved()
     reserve = min(_GPU_RESERVE_BYTES, int(_GPU_RESERVE_SHARE * total))
     return max(int(min(allowed, free) - step_bytes - reserve), 0)

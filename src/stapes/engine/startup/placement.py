@@ -21,6 +21,10 @@ class Placement:
     group: Group  # the tensor-parallel ranks
     threads: int
 
+    def share_cores(self, engines: int) -> None:
+        """Use one engine's share of the threads. With more threads than cores, all would wait at each sum."""
+        torch.set_num_threads(max(self.threads // engines, 1))
+
 
 def claim_placement(settings: EngineSettings, rendezvous_file: str = "") -> Placement:
     """Claim this process's device and cores, and join the other ranks through `rendezvous_file`.

@@ -20,12 +20,14 @@ from stapes.models.speaker.segmentation import Segmentation
 from stapes.ops.backend import Precision
 from stapes.ops.devices import CPU
 from stapes.ops.select import make_backend
+from stapes.utils.priority import Turns
 
 _Model = Callable[[list[NDArray[np.float32]]], torch.Tensor]
 
 # On a CPU they are few, so that the served model's tokens keep flowing. The numbers are fixed because a row's
 # last bits depend on its batch, and must not depend on other requests.
 CLIPS_PER_STEP = {"segmentation": 4, "campplus": 8, "resemblyzer": 8}
+_PAUSE_FOR_URGENT = 7  # times the length of its own step, while the served model has more urgent work
 
 
 @dataclass
@@ -35,9 +37,10 @@ class _Job:
 
 
 class SpeakerStepper:
-    """Serves its requests in order, a few clips in each step.
+    """Serves its requests by priority, a few clips in each step.
 
-    One of its steps takes as long as many tokens. So while `model_is_busy`, it takes only half of the time.
+    One of its steps takes as long as many tokens, so it shares time with the served model, and not steps.
+    `rival` gives the best priority that this model has to serve.
     """
 
     request_type = SpeakerRequest
@@ -48,13 +51,13 @@ class SpeakerStepper:
         device: torch.device = CPU,
         *,
         int8: bool = False,
-        model_is_busy: Callable[[], bool] = lambda: False,
+        rival: Callable[[], int | None] = lambda: None,
     ) -> None:
         self._shared_state, self._device, self._int8 = shared_state, device, int8
-        self._model_is_busy = model_is_busy
+        self._rival, self._turns = rival, Turns()
         self._jobs: dict[int, _Job] = {}
         self._models: dict[str, _Model] = {}  # by path; each is loaded on first use
-        self._next_turn = 0.0
+        self._last_end = self._last_seconds = 0.0  # of the latest step
 
     @property
     def busy(self) -> bool:
@@ -68,16 +71,21 @@ class SpeakerStepper:
 
     def step(self) -> list[Report]:
         started = time.monotonic()
-        if started < self._next_turn and self._model_is_busy():
-            return []
-        request_id, job = next(iter(self._jobs.items()))
+        priorities = [job.request.priority for job in self._jobs.values()]
+        rival = self._rival()
+        if rival is not None and rival <= min(priorities):
+            pause = self._last_seconds * (_PAUSE_FOR_URGENT if rival < min(priorities) else 1)
+            if started < self._last_end + pause:
+                return []
+        request_id, job = list(self._jobs.items())[priorities.index(self._turns.take(priorities))]
         self._shared_state.set_running([request_id])
         try:
             rows = self._run(job.request, len(job.rows))
         except Exception as error:
             self.abort(request_id)
             return [failure_from(request_id, error)]
-        self._next_turn = 2 * time.monotonic() - started
+        self._last_end = time.monotonic()
+        self._last_seconds = self._last_end - started
         job.rows += [row.tobytes() for row in rows]
         if len(job.rows) < len(job.request.clips):
             return []

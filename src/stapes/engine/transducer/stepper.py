@@ -15,7 +15,11 @@ from stapes.engine.transducer.hotword_search import HotwordSearch
 from stapes.engine.transducer.search import Transcription, make_search
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import TransducerFamily
-from stapes.models.transducer import CtcModel, TdtModel
+from stapes.models.transducer import CtcModel, Encoded, TdtModel
+from stapes.engine.waiting import WaitingLine
+from stapes.utils.priority import LONG, Turns, kind_of
+from collections.abc import Generator
+from stapes.ops.devices import CPU
 
 _SHIFT_STEP_SAMPLES = 160
 
@@ -42,7 +46,10 @@ class _Job:
 
 
 class TransducerStepper:
-    """Groups are admitted in turn. If a step raises, each of its requests is run again by itself."""
+    """If a step raises, each of its requests is run again by itself.
+
+    On a CPU, the windows of long recordings are encoded a layer in each step, so urgent clips can come between.
+    """
 
     request_type = AudioRequest
 
@@ -64,7 +71,10 @@ class TransducerStepper:
             )
         self._hotword_search = HotwordSearch(model, device)
         self._jobs: dict[int, _Job] = {}
-        self._waiting: dict[int, deque[_Job]] = {}  # by group, the one whose turn it is first
+        self._waiting: WaitingLine[_Job] = WaitingLine()
+        self._on_cpu, self._turns = device == CPU, Turns()
+        self._encoding: list[_Job] = []
+        self._layers: Generator[None, None, Encoded] | None = None  # their encoder
         self._suspects: deque[_Job] = deque()  # each runs alone, so that a fault can be traced to it
         self._running: list[_Job] = []
         self._reports: list[Report] = []
@@ -84,7 +94,7 @@ class TransducerStepper:
         if request.isolated:
             self._suspects.append(job)
         else:
-            self._waiting.setdefault(request.group, deque()).append(job)
+            self._waiting.add(job)
 
     def _check(self, request: AudioRequest) -> None:
         if len(request.audio.pcm) % 4 or not 0 < len(request.audio.samples) <= self._family.window_samples:
@@ -100,34 +110,59 @@ class TransducerStepper:
     def step(self) -> list[Report]:
         if self._suspects and not self._running:
             self._run([self._suspects.popleft()], to_the_end=True)
+        elif self._suspects:
+            self._run([], to_the_end=True)
         elif self._jobs:
-            admitted = [] if self._suspects else self._admit()
-            self._run(admitted, to_the_end=not self._waiting)
+            self._take_turn()
         self._set_gauges()
         reports, self._reports = self._reports, []
         return reports
 
-    def _admit(self) -> list[_Job]:
+    def _take_turn(self) -> None:
+        started = [job.request.priority for job in (*self._running, *self._encoding)]
+        is_long = self._on_cpu and kind_of(self._turns.take([*started, *self._waiting.priorities])) == LONG
+        if is_long and not self._encoding:
+            self._encoding, self._layers = self._admit(long=True), None
+        if is_long and self._encoding:
+            self._encode_layer()
+        else:
+            self._run(self._admit(long=False), to_the_end=not self._waiting)
+
+    def _admit(self, *, long: bool) -> list[_Job]:
+        """Take the next clips, for as long as they are, or are not, to be encoded in layers."""
         admitted: list[_Job] = []
-        rows = 0
-        while self._waiting and len(self._running) + len(admitted) < self._limits.max_sequences:
-            group, queue = next(iter(self._waiting.items()))
-            rows += self._num_rows(queue[0])
-            if admitted and rows > self._limits.rows_per_step:
+        rows, started = 0, [job.request.priority for job in (*self._running, *self._encoding)]
+        while self._waiting and len(started) + len(admitted) < self._limits.max_sequences:
+            job = self._waiting.peek(started)
+            rows += self._num_rows(job)
+            is_long = self._on_cpu and kind_of(job.request.priority) == LONG
+            if is_long != long or (admitted and rows > self._limits.rows_per_step):
                 break
-            admitted.append(queue.popleft())
-            del self._waiting[group]
-            if queue:
-                self._waiting[group] = queue
+            admitted.append(self._waiting.pop(started))
+            job.started_at = time.monotonic()
         return admitted
 
-    def _run(self, admitted: list[_Job], *, to_the_end: bool) -> None:
+    def _encode_layer(self) -> None:
+        jobs = self._encoding
+        self._shared_state.set_running([job.request.id for job in jobs])
+        self._layers = self._layers or self._model.encode_in_layers([job.request.audio for job in jobs])
+        try:
+            next(self._layers)
+        except StopIteration as end:
+            self._encoding = []
+            self._run(jobs, end.value, to_the_end=not self._waiting)
+        except Exception as error:
+            self._on_error(error)
+            self._encoding = []
+            self._suspects += jobs
+
+    def _run(self, admitted: list[_Job], encoded: Encoded | None = None, *, to_the_end: bool) -> None:
         self._running += admitted
         self._shared_state.set_running([job.request.id for job in self._running])
         self._set_gauges()
         try:
             if admitted:
-                self._start(admitted)
+                self._start(admitted, encoded)
             self._decode(to_the_end=to_the_end)
         except Exception as error:
             self._on_error(error)
@@ -138,9 +173,9 @@ class TransducerStepper:
                 self._suspects.append(job)
             self._running = []
 
-    def _start(self, jobs: list[_Job]) -> None:
+    def _start(self, jobs: list[_Job], encoded: Encoded | None) -> None:
         started_at, transcriptions = time.monotonic(), []
-        rows, shifts = self._model.encode([job.request.audio for job in jobs])
+        rows, shifts = encoded or self._model.encode([job.request.audio for job in jobs])
         all_shifts, first = self._in_samples(shifts), 0
         for job in jobs:
             request, num_rows = job.request, self._num_rows(job)
@@ -157,7 +192,7 @@ class TransducerStepper:
         self._stats["prompt_tokens"] += len(rows)
         self._stats.observe("iteration_tokens_total", len(rows))
         for job in jobs:
-            job.started_at, job.encoded_at = started_at, time.monotonic()
+            job.started_at, job.encoded_at = job.started_at or started_at, time.monotonic()
 
     def _in_samples(self, shifts: torch.Tensor | None) -> list[int]:
         """Rounding to 10 ms hides the last bits, which depend on a clip's place in the batch."""
@@ -227,11 +262,12 @@ class TransducerStepper:
             self._running.remove(job)
         elif job in self._suspects:
             self._suspects.remove(job)
+        elif job in self._encoding:
+            self._encoding.remove(job)
+            while self._encoding:  # The others begin again.
+                self._waiting.put_back(self._encoding.pop())
         else:
-            queue = self._waiting[job.request.group]
-            queue.remove(job)
-            if not queue:
-                del self._waiting[job.request.group]
+            self._waiting.remove(job)
         self._set_gauges()
 
     def _release(self, job: _Job) -> None:
@@ -240,8 +276,8 @@ class TransducerStepper:
             self._hotword_search.drop(job.transcription)
 
     def _set_gauges(self) -> None:
-        self._stats["num_requests_running"] = len(self._running)
-        self._stats["num_requests_waiting"] = len(self._jobs) - len(self._running)
+        self._stats["num_requests_running"] = running = len(self._running) + len(self._encoding)
+        self._stats["num_requests_waiting"] = len(self._jobs) - running
 
     def _num_rows(self, job: _Job) -> int:
         return self._family.encoder_rows(len(job.request.audio.samples))

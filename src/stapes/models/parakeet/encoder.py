@@ -1,6 +1,6 @@
 """The FastConformer encoder."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Generator, Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -206,7 +206,7 @@ class FastConformer:
             for index in range(config.num_hidden_layers)
         ]
 
-    def __call__(self, clips: Sequence[Audio]) -> Encoded:
+    def in_layers(self, clips: Sequence[Audio]) -> Generator[None, None, Encoded]:
         samples = [clip.samples for clip in clips]
         parts = [
             self._stem(*self._features(samples[batch])) for batch in stem_batches(len(clips), self._device)
@@ -215,5 +215,6 @@ class FastConformer:
         x = self._stem.linear(torch.cat(parts))
         centres: list[Tensor] = []
         for layer in self._layers:
+            yield
             x = layer(x, offsets, centres)
         return Encoded(x, self._alignment.shifts(centres) if self._alignment else None)

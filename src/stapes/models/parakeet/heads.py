@@ -1,6 +1,7 @@
 """Parakeet's two kinds of output layers, each with the encoder before it."""
 
-from collections.abc import Sequence
+from stapes.models.layers import without_pauses
+from collections.abc import Generator, Sequence
 from functools import partial
 
 import torch
@@ -28,7 +29,11 @@ class ParakeetCtc:
         self._head = projection(read, "ctc_head", (config.vocab_size, encoder.hidden_size, 1))
 
     def encode(self, clips: Sequence[Audio]) -> Encoded:
-        return Encoded(self._head(self._encoder(clips).rows))
+        return without_pauses(self.encode_in_layers(clips))
+
+    def encode_in_layers(self, clips: Sequence[Audio]) -> Generator[None, None, Encoded]:
+        rows, _ = yield from self._encoder.in_layers(clips)
+        return Encoded(self._head(rows))
 
 
 class ParakeetTdt:
@@ -65,7 +70,10 @@ class ParakeetTdt:
         )
 
     def encode(self, clips: Sequence[Audio]) -> Encoded:
-        rows, shifts = self._encoder(clips)
+        return without_pauses(self.encode_in_layers(clips))
+
+    def encode_in_layers(self, clips: Sequence[Audio]) -> Generator[None, None, Encoded]:
+        rows, shifts = yield from self._encoder.in_layers(clips)
         return Encoded(self._project_rows(rows), shifts)
 
     def predict(self, tokens: Tensor, states: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stapes.models.checkpoint import Checkpoint
-from stapes.models.layers import LayerReader, WhisperLayer, WhisperStem
+from collections.abc import Generator
+from stapes.models.layers import without_pauses, LayerReader, WhisperLayer, WhisperStem
 from stapes.models.model import AlignmentRequest, Batch, Encoded, SpanRequest, Spans
 from stapes.models.prompt import Audio
 from stapes.models.whisper.alignment import Aligner
@@ -86,25 +87,31 @@ class Whisper:
             self._constant_padding = ConstantPadding(self._ops.constants(measure, key), layers)
 
     def encode(self, clips: list[Audio]) -> Encoded:
+        return without_pauses(self.encode_in_layers(clips))
+
+    def encode_in_layers(self, clips: list[Audio]) -> Generator[None, None, Encoded]:
         plans = [self._config.row_plan(len(clip.samples), clip.fold, clip.pauses) for clip in clips]
         if padding := self._constant_padding:
-            x, biases = padding.add_stand_ins(self._encode_own_rows(clips, plans, padding), plans)
+            own = yield from self._encode_own_rows(clips, plans, padding)
+            x, biases = padding.add_stand_ins(own, plans)
         else:
             x = self._stem(clips, [plan.rows for plan in plans])
             biases = np.concatenate([plan.key_bias() for plan in plans])
         key_bias = upload(torch.from_numpy(biases), x.device)
         offsets = _offsets([plan.rows for plan in plans])
         for layer in self._encoder[padding.depth if padding else 0 :]:
+            yield
             x = layer.encode(x, offsets, key_bias)
         return Encoded(x, key_bias)
 
-    def _encode_own_rows(self, clips: list[Audio], plans: list[RowPlan], padding: ConstantPadding) -> Tensor:
+    def _encode_own_rows(self, clips: list[Audio], plans: list[RowPlan], padding: ConstantPadding) -> Generator[None, None, Tensor]:
         """Run the layers whose padding is constant. All rows of an unfolded clip are its own."""
         rows = [plan.rows[: plan.num_own] for plan in plans]
         x, offsets = self._stem(clips, rows), _offsets(rows)
         biases = np.concatenate([plan.key_bias()[: plan.num_own] for plan in plans])
         key_bias = upload(torch.from_numpy(biases), x.device)
         for index, layer in enumerate(self._encoder[: padding.depth]):
+            yield
             q, k, v = layer.qkv(x).chunk(3, 1)
             shared = padding.keys(index, plans)
             attended = self._ops.shared_attention(q, k, v, offsets, key_bias, shared, self._head_size)

@@ -1,6 +1,8 @@
 """API keys."""
 
+import hashlib
 import hmac
+from stapes.server.request_context import OWNER_KEY
 from collections.abc import Collection, Sequence
 from urllib.parse import unquote
 
@@ -47,4 +49,5 @@ class AuthenticationMiddleware:
         given = token.strip().encode("latin-1")
         # Every key is compared, each in constant time, so that the timing tells nothing about them.
         matches = [hmac.compare_digest(given, key) for key in self._keys]
+        scope[OWNER_KEY] = hashlib.sha256(b"stapes jobs " + given).hexdigest()
         return scheme.lower() == "bearer" and any(matches)

@@ -15,11 +15,19 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 from pydantic_core import CoreSchema, core_schema
 
-from stapes.config.validation import Schema, Text, first_error
+from stapes.utils.priority import MAX_ASKED
+from stapes.config.validation import Range, Schema, Text, first_error
 
 MODEL_DESCRIPTION = (
     "a served name, its short or full form, or a name that OpenAI's and FunASR's clients send by default"
 )
+
+
+Priority = Annotated[
+    int,
+    Range(-MAX_ASKED, MAX_ASKED),
+    Field(description="requests with a lower number go first, after live audio"),
+]
 
 
 def doc(description: str) -> FieldInfo:

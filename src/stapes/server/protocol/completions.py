@@ -13,7 +13,7 @@ from stapes.config.validation import Range, Text, TokenId, TokenIds
 from stapes.errors import InvalidRequestError
 from stapes.generation.messages import ChatOptions, Messages
 from stapes.generation.params import MAX_LOGPROBS, GenerationFields
-from stapes.server.protocol.base import JsonRequest, ModelRequest, NoOpFields, doc, reported_as
+from stapes.server.protocol.base import JsonRequest, ModelRequest, NoOpFields, Priority, doc, reported_as
 
 _ADD_SPECIAL_TOKENS = "let the tokenizer add its own tokens, such as one that begins a text"
 _MESSAGES = "the conversation, with its text, audio and embeddings"
@@ -31,6 +31,7 @@ class StreamOptions(JsonRequest):
 class GenerationRequest(ModelRequest, NoOpFields, GenerationFields):
     """What chat and text completions share."""
 
+    priority: Priority = 0
     stream: bool = Field(False, description="send the text as it is generated")
     stream_options: StreamOptions = Field(
         default_factory=lambda: StreamOptions.parse({}), description="only with stream"

@@ -18,6 +18,7 @@ from stapes.speech.terms.lists import Terms
 
 FormItem = tuple[str, str | BinaryIO]
 
+BINARY = WithJsonSchema({"type": "string", "format": "binary"})
 BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 # How text becomes each type, and what to call that type in a refusal.
 _PARSERS: dict[object, tuple[Callable[[str], object], str]] = {
@@ -27,21 +28,17 @@ _PARSERS: dict[object, tuple[Callable[[str], object], str]] = {
 }
 
 
-def missing_file() -> InvalidRequestError:
-    return InvalidRequestError("send exactly one audio file, as the multipart upload `file`", "file")
+def missing_file(name: str = "file") -> InvalidRequestError:
+    return InvalidRequestError(f"send exactly one audio file, as the multipart upload `{name}`", name)
 
 
-class FormRequest(Schema):
-    """A multipart form with one file."""
+class TextFields(Schema):
+    """Fields that arrive as text, in a form or in a query string."""
 
     # Fields that the route sets, and that a form may not.
     reserved: ClassVar[tuple[str, ...]] = ()
     # List fields that are not split at commas. A name with `[]` and one without count as two here.
     unsplit: ClassVar[tuple[str, ...]] = ()
-
-    file: Annotated[Any, WithJsonSchema({"type": "string", "format": "binary"})] = Field(
-        description="the recording, in any audio or video format that FFmpeg reads"
-    )
 
     @classmethod
     def decode(cls, items: Iterable[FormItem]) -> dict[str, Any]:
@@ -51,13 +48,9 @@ class FormRequest(Schema):
         """
         values: dict[str, list[str | BinaryIO]] = {}
         for name, value in items:
-            if value != "" or name == "file":
+            if value != "":
                 values.setdefault(name, []).append(value)
-        files = values.pop("file", [])
-        if len(files) != 1 or isinstance(files[0], str):
-            raise missing_file()
-
-        fields: dict[str, Any] = {"file": files[0]}
+        fields: dict[str, Any] = {}
         types = _field_types(cls)
         for name, given in values.items():
             is_list = types.get(name.removesuffix("[]")) in (list, tuple)
@@ -105,8 +98,26 @@ class FormRequest(Schema):
         return items
 
 
+class FormRequest(TextFields):
+    """A multipart form with one file."""
+
+    file_field: ClassVar[str] = "file"
+
+    file: Annotated[Any, BINARY] = Field(
+        description="the recording, in any audio or video format that FFmpeg reads"
+    )
+
+    @classmethod
+    def decode(cls, items: Iterable[FormItem]) -> dict[str, Any]:
+        items = list(items)
+        files = [value for name, value in items if name == cls.file_field]
+        if len(files) != 1 or isinstance(files[0], str):
+            raise missing_file(cls.file_field)
+        return super().decode(item for item in items if item[0] != cls.file_field) | {cls.file_field: files[0]}
+
+
 @cache
-def _field_types(schema: type[FormRequest]) -> dict[str, object]:
+def _field_types(schema: type[TextFields]) -> dict[str, object]:
     """Returns the plain type of each field that a form may hold, by the name under which it is sent."""
     return {
         field.alias or name: _plain_type(field.annotation)

@@ -16,7 +16,7 @@ class ModelCard(TypedDict):
     owned_by: Literal["stapes"]
     root: Annotated[str, doc("the model's name on the hub, or its folder")]
     parent: None
-    max_model_len: Annotated[int, doc("the most tokens in a prompt and its reply together")]
+    max_model_len: Annotated[int | None, doc("the most tokens in a prompt and its reply; null unless loaded")]
     language: Annotated[str | None, doc("the language of requests that name none")]
     permission: Annotated[list[None], doc("always empty")]
 

@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 
 from stapes.models.interfaces import Task
 from stapes.server.protocol.base import doc
-from stapes.server.protocol.transcriptions import TranscriptionParams
+from stapes.server.protocol.transcriptions import Reply, TranscriptionParams
 from stapes.server.request_context import request_id
 from stapes.speech.formats import diarized_segments, logprob_entries, render, summary, warnings_for
 from stapes.speech.transcript import Delta, Transcript
@@ -182,6 +182,7 @@ class TranscriptionDeltaEvent(_EventHeader):
 
     type: Literal["transcript.text.delta"]
     delta: str
+    progress: Annotated[float, doc("the share of the recording that is done, from 0 to 1")]
     choices: list[TranscriptionChoice]
     logprobs: NotRequired[Annotated[list[TranscriptionLogprob], doc("with include=logprobs")]]
     usage: NotRequired[Annotated[TokenUsage, doc("so far; with stream_continuous_usage_stats")]]
@@ -205,14 +206,19 @@ class TranscriptionDoneEvent(_EventHeader, TranscriptKeys):
     usage: TokenUsage
 
 
-def transcription_response(transcript: Transcript, params: TranscriptionParams) -> Response:
+# For the OpenAPI document: what `transcription_response` gives.
+TRANSCRIPT_TYPES = (TranscriptionResponse, VerboseTranscriptionResponse, DiarizedTranscriptionResponse)
+TRANSCRIPT_HEADERS = {WARNINGS_HEADER: "for text, srt, vtt and tsv: any warnings, as a JSON list"}
+
+
+def transcription_response(transcript: Transcript, reply: Reply) -> Response:
     """Renders a whole reply. Text and subtitles have no place for warnings, so a header carries them."""
-    body = render(transcript, params.response_format, params.extras, **params.subtitles)
-    if params.response_format not in TEXT_MEDIA_TYPES:
+    body = render(transcript, reply.format, reply.extras, **reply.subtitles)
+    if reply.format not in TEXT_MEDIA_TYPES:
         return Response(body, media_type="application/json")
-    warnings = warnings_for(transcript, params.response_format)
+    warnings = warnings_for(transcript, reply.format)
     headers = {WARNINGS_HEADER: _warnings_header(warnings)} if warnings else None
-    return Response(body, headers=headers, media_type=TEXT_MEDIA_TYPES[params.response_format])
+    return Response(body, headers=headers, media_type=TEXT_MEDIA_TYPES[reply.format])
 
 
 def _warnings_header(warnings: list[str]) -> str:
@@ -226,9 +232,9 @@ def _warnings_header(warnings: list[str]) -> str:
 
 
 async def transcription_events(
-    outputs: AsyncIterator[Delta | Transcript], params: TranscriptionParams, model: str
+    outputs: AsyncIterator[tuple[Delta | Transcript, float]], params: TranscriptionParams, model: str
 ) -> AsyncGenerator[Mapping[str, object]]:
-    """Turns the transcriber's stream into events that both OpenAI's and vLLM's clients can read."""
+    """Turns the transcriber's stream, with its progress, into events that OpenAI's and vLLM's clients read."""
     task = params.options.task
     header: _EventHeader = {
         "id": f"{task}-{request_id.get()}",
@@ -236,34 +242,35 @@ async def transcription_events(
         "created": int(time.time()),
         "model": model,
     }
-    async for output in outputs:
+    async for output, progress in outputs:
         if isinstance(output, Delta):
-            yield _delta_event(header, output, params)
+            yield _delta_event(header, output, progress, params)
             continue
-        if params.response_format == "diarized_json":
+        if params.reply.format == "diarized_json":
             for segment in diarized_segments(output):
                 yield {**header, **segment, "choices": []}
         totals = Delta("", (), output.prompt_tokens, len(output.tokens))
-        last_delta = _delta_event(header, totals, params)
+        last_delta = _delta_event(header, totals, 1.0, params)
         last_delta["choices"][0].update({"finish_reason": output.finish_reason, "stop_reason": None})
         yield last_delta
         yield {
             **header,
             "type": "transcript.text.done",
-            **summary(output, params.extras, **params.subtitles),
+            **summary(output, params.reply.extras, **params.reply.subtitles),
             "choices": [],
             "usage": _token_usage(totals),
         }
 
 
-def _delta_event(header: _EventHeader, delta: Delta, params: TranscriptionParams) -> TranscriptionDeltaEvent:
+def _delta_event(header: _EventHeader, delta: Delta, progress: float, params: TranscriptionParams) -> TranscriptionDeltaEvent:
     event: TranscriptionDeltaEvent = {
         **header,  # type: ignore[typeddict-item]  # mypy wants the optional keys from it too
         "type": "transcript.text.delta",
         "delta": delta.text,
+        "progress": round(progress, 4),
         "choices": [{"index": 0, "delta": {"content": delta.text}}],
     }
-    if "logprobs" in params.extras:
+    if "logprobs" in params.reply.extras:
         event["logprobs"] = cast(list[TranscriptionLogprob], logprob_entries(delta.logprobs))
     if params.continuous_usage:
         event["usage"] = _token_usage(delta)

@@ -3,9 +3,9 @@
 import json
 import re
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, BinaryIO, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -15,7 +15,7 @@ from stapes.config.validation import ListOf, Range, validate
 from stapes.errors import InvalidRequestError, shown
 from stapes.generation.messages import from_base64
 from stapes.models.interfaces import Task
-from stapes.server.protocol.base import MODEL_DESCRIPTION, Fixed
+from stapes.server.protocol.base import MODEL_DESCRIPTION, Fixed, Priority
 from stapes.server.protocol.form import FormItem, FormRequest
 from stapes.speech.formats import has_subtitles
 from stapes.speech.options import (
@@ -42,18 +42,26 @@ _SYNONYMS = {
 }
 
 
+@dataclass(frozen=True)
+class Reply:
+    """The shape of a transcript, as `speech.formats.render` takes it."""
+
+    format: ResponseFormat
+    extras: frozenset[str]
+    subtitles: dict[str, Any]
+
+
 @dataclass(frozen=True, kw_only=True)
 class TranscriptionParams:
     """A form that has passed every check, with its synonyms and defaults resolved."""
 
     file: BinaryIO
     options: TranscriptionOptions
-    response_format: ResponseFormat
-    extras: frozenset[str]  # as `speech.formats.render` takes them
-    subtitles: dict[str, Any]  # and its options
+    reply: Reply
     stream: bool
     continuous_usage: bool
     known_speakers: dict[str, bytes]  # a recording of each, by name
+    raw: bool = False  # whether the file is bare samples
 
 
 def with_default_language(fields: dict[str, Any], default: str | None) -> dict[str, Any]:
@@ -75,6 +83,7 @@ class AudioRequest(FormRequest, SubtitleOptions, TranscriptionFields):
 
     task: SkipJsonSchema[Task] = "transcribe"
     model: str | None = Field(None, description=MODEL_DESCRIPTION)
+    priority: Priority = 0
     keywords: Hotwords = Field((), description="more hotwords, under OpenAI's name")
     include: ListOf[Literal["logprobs", "srt", "vtt"]] = Field(
         [], description="keys to add to a JSON reply or a stream"
@@ -145,7 +154,8 @@ class AudioRequest(FormRequest, SubtitleOptions, TranscriptionFields):
         for name in ("stream_include_usage", "stream_continuous_usage_stats"):
             if getattr(self, name) and not stream:
                 raise InvalidRequestError(f"{name} needs stream=true", name)
-        self._check_extras(response_format, stream)
+        if not stream:
+            check_extras(response_format, self.include, self.timestamp_granularities)
         self.refuse_unless(has_subtitles([response_format, *self.include]))
         # Separate channels stand for the speakers. Otherwise diarized_json has to tell them apart.
         diarizes = response_format == "diarized_json" and self.channels != "separate"
@@ -154,30 +164,15 @@ class AudioRequest(FormRequest, SubtitleOptions, TranscriptionFields):
         known_speakers = self._known_speakers()
         options = self._resolved_options(diarizes or bool(known_speakers))
         self._check_target_language(options)
+        all_extras = frozenset([*self.include, *self.timestamp_granularities, *extras])
         return TranscriptionParams(
             file=self.file,
-            options=options,
-            response_format=response_format,
-            extras=frozenset([*self.include, *self.timestamp_granularities, *extras]),
-            subtitles=self.given(SubtitleOptions),
+            options=replace(options, priority=self.priority),
+            reply=Reply(response_format, all_extras, self.given(SubtitleOptions)),
             stream=stream,
             continuous_usage=self.stream_continuous_usage_stats,
             known_speakers=known_speakers,
         )
-
-    def _check_extras(self, response_format: ResponseFormat, stream: bool) -> None:
-        """Refuses `include` and `timestamp_granularities` where the reply has no place for them."""
-        if stream or response_format.endswith("json"):
-            return
-        if self.include:
-            name = "include"
-        # Subtitles are made of timed words, so they honour either granularity.
-        elif self.timestamp_granularities and response_format == "text":
-            name = "timestamp_granularities"
-        else:
-            return
-        message = f"{name} has no place in response_format={response_format}; use verbose_json"
-        raise InvalidRequestError(message, name)
 
     def _known_speakers(self) -> dict[str, bytes]:
         """Pairs each known speaker's name with the bytes of the reference recording."""
@@ -245,6 +240,21 @@ class TranscriptionRequest(AudioRequest):
                 "response_format",
             )
         return self._to_params(self.response_format, stream=self.stream)
+
+
+def check_extras(response_format: ResponseFormat, include: Sequence[str], granularities: Sequence[str]) -> None:
+    """Refuses `include` and `timestamp_granularities` where the reply has no place for them."""
+    if response_format.endswith("json"):
+        return
+    if include:
+        name = "include"
+    # Subtitles are made of timed words, so they honour either granularity.
+    elif granularities and response_format == "text":
+        name = "timestamp_granularities"
+    else:
+        return
+    message = f"{name} has no place in response_format={response_format}; use verbose_json"
+    raise InvalidRequestError(message, name)
 
 
 def _chunking_object(text: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A live session on a WebSocket: admission, back-pressure, timeouts and errors, for any protocol.
+"""A client's live session: admission, its model, back-pressure and timeouts, for any protocol.
 
 Two tasks run for each connection. One receives frames and feeds their audio to the session. The other has
 the session transcribe what was fed, and hands its events to the protocol.
@@ -9,7 +9,8 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import ExitStack, aclosing, suppress
-from typing import Any
+from contextlib import AsyncExitStack
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from starlette import status
@@ -23,7 +24,7 @@ from stapes.server.errors import UnknownModelError, error_body
 from stapes.server.protocol.errors import ErrorInfo
 from stapes.server.protocol.transcriptions import with_default_language
 from stapes.server.realtime.session_limit import SessionLimit
-from stapes.server.registry import ModelRegistry
+from stapes.server.registry import ModelEntry, ModelRegistry
 from stapes.speech.live.events import Event
 from stapes.speech.live.options import LiveOptions, make_live_options
 from stapes.speech.live.session import LiveSession
@@ -31,8 +32,6 @@ from stapes.speech.transcript import Transcript
 
 # A frame is held whole in memory. This is uvicorn's default, and over four minutes of audio in base64.
 MAX_FRAME_BYTES = 16 << 20
-# The options that a session's address may hold. They are all text, and so need no parsing.
-QUERY_OPTIONS = ("language", "languages", "prompt", "hotwords", "replacements")
 # With this much audio not yet transcribed, no more is taken from the socket. The sender waits, and nothing is
 # dropped.
 _MAX_BACKLOG_SECONDS = 60
@@ -40,30 +39,23 @@ _MAX_BACKLOG_SECONDS = 60
 _SESSION_BYTES = 2 * 4 * SAMPLE_RATE * _MAX_BACKLOG_SECONDS
 # A large frame is fed in slices, so that it cannot hold up the event loop. This is a second at 16 kHz.
 _SLICE_BYTES = 32_000
-# By the HTTP status of the error that ends a session.
-_CLOSE_CODES = {
-    400: status.WS_1008_POLICY_VIOLATION,
-    404: status.WS_1008_POLICY_VIOLATION,
-    503: status.WS_1013_TRY_AGAIN_LATER,
-}
+
+Frame = TypeVar("Frame")
 
 
-class LiveConnection(ABC):
+class LiveConnection(ABC, Generic[Frame]):
     """The base of each protocol's connection. A subclass reads the frames and writes the events."""
 
     session: LiveSession
-    subprotocols: tuple[str, ...] = ()
 
-    def __init__(
-        self, socket: WebSocket, registry: ModelRegistry, budget: Budget, sessions: SessionLimit
-    ) -> None:
-        self.socket = socket
+    def __init__(self, registry: ModelRegistry, budget: Budget, sessions: SessionLimit) -> None:
         self.registry = registry
-        self.model = registry.default  # A session opens before its client has named a model.
+        self._entry = registry.get(None)  # A session opens before its client has named a model.
+        self._model_use = AsyncExitStack()  # keeps any other model loaded
         self.limits = budget.limits
         self.reader = PcmReader()
         self.has_audio = False  # since the last flush
-        self._sessions = sessions
+        self.sessions = sessions
         self._default_seed = secrets.randbits(63)  # drawn once, so that repeated options are no change
         self._share = Share(budget)
         self._transcript_bytes = 0  # of the share, for text that the session still holds
@@ -76,7 +68,7 @@ class LiveConnection(ABC):
         """Reads the query string, and greets the client. An error ends the session."""
 
     @abstractmethod
-    async def on_frame(self, frame: str | bytes) -> None:
+    async def on_frame(self, frame: Frame) -> None:
         """Handles a frame from the client. An `InvalidRequestError` refuses only this frame."""
 
     @abstractmethod
@@ -91,31 +83,24 @@ class LiveConnection(ABC):
         """Delivers the final text of the audio since the last flush."""
 
     @abstractmethod
-    def error_frame(self, error: Exception, info: ErrorInfo) -> Mapping[str, object]:
-        """Writes an error in the protocol's shape."""
+    async def receive(self) -> Frame:
+        """Waits for a frame. It raises an error of the protocol's own if the client has left."""
 
-    async def run(self) -> None:
-        """Accepts the WebSocket, and serves it until either side ends the session."""
-        offered = self.socket.scope.get("subprotocols", ())
-        await self.socket.accept(next((name for name in self.subprotocols if name in offered), None))
-        try:
-            with ExitStack() as stack:
-                stack.enter_context(self._share).take(_SESSION_BYTES)
-                self.model.engine.check_running()
-                self.session = await LiveSession.open(self.model.transcriber, make_live_options())
-                stack.callback(self.session.close)
-                stack.enter_context(self._sessions.admit(self.session))
-                await self.on_open()
-                await self._run_loops()
-        except WebSocketDisconnect:
-            pass
-        except Exception as error:
-            with suppress(WebSocketDisconnect):
-                http_status = await self._send_error(error)
-                if self._sessions.closing.is_set():
-                    await self.socket.close(status.WS_1012_SERVICE_RESTART)
-                else:
-                    await self.socket.close(_CLOSE_CODES.get(http_status, status.WS_1011_INTERNAL_ERROR))
+    @abstractmethod
+    async def on_refusal(self, error: Exception) -> None:
+        """Tells the client why a frame was refused. The session goes on unless this raises."""
+
+    async def serve(self) -> None:
+        """Runs the session, and raises whatever ends it."""
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self._share).take(_SESSION_BYTES)
+            stack.push_async_callback(lambda: self._model_use.aclose())
+            self.registry.default.engine.check_running()
+            self.session = await LiveSession.open(self.registry.default.transcriber, make_live_options())
+            stack.callback(self.session.close)
+            stack.enter_context(self.sessions.admit(self.session))
+            await self.on_open()
+            await self._run_loops()
 
     async def _run_loops(self) -> None:
         """Runs both loops until one of them raises."""
@@ -130,7 +115,7 @@ class LiveConnection(ABC):
 
     async def _receive_loop(self) -> None:
         """Handles frames until the server must end the session. Then it delivers the text, and says why."""
-        closing = asyncio.create_task(self._sessions.closing.wait())
+        closing = asyncio.create_task(self.sessions.closing.wait())
         try:
             while (frame := await self._next_frame(closing)) is not None:
                 try:
@@ -138,32 +123,27 @@ class LiveConnection(ABC):
                 except (InvalidRequestError, UnknownModelError) as error:
                     if self._has_failed:
                         raise
-                    await self._send_error(error)
+                    await self.on_refusal(error)
         finally:
             closing.cancel()
         await self.finalize()
-        if self._sessions.closing.is_set():
+        if self.sessions.closing.is_set():
             raise UnavailableError("the server is shutting down")
         if self._is_too_long:
             raise self.limits.refusal("max_audio_seconds", "the session has reached its limit of {} seconds")
         raise self.limits.refusal("live_idle_timeout", "nothing has come for {} seconds")
 
-    async def _next_frame(self, closing: asyncio.Task[Any]) -> str | bytes | None:
+    async def _next_frame(self, closing: asyncio.Task[Any]) -> Frame | None:
         """Waits for a frame. Returns None at a shutdown, or if the session is too long or has been idle."""
         if closing.done() or self._is_too_long:
             return None
-        receiving = asyncio.create_task(self.socket.receive())
+        receiving = asyncio.create_task(self.receive())
         try:
             timeout = self.limits.live_idle_timeout
             await asyncio.wait([receiving, closing], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         finally:
             was_still_waiting = receiving.cancel()
-        if was_still_waiting:
-            return None
-        if (message := receiving.result())["type"] == "websocket.disconnect":
-            raise WebSocketDisconnect
-        frame: str | bytes = message["bytes"] if message.get("text") is None else message["text"]
-        return frame
+        return None if was_still_waiting else receiving.result()
 
     @property
     def _is_too_long(self) -> bool:
@@ -227,31 +207,34 @@ class LiveConnection(ABC):
 
     async def make_options(self, fields: dict[str, Any]) -> LiveOptions:
         """Validates a session's options. It does so on a thread, as a list of hotwords may be long."""
-        fields = with_default_language(fields, self.model.language)
+        fields = with_default_language(fields, self._entry.language)
         return await asyncio.to_thread(make_live_options, self._default_seed, **fields)
 
-    async def configure(self, options: LiveOptions) -> None:
+    async def check(self, options: LiveOptions, model_name: object = None) -> None:
+        """Refuses what `configure` would refuse."""
+        async with self.registry.use(self._entry_of(model_name)) as model:
+            model.transcriber.check(options.speech)
+
+    async def configure(self, options: LiveOptions, model_name: object = None) -> None:
         """Applies options. A change ends the current utterance, so it affects only the audio that follows."""
-        if options != self.session.options:
-            self.model.transcriber.check(options.speech)
+        entry = self._entry_of(model_name)
+        if options == self.session.options and entry is self._entry:
+            return
+        async with AsyncExitStack() as use:
+            model = await use.enter_async_context(self.registry.use(entry))
+            model.transcriber.check(options.speech)
             had_audio = self.has_audio
             await self.flush()
             self.has_audio = had_audio
-            await self.session.configure(options)
+            await self.session.configure(options, model.transcriber)
+            earlier, self._model_use, self._entry = self._model_use, use.pop_all(), entry
+        await earlier.aclose()
+
+    def _entry_of(self, model_name: object) -> ModelEntry:
+        return self._entry if model_name is None else self.registry.get(model_name)
 
     async def take_transcript(self) -> Transcript:
         """Takes the session's text so far, and returns its memory to the budget."""
         self._share.give_back(self._transcript_bytes)
         self._transcript_bytes = 0
         return await self.session.take_transcript()
-
-    async def send(self, frame: Mapping[str, object]) -> None:
-        await self.socket.send_text(msgspec.json.encode(frame).decode())
-
-    async def _send_error(self, error: Exception) -> int:
-        """Sends an error's frame, and returns the HTTP status that it would have had."""
-        info = error_body(error)["error"]
-        # A message may quote text that is not valid Unicode.
-        info["message"] = info["message"].encode(errors="replace").decode()
-        await self.send(self.error_frame(error, info))
-        return info["code"]

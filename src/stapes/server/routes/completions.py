@@ -27,7 +27,7 @@ from stapes.server.protocol.completions import (
     parse_tokenize_request,
 )
 from stapes.server.query import refuse_query
-from stapes.server.registry import ServedModel
+from stapes.server.served_model import ServedModel
 from stapes.server.request_context import share_of
 from stapes.server.responses import DeferredResponse, Responder, json_response
 from stapes.server.state import state_of
@@ -120,17 +120,15 @@ async def _handle(
     """Reads and validates the body, and then runs the handler for as long as the client stays."""
     state = state_of(request)
     fields, size = await read_json_object(request, state.limits)
-    model = state.registry.get(validate(Text | None, "model", fields.get("model")))
+    entry = state.registry.get(validate(Text | None, "model", fields.get("model")))
     caller = Caller(share_of(request), size)
 
-    async def run(context: _Context) -> None:
-        await handler(context, await context.off_loop(parse, fields))
+    async def run(responder: Responder) -> None:
+        async with state.registry.use(entry) as model:
+            context = _Context(model, state.limits, caller, responder)
+            await handler(context, await context.off_loop(parse, fields))
 
-    return DeferredResponse(
-        lambda responder: responder.run_until_disconnect(
-            run(_Context(model, state.limits, caller, responder))
-        )
-    )
+    return DeferredResponse(lambda responder: responder.run_until_disconnect(run(responder)))
 
 
 async def _chat(context: _Context, body: ChatCompletionRequest) -> None:
@@ -172,7 +170,7 @@ async def _generate(
     """Samples from the prompts, and sends the reply. `prompt_param` is the field that they came from."""
     generator, share = context.model.generator, context.caller.share
     builder = builder_type(context.model.name, generator.prompts.model.tokenizer, prompts, params)
-    requests = await context.off_loop(generator.make_requests, prompts, params, prompt_param, share)
+    requests = await context.off_loop(generator.make_requests, prompts, params, prompt_param, share, body.priority)
     if body.stream:
         events = builder.events(generator.stream(requests, params, share), body.stream_options)
         await context.responder.stream(events)

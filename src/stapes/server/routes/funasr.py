@@ -19,7 +19,7 @@ from stapes.server.protocol.funasr import (
 )
 from stapes.server.protocol.realtime import merge_options
 from stapes.server.query import read_query
-from stapes.server.realtime.connection import QUERY_OPTIONS, LiveConnection
+from stapes.server.realtime.websocket import QUERY_OPTIONS, WebSocketConnection
 from stapes.server.state import ServerState, state_of
 from stapes.speech.live.events import Event, SpeechStarted, Update, UtteranceEnded
 from stapes.speech.transcript import Segment
@@ -34,7 +34,7 @@ async def funasr(socket: WebSocket) -> None:
     await FunAsrConnection(socket, state_of(socket)).run()
 
 
-class FunAsrConnection(LiveConnection):
+class FunAsrConnection(WebSocketConnection):
     """A session in FunASR's protocol. It takes audio between START and STOP."""
 
     subprotocols = ("binary",)

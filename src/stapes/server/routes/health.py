@@ -25,8 +25,8 @@ _HEALTH_OPERATION = openapi.operation(
 @router.get("/health", openapi_extra=_HEALTH_OPERATION)
 @router.head("/health", openapi_extra=_HEALTH_OPERATION, name="health_head")
 async def health(request: Request) -> Response:
-    """Tells whether the engine is running."""
-    is_healthy = all(model.engine.healthy for model in state_of(request).registry)
+    """Tells whether the default model's engine is running."""
+    is_healthy = state_of(request).registry.default.engine.healthy
     return Response(status_code=200 if is_healthy else 503)
 
 

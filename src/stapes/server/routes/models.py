@@ -8,7 +8,7 @@ from stapes.server import openapi
 from stapes.server.protocol.base import MODEL_DESCRIPTION
 from stapes.server.protocol.models import ModelCard, ModelList
 from stapes.server.query import refuse_query
-from stapes.server.registry import ServedModel
+from stapes.server.registry import ModelEntry
 from stapes.server.responses import json_response
 from stapes.server.state import state_of
 
@@ -21,7 +21,7 @@ router = APIRouter(tags=["Models"], dependencies=[Depends(refuse_query)])
 )
 async def list_models(request: Request) -> Response:
     """Lists the served names."""
-    cards = [_card(model, name) for model in state_of(request).registry for name in model.names]
+    cards = [_card(model, name) for model in state_of(request).registry.entries for name in model.names]
     return json_response(ModelList(object="list", data=cards))
 
 
@@ -36,15 +36,15 @@ async def retrieve_model(
     return json_response(_card(state_of(request).registry.get(name), name))
 
 
-def _card(model: ServedModel, name: str) -> ModelCard:
+def _card(model: ModelEntry, name: str) -> ModelCard:
     return {
         "id": name,
         "object": "model",
         "created": model.created,
         "owned_by": "stapes",
-        "root": model.path,
+        "root": model.settings.model,
         "parent": None,
-        "max_model_len": model.engine.info.max_model_len,
+        "max_model_len": model.loaded.engine.info.max_model_len if model.loaded else None,
         "language": model.language,
         "permission": [],
     }

@@ -21,7 +21,7 @@ from stapes.server.protocol import realtime as protocol
 from stapes.server.protocol.errors import ErrorInfo
 from stapes.server.protocol.realtime import LOGPROBS, SessionConfig, SessionUpdate, merge_options
 from stapes.server.query import read_query
-from stapes.server.realtime.connection import QUERY_OPTIONS, LiveConnection
+from stapes.server.realtime.websocket import QUERY_OPTIONS, WebSocketConnection
 from stapes.server.state import ServerState, state_of
 from stapes.speech.formats import logprob_entries, summary
 from stapes.speech.live.events import Event, SpeechStarted, SpeechStopped, Update, UtteranceEnded
@@ -51,7 +51,7 @@ class _EventError(InvalidRequestError):
         self.code = code
 
 
-class RealtimeConnection(LiveConnection):
+class RealtimeConnection(WebSocketConnection):
     """A transcription session. An item is the audio of one turn, which a pause or a commit ends."""
 
     subprotocols = ("realtime",)
@@ -77,7 +77,7 @@ class RealtimeConnection(LiveConnection):
         return self._dialect == "vllm"
 
     async def on_open(self) -> None:
-        query = read_query(self.socket, ("intent", "model", *QUERY_OPTIONS), "send it in a session.update")
+        query = read_query(self.socket, ("intent", *QUERY_OPTIONS), "send it in a session.update")
         validate(Literal["transcription"], "intent", query.pop("intent", "transcription"))
         await self._apply(self._config.with_transcription(query))
         session = self._config.info(self._session_id)
@@ -141,12 +141,12 @@ class RealtimeConnection(LiveConnection):
             self._dialect, self.reader = "vllm", PcmReader()
             self._config = replace(self._config, turn_detection=None)
         fields = merge_options(self._config.transcription, event)  # The first are from the query string.
-        self.registry.get(fields.pop("model", None))
-        await self.configure(await self.make_options(fields))
+        model = fields.pop("model", None)
+        await self.configure(await self.make_options(fields), model)
 
     async def _apply(self, config: SessionConfig) -> None:
         """Checks a new configuration as a whole, and only then changes the session."""
-        self.registry.get(config.transcription.get("model"))
+        self.registry.get(model := config.transcription.get("model"))
         size = len(msgspec.json.encode(config.transcription))
         self.limits.check("max_text_length", size, "the settings pass the limit of {} bytes")
         options = await self.make_options(await asyncio.to_thread(config.live_fields))
@@ -155,11 +155,11 @@ class RealtimeConnection(LiveConnection):
             raise InvalidRequestError(message, "spk")
         if config.idle_timeout_ms and options.speech.speech_filter is None:
             raise InvalidRequestError("idle_timeout_ms needs vad_filter, to find silence", "idle_timeout_ms")
-        self.model.transcriber.check(options.speech)
+        await self.check(options, model)
 
         if config.turn_detection and not self._config.turn_detection and self.has_audio:
             await self._commit(is_final=True)  # No turn's end would ever complete that item.
-        await self.configure(options)
+        await self.configure(options, model)
         if (config.encoding, config.rate) != (self.reader.encoding, self.reader.rate):
             self.session.feed(self.reader.drain())
             self.reader = PcmReader(config.encoding, config.rate)

@@ -1,4 +1,4 @@
-"""POST /v1/audio/transcriptions, /v1/audio/translations and FunASR's /asr."""
+"""POST /v1/audio/transcriptions, /v1/audio/translations, /asr and /detect-language."""
 
 import asyncio
 import io
@@ -25,9 +25,15 @@ from stapes.server.protocol.transcriptions import (
     TranscriptionRequest,
     with_default_language,
 )
-from stapes.server.registry import ModelRegistry, ServedModel
+from stapes.server.registry import ModelRegistry
 from stapes.server.request_context import share_of
 from stapes.server.responses import DeferredResponse, Responder
+from stapes.server.protocol.webservice import FILE_FIELD, DetectedLanguage, DetectLanguageRequest, WebserviceRequest, detected_language, webservice_response
+from stapes.server.transcribing import Upload, open_upload
+from stapes.server.registry import ModelEntry
+from stapes.server.responses import json_response
+from dataclasses import replace
+from stapes.server.state import ServerState
 from stapes.server.state import state_of
 from stapes.speech.speakers.known import known_voice, with_names
 from stapes.speech.speakers.voices import Vectors
@@ -36,18 +42,16 @@ from stapes.utils.threads import close_quickly, off_loop
 
 router = APIRouter(tags=["Audio"])
 
+_MIN_PROGRESS_SECONDS = 30  # A shorter recording is one window, so it has no progress to tell of.
+
 _OPENAI_OPERATION = openapi.operation(
     "The transcript in the chosen `response_format`, or with `stream` its events.",
-    openapi.json_content(
-        replies.TranscriptionResponse,
-        replies.VerboseTranscriptionResponse,
-        replies.DiarizedTranscriptionResponse,
-    )
+    openapi.json_content(*replies.TRANSCRIPT_TYPES)
     | openapi.text_content(*replies.TEXT_MEDIA_TYPES.values())
     | openapi.event_content(
         replies.TranscriptionDeltaEvent, replies.TranscriptionSegmentEvent, replies.TranscriptionDoneEvent
     ),
-    headers={replies.WARNINGS_HEADER: "for text, srt, vtt and tsv: any warnings, as a JSON list"},
+    headers=replies.TRANSCRIPT_HEADERS,
     body=openapi.form_content(TranscriptionRequest),
     errors=openapi.POST_ERRORS,
 )
@@ -68,92 +72,120 @@ async def create_translation(request: Request) -> Response:
 @router.post(
     "/asr",
     openapi_extra=openapi.operation(
-        "The transcript.",
-        openapi.json_content(AsrResponse),
-        body=openapi.form_content(AsrRequest),
+        "The transcript. With `audio_file`, it is in the format `output`.",
+        openapi.json_content(AsrResponse, replies.VerboseTranscriptionResponse)
+        | openapi.text_content(*replies.TEXT_MEDIA_TYPES.values()),
+        headers=replies.TRANSCRIPT_HEADERS,
+        body=openapi.form_content(AsrRequest, WebserviceRequest),
         errors=openapi.POST_ERRORS,
     ),
 )
 async def create_funasr_transcription(request: Request) -> Response:
-    """Transcribes a recording, and replies in the shape that FunASR's clients read."""
+    """Transcribes a recording for FunASR's clients, or with `audio_file` for whisper-asr-webservice's."""
     return DeferredResponse(partial(_handle, request, AsrRequest, "transcribe"))
+
+
+@router.post(
+    "/detect-language",
+    openapi_extra=openapi.operation(
+        "The main language.",
+        openapi.json_content(DetectedLanguage),
+        body=openapi.form_content(DetectLanguageRequest),
+        errors=openapi.POST_ERRORS,
+    ),
+)
+async def detect_language(request: Request) -> Response:
+    """Tells which language is spoken, for whisper-asr-webservice's clients."""
+    state = state_of(request)
+
+    async def detect(form: DetectLanguageRequest, responder: Responder) -> None:
+        async with state.registry.use(state.registry.get(form.model)) as model:
+            with await state.decoders.decode(form.file, raw=not form.encode) as recording:
+                language = await model.transcriber.detect_language(recording)
+        await responder.send(json_response(detected_language(language)))
+
+    async def handle(responder: Responder) -> None:
+        async with read_form(request, state.limits) as items:
+            form = DetectLanguageRequest.parse(DetectLanguageRequest.decode(items))
+            await responder.run_until_disconnect(detect(form, responder))
+
+    return DeferredResponse(handle)
 
 
 async def _handle(request: Request, schema: type[AudioRequest], task: Task, responder: Responder) -> None:
     """Reads and checks the form, and then transcribes for as long as the client stays."""
     state = state_of(request)
     async with read_form(request, state.limits) as items:
+        if schema is AsrRequest and any(name == FILE_FIELD for name, _ in items):
+            schema = WebserviceRequest
         text_length = sum(len(value) for _, value in items if isinstance(value, str))
-        model, params = await off_loop(text_length, partial(_parse, items, schema, task, state.registry))
-        model.transcriber.check(params.options)
-        await responder.run_until_disconnect(
-            _transcribe(model, state.decoders, params, share_of(request), responder, schema is AsrRequest)
-        )
+        entry, params = await off_loop(text_length, partial(_parse, items, schema, task, state.registry))
+        await responder.run_until_disconnect(_transcribe(state, entry, schema, params, share_of(request), responder))
 
 
 def _parse(
     items: list[FormItem], schema: type[AudioRequest], task: Task, registry: ModelRegistry
-) -> tuple[ServedModel, TranscriptionParams]:
+) -> tuple[ModelEntry, TranscriptionParams]:
     """Validates the form. The model is found first, since it supplies the default language."""
-    fields = schema.decode(items) | {"task": task}
-    model = registry.get(fields.get("model"))
-    return model, schema.parse(with_default_language(fields, model.language)).to_params()
+    fields = {"task": task} | schema.decode(items)
+    entry = registry.get(fields.get("model"))
+    return entry, schema.parse(with_default_language(fields, entry.language)).to_params()
 
 
 async def _transcribe(
-    model: ServedModel,
-    decoders: DecoderPool,
+    state: ServerState,
+    entry: ModelEntry,
+    schema: type[AudioRequest],
     params: TranscriptionParams,
     share: Share,
     responder: Responder,
-    is_funasr: bool,
 ) -> None:
     """Decodes the upload, transcribes it, and sends the reply whole or as a stream."""
-    start, options = time.monotonic(), params.options
-    voices = await _embed_known_speakers(model, decoders, params.known_speakers)
-    separate = options.channels == "separate"
-    with await decoders.decode(params.file, separate=separate, track=options.track) as recording:
-        close_quickly(params.file)  # It may be gigabytes, and its transcript hours away.
-        stored_seconds = recording.num_stored / SAMPLE_RATE  # A gap in the timeline yields no text.
-        share.take(round(TRANSCRIPT_BYTES_PER_SECOND * stored_seconds * recording.channels))
-        if params.stream:
-            async with aclosing(_stream(model, recording, params, voices)) as outputs:
-                await responder.stream(replies.transcription_events(outputs, params, model.name))
-            return
-        transcript = await model.transcriber.transcribe(recording, options)
-        if voices:
-            transcript = await with_names(transcript, recording, model.transcriber.speakers, voices)
+    async with state.registry.use(entry) as model:
+        model.transcriber.check(params.options)
+        start = time.monotonic()
+        async with open_upload(params, model.transcriber, state.decoders, share) as upload:
+            if params.stream:
+                async with aclosing(_stream_with_progress(upload)) as outputs:
+                    await responder.stream(replies.transcription_events(outputs, params, model.name))
+                return
+            transcript = await upload.transcribe()
     # On a thread, since the reply for a long recording would hold up the event loop.
-    if is_funasr:
+    if schema is AsrRequest:
         response = await asyncio.to_thread(asr_response, transcript, params, time.monotonic() - start)
     else:
-        response = await asyncio.to_thread(replies.transcription_response, transcript, params)
+        render = webservice_response if schema is WebserviceRequest else replies.transcription_response
+        response = await asyncio.to_thread(render, transcript, params.reply)
     await responder.send(response)
 
 
-async def _stream(
-    model: ServedModel, recording: Recording, params: TranscriptionParams, voices: dict[str, Vectors]
-) -> AsyncGenerator[Delta | Transcript]:
-    """Gives the transcriber's stream, with the known speakers' names in its final transcript."""
-    async with aclosing(model.transcriber.stream(recording, params.options)) as outputs:
-        async for output in outputs:
-            if voices and isinstance(output, Transcript):
-                output = await with_names(output, recording, model.transcriber.speakers, voices)
-            yield output
+async def _stream_with_progress(upload: Upload) -> AsyncGenerator[tuple[Delta | Transcript, float]]:
+    """Gives each output with the share that is done. Progress without text comes as an empty delta."""
+    progress, last = 0.0, Delta("", (), 0, 0)
+    outputs: asyncio.Queue[Delta | Transcript | Exception | None] = asyncio.Queue(1)
 
+    def on_progress(seconds: float, duration: float) -> None:
+        nonlocal progress
+        progress = min(progress + seconds / duration, 1)
+        if outputs.empty() and duration > _MIN_PROGRESS_SECONDS:
+            outputs.put_nowait(None)
 
-async def _embed_known_speakers(
-    model: ServedModel, decoders: DecoderPool, references: dict[str, bytes]
-) -> dict[str, Vectors]:
-    """Returns the voice embeddings of each known speaker's reference recording, by name."""
-    voices = {}
-    if references:
-        await model.transcriber.speakers.load()
-    for name, data in references.items():
+    async def transcribe() -> None:
         try:
-            with await decoders.decode(io.BytesIO(data)) as recording:
-                voices[name] = await known_voice(recording, model.transcriber.speakers)
-        except InvalidRequestError as error:
-            message = f"the reference for {shown(name)} cannot be used: {error}"
-            raise InvalidRequestError(message, "known_speaker_references[]") from None
-    return voices
+            async with aclosing(upload.stream(on_progress)) as stream:
+                async for output in stream:
+                    await outputs.put(output)
+        except Exception as error:
+            await outputs.put(error)
+
+    task = asyncio.create_task(transcribe())
+    try:
+        while isinstance(output := await outputs.get(), Delta | None):
+            last = output or replace(last, text="", logprobs=())
+            yield last, progress
+        if isinstance(output, Exception):
+            raise output
+        yield output, progress
+    finally:
+        task.cancel()
+        await asyncio.wait([task])

@@ -19,6 +19,7 @@ from stapes.speech.speakers.diarization import with_speakers
 from stapes.speech.terms.replacements import Corrections, corrected
 from stapes.speech.transcriber import Transcriber
 from stapes.speech.transcript import Skipped, Transcript, languages_of, to_seconds
+from stapes.utils.priority import LIVE, priority_of
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class LiveSession:
         warnings: list[str],
     ) -> None:
         self._transcriber = transcriber
-        self._group = transcriber.new_group()
+        self._group = transcriber.new_group(LIVE)
         self.options = options
         self._option_warnings = warnings  # until a transcript has taken them
         self._audio = GrowingRecording()
@@ -123,9 +124,13 @@ class LiveSession:
         self._committed_text.forget_earlier_text()
         self._break_at(self._audio.num_samples)
 
-    async def configure(self, options: LiveOptions) -> None:
-        """Change the options, from the next utterance on."""
-        prompt_builder, self._option_warnings = await _prepare(self._transcriber, options)
+    async def configure(self, options: LiveOptions, transcriber: Transcriber | None = None) -> None:
+        """Change the options, and perhaps the model, from the next utterance on."""
+        transcriber = transcriber or self._transcriber
+        prompt_builder, self._option_warnings = await _prepare(transcriber, options)
+        if transcriber is not self._transcriber:
+            self._transcriber, self._group = transcriber, transcriber.new_group(LIVE)
+            self._committed_text.forget_earlier_text()  # Its tokens were the other model's.
         self._committed_text.set_prompt_builder(prompt_builder)
         self._endpointer.set_filter(options.endpoints)
         if not self.options.speech.spk:
@@ -162,7 +167,8 @@ class LiveSession:
         if (words := transcript.words) and words[0].end < self._speakers_since:
             warning = f"spk was off until {self._speakers_since:.1f} s, so earlier speakers are guesses"
             transcript = replace(transcript, warnings=[*warnings, warning])
-        return await with_speakers(transcript, recording, self._transcriber.speakers, options)
+        speakers = self._transcriber.speakers.at_priority(priority_of(recording.duration))
+        return await with_speakers(transcript, recording, speakers, options)
 
     def close(self) -> None:
         self._audio.close()

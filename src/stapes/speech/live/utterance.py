@@ -17,6 +17,7 @@ from stapes.speech.live.committed_text import CommittedText
 from stapes.speech.live.events import Update
 from stapes.speech.live.stability import COMMITS
 from stapes.speech.options import TranscriptionOptions
+from stapes.speech.recognizers.base import Group
 from stapes.speech.recognizers.base import Hypothesis, Language, RecognizeRequest
 from stapes.speech.segments import TextPiece, finished_piece, join_sentences
 from stapes.speech.terms.replacements import Corrections, StreamCorrector
@@ -55,7 +56,7 @@ class Utterance:
         *,
         options: TranscriptionOptions,
         language: Language,
-        group: int,
+        group: Group,
         start: int,
         corrections: Corrections,
     ) -> None:

@@ -6,7 +6,7 @@ Nothing here imports the engine or PyTorch. Positions count samples from the sta
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import field, dataclass, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Literal, NamedTuple, Protocol, Self
@@ -44,6 +44,13 @@ class Capabilities:
     guesses_ahead: bool = True
     # The model may say that there is no speech and still write text, which then counts.
     writes_after_no_speech: bool = False
+
+
+class Group(NamedTuple):
+    """A recording or a session, as the engine knows it. Groups of one priority take turns."""
+
+    id: int = 0
+    priority: int = 0
 
 
 class Language(NamedTuple):
@@ -94,7 +101,7 @@ class RecognizeRequest:
     preamble: Preamble = NO_PREAMBLE  # what came before the prefix
     draft: tuple[Token, ...] = ()  # a guess at what follows the prefix; it may be ignored
     seed_key: tuple[int, ...] = ()  # with the seed and the position, it alone decides a random draw
-    group: int = 0  # the recording or session; the engine admits groups in turn
+    group: Group = field(default_factory=Group)
     # Set if the same audio may come again under this key, so that its encoding is worth keeping.
     retry_key: int | None = None
 
@@ -272,7 +279,7 @@ class Recognizer(Protocol):
         """Say whether the model pads this chunk, and can save work by folding that padding."""
 
     async def detect_language(
-        self, chunk: AudioChunk, candidates: tuple[str, ...], group: int
+        self, chunk: AudioChunk, candidates: tuple[str, ...], group: Group
     ) -> LanguageScores:
         """Score the `candidates`, or all languages if there are none. It needs `language_detection`."""
 

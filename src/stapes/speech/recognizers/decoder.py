@@ -15,6 +15,7 @@ from stapes.models.interfaces import DecoderSpec, PromptContext, SpeechPrompts, 
 from stapes.models.prompt import Audio, Pauses, SpanProbe
 from stapes.speech.options import TranscriptionOptions
 from stapes.speech.recognizers.answer import Answer
+from stapes.speech.recognizers.base import Group
 from stapes.speech.recognizers.base import (
     Capabilities,
     Hypothesis,
@@ -91,6 +92,8 @@ class DecoderRecognizer:
         return self._engine.info.target_concurrency
 
     def validate(self, options: TranscriptionOptions) -> list[str]:
+        if options.priority:
+            self._engine.check_priority(options.priority)
         return self._prompts.check(options.task, options.languages)
 
     def prompt_builder(self, options: TranscriptionOptions) -> DecoderPromptBuilder:
@@ -127,13 +130,13 @@ class DecoderRecognizer:
         return tuple((start + lead_in, stop + lead_in) for start, stop in find_pauses(chunk))
 
     async def detect_language(
-        self, chunk: AudioChunk, candidates: tuple[str, ...], group: int
+        self, chunk: AudioChunk, candidates: tuple[str, ...], group: Group
     ) -> LanguageScores:
         prompt = self._prompts.build(
             self._audio(chunk, self._engine.info.fold), "transcribe", candidates, PromptContext()
         )
         probe = self._prompts.language_probe(candidates, ((0, chunk.num_samples),))
-        request = GenerateRequest((*prompt, probe) if probe else tuple(prompt), max_tokens=1, group=group)
+        request = GenerateRequest((*prompt, probe) if probe else tuple(prompt), max_tokens=1, group=group.id, priority=group.priority)
         async with aclosing(self._engine.generate(request)) as outputs:
             output = await anext(outputs)
         if probe and output.span_logprobs:
@@ -211,7 +214,8 @@ class DecoderRecognizer:
             max_repeat_tokens=max(REPETITION.min_tokens, round(chunk.seconds * REPETITION.tokens_per_second)),
             timed=True,
             seed_key=request.seed_key,
-            group=request.group,
+            group=request.group.id,
+            priority=request.group.priority,
             retry_key=request.retry_key,
             tokens_per_report=1 if streaming else max_tokens,
         )

@@ -1,12 +1,13 @@
 """What holds for every recognizer: options beyond its capabilities are refused, and its load is bounded."""
 
-import asyncio
+from stapes.utils.priority import PrioritySemaphore
 from dataclasses import fields
 from functools import cached_property
 
 from stapes.audio.chunking import AudioChunk
 from stapes.errors import InvalidRequestError
 from stapes.speech.options import TranscriptionOptions
+from stapes.speech.recognizers.base import Group
 from stapes.speech.recognizers.base import (
     Capabilities,
     Hypothesis,
@@ -45,7 +46,7 @@ def refuse_unsupported(capabilities: Capabilities, options: TranscriptionOptions
 
 
 class BoundedRecognizer:
-    """A recognizer that passes on only so many requests at once. The others wait, first come first served.
+    """A recognizer that passes on only so many requests at once. The others wait, by priority.
 
     A chunk's samples are read only once its request is passed on, so this bounds the audio in memory.
     """
@@ -59,9 +60,9 @@ class BoundedRecognizer:
         return _REQUESTS_PER_SLOT * self.max_concurrency
 
     @cached_property
-    def _semaphore(self) -> asyncio.Semaphore:
+    def _semaphore(self) -> PrioritySemaphore:
         # Made at first use, since the size is not known until the model has loaded.
-        return asyncio.Semaphore(self.max_requests)
+        return PrioritySemaphore(self.max_requests)
 
     @property
     def max_concurrency(self) -> int:
@@ -81,11 +82,11 @@ class BoundedRecognizer:
         return self._inner.can_fold(chunk)
 
     async def detect_language(
-        self, chunk: AudioChunk, candidates: tuple[str, ...], group: int
+        self, chunk: AudioChunk, candidates: tuple[str, ...], group: Group
     ) -> LanguageScores:
-        async with self._semaphore:
+        async with self._semaphore.held(group.priority):
             return await self._inner.detect_language(chunk, candidates, group)
 
     async def recognize(self, request: RecognizeRequest, on_partial: OnPartial | None = None) -> Hypothesis:
-        async with self._semaphore:
+        async with self._semaphore.held(request.group.priority):
             return await self._inner.recognize(request, on_partial)

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import threading
+from copy import copy
+from stapes.utils.priority import SHORT
 from collections.abc import Sequence
 from concurrent.futures import Future
 
@@ -26,6 +28,7 @@ class EngineSpeakerModels:
 
     def __init__(self, engine: AsyncEngine, settings: EngineSettings) -> None:
         self._engine, self._settings = engine, settings
+        self._original, self._priority = self, SHORT  # The original fetches for all its views.
         self._files: Future[SpeakerFiles] | None = None
         if not is_default(settings):
             self._files = Future()
@@ -55,9 +58,14 @@ class EngineSpeakerModels:
             log.warning("Speakers cannot be told apart: %s", error)
             files.set_exception(error)
 
+    def at_priority(self, priority: int) -> "EngineSpeakerModels":
+        view = copy(self)
+        view._priority = priority
+        return view
+
     async def _found(self) -> SpeakerFiles:
         try:
-            return await asyncio.wrap_future(self.fetch())
+            return await asyncio.wrap_future(self._original.fetch())
         except StartupError as error:
             raise InvalidRequestError(f"telling speakers apart needs a voice model: {error}", "spk") from None
 
@@ -67,11 +75,12 @@ class EngineSpeakerModels:
 
     async def embed(self, clips: Sequence[Samples]) -> NDArray[np.float32]:
         files = await self._found()
-        request = SpeakerRequest(_as_audio(clips), files.voice_model, str(files.voices))
+        request = SpeakerRequest(_as_audio(clips), files.voice_model, str(files.voices), priority=self._priority)
         return await self._engine.run_speaker_model(request)
 
     async def segment(self, windows: Sequence[Samples]) -> NDArray[np.float32]:
-        request = SpeakerRequest(_as_audio(windows), "segmentation", str((await self._found()).segmentation))
+        path = str((await self._found()).segmentation)
+        request = SpeakerRequest(_as_audio(windows), "segmentation", path, priority=self._priority)
         return (await self._engine.run_speaker_model(request)).reshape(len(windows), -1, 3)
 
 

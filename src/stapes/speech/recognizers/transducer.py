@@ -10,6 +10,7 @@ from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import TransducerFamily
 from stapes.models.prompt import Audio
 from stapes.speech.options import TranscriptionOptions
+from stapes.speech.recognizers.base import Group
 from stapes.speech.recognizers.base import (
     Capabilities,
     Hypothesis,
@@ -51,6 +52,8 @@ class TransducerRecognizer:
         return self._engine.info.target_concurrency
 
     def validate(self, options: TranscriptionOptions) -> list[str]:
+        if options.priority:
+            self._engine.check_priority(options.priority)
         for language in options.languages:
             if self._languages is not None and language not in self._languages:
                 message = (
@@ -68,7 +71,7 @@ class TransducerRecognizer:
         return False
 
     async def detect_language(
-        self, chunk: AudioChunk, candidates: tuple[str, ...], group: int
+        self, chunk: AudioChunk, candidates: tuple[str, ...], group: Group
     ) -> LanguageScores:
         return {}  # The model does not say which language it hears.
 
@@ -78,7 +81,8 @@ class TransducerRecognizer:
             Audio(samples.tobytes()),
             max_tokens=request.max_tokens,
             boosts=request.context.boosts,
-            group=request.group,
+            group=request.group.id,
+            priority=request.group.priority,
         )
         async with aclosing(self._engine.generate(message)) as outputs:
             [output] = [output async for output in outputs]

@@ -44,6 +44,9 @@ class SpeakerModels(Protocol):
     async def load(self) -> SpeakerSetup:
         """Fetch the models if need be. Raises InvalidRequestError if there is no voice model."""
 
+    def at_priority(self, priority: int) -> "SpeakerModels":
+        """Return the same models, for work of that priority."""
+
     async def embed(self, clips: Sequence[Samples]) -> Vectors:
         """Return a unit vector for the voice in each clip."""
 

@@ -1,0 +1,1 @@
+"""Transcriptions that outlive their connection, and the server."""

@@ -1,0 +1,178 @@
+"""Running the stored jobs: a few at a time, each from its last finished window."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from statistics import fmean
+from stapes.audio.recording import SAMPLE_RATE
+from typing import Any, BinaryIO, TypeVar
+
+from msgspec import msgpack
+
+from stapes.audio.decoder_pool import DecoderCrashError, DecoderPool
+from stapes.config.limits import Budget, Share
+from stapes.errors import UnavailableError
+from stapes.server.errors import error_body
+from stapes.server.jobs.store import Job, JobStore
+from stapes.server.protocol.jobs import JobRequest
+from stapes.server.registry import ModelRegistry
+from stapes.server.request_context import request_id
+from stapes.server.transcribing import open_upload
+from stapes.speech.transcriber import FinishedWindow
+from stapes.speech.transcript import Transcript
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Each holds its decoded audio in TMPDIR. One long job fills the batches, so more only let short ones pass it.
+_MAX_RUNNING = 4
+_POLL_SECONDS = 1  # for what other servers add, cancel or leave behind
+_RETRY_SECONDS = 10  # after a fault that is not the job's
+_PASSING_FAULTS = (UnavailableError, OSError, MemoryError)
+_MAX_PROGRESS = 0.99  # until the result is stored
+
+
+class Jobs:
+    """Runs the jobs of the models that this server offers, from `start` until `stop`."""
+
+    def __init__(self, store: JobStore, registry: ModelRegistry, decoders: DecoderPool, budget: Budget) -> None:
+        self.store = store
+        self._registry, self._decoders, self._budget = registry, decoders, budget
+        self.models = {entry.full_name: entry for entry in registry.entries}
+        # Threads of their own, so that a slow disk holds up no other request.
+        self._threads = ThreadPoolExecutor(8, "stapes-jobs")
+        self._running: dict[int, asyncio.Task[None]] = {}  # by the job's number
+        self._retry_times: dict[int, float] = {}
+        self._changed = asyncio.Event()
+        self._loop: asyncio.Task[None] | None = None
+
+    async def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Run one of the store's methods on a thread."""
+        work = partial(function, *args, **kwargs)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    def start(self) -> None:
+        self._loop = asyncio.create_task(self._dispatch())
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    async def stop(self) -> None:
+        """Leave the running jobs for the next start, or for another server."""
+        await _cancel([*filter(None, [self._loop]), *self._running.values()])
+
+    async def close(self) -> None:
+        await self.stop()
+        await asyncio.to_thread(self._threads.shutdown)
+        self.store.close()
+
+    async def delete(self, job: Job) -> None:
+        await self.call(self.store.delete, job)
+        if task := self._running.get(job.number):
+            await _cancel([task])
+
+    async def _dispatch(self) -> None:
+        is_tidy = False
+        while True:
+            self._changed.clear()
+            try:
+                is_tidy = is_tidy or await self.call(self.store.remove_strays)
+                await self.call(self.store.remove_expired)
+                for number, task in list(self._running.items()):
+                    if not (task.cancelling() or await self.call(self.store.is_unfinished, number)):
+                        task.cancel()
+                await self._start_jobs()
+            except (UnavailableError, OSError) as error:
+                log.error("Jobs cannot be run for now: %s", error)
+                await asyncio.sleep(_RETRY_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await self._changed.wait()
+
+    async def _start_jobs(self) -> None:
+        now = time.monotonic()
+        self._retry_times = {number: due for number, due in self._retry_times.items() if due > now}
+        while len(self._running) < _MAX_RUNNING:
+            claimed = await self.call(self.store.claim, self.models, [*self._running, *self._retry_times])
+            if claimed is None:
+                return
+            job, lock = claimed
+            self._running[job.number] = task = asyncio.create_task(self._run(job))
+            task.add_done_callback(partial(self._release, job, lock))
+
+    def _release(self, job: Job, lock: BinaryIO, task: asyncio.Task[None]) -> None:
+        lock.close()
+        del self._running[job.number]
+        self.wake()
+
+    async def _run(self, job: Job) -> None:
+        request_id.set(job.id)
+        try:
+            await self._run_to_its_end(job)
+            return
+        except _PASSING_FAULTS as error:
+            log.warning("%s will be tried again: %s", job.id, error)
+            self._retry_times[job.number] = time.monotonic() + _RETRY_SECONDS
+        except asyncio.CancelledError:
+            pass
+        with suppress(UnavailableError):
+            await self.call(self.store.set_status, job, "queued")
+
+    async def _run_to_its_end(self, job: Job) -> None:
+        try:
+            with suppress(DecoderCrashError):  # The decoder may have been killed just before the server.
+                return await self._transcribe(job)
+            await self._transcribe(job)
+        except _PASSING_FAULTS:
+            raise
+        except Exception as error:
+            await self.call(self.store.fail, job, error_body(error)["error"])
+
+    async def _transcribe(self, job: Job) -> None:
+        if (form := await self.call(self.store.form, job)) is None:  # It has just been cancelled.
+            return
+        with open(self.store.audio_path(job), "rb") as audio, Share(self._budget) as share:
+            params = await self.call(lambda: JobRequest.parse(form | {"file": audio}).to_params())
+            async with (
+                self._registry.use(self.models[job.model]) as model,
+                open_upload(params, model.transcriber, self._decoders, share) as upload,
+            ):
+                journal = _Journal(self, job, upload.recording.duration, upload.recording.channels)
+                transcript = await upload.transcribe(journal=journal)
+            await self.call(lambda: self.store.complete(job, msgpack.encode(transcript), transcript.duration))
+
+
+def read_transcript(stored: bytes) -> Transcript:
+    return msgpack.decode(stored, type=Transcript)
+
+
+class _Journal:
+    def __init__(self, jobs: Jobs, job: Job, duration: float, channels: int) -> None:
+        self._jobs, self._job, self._duration = jobs, job, duration
+        self._seconds_done = [0.0] * channels
+
+    async def load(self, channel: int) -> list[FinishedWindow]:
+        def read() -> list[FinishedWindow]:
+            stored = self._jobs.store.windows(self._job, channel)
+            return [msgpack.decode(window, type=FinishedWindow) for window in stored]
+
+        if windows := await self._jobs.call(read):
+            self._seconds_done[channel] = windows[-1].spans[-1][1] / SAMPLE_RATE
+        return windows
+
+    async def save(self, channel: int, index: int, window: FinishedWindow) -> None:
+        self._seconds_done[channel] = window.spans[-1][1] / SAMPLE_RATE
+        progress = min(fmean(self._seconds_done) / self._duration, _MAX_PROGRESS)
+        place = self._job, channel, index
+        await self._jobs.call(self._jobs.store.save_window, *place, msgpack.encode(window), self._duration, progress)
+
+
+async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,342 @@
+"""Jobs on disk: a SQLite database, and a folder with each job's audio. docs/jobs.md describes the format.
+
+Several servers may share one store. A server runs a job only while it holds a lock on the job's audio file,
+which the system releases however that server ends. Every method blocks, and any thread may call it.
+"""
+
+import fcntl
+import json
+import math
+import os
+import re
+import secrets
+import shutil
+import sqlite3
+import threading
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+from stapes.config.limits import RequestLimits
+from stapes.errors import InvalidRequestError, StapesError, UnavailableError, shown
+from stapes.server.errors import NoRoomError, error_body
+
+FORMAT_VERSION = 1
+Status = Literal["queued", "running", "completed", "failed", "cancelled"]
+
+# An upload must leave this much of the disk free, so that the accepted jobs can still store their results.
+_DISK_RESERVE_BYTES, _DISK_RESERVE_SHARE = 1 << 30, 0.05
+_CANCELLED_SECONDS = 24 * 3600  # for which a cancelled job is still listed
+_LOCK_TIMEOUT_SECONDS = 30
+_JOB_ID = re.compile("job_[0-9a-f]{32}")
+_UNFINISHED = "status IN ('queued', 'running')"
+_SCHEMA = f"""
+CREATE TABLE jobs (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, owner TEXT NOT NULL,
+    status TEXT NOT NULL, model TEXT NOT NULL, model_name TEXT NOT NULL, filename TEXT NOT NULL,
+    bytes INTEGER NOT NULL, priority INTEGER NOT NULL, turn INTEGER NOT NULL, reply TEXT NOT NULL,
+    created_at REAL NOT NULL, finished_at REAL, retention REAL, expires_at REAL,
+    duration REAL, progress REAL NOT NULL DEFAULT 0, error TEXT
+);
+CREATE TABLE forms (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, fields TEXT NOT NULL);
+CREATE TABLE results (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, transcript BLOB NOT NULL);
+CREATE TABLE windows (
+    job INTEGER REFERENCES jobs ON DELETE CASCADE, channel INTEGER, position INTEGER, window BLOB NOT NULL,
+    PRIMARY KEY (job, channel, position)
+);
+CREATE TABLE totals (jobs INTEGER NOT NULL, bytes INTEGER NOT NULL);
+INSERT INTO totals VALUES (0, 0);
+CREATE TRIGGER added AFTER INSERT ON jobs
+    BEGIN UPDATE totals SET jobs = jobs + 1, bytes = bytes + new.bytes; END;
+CREATE TRIGGER removed AFTER DELETE ON jobs
+    BEGIN UPDATE totals SET jobs = jobs - 1, bytes = bytes - old.bytes; END;
+CREATE TRIGGER resized AFTER UPDATE OF bytes ON jobs
+    BEGIN UPDATE totals SET bytes = bytes + new.bytes - old.bytes; END;
+CREATE INDEX listing ON jobs (owner, number);
+CREATE INDEX queue ON jobs (priority, turn, number) WHERE {_UNFINISHED};
+CREATE INDEX turns ON jobs (owner, turn) WHERE {_UNFINISHED};
+CREATE INDEX expiry ON jobs (expires_at) WHERE expires_at IS NOT NULL;
+PRAGMA user_version = {FORMAT_VERSION};
+"""
+
+
+@dataclass(frozen=True)
+class Job:
+    number: int
+    id: str
+    status: Status
+    model: str  # its full name, by which any server knows it
+    model_name: str  # as replies give it
+    filename: str
+    bytes: int
+    priority: int
+    reply: str  # JSON: the format and the extras that its form asked for
+    created_at: float
+    finished_at: float | None
+    expires_at: float | None
+    duration: float | None
+    progress: float
+    error: str | None  # JSON
+
+
+_COLUMNS = ", ".join(field.name for field in fields(Job))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Submission:
+    owner: str
+    model: str
+    model_name: str
+    filename: str
+    priority: int
+    form: dict[str, Any]
+    reply: dict[str, Any]
+
+
+class JobStore:
+    def __init__(self, data_dir: Path, limits: RequestLimits) -> None:
+        """Raises UnavailableError if the folder cannot be used."""
+        self._limits, self._lock = limits, threading.Lock()
+        self._folder = data_dir / "jobs"
+        self._audio = self._folder / "audio"
+        with _storing():
+            for folder in (data_dir, self._folder, self._audio):
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._folder.chmod(0o700)
+            path = self._folder / "jobs.sqlite"
+            with _locked(self._folder, fcntl.LOCK_EX):  # Two new servers may start at once.
+                if not path.exists():
+                    path.touch(0o600)
+                self._db = sqlite3.connect(path, _LOCK_TIMEOUT_SECONDS, check_same_thread=False)
+                self._prepare()
+
+    def _prepare(self) -> None:
+        [version] = self._db.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            self._db.close()
+            raise UnavailableError(f"the jobs have format {version}, which needs a newer release of Stapes")
+        # Deleted text is overwritten, and the rollback journal, unlike a write-ahead log, keeps no copy.
+        self._db.executescript("PRAGMA secure_delete = ON; PRAGMA synchronous = EXTRA; PRAGMA foreign_keys = ON")
+        if not version:
+            self._db.executescript(f"PRAGMA auto_vacuum = FULL; BEGIN; {_SCHEMA} COMMIT")
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._lock, _storing(), self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield self._db
+
+    def _rows(self, query: str, *values: object) -> list[Any]:
+        with self._lock, _storing():
+            return self._db.execute(query, values).fetchall()
+
+    def _jobs(self, condition: str, *values: object) -> list[Job]:
+        return [Job(*row) for row in self._rows(f"SELECT {_COLUMNS} FROM jobs WHERE {condition}", *values)]
+
+    # For the routes
+
+    def add(self, submission: Submission, audio: BinaryIO) -> Job:
+        """Store a new job. Once this returns, it survives a crash or a power cut."""
+        job_id, size = f"job_{secrets.token_hex(16)}", audio.seek(0, os.SEEK_END)
+        path = self._audio / job_id
+        self._check_limits(*self._rows("SELECT jobs, bytes FROM totals")[0], size)
+        try:
+            with _locked(self._audio, fcntl.LOCK_SH) as folder:  # which keeps `remove_strays` away
+                self._check_disk(size)
+                audio.seek(0)
+                with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                    shutil.copyfileobj(audio, file)
+                    file.flush()
+                    os.fsync(file.fileno())
+                os.fsync(folder)
+                return self._insert(job_id, size, submission)
+        except (OSError, StapesError) as error:
+            path.unlink(missing_ok=True)
+            if isinstance(error, OSError):
+                raise NoRoomError(f"the job cannot be stored: {error.strerror}") from None
+            raise
+
+    def _check_limits(self, jobs: int, stored: int, size: int) -> None:
+        limits, remedy = self._limits, "; delete some jobs"
+        if jobs >= limits.max_jobs:
+            raise NoRoomError(limits.describe("max_jobs", "the server has its limit of {} jobs") + remedy)
+        if stored + size > limits.max_job_bytes:
+            raise NoRoomError(limits.describe("max_job_bytes", "the jobs would take over {} bytes") + remedy)
+
+    def _check_disk(self, size: int) -> None:
+        disk = shutil.disk_usage(self._audio)
+        if disk.free - size < min(_DISK_RESERVE_BYTES, _DISK_RESERVE_SHARE * disk.total):
+            raise NoRoomError("the disk for jobs is nearly full; delete some jobs, or give another --data-dir")
+
+    def _insert(self, job_id: str, size: int, new: Submission) -> Job:
+        form, retention = json.dumps(new.form), self._limits.job_retention_seconds
+        values = vars(new) | {"id": job_id, "bytes": size, "reply": json.dumps(new.reply), "now": time.time()}
+        values["retention"] = None if retention == math.inf else retention
+        with self._transaction() as db:
+            self._check_limits(*db.execute("SELECT jobs, bytes FROM totals").fetchone(), size)
+            # Each key's jobs take consecutive turns from the present one, so no key's backlog blocks another.
+            number = db.execute(
+                f"""INSERT INTO jobs (id, owner, status, model, model_name, filename, bytes, priority, reply,
+                    created_at, retention, turn)
+                VALUES (:id, :owner, 'queued', :model, :model_name, :filename, :bytes, :priority, :reply,
+                    :now, :retention, coalesce(
+                        (SELECT max(turn) + 1 FROM jobs WHERE owner = :owner AND {_UNFINISHED}),
+                        (SELECT min(turn) FROM jobs WHERE priority = :priority AND {_UNFINISHED}), 0))""",
+                values,
+            ).lastrowid
+            db.execute("INSERT INTO forms VALUES (?, ?)", (number, form))
+            return Job(*db.execute(f"SELECT {_COLUMNS} FROM jobs WHERE number = ?", (number,)).fetchone())
+
+    def find(self, owner: str, job_id: str) -> Job | None:
+        return next(iter(self._jobs("id = ? AND owner = ?", job_id, owner)), None)
+
+    def page(self, owner: str, after: str | None, limit: int, *, newest_first: bool) -> list[Job]:
+        start = math.inf if newest_first else 0
+        if after is not None:
+            if (last := self.find(owner, after)) is None:
+                raise InvalidRequestError(f"after names no job: {shown(after)}", "after")
+            start = last.number
+        order = "< ? ORDER BY number DESC" if newest_first else "> ? ORDER BY number"
+        return self._jobs(f"owner = ? AND number {order} LIMIT ?", owner, start, limit)
+
+    def result(self, job: Job) -> bytes | None:
+        rows = self._rows("SELECT transcript FROM results WHERE job = ?", job.number)
+        return rows[0][0] if rows else None
+
+    def delete(self, job: Job) -> None:
+        """Remove a job's audio and text. One that had not finished stays in the list, as cancelled."""
+        now = time.time()
+        with self._transaction() as db:
+            db.execute(f"DELETE FROM jobs WHERE number = ? AND NOT {_UNFINISHED}", (job.number,))
+            db.execute(
+                "UPDATE jobs SET status = 'cancelled', filename = '', bytes = 0, finished_at = ?, expires_at = ?"
+                " WHERE number = ?",
+                (now, now + _CANCELLED_SECONDS, job.number),
+            )
+            _drop_work(db, job)
+        with _storing():
+            self.audio_path(job).unlink(missing_ok=True)
+
+    # For the runner
+
+    def audio_path(self, job: Job) -> Path:
+        return self._audio / job.id
+
+    def claim(self, models: Collection[str], skipped: Collection[int]) -> tuple[Job, BinaryIO] | None:
+        """Take the next job that no server runs. It is ours until the returned file is closed."""
+        passed = set(skipped)
+        while jobs := self._jobs(
+            f"{_UNFINISHED} AND model IN (SELECT value FROM json_each(?))"
+            " AND number NOT IN (SELECT value FROM json_each(?)) ORDER BY priority, turn, number LIMIT 1",
+            json.dumps([*models]),
+            json.dumps([*passed]),
+        ):
+            passed.add((job := jobs[0]).number)
+            try:
+                with ExitStack() as stack:
+                    lock = stack.enter_context(open(self.audio_path(job), "rb"))
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    if self.set_status(job, "running"):  # Another server may have finished it meanwhile.
+                        stack.pop_all()
+                        return job, lock
+            except BlockingIOError:
+                continue
+            except FileNotFoundError:
+                self.fail(job, error_body(StapesError("the job's audio is missing from the data folder"))["error"])
+        return None
+
+    def set_status(self, job: Job, status: Status) -> bool:
+        """Return False if the job has ended."""
+        with self._transaction() as db:
+            query = f"UPDATE jobs SET status = ? WHERE number = ? AND {_UNFINISHED}"
+            return db.execute(query, (status, job.number)).rowcount > 0
+
+    def is_unfinished(self, number: int) -> bool:
+        return bool(self._rows(f"SELECT 1 FROM jobs WHERE number = ? AND {_UNFINISHED}", number))
+
+    def form(self, job: Job) -> dict[str, Any] | None:
+        rows = self._rows("SELECT fields FROM forms WHERE job = ?", job.number)
+        return json.loads(rows[0][0]) if rows else None
+
+    def windows(self, job: Job, channel: int) -> list[bytes]:
+        query = "SELECT window FROM windows WHERE job = ? AND channel = ? ORDER BY position"
+        return [window for (window,) in self._rows(query, job.number, channel)]
+
+    def save_window(
+        self, job: Job, channel: int, position: int, window: bytes, duration: float, progress: float
+    ) -> None:
+        with self._transaction() as db:
+            query = f"UPDATE jobs SET duration = ?, progress = max(progress, ?) WHERE number = ? AND {_UNFINISHED}"
+            if db.execute(query, (duration, progress, job.number)).rowcount:
+                place = job.number, channel, position
+                db.execute("DELETE FROM windows WHERE job = ? AND channel = ? AND position >= ?", place)
+                db.execute("INSERT INTO windows VALUES (?, ?, ?, ?)", (*place, window))
+
+    def complete(self, job: Job, transcript: bytes, duration: float) -> None:
+        with self._transaction() as db:
+            if _end(db, job, "completed", None):
+                query = "UPDATE jobs SET progress = 1, duration = ?, bytes = bytes + ? WHERE number = ?"
+                db.execute(query, (duration, len(transcript), job.number))
+                db.execute("INSERT INTO results VALUES (?, ?)", (job.number, transcript))
+
+    def fail(self, job: Job, error: Mapping[str, object]) -> None:
+        with self._transaction() as db:
+            _end(db, job, "failed", json.dumps(error))
+
+    def remove_expired(self) -> None:
+        for job in self._jobs("expires_at < ? LIMIT 100", time.time()):
+            self.delete(job)
+
+    def remove_strays(self) -> bool:
+        """Remove the audio that a crash left without a job. Return False if uploads are in the way."""
+        with _storing():
+            names = set(os.listdir(self._audio))
+            names -= {job_id for (job_id,) in self._rows("SELECT id FROM jobs WHERE status != 'cancelled'")}
+            with suppress(BlockingIOError), _locked(self._audio, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                for name in filter(_JOB_ID.fullmatch, names):
+                    if not self._jobs("id = ? AND status != 'cancelled'", name):
+                        (self._audio / name).unlink(missing_ok=True)
+                return True
+        return False
+
+
+def _end(db: sqlite3.Connection, job: Job, status: Status, error: str | None) -> bool:
+    """Return False if the job has ended already, as by a cancellation."""
+    query = (
+        "UPDATE jobs SET status = :status, error = :error, finished_at = :now, expires_at = :now + retention"
+        f" WHERE number = :number AND {_UNFINISHED}"
+    )
+    values = {"status": status, "error": error, "now": time.time(), "number": job.number}
+    _drop_work(db, job)
+    return db.execute(query, values).rowcount > 0
+
+
+def _drop_work(db: sqlite3.Connection, job: Job) -> None:
+    db.execute("DELETE FROM forms WHERE job = ?", (job.number,))
+    db.execute("DELETE FROM windows WHERE job = ?", (job.number,))
+
+
+@contextmanager
+def _locked(folder: Path, mode: int) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, mode)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _storing() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise UnavailableError(f"the jobs' data folder cannot be used: {reason}") from None
