@@ -107,7 +107,8 @@ class FunAsrConnection(WebSocketConnection):
 
     async def _set_options(self, fields: dict[str, Any]) -> None:
         merged = merge_options(self._fields, fields)
-        await self.configure(await self.make_options(merged))
+        model = merged.pop("model", None)
+        await self.configure(await self.make_options(merged), model)
         self._fields = merged
 
     async def finalize(self) -> None:
