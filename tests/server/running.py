@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from unittest.mock import MagicMock, patch
 
 import httpx
@@ -26,7 +27,6 @@ from stapes.models.registry import open_model
 from stapes.server import launcher
 from stapes.server.app import create_app
 from stapes.server.state import ServerState, open_state, running_jobs
-from dataclasses import replace
 from tests.spoken import DOOR
 
 MODEL = "openai/whisper-tiny"

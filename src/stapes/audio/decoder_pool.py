@@ -17,9 +17,9 @@ from stapes.audio.messages import Accepted, Decoded, DecodeRequest, Failed, Mess
 from stapes.audio.recording import SAMPLE_RATE, Recording, stored_samples
 from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError, StartupError, UnavailableError, no_room
+from stapes.utils.priority import LONG, SHORT, PrioritySemaphore
 from stapes.utils.processes import start_child
 from stapes.utils.threads import close_quickly
-from stapes.utils.priority import LONG, SHORT, PrioritySemaphore
 
 # The engine's threads have the cores, so a worker's libraries must not start pools of their own.
 _ONE_THREAD = dict.fromkeys(

@@ -4,19 +4,19 @@ import os
 import resource
 import socket
 import sys
-from contextlib import suppress
-
-import msgspec
-import numpy as np
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import partial
-from stapes.audio.convert import BLOCK_SAMPLES, Gap, PcmBlock, write_samples
-from stapes.audio.recording import SAMPLE_RATE
+
+import msgspec
+import numpy as np
 
 from stapes.audio.containers.source import Content
+from stapes.audio.convert import BLOCK_SAMPLES, Gap, PcmBlock, write_samples
 from stapes.audio.messages import Accepted, Decoded, DecodeRequest, Failed, Message, Ready, Refused
+from stapes.audio.recording import SAMPLE_RATE
 from stapes.audio.vad import detect_speech, warm_up
 from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError, StapesError

@@ -233,7 +233,8 @@ class ServingArgs(Schema):
         None, description='such as {"profiler": "torch", "torch_profiler_dir": "traces"}'
     )
     scheduling_policy: Literal["priority", "fcfs"] = Field(
-        "priority", description="priority serves live audio first and long recordings last; fcfs treats all alike"
+        "priority",
+        description="priority serves live audio first and long recordings last; fcfs treats all alike",
     )
     disable_log_stats: bool = Field(False, description="do not log the throughput every ten seconds")
 

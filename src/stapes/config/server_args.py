@@ -13,7 +13,13 @@ from stapes.config.validation import Schema
 from stapes.errors import InvalidRequestError, StartupError
 
 _HOST = r"([a-z0-9_.*-]+|\[[0-9a-f:.]+])(:[0-9]+)?"  # a name, a wildcard or an address, with any port
-_LIMITS_THAT_MAY_BE_ZERO = ("step_timeout", "shutdown_timeout", "max_num_queued_reqs", "max_live_sessions", "max_jobs")
+_LIMITS_THAT_MAY_BE_ZERO = (
+    "step_timeout",
+    "shutdown_timeout",
+    "max_num_queued_reqs",
+    "max_live_sessions",
+    "max_jobs",
+)
 
 
 def _origin(text: str) -> str:
@@ -55,8 +61,12 @@ class WebArgs(Schema):
     host: str = Field(ServerOptions.host, description="0.0.0.0 opens the server to the network")
     port: int = Field(ServerOptions.port, description="0 picks a free one")
     served_model_name: list[str] = Field([], description="what requests call the model")
-    extra_models: list[_NotEmpty] = Field([], description="further models, which load when a request names them")
-    data_dir: _NotEmpty | None = Field(None, description="where jobs are kept (default: ~/.local/share/stapes)")
+    extra_models: list[_NotEmpty] = Field(
+        [], description="further models, which load when a request names them"
+    )
+    data_dir: _NotEmpty | None = Field(
+        None, description="where jobs are kept (default: ~/.local/share/stapes)"
+    )
     wyoming_port: int | None = Field(None, description="also serve Home Assistant on this port, without keys")
     language: str = Field(
         "", description="of requests that name none, such as de or German (default: detect it)"

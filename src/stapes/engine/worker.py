@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from stapes.config.engine import EngineSettings
 from stapes.engine.core import EngineCore, Inbox
@@ -20,7 +21,6 @@ from stapes.engine.metrics.shared_state import SharedState
 from stapes.engine.process import FATAL_EXIT_STATUS, Followers
 from stapes.engine.serialization import encode_frame, read_frame
 from stapes.engine.stepper import FatalEngineError, Stepper
-from typing import Any
 from stapes.errors import StartupError
 from stapes.utils.heap import collecting_rarely
 from stapes.utils.logs import log_to_stderr

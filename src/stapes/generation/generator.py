@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-from stapes.utils.priority import priority_of
 import math
 import random
 from collections.abc import AsyncGenerator, Sequence
@@ -28,6 +27,7 @@ from stapes.generation.prompts import (
     check_size,
 )
 from stapes.models.interfaces import Family
+from stapes.utils.priority import priority_of
 
 # Each output wakes this process, so a reply that is not streamed asks for them rarely: often enough to find
 # a stop text in time, and otherwise only so that no single output brings much work.

@@ -1,10 +1,9 @@
 """Building fused layers from a checkpoint's tensors, and the layers that several families share."""
 
-from typing import TypeVar
-from collections.abc import Generator, Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch

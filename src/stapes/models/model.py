@@ -1,6 +1,6 @@
 """What the engine's model runner gives a model, and what it gets back."""
 
-from collections.abc import Generator, Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 

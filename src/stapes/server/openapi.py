@@ -132,7 +132,9 @@ def build_document(app: FastAPI, open_paths: Collection[str] | None) -> Json:
             described["responses"].pop("422", None)
             if query := described.pop(_QUERY, None):
                 for name, schema in definitions["$defs"][query]["properties"].items():
-                    described.setdefault("parameters", []).append({"name": name, "in": "query", "schema": schema})
+                    described.setdefault("parameters", []).append(
+                        {"name": name, "in": "query", "schema": schema}
+                    )
             if open_paths is not None and path not in open_paths:
                 described["security"] = [{"ApiKey": []}]
                 described["responses"]["401"] = _UNAUTHORIZED

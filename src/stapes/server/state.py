@@ -1,7 +1,11 @@
 """What all requests share, whichever model they ask for."""
 
+import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
 
 from starlette.requests import HTTPConnection
 
@@ -10,12 +14,7 @@ from stapes.config.engine import EngineSettings
 from stapes.config.limits import Budget, RequestLimits
 from stapes.config.server import ServerOptions
 from stapes.engine.client.async_engine import AsyncEngine
-from stapes.errors import InvalidRequestError, StartupError
-from stapes.errors import UnavailableError
-from dataclasses import replace
-from pathlib import Path
-import asyncio
-import logging
+from stapes.errors import InvalidRequestError, StartupError, UnavailableError
 from stapes.models.interfaces import Family
 from stapes.models.names import full_name
 from stapes.models.registry import open_model
@@ -70,7 +69,9 @@ async def open_state(
         names = tuple(options.names) or (settings.model,)
         model = serve_model(names[0], engine, family, settings, options.limits, decoders)
         _check_language(model, options.language)
-        default = ModelEntry(settings=settings, family=family, names=names, language=options.language, loaded=model)
+        default = ModelEntry(
+            settings=settings, family=family, names=names, language=options.language, loaded=model
+        )
         registry = ModelRegistry([default, *_extra_models(default, options)], options.limits, decoders)
         stack.push_async_callback(registry.close)
         await decoders.start()

@@ -52,7 +52,9 @@ async def open_upload(
     options = params.options
     voices = await _embed_known_speakers(transcriber, decoders, params.known_speakers)
     separate = options.channels == "separate"
-    with await decoders.decode(params.file, separate=separate, track=options.track, raw=params.raw) as recording:
+    with await decoders.decode(
+        params.file, separate=separate, track=options.track, raw=params.raw
+    ) as recording:
         close_quickly(params.file)  # It may be gigabytes, and its transcript hours away.
         stored_seconds = recording.num_stored / SAMPLE_RATE  # A gap in the timeline yields no text.
         share.take(round(TRANSCRIPT_BYTES_PER_SECOND * stored_seconds * recording.channels))

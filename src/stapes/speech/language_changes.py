@@ -14,8 +14,14 @@ from typing import NamedTuple
 
 from stapes.audio.chunking import AudioChunk, Span, best_pause, speech_stretches
 from stapes.audio.recording import SAMPLE_RATE
-from stapes.speech.recognizers.base import Group
-from stapes.speech.recognizers.base import UNKNOWN_LANGUAGE, Hypothesis, Language, LanguageScores, Recognizer
+from stapes.speech.recognizers.base import (
+    UNKNOWN_LANGUAGE,
+    Group,
+    Hypothesis,
+    Language,
+    LanguageScores,
+    Recognizer,
+)
 
 
 @dataclass(frozen=True)

@@ -7,25 +7,22 @@ and hands their text to a `TranscriptBuilder` in order.
 import asyncio
 import itertools
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
-from collections import defaultdict
-from stapes.audio.chunking import Span
-from stapes.utils.priority import priority_of
 
-from stapes.audio.chunking import AudioChunk, SpeechFilter, cut_at_pauses
+from stapes.audio.chunking import AudioChunk, Span, SpeechFilter, cut_at_pauses
 from stapes.audio.crosstalk import without_crosstalk
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.errors import InvalidRequestError
 from stapes.speech.language_changes import LanguageHistory, LanguageTracker, language_spans, likeliest
 from stapes.speech.options import TranscriptionOptions
-from stapes.speech.recognizers.base import Group
 from stapes.speech.recognizers.base import (
     MAX_CONTEXT_TOKENS,
     UNKNOWN_LANGUAGE,
+    Group,
     Language,
     PromptBuilder,
     Recognizer,
@@ -41,6 +38,7 @@ from stapes.speech.transcript import Delta, Transcript, with_speaker_names
 from stapes.speech.transcript_builder import TranscriptBuilder, merge_channels
 from stapes.speech.window import Emit, WindowResult, WindowTask, decode_window
 from stapes.speech.writing import may_be_rewritten
+from stapes.utils.priority import priority_of
 
 # Given the seconds just finished and the duration of the recording that they belong to.
 OnProgress = Callable[[float, float], None]
@@ -248,7 +246,9 @@ class Transcriber:
                     else:
                         yield event
         if options.spk:
-            transcript = await with_speakers(transcript, recording, self.speakers.at_priority(priority), options)
+            transcript = await with_speakers(
+                transcript, recording, self.speakers.at_priority(priority), options
+            )
         yield replace(transcript, warnings=warnings + transcript.warnings)
 
     async def _transcribe_channels(self, transcription: _Transcription) -> list[Transcript]:

@@ -16,9 +16,9 @@ from stapes.speech.coverage import CUTS, Gap
 from stapes.speech.fallback import FALLBACK
 from stapes.speech.language_changes import LANGUAGES, LanguageTracker, language_spans, likeliest
 from stapes.speech.options import TranscriptionOptions
-from stapes.speech.recognizers.base import Group
 from stapes.speech.recognizers.base import (
     UNKNOWN_LANGUAGE,
+    Group,
     Hypothesis,
     Language,
     Recognizer,

@@ -1,6 +1,6 @@
 """Turning a step's scheduled sequences into tensors and running the model on them."""
 
-from collections.abc import Iterator, Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -242,7 +242,9 @@ class ModelRunner:
         """Run the encoder on the clips that this step is the first to need."""
         if self._cross is None:
             self._encode_inserts(step)
-        elif sequences := [item.sequence for item in step if not (item.start or item.sequence.encoder_layers)]:
+        elif sequences := [
+            item.sequence for item in step if not (item.start or item.sequence.encoder_layers)
+        ]:
             slots = [slot for s in sequences for slot in slots_of(s.cross_pages, 0, s.cross_rows)]
             clips = [_Clip(s.clips[0], s.cross_rows, s.encoder_entry) for s in sequences]
             self._cross.store_audio(self._encode_clips(clips), self._indices(slots), self._cache)

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from stapes.engine.decoder.page_pool import PagePool
 from stapes.engine.decoder.sequence import Sequence
-from stapes.ops.pages import PAGE_TOKENS, pages_for
 from stapes.engine.waiting import WaitingLine
+from stapes.ops.pages import PAGE_TOKENS, pages_for
 from stapes.utils.priority import LONG, Turns, kind_of
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Generator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,13 +14,12 @@ from stapes.engine.metrics.shared_state import SharedState
 from stapes.engine.stepper import ErrorHandler, failure_from
 from stapes.engine.transducer.hotword_search import HotwordSearch
 from stapes.engine.transducer.search import Transcription, make_search
+from stapes.engine.waiting import WaitingLine
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import TransducerFamily
 from stapes.models.transducer import CtcModel, Encoded, TdtModel
-from stapes.engine.waiting import WaitingLine
-from stapes.utils.priority import LONG, Turns, kind_of
-from collections.abc import Generator
 from stapes.ops.devices import CPU
+from stapes.utils.priority import LONG, Turns, kind_of
 
 _SHIFT_STEP_SAMPLES = 160
 

@@ -1,6 +1,6 @@
 """The FastConformer encoder."""
 
-from collections.abc import Generator, Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 

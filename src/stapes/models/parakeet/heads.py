@@ -1,6 +1,5 @@
 """Parakeet's two kinds of output layers, each with the encoder before it."""
 
-from stapes.models.layers import without_pauses
 from collections.abc import Generator, Sequence
 from functools import partial
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stapes.models.checkpoint import Checkpoint
-from stapes.models.layers import LayerReader
+from stapes.models.layers import LayerReader, without_pauses
 from stapes.models.parakeet.alignment import AlignmentHeads
 from stapes.models.parakeet.config import CtcConfig, EncoderConfig, TdtConfig
 from stapes.models.parakeet.encoder import FastConformer, projection

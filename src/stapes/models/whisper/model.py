@@ -1,7 +1,7 @@
 """Whisper's encoder and decoder."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stapes.models.checkpoint import Checkpoint
-from collections.abc import Generator
-from stapes.models.layers import without_pauses, LayerReader, WhisperLayer, WhisperStem
+from stapes.models.layers import LayerReader, WhisperLayer, WhisperStem, without_pauses
 from stapes.models.model import AlignmentRequest, Batch, Encoded, SpanRequest, Spans
 from stapes.models.prompt import Audio
 from stapes.models.whisper.alignment import Aligner
@@ -104,7 +103,9 @@ class Whisper:
             x = layer.encode(x, offsets, key_bias)
         return Encoded(x, key_bias)
 
-    def _encode_own_rows(self, clips: list[Audio], plans: list[RowPlan], padding: ConstantPadding) -> Generator[None, None, Tensor]:
+    def _encode_own_rows(
+        self, clips: list[Audio], plans: list[RowPlan], padding: ConstantPadding
+    ) -> Generator[None, None, Tensor]:
         """Run the layers whose padding is constant. All rows of an unfolded clip are its own."""
         rows = [plan.rows[: plan.num_own] for plan in plans]
         x, offsets = self._stem(clips, rows), _offsets(rows)

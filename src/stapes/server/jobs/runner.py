@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from statistics import fmean
-from stapes.audio.recording import SAMPLE_RATE
 from typing import Any, BinaryIO, TypeVar
 
 from msgspec import msgpack
 
 from stapes.audio.decoder_pool import DecoderCrashError, DecoderPool
+from stapes.audio.recording import SAMPLE_RATE
 from stapes.config.limits import Budget, Share
 from stapes.errors import UnavailableError
 from stapes.server.errors import error_body
@@ -40,7 +40,9 @@ _MAX_PROGRESS = 0.99  # until the result is stored
 class Jobs:
     """Runs the jobs of the models that this server offers, from `start` until `stop`."""
 
-    def __init__(self, store: JobStore, registry: ModelRegistry, decoders: DecoderPool, budget: Budget) -> None:
+    def __init__(
+        self, store: JobStore, registry: ModelRegistry, decoders: DecoderPool, budget: Budget
+    ) -> None:
         self.store = store
         self._registry, self._decoders, self._budget = registry, decoders, budget
         self.models = {entry.full_name: entry for entry in registry.entries}
@@ -169,7 +171,9 @@ class _Journal:
         self._seconds_done[channel] = window.spans[-1][1] / SAMPLE_RATE
         progress = min(fmean(self._seconds_done) / self._duration, _MAX_PROGRESS)
         place = self._job, channel, index
-        await self._jobs.call(self._jobs.store.save_window, *place, msgpack.encode(window), self._duration, progress)
+        await self._jobs.call(
+            self._jobs.store.save_window, *place, msgpack.encode(window), self._duration, progress
+        )
 
 
 async def _cancel(tasks: list[asyncio.Task[None]]) -> None:

@@ -119,7 +119,9 @@ class JobStore:
             self._db.close()
             raise UnavailableError(f"the jobs have format {version}, which needs a newer release of Stapes")
         # Deleted text is overwritten, and the rollback journal, unlike a write-ahead log, keeps no copy.
-        self._db.executescript("PRAGMA secure_delete = ON; PRAGMA synchronous = EXTRA; PRAGMA foreign_keys = ON")
+        self._db.executescript(
+            "PRAGMA secure_delete = ON; PRAGMA synchronous = EXTRA; PRAGMA foreign_keys = ON"
+        )
         if not version:
             self._db.executescript(f"PRAGMA auto_vacuum = FULL; BEGIN; {_SCHEMA} COMMIT")
 
@@ -173,7 +175,9 @@ class JobStore:
     def _check_disk(self, size: int) -> None:
         disk = shutil.disk_usage(self._audio)
         if disk.free - size < min(_DISK_RESERVE_BYTES, _DISK_RESERVE_SHARE * disk.total):
-            raise NoRoomError("the disk for jobs is nearly full; delete some jobs, or give another --data-dir")
+            raise NoRoomError(
+                "the disk for jobs is nearly full; delete some jobs, or give another --data-dir"
+            )
 
     def _insert(self, job_id: str, size: int, new: Submission) -> Job:
         form, retention = json.dumps(new.form), self._limits.job_retention_seconds
@@ -249,7 +253,9 @@ class JobStore:
             except BlockingIOError:
                 continue
             except FileNotFoundError:
-                self.fail(job, error_body(StapesError("the job's audio is missing from the data folder"))["error"])
+                self.fail(
+                    job, error_body(StapesError("the job's audio is missing from the data folder"))["error"]
+                )
         return None
 
     def set_status(self, job: Job, status: Status) -> bool:

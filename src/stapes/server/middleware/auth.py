@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-from stapes.server.request_context import OWNER_KEY
 from collections.abc import Collection, Sequence
 from urllib.parse import unquote
 
@@ -12,6 +11,7 @@ from starlette.status import WS_1008_POLICY_VIOLATION
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stapes.server.protocol.errors import UnauthorizedResponse
+from stapes.server.request_context import OWNER_KEY
 
 # A browser cannot set a WebSocket's headers, so OpenAI has it offer the key as a subprotocol.
 _KEY_PROTOCOL = "openai-insecure-api-key."

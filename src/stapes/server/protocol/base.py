@@ -15,8 +15,8 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 from pydantic_core import CoreSchema, core_schema
 
-from stapes.utils.priority import MAX_ASKED
 from stapes.config.validation import Range, Schema, Text, first_error
+from stapes.utils.priority import MAX_ASKED
 
 MODEL_DESCRIPTION = (
     "a served name, its short or full form, or a name that OpenAI's and FunASR's clients send by default"

@@ -113,7 +113,9 @@ class FormRequest(TextFields):
         files = [value for name, value in items if name == cls.file_field]
         if len(files) != 1 or isinstance(files[0], str):
             raise missing_file(cls.file_field)
-        return super().decode(item for item in items if item[0] != cls.file_field) | {cls.file_field: files[0]}
+        return super().decode(item for item in items if item[0] != cls.file_field) | {
+            cls.file_field: files[0]
+        }
 
 
 @cache

@@ -48,7 +48,11 @@ def asr_response(transcript: Transcript, params: TranscriptionParams, processing
     """Renders the reply of /asr, which `AsrResponse` describes."""
     speed = {"processing_time": processing_time, "rtf": processing_time / transcript.duration}
     return JSONResponse(
-        {**summary(transcript, params.reply.extras, **params.reply.subtitles), "duration": transcript.duration, **speed}
+        {
+            **summary(transcript, params.reply.extras, **params.reply.subtitles),
+            "duration": transcript.duration,
+            **speed,
+        }
     )
 
 

@@ -7,7 +7,6 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from stapes.config.validation import ListOf, Range
-from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import Task
 from stapes.server.protocol.base import Fixed, doc
 from stapes.server.protocol.errors import ErrorInfo

@@ -262,7 +262,9 @@ async def transcription_events(
         }
 
 
-def _delta_event(header: _EventHeader, delta: Delta, progress: float, params: TranscriptionParams) -> TranscriptionDeltaEvent:
+def _delta_event(
+    header: _EventHeader, delta: Delta, progress: float, params: TranscriptionParams
+) -> TranscriptionDeltaEvent:
     event: TranscriptionDeltaEvent = {
         **header,  # type: ignore[typeddict-item]  # mypy wants the optional keys from it too
         "type": "transcript.text.delta",

@@ -242,7 +242,9 @@ class TranscriptionRequest(AudioRequest):
         return self._to_params(self.response_format, stream=self.stream)
 
 
-def check_extras(response_format: ResponseFormat, include: Sequence[str], granularities: Sequence[str]) -> None:
+def check_extras(
+    response_format: ResponseFormat, include: Sequence[str], granularities: Sequence[str]
+) -> None:
     """Refuses `include` and `timestamp_granularities` where the reply has no place for them."""
     if response_format.endswith("json"):
         return

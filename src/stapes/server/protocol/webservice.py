@@ -8,7 +8,6 @@ from fastapi import Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import Task
 from stapes.server.protocol.base import MODEL_DESCRIPTION, doc
 from stapes.server.protocol.form import BINARY, FormItem, FormRequest
@@ -19,7 +18,13 @@ from stapes.speech.transcript import Transcript, speaker_label
 from stapes.utils.languages import language_name
 
 FILE_FIELD = "audio_file"
-_FORMATS: dict[str, ResponseFormat] = {"txt": "text", "json": "verbose_json", "srt": "srt", "vtt": "vtt", "tsv": "tsv"}
+_FORMATS: dict[str, ResponseFormat] = {
+    "txt": "text",
+    "json": "verbose_json",
+    "srt": "srt",
+    "vtt": "vtt",
+    "tsv": "tsv",
+}
 
 
 class _WebserviceForm(FormRequest):
@@ -54,7 +59,9 @@ class WebserviceRequest(_WebserviceForm, AudioRequest):
 
     def to_params(self) -> TranscriptionParams:
         extras = ["word"] if self.word_timestamps else []  # The other formats rest on words' times anyway.
-        return replace(self._to_params(_FORMATS[self.output], stream=False, extras=extras), raw=not self.encode)
+        return replace(
+            self._to_params(_FORMATS[self.output], stream=False, extras=extras), raw=not self.encode
+        )
 
 
 def webservice_response(transcript: Transcript, reply: Reply) -> Response:

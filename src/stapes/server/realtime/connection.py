@@ -7,21 +7,15 @@ the session transcribe what was fed, and hands its events to the protocol.
 import asyncio
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import ExitStack, aclosing, suppress
-from contextlib import AsyncExitStack
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack, aclosing
 from typing import Any, Generic, TypeVar
-
-import msgspec
-from starlette import status
-from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from stapes.audio.pcm import PcmReader
 from stapes.audio.recording import SAMPLE_RATE
 from stapes.config.limits import TRANSCRIPT_BYTES_PER_SECOND, Budget, Share
 from stapes.errors import InvalidRequestError, StapesError, UnavailableError
-from stapes.server.errors import UnknownModelError, error_body
-from stapes.server.protocol.errors import ErrorInfo
+from stapes.server.errors import UnknownModelError
 from stapes.server.protocol.transcriptions import with_default_language
 from stapes.server.realtime.session_limit import SessionLimit
 from stapes.server.registry import ModelEntry, ModelRegistry

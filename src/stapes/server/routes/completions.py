@@ -27,9 +27,9 @@ from stapes.server.protocol.completions import (
     parse_tokenize_request,
 )
 from stapes.server.query import refuse_query
-from stapes.server.served_model import ServedModel
 from stapes.server.request_context import share_of
 from stapes.server.responses import DeferredResponse, Responder, json_response
+from stapes.server.served_model import ServedModel
 from stapes.server.state import state_of
 from stapes.utils.threads import off_loop
 
@@ -170,7 +170,9 @@ async def _generate(
     """Samples from the prompts, and sends the reply. `prompt_param` is the field that they came from."""
     generator, share = context.model.generator, context.caller.share
     builder = builder_type(context.model.name, generator.prompts.model.tokenizer, prompts, params)
-    requests = await context.off_loop(generator.make_requests, prompts, params, prompt_param, share, body.priority)
+    requests = await context.off_loop(
+        generator.make_requests, prompts, params, prompt_param, share, body.priority
+    )
     if body.stream:
         events = builder.events(generator.stream(requests, params, share), body.stream_options)
         await context.responder.stream(events)

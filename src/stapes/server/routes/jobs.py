@@ -1,8 +1,6 @@
 """/v1/audio/jobs: transcriptions that are stored, and whose results are fetched later."""
 
-import asyncio
 import json
-from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -31,7 +29,9 @@ router = APIRouter(prefix="/v1/audio/jobs", tags=["Jobs"])
 _JobId = Annotated[str, Path(description="the id that the job was given")]
 _ERROR = openapi.json_content(ErrorResponse)
 _NOT_FOUND = {404: openapi.response("This key has no such job.", _ERROR)}
-_ONE_JOB = openapi.operation("The job.", openapi.json_content(JobResponse), errors=(400, 503), responses=_NOT_FOUND)
+_ONE_JOB = openapi.operation(
+    "The job.", openapi.json_content(JobResponse), errors=(400, 503), responses=_NOT_FOUND
+)
 
 
 @router.post(
@@ -66,7 +66,9 @@ async def create_job(request: Request) -> Response:
     return json_response(_described(job, jobs))
 
 
-def _parse(items: list[FormItem], registry: ModelRegistry) -> tuple[ModelEntry, dict[str, Any], TranscriptionParams]:
+def _parse(
+    items: list[FormItem], registry: ModelRegistry
+) -> tuple[ModelEntry, dict[str, Any], TranscriptionParams]:
     """Also returns the fields to store, with the seed and the language that every run must have."""
     fields = JobRequest.decode(items)
     entry = registry.get(fields.get("model"))
@@ -104,7 +106,8 @@ async def retrieve_job(request: Request, id: _JobId) -> Response:
     "/{id}/result",
     openapi_extra=openapi.operation(
         "The transcript.",
-        openapi.json_content(*replies.TRANSCRIPT_TYPES) | openapi.text_content(*replies.TEXT_MEDIA_TYPES.values()),
+        openapi.json_content(*replies.TRANSCRIPT_TYPES)
+        | openapi.text_content(*replies.TEXT_MEDIA_TYPES.values()),
         headers=replies.TRANSCRIPT_HEADERS,
         query=ResultQuery,
         errors=(400, 503),

@@ -1,18 +1,15 @@
 """POST /v1/audio/transcriptions, /v1/audio/translations, /asr and /detect-language."""
 
 import asyncio
-import io
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from stapes.audio.decoder_pool import DecoderPool
-from stapes.audio.recording import SAMPLE_RATE, Recording
-from stapes.config.limits import TRANSCRIPT_BYTES_PER_SECOND, Share
-from stapes.errors import InvalidRequestError, shown
+from stapes.config.limits import Share
 from stapes.models.interfaces import Task
 from stapes.server import openapi
 from stapes.server.multipart import read_form
@@ -25,20 +22,21 @@ from stapes.server.protocol.transcriptions import (
     TranscriptionRequest,
     with_default_language,
 )
-from stapes.server.registry import ModelRegistry
+from stapes.server.protocol.webservice import (
+    FILE_FIELD,
+    DetectedLanguage,
+    DetectLanguageRequest,
+    WebserviceRequest,
+    detected_language,
+    webservice_response,
+)
+from stapes.server.registry import ModelEntry, ModelRegistry
 from stapes.server.request_context import share_of
-from stapes.server.responses import DeferredResponse, Responder
-from stapes.server.protocol.webservice import FILE_FIELD, DetectedLanguage, DetectLanguageRequest, WebserviceRequest, detected_language, webservice_response
+from stapes.server.responses import DeferredResponse, Responder, json_response
+from stapes.server.state import ServerState, state_of
 from stapes.server.transcribing import Upload, open_upload
-from stapes.server.registry import ModelEntry
-from stapes.server.responses import json_response
-from dataclasses import replace
-from stapes.server.state import ServerState
-from stapes.server.state import state_of
-from stapes.speech.speakers.known import known_voice, with_names
-from stapes.speech.speakers.voices import Vectors
 from stapes.speech.transcript import Delta, Transcript
-from stapes.utils.threads import close_quickly, off_loop
+from stapes.utils.threads import off_loop
 
 router = APIRouter(tags=["Audio"])
 
@@ -120,7 +118,9 @@ async def _handle(request: Request, schema: type[AudioRequest], task: Task, resp
             schema = WebserviceRequest
         text_length = sum(len(value) for _, value in items if isinstance(value, str))
         entry, params = await off_loop(text_length, partial(_parse, items, schema, task, state.registry))
-        await responder.run_until_disconnect(_transcribe(state, entry, schema, params, share_of(request), responder))
+        await responder.run_until_disconnect(
+            _transcribe(state, entry, schema, params, share_of(request), responder)
+        )
 
 
 def _parse(

@@ -16,7 +16,7 @@ from wyoming.ping import Ping, Pong
 from stapes.audio.pcm import PcmReader
 from stapes.errors import InvalidRequestError, UnavailableError, shown
 from stapes.server.errors import error_body
-from stapes.server.realtime.connection import MAX_FRAME_BYTES, LiveConnection
+from stapes.server.realtime.connection import LiveConnection
 from stapes.server.state import ServerState
 from stapes.speech.live import events
 from stapes.speech.options import TranscriptionOptions
@@ -63,7 +63,13 @@ def _describe(state: ServerState) -> Info:
         for entry in state.registry.entries[:1]
     ]
     program = AsrProgram(
-        "stapes", _ATTRIBUTION, True, "Speech to text", __version__, models, supports_transcript_streaming=True
+        "stapes",
+        _ATTRIBUTION,
+        True,
+        "Speech to text",
+        __version__,
+        models,
+        supports_transcript_streaming=True,
     )
     return Info(asr=[program])
 
@@ -101,7 +107,9 @@ def _parsing() -> Iterator[None]:
 class _Client:
     """One connection. An error ends it, since Home Assistant would wait for a transcript for ever."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, state: ServerState) -> None:
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, state: ServerState
+    ) -> None:
         self._reader, self._writer = cast(asyncio.StreamReader, _BoundedReader(reader)), writer
         self._state = state
 

@@ -17,8 +17,7 @@ from stapes.speech.live.committed_text import CommittedText
 from stapes.speech.live.events import Update
 from stapes.speech.live.stability import COMMITS
 from stapes.speech.options import TranscriptionOptions
-from stapes.speech.recognizers.base import Group
-from stapes.speech.recognizers.base import Hypothesis, Language, RecognizeRequest
+from stapes.speech.recognizers.base import Group, Hypothesis, Language, RecognizeRequest
 from stapes.speech.segments import TextPiece, finished_piece, join_sentences
 from stapes.speech.terms.replacements import Corrections, StreamCorrector
 from stapes.speech.transcriber import Transcriber

@@ -6,7 +6,7 @@ Nothing here imports the engine or PyTorch. Positions count samples from the sta
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field, dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Literal, NamedTuple, Protocol, Self

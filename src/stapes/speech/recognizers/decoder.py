@@ -15,9 +15,9 @@ from stapes.models.interfaces import DecoderSpec, PromptContext, SpeechPrompts, 
 from stapes.models.prompt import Audio, Pauses, SpanProbe
 from stapes.speech.options import TranscriptionOptions
 from stapes.speech.recognizers.answer import Answer
-from stapes.speech.recognizers.base import Group
 from stapes.speech.recognizers.base import (
     Capabilities,
+    Group,
     Hypothesis,
     Language,
     LanguageScores,
@@ -106,7 +106,7 @@ class DecoderRecognizer:
             return max_length
         # One token of each kind of context brings in the words that introduce it.
         token = tuple(self._prompts.encode("a"))
-        context = PromptContext(("a",), token, token, options.itn)
+        context = PromptContext(("a",), token, options.itn)
         window = Audio(np.zeros(self._spec.window_samples, np.float32).tobytes())
         prompt = self._prompts.build(window, options.task, options.languages, context)
         return max_length - positions_taken(prompt, self._spec)
@@ -136,7 +136,12 @@ class DecoderRecognizer:
             self._audio(chunk, self._engine.info.fold), "transcribe", candidates, PromptContext()
         )
         probe = self._prompts.language_probe(candidates, ((0, chunk.num_samples),))
-        request = GenerateRequest((*prompt, probe) if probe else tuple(prompt), max_tokens=1, group=group.id, priority=group.priority)
+        request = GenerateRequest(
+            (*prompt, probe) if probe else tuple(prompt),
+            max_tokens=1,
+            group=group.id,
+            priority=group.priority,
+        )
         async with aclosing(self._engine.generate(request)) as outputs:
             output = await anext(outputs)
         if probe and output.span_logprobs:

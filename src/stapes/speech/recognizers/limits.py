@@ -1,15 +1,14 @@
 """What holds for every recognizer: options beyond its capabilities are refused, and its load is bounded."""
 
-from stapes.utils.priority import PrioritySemaphore
 from dataclasses import fields
 from functools import cached_property
 
 from stapes.audio.chunking import AudioChunk
 from stapes.errors import InvalidRequestError
 from stapes.speech.options import TranscriptionOptions
-from stapes.speech.recognizers.base import Group
 from stapes.speech.recognizers.base import (
     Capabilities,
+    Group,
     Hypothesis,
     LanguageScores,
     OnPartial,
@@ -17,6 +16,7 @@ from stapes.speech.recognizers.base import (
     Recognizer,
     RecognizeRequest,
 )
+from stapes.utils.priority import PrioritySemaphore
 
 # For each request that can run, one more may wait in the engine, so that a free slot is filled at once.
 _REQUESTS_PER_SLOT = 2

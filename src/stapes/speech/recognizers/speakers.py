@@ -3,10 +3,9 @@
 import asyncio
 import logging
 import threading
-from copy import copy
-from stapes.utils.priority import SHORT
 from collections.abc import Sequence
 from concurrent.futures import Future
+from copy import copy
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +18,7 @@ from stapes.errors import InvalidRequestError, StartupError
 from stapes.models.prompt import Audio
 from stapes.models.speaker.config import SpeakerSetup
 from stapes.models.speaker.sources import SpeakerFiles, find_speaker_files, is_default
+from stapes.utils.priority import SHORT
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,9 @@ class EngineSpeakerModels:
 
     async def embed(self, clips: Sequence[Samples]) -> NDArray[np.float32]:
         files = await self._found()
-        request = SpeakerRequest(_as_audio(clips), files.voice_model, str(files.voices), priority=self._priority)
+        request = SpeakerRequest(
+            _as_audio(clips), files.voice_model, str(files.voices), priority=self._priority
+        )
         return await self._engine.run_speaker_model(request)
 
     async def segment(self, windows: Sequence[Samples]) -> NDArray[np.float32]:

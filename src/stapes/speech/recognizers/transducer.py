@@ -10,9 +10,9 @@ from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import TransducerFamily
 from stapes.models.prompt import Audio
 from stapes.speech.options import TranscriptionOptions
-from stapes.speech.recognizers.base import Group
 from stapes.speech.recognizers.base import (
     Capabilities,
+    Group,
     Hypothesis,
     LanguageScores,
     NoPrompt,
