@@ -4,8 +4,8 @@ import base64
 import io
 import json
 import wave
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import av
 import httpx
@@ -18,6 +18,7 @@ from stapes.engine.probe import probe_clips
 # Low, so that thousands of oversized requests cost little to send.
 LIMIT_FLAGS = ("--max-upload-bytes", "2M", "--max-audio-seconds", "60", "--max-json-bytes", "2M")
 _CHAT = "/v1/chat/completions"
+JOBS, LIVE = "/v1/audio/jobs", "/ws"
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,10 +27,14 @@ class Case:
     route: str
     content_type: str
     body: bytes = field(repr=False)
+    # For a request that is to give the same text as another, such as a job.
+    same_as: "Case | None" = None
 
 
-def upload(name: str, audio: bytes, route: str = "/v1/audio/transcriptions", **fields: str) -> Case:
-    request = httpx.Request("POST", route, files={"file": audio}, data=fields)
+def upload(
+    name: str, audio: bytes, route: str = "/v1/audio/transcriptions", part: str = "file", **fields: str
+) -> Case:
+    request = httpx.Request("POST", route, files={part: audio}, data=fields)
     return Case(name, route, request.headers["content-type"], request.read())
 
 
@@ -67,7 +72,15 @@ def silent_flac(seconds: int) -> bytes:
 @dataclass(frozen=True)
 class Traffic:
     chats: bool
-    shares: ClassVar[dict[str, int]] = {"good": 50, "malformed": 25, "oversized": 10, "cancelled": 15}
+    extra_model: str | None = None
+    # Of a hundred. The work lies in the good ones, so their share decides how long a run takes.
+    good_share: float = 50
+
+    @property
+    def shares(self) -> dict[str, float]:
+        good, rest = self.good_share, 100 - self.good_share
+        work = {"good": 0.76 * good, "job": 0.08 * good, "live": 0.04 * good, "cancelled": 0.12 * good}
+        return work | {"malformed": 0.9 * rest, "oversized": 0.1 * rest}
 
     def cases(self) -> dict[str, list[Case]]:
         speech = sorted((np.frombuffer(c.pcm(30 * SAMPLE_RATE), np.float32) for c in probe_clips()), key=len)
@@ -85,11 +98,23 @@ class Traffic:
             upload("cut short", short[:50000], **brief),
             upload("silence", silent_flac(5), **brief),
         ] * 3 + [upload("two windows", long, stream="true", **brief)]
+        good += [
+            upload("Bazarr's route", short[44:], "/asr?encode=false&output=json", "audio_file", **brief)
+        ] * 3
+        jobs = [replace(upload("job", short, JOBS, **brief), same_as=good[0])]
+        live = [Case("live", LIVE, "", short[44:])]
+        if model := self.extra_model:
+            good += [upload("other model", short, model=model, stream=on) for on in ("true", "false")] * 8
+            jobs.append(replace(upload("other model's job", short, JOBS, model=model), same_as=good[-1]))
+            live.append(Case("other model live", f"{LIVE}?model={model}", "", short[44:]))
         if self.chats:
             for stream in (False, True) * 5:
                 good.append(json_body("chat", conversation(short, max_tokens=12, seed=1, stream=stream)))
         return {
             "good": good,
+            "job": jobs,
+            # Random weights have no text that is the same however the audio arrives.
+            **({} if self.chats else {"live": live}),
             "malformed": [
                 upload("empty", b""),
                 upload("not audio", bytes(range(256)) * 9),
@@ -97,6 +122,7 @@ class Traffic:
                 upload("temperature", short, temperature="nan"),
                 upload("penalty", short, repetition_penalty="0"),
                 upload("language", short, language="klingon"),
+                upload("job's language", short, JOBS, language="klingon"),
                 Case("broken form", "/asr", "multipart/form-data; boundary=b", b"nonsense"),
                 json_body("broken JSON", b'{"messages": ['),
                 json_body("token id", {"prompt": [10**9]}, "/v1/completions"),
@@ -109,6 +135,7 @@ class Traffic:
             ],
             "cancelled": [
                 upload("plain", longer, **brief),
+                replace(upload("job", longer, JOBS, **brief), same_as=upload("plain", longer, **brief)),
                 upload("two windows", long, **brief),
                 upload("streamed", long, stream="true", **brief),
             ],

@@ -23,10 +23,10 @@ def words(text):
     return re.findall(r"[a-z']+", text.lower())
 
 
-def wav_bytes(samples, rate=16000):
+def wav_bytes(samples, rate=16000, channels=1):
     buffer = io.BytesIO()
     with wave.open(buffer, "wb") as file:
-        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.setparams((channels, 2, rate, 0, "NONE", ""))
         file.writeframes((np.asarray(samples) * 32767).astype("<i2").tobytes())
     return buffer.getvalue()
 

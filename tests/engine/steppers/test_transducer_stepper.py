@@ -13,6 +13,7 @@ from stapes.engine.startup.loader import load_engine
 from stapes.engine.transducer.search import TdtSearch, Transcription
 from stapes.models.prompt import Audio, Boosts
 from stapes.models.registry import open_model
+from stapes.utils.priority import LONG
 from tests.spoken import RIVER, samples_of
 
 pytestmark = pytest.mark.xdist_group("parakeet")
@@ -174,3 +175,14 @@ def test_a_model_that_stays_on_a_row_is_moved_on():
         [0] * 3 + [1] * 3,
         "stop",
     )
+
+
+def test_a_clip_passes_long_recordings_between_two_layers_and_no_bit_changes(start, alone):
+    engine = start()
+    for request in REQUESTS[:4]:
+        engine.add(replace(request, priority=LONG))
+    assert engine.step() == []
+    engine.add(REQUESTS[4])
+    assert engine.step() == alone[4:]
+    engine.abort(0)
+    assert by_id(reports_of(engine)) == alone[1:4]

@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import openai
 import pytest
 
@@ -175,3 +176,21 @@ def test_the_routes_that_describe_the_server(server):
     version = server.http.get("/version").json()
     assert (version["version"], version["backend"]) == (stapes.__version__, "cpu")
     assert version["isa"] in native_kernels()
+
+
+def test_a_stream_tells_its_progress_to_openais_client_even_without_text(server):
+    audio = wav_bytes(np.repeat(long_speech(4)[:, None], 2, 1).ravel(), channels=2)
+    for fields in {}, {"channels": "separate"}:
+        events = server.audio.transcriptions.create(
+            model="whisper-1", file=("a.wav", audio), stream=True, extra_body=fields
+        )
+        progress = [event.progress for event in events if event.type == "transcript.text.delta"]
+        assert (progress, progress[-1]) == (sorted(progress), 1)
+        assert any(0.2 < share < 0.8 for share in progress)
+
+
+def test_priority_changes_no_text_and_fcfs_refuses_it(server, monkeypatch):
+    assert post(server, priority="-3").json() == post(server).json()
+    monkeypatch.setattr(server._state.registry.default.engine, "_has_priorities", False)
+    assert post(server, priority="-3").json()["error"]["param"] == "priority"
+    assert post(server, priority="0").status_code == 200

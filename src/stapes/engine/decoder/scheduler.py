@@ -1,8 +1,8 @@
 """Deciding which sequences run in each step, and on which pages. It holds no tensors.
 
 Waiting sequences are admitted by priority. On a CPU, where every sequence makes a step longer, less urgent
-kinds also sit out most steps. When the pool is full, the youngest of the least urgent is preempted: it gives up
-its pages and is computed again later.
+kinds also sit out most steps. When the pool is full, the youngest of the least urgent is preempted: it gives
+up its pages and is computed again later.
 """
 
 import sys

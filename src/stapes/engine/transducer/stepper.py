@@ -48,7 +48,7 @@ class _Job:
 class TransducerStepper:
     """If a step raises, each of its requests is run again by itself.
 
-    On a CPU, the windows of long recordings are encoded a layer in each step, so urgent clips can come between.
+    On a CPU, the windows of long recordings are encoded a layer in each step, to let urgent clips pass.
     """
 
     request_type = AudioRequest

@@ -148,7 +148,7 @@ class JobStore:
         """Store a new job. Once this returns, it survives a crash or a power cut."""
         job_id, size = f"job_{secrets.token_hex(16)}", audio.seek(0, os.SEEK_END)
         path = self._audio / job_id
-        self._check_limits(*self._rows("SELECT jobs, bytes FROM totals")[0], size)
+        self._check_limits(size, *self._rows("SELECT jobs, bytes FROM totals")[0])
         try:
             with _locked(self._audio, fcntl.LOCK_SH) as folder:  # which keeps `remove_strays` away
                 self._check_disk(size)
@@ -165,7 +165,7 @@ class JobStore:
                 raise NoRoomError(f"the job cannot be stored: {error.strerror}") from None
             raise
 
-    def _check_limits(self, jobs: int, stored: int, size: int) -> None:
+    def _check_limits(self, size: int, jobs: int, stored: int) -> None:
         limits, remedy = self._limits, "; delete some jobs"
         if jobs >= limits.max_jobs:
             raise NoRoomError(limits.describe("max_jobs", "the server has its limit of {} jobs") + remedy)
@@ -184,7 +184,7 @@ class JobStore:
         values = vars(new) | {"id": job_id, "bytes": size, "reply": json.dumps(new.reply), "now": time.time()}
         values["retention"] = None if retention == math.inf else retention
         with self._transaction() as db:
-            self._check_limits(*db.execute("SELECT jobs, bytes FROM totals").fetchone(), size)
+            self._check_limits(size, *db.execute("SELECT jobs, bytes FROM totals").fetchone())
             # Each key's jobs take consecutive turns from the present one, so no key's backlog blocks another.
             number = db.execute(
                 f"""INSERT INTO jobs (id, owner, status, model, model_name, filename, bytes, priority, reply,
@@ -220,8 +220,8 @@ class JobStore:
         with self._transaction() as db:
             db.execute(f"DELETE FROM jobs WHERE number = ? AND NOT {_UNFINISHED}", (job.number,))
             db.execute(
-                "UPDATE jobs SET status = 'cancelled', filename = '', bytes = 0, finished_at = ?, expires_at = ?"
-                " WHERE number = ?",
+                "UPDATE jobs SET status = 'cancelled', filename = '', bytes = 0, finished_at = ?,"
+                " expires_at = ? WHERE number = ?",
                 (now, now + _CANCELLED_SECONDS, job.number),
             )
             _drop_work(db, job)
@@ -279,8 +279,8 @@ class JobStore:
         self, job: Job, channel: int, position: int, window: bytes, duration: float, progress: float
     ) -> None:
         with self._transaction() as db:
-            query = f"UPDATE jobs SET duration = ?, progress = max(progress, ?) WHERE number = ? AND {_UNFINISHED}"
-            if db.execute(query, (duration, progress, job.number)).rowcount:
+            query = "UPDATE jobs SET duration = ?, progress = max(progress, ?) WHERE number = ?"
+            if db.execute(f"{query} AND {_UNFINISHED}", (duration, progress, job.number)).rowcount:
                 place = job.number, channel, position
                 db.execute("DELETE FROM windows WHERE job = ? AND channel = ? AND position >= ?", place)
                 db.execute("INSERT INTO windows VALUES (?, ?, ?, ?)", (*place, window))

@@ -234,7 +234,7 @@ def _warnings_header(warnings: list[str]) -> str:
 async def transcription_events(
     outputs: AsyncIterator[tuple[Delta | Transcript, float]], params: TranscriptionParams, model: str
 ) -> AsyncGenerator[Mapping[str, object]]:
-    """Turns the transcriber's stream, with its progress, into events that OpenAI's and vLLM's clients read."""
+    """Turns the transcriber's stream and its progress into events that OpenAI's and vLLM's clients read."""
     task = params.options.task
     header: _EventHeader = {
         "id": f"{task}-{request_id.get()}",

@@ -1,4 +1,4 @@
-"""The API of whisper-asr-webservice, which Bazarr and others speak: /asr with `audio_file`, and /detect-language."""
+"""whisper-asr-webservice's API, which Bazarr speaks: /asr with `audio_file`, and /detect-language."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -30,7 +30,7 @@ _FORMATS: dict[str, ResponseFormat] = {
 class _WebserviceForm(FormRequest):
     file_field: ClassVar[str] = FILE_FIELD
 
-    file: Annotated[Any, BINARY] = Field(alias=FILE_FIELD, description="the recording")
+    file: Annotated[Any, BINARY] = Field(alias="audio_file", description="the recording")
     encode: bool = Field(True, description="false says that the file is 16 kHz mono PCM16 without a header")
     video_file: str | None = Field(None, description="accepted; Bazarr only labels a request with it")
 

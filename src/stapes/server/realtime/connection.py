@@ -69,7 +69,7 @@ class LiveConnection(ABC, Generic[Frame]):
     async def on_event(self, event: Event) -> None:
         """Handles an event of the session."""
 
-    async def on_caught_up(self) -> None:  # noqa: B027 (not every protocol needs it)
+    async def on_caught_up(self) -> None:
         """Is called when the events of all audio so far have been delivered."""
 
     @abstractmethod

@@ -160,8 +160,8 @@ class _Client:
             await async_write_event(message.event(), self._writer)
 
 
-class _AudioEnded(Exception):  # noqa: N818 (it is no error)
-    pass
+class _AudioEnded(Exception):
+    """Ends a session as its client wished."""
 
 
 class _Command(LiveConnection[Event]):
