@@ -1,4 +1,4 @@
-"""Jobs while their server is killed again and again, and the listing of many: python -m benchmarks.job_kills"""
+"""Jobs while their server is killed again and again, and a long list: python -m benchmarks.job_kills"""
 
 import argparse
 import os
@@ -106,9 +106,7 @@ def main(argv: list[str] | None = None) -> int:
             listed = [job["id"] for job in all_jobs(http)]
             strays = set(os.listdir(folder / "jobs" / "audio")) - set(listed)
             print(f"{arguments.kills} kills, of which {cut_uploads} struck an upload")
-            print(
-                f"{right} of {len(acknowledged)} acknowledged jobs have the words and times of a plain request"
-            )
+            print(f"{right} of {len(acknowledged)} acknowledged jobs equal a plain request")
             print(f"{len(listed)} jobs are listed, and {len(strays)} files have no job")
             time_listing(http, folder, arguments.stored)
     return 0 if right == len(acknowledged) and len(set(listed)) == len(listed) and not strays else 1

@@ -50,7 +50,7 @@ def test_urgent_work_comes_between_two_layers_and_the_window_then_goes_on():
 @pytest.mark.parametrize("limits", [{"pages": 40}, {"sequences": 3}])
 @pytest.mark.parametrize("pauses", [True, False])
 def test_a_clip_does_not_wait_for_room(limits, pauses):
-    model, engine = start(pauses=pauses, **limits)
+    _, engine = start(pauses=pauses, **limits)
     requests, results = [*map(long, range(6)), request(9, output=2, rows=100)], {}
     for each in requests[:-1]:
         engine.add(each)
