@@ -56,11 +56,11 @@ def all_jobs(http: httpx.Client) -> list[dict[str, Any]]:
 
 def time_listing(http: httpx.Client, folder: Path, count: int) -> None:
     """Fill the store with copies of a finished job's row."""
-    columns = "owner, status, model, model_name, filename, bytes, priority, turn, reply, created_at"
+    columns = "owner, status, model, model_name, filename, bytes, priority, reply, created_at"
     with closing(sqlite3.connect(folder / "jobs" / "jobs.sqlite")) as db, db:
         copy = f"INSERT INTO jobs (id, {columns}) SELECT ?, {columns} FROM jobs LIMIT 1"
-        db.executemany(copy, ((f"job_{number:032x}",) for number in range(count)))
-    for name, query in (("first", {}), ("middle", {"after": f"job_{count // 2:032x}"})):
+        db.executemany(copy, ((f"job_{number:048x}",) for number in range(count)))
+    for name, query in (("first", {}), ("middle", {"after": f"job_{count // 2:048x}"})):
         seconds = [http.get(JOBS, params=query).raise_for_status().elapsed.total_seconds() for _ in range(9)]
         print(f"With {count} jobs, the {name} page takes {1000 * np.median(seconds):.1f} ms")
 

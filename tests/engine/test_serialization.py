@@ -17,6 +17,7 @@ MESSAGES = [
     messages.TensorRequest(b"PK", float("inf")),
     messages.ProfileRequest(True, "name"),
     messages.Abort(1),
+    messages.ShareCores(2),
     messages.Step(),
     messages.EngineOutput(1, (5,), (-0.1,), (((5, -0.1), (6, -float("inf"))),), spans=((0, 320),)),
     messages.Rows(1, bytes(8), 2),

@@ -15,7 +15,7 @@ from stapes.audio.recording import SAMPLE_RATE
 from stapes.server import routes
 from tests.audio.media import tone
 from tests.server.chat_parts import audio, user
-from tests.server.running import serving_in_process
+from tests.server.running import post, serving_in_process, wait_for
 from tests.spoken import DOOR, samples_of
 
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
@@ -100,7 +100,7 @@ def test_every_http_route_is_described(document):
 def test_every_field_of_a_request_has_a_description_and_a_default_that_is_valid(document):
     bodies = json.dumps([operation.get("requestBody") for operation in operations(document).values()])
     names = set(re.findall(r"#/components/schemas/(\w+)", bodies))
-    assert len(names) == 8
+    assert len(names) == 11
     for name in names:
         for field, schema in document["components"]["schemas"][name]["properties"].items():
             assert schema["description"], (name, field)
@@ -183,10 +183,17 @@ def test_the_tokenizers_routes(chat_server, document, route, body):
     assert check_reply(document, chat_server.http.post(route, json=body))
 
 
-def test_every_route_that_takes_a_get(server, document):
-    for method, path in operations(document):
+def test_every_route_that_takes_no_body(server, document):
+    created = post(server, None, "jobs")
+    check_reply(document, created)
+    id = created.json()["id"]
+    wait_for(lambda: server.http.get(f"/v1/audio/jobs/{id}").json()["finished_at"])
+    for method, path in sorted(operations(document), reverse=True):  # so that DELETE comes last
         if method != "post":
-            check_reply(document, server.http.request(method, path.format(name="whisper-1")), path=path)
+            check_reply(
+                document, server.http.request(method, path.format(name="whisper-1", id=id)), path=path
+            )
+    check_reply(document, server.http.post("/detect-language", files={"audio_file": DOOR.path.read_bytes()}))
 
 
 def test_errors(server, document):
@@ -207,7 +214,7 @@ def test_the_document_says_which_routes_need_the_key(server, document):
         assert document["servers"] == [{"url": "/speech"}]
         assert document["components"]["securitySchemes"] == {"ApiKey": {"type": "http", "scheme": "bearer"}}
         for (method, path), operation in operations(document).items():
-            reply = guarded.http.request(method, path.format(name="whisper-1"))
+            reply = guarded.http.request(method, path.format(name="whisper-1", id="a"))
             check_reply(document, reply, 401 if "security" in operation else 200, path)
 
 

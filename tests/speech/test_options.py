@@ -130,7 +130,10 @@ def test_weights_as_people_give_them(given):
     assert make_options(hotwords=given).hotwords == (("Stapes", 2), ("New York", 1), ("incus", 0.5))
 
 
-@pytest.mark.parametrize("terms", [("10:30", "John 3:16"), ("Windows 11", "Apollo 13"), ("re:invent", "C++")])
+@pytest.mark.parametrize(
+    "terms",
+    [("10:30", "John 3:16"), ("Windows 10", "Audi 80"), ("iPhone 15", "小米 14"), ("re:invent", "C++")],
+)
 def test_a_number_that_belongs_to_its_term_is_no_weight(terms):
     assert make_options(hotwords="\n".join(terms)).hotwords == tuple((term, 1) for term in terms)
 
@@ -143,6 +146,7 @@ def test_a_number_that_belongs_to_its_term_is_no_weight(terms):
         ({"hotwords": {"Stapes": float("nan")}}, "a number"),
         ({"hotwords": "x" * 201}, "200 characters"),
         ({"hotwords": [f"term{i}" for i in range(10_001)]}, "10000 terms, not 10001"),
+        ({"hotwords": [f"{i:0199}" for i in range(1010)]}, "200000 characters in all"),
         ({"replacements": "a"}, "wrong=>right"),
         ({"replacements": "a=>"}, "wrong=>right"),
         ({"replacements": "a=>b,a=>c"}, "two corrections"),

@@ -11,7 +11,7 @@ from stapes import InvalidRequestError
 from stapes.audio.chunking import AudioChunk
 from stapes.speech.language_changes import likeliest
 from stapes.speech.options import make_options
-from stapes.speech.recognizers.base import Language, RecognizeRequest
+from stapes.speech.recognizers.base import Group, Language, RecognizeRequest
 from stapes.speech.terms.lists import Hotword
 from tests.audio.media import marked
 from tests.speech.checks import final_answer
@@ -122,7 +122,7 @@ def test_a_full_window_with_the_longest_context_leaves_room_for_text(model):
 def test_a_language_is_chosen_among_the_candidates_or_they_are_refused(model):
     options = make_options(languages=["de", "en"])
     if model.recognizer.capabilities.language_detection:
-        scores = model.run(model.recognizer.detect_language(model.request.chunk, options.languages, 0))
+        scores = model.run(model.recognizer.detect_language(model.request.chunk, options.languages, Group()))
         detected = likeliest(scores)
         assert set(scores) <= set(options.languages)
         assert 0.5 <= detected.probability <= 1

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from stapes.audio.chunking import AudioChunk, cut_at_pauses
 from stapes.models.interfaces import PromptContext
 from stapes.speech.options import make_options
-from stapes.speech.recognizers.base import Language
+from stapes.speech.recognizers.base import Group, Language
 from stapes.speech.transcriber import BulkTranscriber
 from stapes.speech.transcript_builder import TranscriptBuilder
 from stapes.speech.window import WindowTask, decode_window
@@ -245,7 +245,12 @@ def test_stored_window_results_give_the_same_transcript_without_the_audio(make):
     builder = TranscriptBuilder(options, speech, english)
     for index, chunk in enumerate(cut_at_pauses(speech, 30 * 16000)):
         task = WindowTask(
-            index=index, chunk=chunk, options=options, context=PromptContext(), language=english, group=0
+            index=index,
+            chunk=chunk,
+            options=options,
+            context=PromptContext(),
+            language=english,
+            group=Group(),
         )
         stored = pickle.dumps(asyncio.run(decode_window(transcriber.recognizer, task)))
         assert b"stapes.audio" not in stored

@@ -1,6 +1,7 @@
 """Decoding in worker processes, so that a file can neither crash the server nor hold up its event loop."""
 
 import asyncio
+import math
 import os
 import shutil
 import socket
@@ -17,7 +18,7 @@ from stapes.audio.messages import Accepted, Decoded, DecodeRequest, Failed, Mess
 from stapes.audio.recording import SAMPLE_RATE, Recording, stored_samples
 from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError, StartupError, UnavailableError, no_room
-from stapes.utils.priority import LONG, SHORT, PrioritySemaphore
+from stapes.utils.priority import PrioritySemaphore, priority_of
 from stapes.utils.processes import start_child
 from stapes.utils.threads import close_quickly
 
@@ -35,7 +36,7 @@ _MIN_START_TIMEOUT_SECONDS = 60
 # A file that takes longer than this frees its slot in the pool, so that short files need not wait for it.
 # Its progress is checked at the same interval.
 _SLOW_AFTER_SECONDS = 0.3
-_LARGE_FILE_BYTES = 2 << 20  # about a minute of 16 kHz WAV, or a few of MP3
+_SMALL_FILE_BYTES, _SMALL_WAV_BYTES = 2 << 20, 12 << 20  # A minute of audio seldom takes more.
 _MAX_SLOW_FILES = 4  # Each takes a process beyond the pool's size.
 # Starting a process costs about this much, so a cancelled file gets as long to finish before it is killed.
 _CANCEL_GRACE_SECONDS = 0.3
@@ -125,7 +126,7 @@ class DecoderPool:
         self._idle = list(self._workers)
         self._slots = PrioritySemaphore(size)
         # So that every large file can give up its slot once it turns out to be slow.
-        self._large_files = asyncio.Semaphore(max(_MAX_SLOW_FILES, size))
+        self._large_files = PrioritySemaphore(max(_MAX_SLOW_FILES, size))
         self._slow: set[DecoderWorker] = set()
         self._jobs: set[asyncio.Task[Recording]] = set()
         self._running = False
@@ -154,14 +155,20 @@ class DecoderPool:
             worker.disconnect()
 
     async def decode(
-        self, file: BinaryIO, *, separate: bool = False, track: TrackChoice = MAIN_TRACK, raw: bool = False
+        self,
+        file: BinaryIO,
+        *,
+        separate: bool = False,
+        track: TrackChoice = MAIN_TRACK,
+        raw: bool = False,
+        priority: int = 0,
     ) -> Recording:
         """Decode the whole of `file`, which stays open. Cancelling this stops the work."""
         request = DecodeRequest(separate, track, raw)
-        if file.seek(0, os.SEEK_END) <= _LARGE_FILE_BYTES:
-            return await self._decode_in_turn(file, request, SHORT)
-        async with self._large_files:
-            return await self._decode_in_turn(file, request, LONG)
+        if _is_small(file):
+            return await self._decode_in_turn(file, request, priority_of(0, priority))
+        async with self._large_files.held(rank := priority_of(math.inf, priority)):
+            return await self._decode_in_turn(file, request, rank)
 
     async def _decode_in_turn(self, file: BinaryIO, request: DecodeRequest, priority: int) -> Recording:
         await self._slots.acquire(priority)
@@ -263,6 +270,12 @@ class DecoderPool:
     def _check_running(self) -> None:
         if not self._running:
             raise UnavailableError("the audio decoder is not running")
+
+
+def _is_small(file: BinaryIO) -> bool:
+    file.seek(0)
+    limit = _SMALL_WAV_BYTES if file.read(4) == b"RIFF" else _SMALL_FILE_BYTES
+    return file.seek(0, os.SEEK_END) <= limit
 
 
 def _discard_result(job: asyncio.Task[Recording]) -> None:

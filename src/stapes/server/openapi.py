@@ -131,7 +131,7 @@ def build_document(app: FastAPI, open_paths: Collection[str] | None) -> Json:
             # FastAPI lists its own validation error for a path parameter, but ours take any text.
             described["responses"].pop("422", None)
             if query := described.pop(_QUERY, None):
-                for name, schema in definitions["$defs"][query]["properties"].items():
+                for name, schema in definitions["$defs"].pop(query)["properties"].items():
                     described.setdefault("parameters", []).append(
                         {"name": name, "in": "query", "schema": schema}
                     )

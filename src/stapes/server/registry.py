@@ -32,6 +32,7 @@ _ENGINE_BYTES = 700 << 20  # what an engine takes besides its weights
 _MIN_FREE_BYTES = 256 << 20  # With less, an idle model is unloaded.
 _MEMORY_CHECK_SECONDS = 1
 _ROOM_TIMEOUT_SECONDS = 60  # that a model waits for another to become idle
+_DRAIN_SECONDS = 10  # of that, for which the other's new requests wait, so that it can become idle
 _RETRY_SECONDS = 10  # after a failed load, since each attempt takes cores from the other models
 
 
@@ -71,6 +72,7 @@ class ModelRegistry:
         self._retry_times: dict[ModelEntry, float] = {}
         self._changing = asyncio.Lock()  # One model loads at a time, so each sees the memory that is left.
         self._released = asyncio.Event()
+        self._draining: tuple[ModelEntry, float] | None = None  # until that time
         self._error: UnavailableError | None = None  # once it has been closed
         self._memory_watch = asyncio.create_task(self._watch_memory()) if entries[1:] else None
         self.default.engine.on_busy_change = self._share_cores
@@ -103,6 +105,10 @@ class ModelRegistry:
     @asynccontextmanager
     async def use(self, entry: ModelEntry) -> AsyncIterator[ServedModel]:
         """Loads the model if need be, and keeps it loaded within the block."""
+        if self._draining and self._draining[0] is entry:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._draining[1] - time.monotonic()), self._changing:
+                    pass
         entry.users += 1
         try:
             while entry.loaded is None:
@@ -131,7 +137,10 @@ class ModelRegistry:
 
     async def _load(self, entry: ModelEntry) -> None:
         async with self._changing:
-            await self._make_room(entry)
+            try:
+                await self._make_room(entry)
+            finally:
+                self._draining = None
             log.info("Loading %s", entry.names[0])
             engine = AsyncEngine(entry.settings, self._limits.step_timeout)
             try:
@@ -155,6 +164,9 @@ class ModelRegistry:
             if count < self._limits.max_loaded_models and entry.needed_bytes() < available_memory():
                 return
             if not await self._unload_least_recent():
+                loaded = (each for each in self.entries[1:] if each.loaded)
+                oldest = min(loaded, key=lambda each: each.last_used)
+                self._draining = self._draining or (oldest, time.monotonic() + _DRAIN_SECONDS)
                 self._released.clear()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._released.wait(), deadline - time.monotonic())

@@ -24,6 +24,7 @@ from stapes.server.realtime.session_limit import SessionLimit
 from stapes.server.registry import ModelEntry, ModelRegistry
 from stapes.server.served_model import ServedModel, serve_model
 from stapes.speech.options import make_options
+from stapes.speech.recognizers.registry import make_recognizer
 from stapes.utils.files import data_folder
 from stapes.utils.resources import usable_cores
 
@@ -72,13 +73,15 @@ async def open_state(
         default = ModelEntry(
             settings=settings, family=family, names=names, language=options.language, loaded=model
         )
-        registry = ModelRegistry([default, *_extra_models(default, options)], options.limits, decoders)
+        registry = ModelRegistry(
+            [default, *_extra_models(default, engine, options)], options.limits, decoders
+        )
         stack.push_async_callback(registry.close)
         await decoders.start()
         yield ServerState(registry, decoders, options.limits)
 
 
-def _extra_models(default: ModelEntry, options: ServerOptions) -> list[ModelEntry]:
+def _extra_models(default: ModelEntry, engine: AsyncEngine, options: ServerOptions) -> list[ModelEntry]:
     """Reads each one's config now, so that a wrong name stops the start. The weights wait for a request."""
     # These settings describe the default model's own files.
     shared = replace(default.settings, revision=None, commit=None, snapshot=None, max_model_len=None)
@@ -89,8 +92,10 @@ def _extra_models(default: ModelEntry, options: ServerOptions) -> list[ModelEntr
         taken.add(full_name(name))
         try:
             settings, family = open_model(replace(shared, model=name))
-        except StartupError as error:
-            raise StartupError(f"--extra-models: {error}") from None
+            if options.language and (recognizer := make_recognizer(engine, family)):
+                recognizer.validate(make_options(language=options.language))  # It needs no engine of its own.
+        except (StartupError, InvalidRequestError) as error:
+            raise StartupError(f"--extra-models {name}: {error}") from None
         entries.append(ModelEntry(settings=settings, family=family, names=(name,), language=options.language))
     return entries
 

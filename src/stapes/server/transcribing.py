@@ -15,6 +15,7 @@ from stapes.speech.speakers.known import known_voice, with_names
 from stapes.speech.speakers.voices import Vectors
 from stapes.speech.transcriber import Journal, OnProgress, Transcriber
 from stapes.speech.transcript import Delta, Transcript
+from stapes.utils.priority import priority_of
 from stapes.utils.threads import close_quickly
 
 
@@ -41,7 +42,10 @@ class Upload:
     async def _with_names(self, transcript: Transcript) -> Transcript:
         if not self.voices:
             return transcript
-        return await with_names(transcript, self.recording, self.transcriber.speakers, self.voices)
+        models = self.transcriber.speakers.at_priority(
+            priority_of(transcript.duration, self.options.priority)
+        )
+        return await with_names(transcript, self.recording, models, self.voices)
 
 
 @asynccontextmanager
@@ -52,9 +56,10 @@ async def open_upload(
     options = params.options
     voices = await _embed_known_speakers(transcriber, decoders, params.known_speakers)
     separate = options.channels == "separate"
-    with await decoders.decode(
-        params.file, separate=separate, track=options.track, raw=params.raw
-    ) as recording:
+    decoding = decoders.decode(
+        params.file, separate=separate, track=options.track, raw=params.raw, priority=options.priority
+    )
+    with await decoding as recording:
         close_quickly(params.file)  # It may be gigabytes, and its transcript hours away.
         stored_seconds = recording.num_stored / SAMPLE_RATE  # A gap in the timeline yields no text.
         share.take(round(TRANSCRIPT_BYTES_PER_SECOND * stored_seconds * recording.channels))

@@ -1,4 +1,5 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
 
@@ -51,7 +52,10 @@ def test_urgent_work_comes_between_two_layers_and_the_window_then_goes_on():
 @pytest.mark.parametrize("pauses", [True, False])
 def test_a_clip_does_not_wait_for_room(limits, pauses):
     _, engine = start(pauses=pauses, **limits)
-    requests, results = [*map(long, range(6)), request(9, output=2, rows=100)], {}
+    requests, results = (
+        [*map(long, range(2)), replace(long(2), priority=3), request(9, output=2, rows=100)],
+        {},
+    )
     for each in requests[:-1]:
         engine.add(each)
     while engine.scheduler.can_admit or not engine.scheduler.num_running:

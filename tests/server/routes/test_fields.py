@@ -47,7 +47,7 @@ def test_the_other_lists_take_commas_too():
         ("keywords", "d,e"),
         ("keywords[]", "Smith, John"),
     )
-    assert form.extras == {"word", "segment", "srt", "vtt"}
+    assert form.reply.extras == {"word", "segment", "srt", "vtt"}
     assert [hotword.text for hotword in form.options.hotwords] == ["a", "b", "c", "d", "e", "Smith, John"]
 
 
@@ -83,7 +83,8 @@ def test_a_query_that_cannot_be_honoured_is_refused_by_name(server, address, par
 def test_only_the_routes_for_probes_and_the_page_let_a_query_pass(server):
     passed = set()
     for method, path in every_route():
-        reply = server.http.request(method, f"{path}?colour=red", files={"file": b"a"})
+        files = {"audio_file" if path == "/detect-language" else "file": b"a"}
+        reply = server.http.request(method, f"{path}?colour=red", files=files)
         if reply.status_code != 400 or reply.json()["error"]["param"] != "colour":
             passed.add(path)
     assert passed == {"/health", "/version", "/metrics", "/openapi.json", *PAGE_FILES}

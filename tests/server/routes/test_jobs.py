@@ -141,32 +141,30 @@ def test_a_job_belongs_to_its_key_and_its_files_to_their_owner(start, jobs, tmp_
             assert other.http.get(JOBS).json()["data"] == []
             replies = other.http.get(f"{JOBS}/{id}"), result(other, id), other.http.delete(f"{JOBS}/{id}")
             assert [reply.status_code for reply in replies] == [404] * 3
-            assert other.http.get(JOBS, params={"after": id}).status_code == 400
+            assert other.http.get(JOBS, params={"after": id, "order": "asc"}).json()["data"] == []
     assert b"first-key" not in stored_bytes(tmp_path)
     assert {stat.S_IMODE(path.stat().st_mode) & 0o077 for path in tmp_path.rglob("*")} == {0}
 
 
-def test_the_list_comes_in_pages(jobs, stuck):
+def test_the_list_comes_in_pages_even_if_they_are_deleted_meanwhile(jobs, stuck):
     ids = [submit(jobs) for _ in range(5)]
     first = jobs.http.get(JOBS, params={"limit": 3}).json()
+    assert [jobs.http.delete(f"{JOBS}/{ids[2]}").status_code for _ in range(3)] == [200, 200, 404]
     second = jobs.http.get(JOBS, params={"limit": 3, "after": first["last_id"]}).json()
     assert [job["id"] for job in first["data"] + second["data"]] == ids[::-1]
     assert (first["has_more"], second["has_more"]) == (True, False)
     assert jobs.http.get(JOBS, params={"order": "asc"}).json()["first_id"] == ids[0]
 
 
-def test_no_keys_backlog_holds_up_another_and_priority_counts_first(start, stuck, monkeypatch):
-    monkeypatch.setattr(runner, "_MAX_RUNNING", 0)
+def test_a_backlog_holds_up_neither_another_key_nor_a_more_urgent_job(start, stuck):
     with start("--api-key", "a", "b") as server:
-        ids = []
-        for key, priority in [("a", 0)] * 3 + [("b", 0), ("a", -1)]:
-            server.http.headers["Authorization"] = f"Bearer {key}"
-            ids.append(submit(server, priority=priority))
-        jobs = server._state.jobs
-        claims = [jobs.store.claim(jobs.models, []) for _ in ids]
-        assert [ids.index(job.id) for job, _ in claims] == [4, 0, 3, 1, 2]
-        for _, lock in claims:
-            lock.close()
+        server.http.headers["Authorization"] = "Bearer a"
+        ids = [submit(server, priority=priority) for priority in (0, 0, 0, 0, 0, -1)]
+        wanted = [*["running"] * 4, "queued", "running"]
+        wait_for(lambda: [look(server, id)["status"] for id in ids] == wanted)
+        server.http.headers["Authorization"] = "Bearer b"
+        other = submit(server, priority=9)
+        wait_for(lambda: look(server, other)["status"] == "running")
 
 
 @pytest.mark.parametrize("limit", [("--max-jobs", "1"), ("--max-job-bytes", "100K"), ()])
@@ -182,6 +180,13 @@ def test_past_a_limit_or_on_a_full_disk_a_new_job_is_refused_and_the_old_one_sta
         assert result(server, id).json()["text"] == DOOR.text
         server.http.delete(f"{JOBS}/{id}")
         assert post(server, None, "jobs").status_code == 200
+
+
+def test_a_cancelled_job_frees_its_place_and_a_form_takes_room(start, stuck):
+    with start("--max-jobs", "1", "--max-job-bytes", "100K") as server:
+        server.http.delete(f"{JOBS}/{submit(server)}")
+        assert post(server, None, "jobs", prompt="word " * 9000).status_code == 507
+        assert [post(server, None, "jobs").status_code for _ in range(2)] == [200, 507]
 
 
 def test_only_jobs_that_were_accepted_under_a_retention_time_expire(start, jobs):
@@ -216,7 +221,7 @@ def test_a_fault_of_the_machine_only_delays_a_job(jobs, monkeypatch):
 
 def test_audio_that_a_crash_left_without_a_job_is_removed(start, tmp_path):
     (tmp_path / "jobs/audio").mkdir(parents=True)
-    (stray := tmp_path / "jobs/audio" / f"job_{'0' * 32}").touch()
+    (stray := tmp_path / "jobs/audio" / f"job_{'0' * 48}").touch()
     with start():
         wait_for(lambda: not stray.exists())
 

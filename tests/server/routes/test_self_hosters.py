@@ -105,7 +105,10 @@ def test_home_assistant_finds_the_service(wyoming):
 
 
 def test_commands_are_transcribed_one_after_another_and_streamed(wyoming):
-    first = [Transcribe(language="en-US", transcript_names=["front door"]), *command(DOOR)]
+    first = [
+        Transcribe(language="en-US", transcript_names=["front door", "Scene: 10", "\ufffd"]),
+        *command(DOOR),
+    ]
     answers = wyoming(*first, *command(RIVER, 48000, 2), AudioStop(), until=["transcript-stop"] * 3)
     texts = [answer.data["text"] for answer in answers if answer.type == "transcript"]
     assert list(map(words, texts)) == [words(DOOR.text), words(RIVER.text), []]

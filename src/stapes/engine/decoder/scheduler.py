@@ -122,9 +122,10 @@ class Scheduler:
         while self._waiting and not self.can_admit:
             running = self._running_priorities()
             urgent = self._waiting.peek(running).request.priority
-            if len(running) < 2 or not urgent < running[-1] == running[-2]:
+            spare = (i for i in reversed(range(1, len(running))) if urgent < running[i] == running[i - 1])
+            if (index := next(spare, None)) is None:
                 return
-            self._preempt_last()
+            self._preempt(index)
 
     def schedule_ahead(self, launched: list[ScheduledSequence], *, admit: bool) -> list[ScheduledSequence]:
         """Schedule the step after `launched`, whose tokens the device is still sampling.
@@ -205,16 +206,16 @@ class Scheduler:
         """Preempt until `sequence` has its pages. False if that took `sequence` itself."""
         missing = _self_attention_pages(sequence) - len(sequence.pages)
         while missing > self._pool.num_free:
-            if self._preempt_last() is sequence:
+            if self._preempt(-1) is sequence:
                 return False
         sequence.pages += self._pool.allocate(missing)
         return True
 
-    def _preempt_last(self) -> Sequence:
-        self._stop(last := self._running[-1])
-        self._waiting.put_back(last)
+    def _preempt(self, index: int) -> Sequence:
+        self._stop(sequence := self._running[index])
+        self._waiting.put_back(sequence)
         self.preemptions += 1
-        return last
+        return sequence
 
     def _publish(self, sequence: Sequence) -> None:
         """Offer the prompt's finished pages to later prompts that begin alike."""

@@ -16,7 +16,7 @@ from stapes.models.prompt import BEGINS_WITH_LETTER, ENDS_WITH_LETTER, Boosts
 FIRST_PROMISE = 0.6
 # Saying a hotword again costs a model little, so a bonus for that would make a loop. It earns none this soon.
 _ECHO_TOKENS = 8
-_CACHED_TRIES = 16  # Every window of a recording, and every pass of a live session, brings the same list.
+_SMALL_LIST_BYTES = 128 << 10  # of tokens, which is some 2,000 terms
 
 
 class _Phrase(NamedTuple):
@@ -134,9 +134,12 @@ class Trie:
         return [each for each in (*(node.watched for node in matches.nodes), starts) if len(each.tokens)]
 
 
-@lru_cache(maxsize=_CACHED_TRIES)
+# Every window of a recording, and every pass of a live session, brings the same list.
+_small_trie, _large_trie = lru_cache(16)(Trie), lru_cache(2)(Trie)
+
+
 def make_trie(boosts: Boosts, vocab_size: int) -> Trie:
     """Raises InvalidRequestError if `boosts` are not those of a model with this vocabulary."""
     if len(boosts.edges) != vocab_size:
         raise InvalidRequestError("the hotwords are for another vocabulary", "hotwords")
-    return Trie(boosts)
+    return _small_trie(boosts) if len(boosts.tokens) <= _SMALL_LIST_BYTES else _large_trie(boosts)

@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # Each holds its decoded audio in TMPDIR. One long job fills the batches, so more only let short ones pass it.
-_MAX_RUNNING = 4
+_USUAL_RUNNING = 4
+_MAX_RUNNING = 16  # with those that would otherwise wait for another key, another model or a lower priority
 _POLL_SECONDS = 1  # for what other servers add, cancel or leave behind
 _RETRY_SECONDS = 10  # after a fault that is not the job's
 _PASSING_FAULTS = (UnavailableError, OSError, MemoryError)
@@ -48,7 +49,8 @@ class Jobs:
         self.models = {entry.full_name: entry for entry in registry.entries}
         # Threads of their own, so that a slow disk holds up no other request.
         self._threads = ThreadPoolExecutor(8, "stapes-jobs")
-        self._running: dict[int, asyncio.Task[None]] = {}  # by the job's number
+        self._running: dict[int, tuple[Job, asyncio.Task[None]]] = {}  # by the job's number
+        self._last_starts: dict[str, float] = {}  # by owner
         self._retry_times: dict[int, float] = {}
         self._changed = asyncio.Event()
         self._loop: asyncio.Task[None] | None = None
@@ -66,7 +68,7 @@ class Jobs:
 
     async def stop(self) -> None:
         """Leave the running jobs for the next start, or for another server."""
-        await _cancel([*filter(None, [self._loop]), *self._running.values()])
+        await _cancel([*filter(None, [self._loop]), *(task for _, task in self._running.values())])
 
     async def close(self) -> None:
         await self.stop()
@@ -75,8 +77,8 @@ class Jobs:
 
     async def delete(self, job: Job) -> None:
         await self.call(self.store.delete, job)
-        if task := self._running.get(job.number):
-            await _cancel([task])
+        if job.number in self._running:
+            await _cancel([self._running[job.number][1]])
 
     async def _dispatch(self) -> None:
         is_tidy = False
@@ -85,7 +87,7 @@ class Jobs:
             try:
                 is_tidy = is_tidy or await self.call(self.store.remove_strays)
                 await self.call(self.store.remove_expired)
-                for number, task in list(self._running.items()):
+                for number, (_, task) in list(self._running.items()):
                     if not (task.cancelling() or await self.call(self.store.is_unfinished, number)):
                         task.cancel()
                 await self._start_jobs()
@@ -99,13 +101,26 @@ class Jobs:
     async def _start_jobs(self) -> None:
         now = time.monotonic()
         self._retry_times = {number: due for number, due in self._retry_times.items() if due > now}
+        skipped = set(self._retry_times)
         while len(self._running) < _MAX_RUNNING:
-            claimed = await self.call(self.store.claim, self.models, [*self._running, *self._retry_times])
-            if claimed is None:
+            firsts = await self.call(self.store.first_jobs, self.models, {*skipped, *self._running})
+            if not (allowed := list(filter(self._may_start, firsts))):
                 return
-            job, lock = claimed
-            self._running[job.number] = task = asyncio.create_task(self._run(job))
+            job = min(
+                allowed, key=lambda job: (self._last_starts.get(job.owner, 0), job.priority, job.number)
+            )
+            if (lock := await self.call(self.store.claim, job)) is None:
+                skipped.add(job.number)
+                continue
+            task = asyncio.create_task(self._run(job))
+            self._running[job.number], self._last_starts[job.owner] = (job, task), time.monotonic()
             task.add_done_callback(partial(self._release, job, lock))
+
+    def _may_start(self, job: Job) -> bool:
+        return len(self._running) < _USUAL_RUNNING or not any(
+            (other.owner, other.model) == (job.owner, job.model) and other.priority <= job.priority
+            for other, _ in self._running.values()
+        )
 
     def _release(self, job: Job, lock: BinaryIO, task: asyncio.Task[None]) -> None:
         lock.close()

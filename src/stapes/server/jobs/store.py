@@ -14,7 +14,7 @@ import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -31,13 +31,13 @@ Status = Literal["queued", "running", "completed", "failed", "cancelled"]
 _DISK_RESERVE_BYTES, _DISK_RESERVE_SHARE = 1 << 30, 0.05
 _CANCELLED_SECONDS = 24 * 3600  # for which a cancelled job is still listed
 _LOCK_TIMEOUT_SECONDS = 30
-_JOB_ID = re.compile("job_[0-9a-f]{32}")
+_JOB_ID = re.compile("job_[0-9a-f]{48}")
 _UNFINISHED = "status IN ('queued', 'running')"
 _SCHEMA = f"""
 CREATE TABLE jobs (
     number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, owner TEXT NOT NULL,
     status TEXT NOT NULL, model TEXT NOT NULL, model_name TEXT NOT NULL, filename TEXT NOT NULL,
-    bytes INTEGER NOT NULL, priority INTEGER NOT NULL, turn INTEGER NOT NULL, reply TEXT NOT NULL,
+    bytes INTEGER NOT NULL, priority INTEGER NOT NULL, reply TEXT NOT NULL,
     created_at REAL NOT NULL, finished_at REAL, retention REAL, expires_at REAL,
     duration REAL, progress REAL NOT NULL DEFAULT 0, error TEXT
 );
@@ -52,12 +52,13 @@ INSERT INTO totals VALUES (0, 0);
 CREATE TRIGGER added AFTER INSERT ON jobs
     BEGIN UPDATE totals SET jobs = jobs + 1, bytes = bytes + new.bytes; END;
 CREATE TRIGGER removed AFTER DELETE ON jobs
-    BEGIN UPDATE totals SET jobs = jobs - 1, bytes = bytes - old.bytes; END;
+    BEGIN UPDATE totals SET jobs = jobs - (old.status != 'cancelled'), bytes = bytes - old.bytes; END;
+CREATE TRIGGER cancelled AFTER UPDATE OF status ON jobs WHEN new.status = 'cancelled'
+    BEGIN UPDATE totals SET jobs = jobs - 1; END;
 CREATE TRIGGER resized AFTER UPDATE OF bytes ON jobs
     BEGIN UPDATE totals SET bytes = bytes + new.bytes - old.bytes; END;
-CREATE INDEX listing ON jobs (owner, number);
-CREATE INDEX queue ON jobs (priority, turn, number) WHERE {_UNFINISHED};
-CREATE INDEX turns ON jobs (owner, turn) WHERE {_UNFINISHED};
+CREATE INDEX listing ON jobs (owner, id);
+CREATE INDEX queue ON jobs (model, owner, priority, number) WHERE {_UNFINISHED};
 CREATE INDEX expiry ON jobs (expires_at) WHERE expires_at IS NOT NULL;
 PRAGMA user_version = {FORMAT_VERSION};
 """
@@ -67,6 +68,7 @@ PRAGMA user_version = {FORMAT_VERSION};
 class Job:
     number: int
     id: str
+    owner: str
     status: Status
     model: str  # its full name, by which any server knows it
     model_name: str  # as replies give it
@@ -146,7 +148,9 @@ class JobStore:
 
     def add(self, submission: Submission, audio: BinaryIO) -> Job:
         """Store a new job. Once this returns, it survives a crash or a power cut."""
-        job_id, size = f"job_{secrets.token_hex(16)}", audio.seek(0, os.SEEK_END)
+        # Ids sort by age, so the id of a job that has been deleted still marks a place in the list.
+        job_id = f"job_{time.time_ns():016x}{secrets.token_hex(16)}"
+        size = audio.seek(0, os.SEEK_END) + len(json.dumps(submission.form))
         path = self._audio / job_id
         self._check_limits(size, *self._rows("SELECT jobs, bytes FROM totals")[0])
         try:
@@ -185,14 +189,10 @@ class JobStore:
         values["retention"] = None if retention == math.inf else retention
         with self._transaction() as db:
             self._check_limits(size, *db.execute("SELECT jobs, bytes FROM totals").fetchone())
-            # Each key's jobs take consecutive turns from the present one, so no key's backlog blocks another.
             number = db.execute(
-                f"""INSERT INTO jobs (id, owner, status, model, model_name, filename, bytes, priority, reply,
-                    created_at, retention, turn)
-                VALUES (:id, :owner, 'queued', :model, :model_name, :filename, :bytes, :priority, :reply,
-                    :now, :retention, coalesce(
-                        (SELECT max(turn) + 1 FROM jobs WHERE owner = :owner AND {_UNFINISHED}),
-                        (SELECT min(turn) FROM jobs WHERE priority = :priority AND {_UNFINISHED}), 0))""",
+                "INSERT INTO jobs (id, owner, status, model, model_name, filename, bytes, priority, reply,"
+                " created_at, retention) VALUES (:id, :owner, 'queued', :model, :model_name, :filename,"
+                " :bytes, :priority, :reply, :now, :retention)",
                 values,
             ).lastrowid
             db.execute("INSERT INTO forms VALUES (?, ?)", (number, form))
@@ -202,13 +202,10 @@ class JobStore:
         return next(iter(self._jobs("id = ? AND owner = ?", job_id, owner)), None)
 
     def page(self, owner: str, after: str | None, limit: int, *, newest_first: bool) -> list[Job]:
-        start = math.inf if newest_first else 0
-        if after is not None:
-            if (last := self.find(owner, after)) is None:
-                raise InvalidRequestError(f"after names no job: {shown(after)}", "after")
-            start = last.number
-        order = "< ? ORDER BY number DESC" if newest_first else "> ? ORDER BY number"
-        return self._jobs(f"owner = ? AND number {order} LIMIT ?", owner, start, limit)
+        if after is not None and not _JOB_ID.fullmatch(after):
+            raise InvalidRequestError(f"after must be a job's id, not {shown(after)}", "after")
+        order, start = ("< ? ORDER BY id DESC", "~") if newest_first else ("> ? ORDER BY id", "")
+        return self._jobs(f"owner = ? AND id {order} LIMIT ?", owner, after or start, limit)
 
     def result(self, job: Job) -> bytes | None:
         rows = self._rows("SELECT transcript FROM results WHERE job = ?", job.number)
@@ -233,30 +230,37 @@ class JobStore:
     def audio_path(self, job: Job) -> Path:
         return self._audio / job.id
 
-    def claim(self, models: Collection[str], skipped: Collection[int]) -> tuple[Job, BinaryIO] | None:
-        """Take the next job that no server runs. It is ours until the returned file is closed."""
-        passed = set(skipped)
-        while jobs := self._jobs(
-            f"{_UNFINISHED} AND model IN (SELECT value FROM json_each(?))"
-            " AND number NOT IN (SELECT value FROM json_each(?)) ORDER BY priority, turn, number LIMIT 1",
-            json.dumps([*models]),
-            json.dumps([*passed]),
-        ):
-            passed.add((job := jobs[0]).number)
+    def first_jobs(self, models: Iterable[str], skipped: Collection[int]) -> list[Job]:
+        """The most urgent unfinished job of each key for each model."""
+        condition = (
+            f"{_UNFINISHED} AND model = ? AND owner >= ? AND number NOT IN (SELECT value FROM json_each(?))"
+            " ORDER BY owner, priority, number LIMIT 1"
+        )
+        firsts: list[Job] = []
+        for model in models:
+            owner = ""
+            while found := self._jobs(condition, model, owner, json.dumps([*skipped])):
+                firsts += found
+                owner = f"{found[0].owner} "  # the least text after it
+        return firsts
+
+    def claim(self, job: Job) -> BinaryIO | None:
+        """Take the job, unless another server has it. It is ours until the returned file is closed."""
+        with ExitStack() as stack:
             try:
-                with ExitStack() as stack:
-                    lock = stack.enter_context(open(self.audio_path(job), "rb"))
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    if self.set_status(job, "running"):  # Another server may have finished it meanwhile.
-                        stack.pop_all()
-                        return job, lock
+                lock = stack.enter_context(open(self.audio_path(job), "rb"))
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                continue
+                return None
             except FileNotFoundError:
-                self.fail(
-                    job, error_body(StapesError("the job's audio is missing from the data folder"))["error"]
-                )
-        return None
+                if self.is_unfinished(job.number):
+                    error = StapesError("the job's audio is missing from the data folder")
+                    self.fail(job, error_body(error)["error"])
+                return None
+            if not self.set_status(job, "running"):  # Another server has finished it meanwhile.
+                return None
+            stack.pop_all()
+            return lock
 
     def set_status(self, job: Job, status: Status) -> bool:
         """Return False if the job has ended."""
@@ -325,6 +329,8 @@ def _end(db: sqlite3.Connection, job: Job, status: Status, error: str | None) ->
 
 
 def _drop_work(db: sqlite3.Connection, job: Job) -> None:
+    form_bytes = "coalesce((SELECT length(fields) FROM forms WHERE job = number), 0)"
+    db.execute(f"UPDATE jobs SET bytes = max(bytes - {form_bytes}, 0) WHERE number = ?", (job.number,))
     db.execute("DELETE FROM forms WHERE job = ?", (job.number,))
     db.execute("DELETE FROM windows WHERE job = ?", (job.number,))
 

@@ -50,8 +50,8 @@ async def create_job(request: Request) -> Response:
     async with read_form(request, state.limits) as items:
         text_length = sum(len(value) for _, value in items if isinstance(value, str))
         entry, form, params = await off_loop(text_length, partial(_parse, items, state.registry))
-        async with state.registry.use(entry) as model:
-            model.transcriber.check(params.options)
+        if entry.loaded:  # Otherwise the job finds out, since loading may take minutes.
+            entry.loaded.transcriber.check(params.options)
         submission = Submission(
             owner=owner_of(request),
             model=entry.full_name,
@@ -116,8 +116,9 @@ async def retrieve_job(request: Request, id: _JobId) -> Response:
 )
 async def retrieve_job_result(request: Request, id: _JobId) -> Response:
     """Gives a job's transcript in any format, without running the model again."""
+    query = ResultQuery.parse(ResultQuery.decode(query_fields(request)))
     jobs, job = _jobs_of(request), await _find(request, id)
-    reply = ResultQuery.parse(ResultQuery.decode(query_fields(request))).to_reply(job.reply)
+    reply = query.to_reply(job.reply)
     if (stored := await jobs.call(jobs.store.result, job)) is None:
         reason = f": {json.loads(job.error)['message']}" if job.error else ""
         raise HTTPException(409, f"the job has no result, since its status is {job.status}{reason}")

@@ -20,6 +20,7 @@ from stapes.server.realtime.connection import LiveConnection
 from stapes.server.state import ServerState
 from stapes.speech.live import events
 from stapes.speech.options import TranscriptionOptions
+from stapes.speech.terms.lists import MAX_TERM_CHARS, MAX_TERMS
 from stapes.speech.transcriber import Transcriber
 from stapes.utils.languages import LANGUAGE_NAMES
 from stapes.utils.version import __version__
@@ -177,7 +178,10 @@ class _Command(LiveConnection[Event]):
     async def on_open(self) -> None:
         request = self._request
         with _parsing():
-            hotwords = [*(request.transcript_names or ()), *(request.transcript_terms or ())]
+            names = [*(request.transcript_names or ()), *(request.transcript_terms or ())]
+            # They are the names of devices, which hold no weights. An odd one must not fail every command.
+            usable = [name for name in names if name.isprintable() and "\ufffd" not in name and name.strip()]
+            hotwords = {name[:MAX_TERM_CHARS]: 1 for name in usable[:MAX_TERMS]}
         options = await self.make_options({"language": request.language, "hotwords": hotwords})
         await self.configure(options, request.name)
         await self._client.send(TranscriptStart(language=request.language))

@@ -35,7 +35,8 @@ class BonusPolicy:
 
 DECODER_BONUS = BonusPolicy(base=6, per_token=2)
 TRANSDUCER_BONUS = BonusPolicy(base=8, per_token=2)
-_CACHED_LISTS = 16
+_CACHED_LISTS = 8
+_CACHED_CHARS = 24  # of a term whose tokens are kept
 
 
 class Booster:
@@ -70,7 +71,7 @@ class Booster:
         bonuses: dict[tuple[int, ...], tuple[float, int]] = {}  # each with the index of its term
         unwritable = []
         for index, (text, weight) in enumerate(hotwords):
-            spellings = self._spellings_of(text)
+            spellings = (self._spellings_of if len(text) <= _CACHED_CHARS else self._all_spellings)(text)
             if not spellings:
                 unwritable.append(text)
                 continue

@@ -15,6 +15,7 @@ from stapes.speech.words import has_unspaced_script
 MAX_SPEAKERS = 16  # that diarization tells apart in one recording
 MAX_TERMS = 10_000  # hotwords, or replacements
 MAX_TERM_CHARS = 200
+MAX_LIST_CHARS = 200_000  # of all hotwords together, whose tokens go with every window
 MAX_WEIGHT = 5
 _FUNASR_WEIGHT = 20  # the usual one in FunASR's files
 
@@ -82,7 +83,10 @@ def _split_hotwords(value: object) -> tuple[str, ...]:
     terms = split_terms(value)
     if len(terms) > MAX_TERMS:
         raise ValueError(f"may have {MAX_TERMS} terms, not {len(terms)}")
-    for term in map(to_hotword, terms):
+    hotwords = list(map(to_hotword, terms))
+    if sum(len(term.text) for term in hotwords) > MAX_LIST_CHARS:
+        raise ValueError(f"may have {MAX_LIST_CHARS} characters in all")
+    for term in hotwords:
         if len(term.text) > MAX_TERM_CHARS:
             raise ValueError(f"has a term of over {MAX_TERM_CHARS} characters; put commas between the terms")
         if not 0 < term.weight <= MAX_WEIGHT:
@@ -102,10 +106,10 @@ def _weighted_lines(text: str) -> list[str]:
     if weights and max(map(len, rows)) == 2 and all(re.fullmatch(_NUMBER, weight) for weight in weights):
         return [" :".join(row) for row in rows]
     pairs = [line.rpartition(" ")[::2] for line in lines]
-    # Lines such as "Windows 11" and "Apollo 13" are terms, so it takes FunASR's script or its usual weight.
-    if all(term and re.fullmatch("[1-9][0-9]?|100", weight) for term, weight in pairs) and (
-        has_unspaced_script(text) or all(weight.endswith("0") for _, weight in pairs)
-    ):
+    if not all(term and re.fullmatch("[1-9]?[05]|100", weight) for term, weight in pairs):
+        return []
+    # "Windows 10" and "Audi 80" are terms, so besides round numbers it takes FunASR's script or usual weight.
+    if has_unspaced_script(text) or str(_FUNASR_WEIGHT) in dict(pairs).values():
         return [f"{term} :{int(weight) / _FUNASR_WEIGHT}" for term, weight in pairs]
     return []
 
