@@ -5,7 +5,7 @@ from dataclasses import replace
 from stapes.engine.decoder.branching import BranchingSequence
 from stapes.engine.decoder.sequence import Candidate
 from stapes.engine.hotwords.paths import SEARCH, Path, branches, common_length, ended, extended, survivors
-from stapes.engine.hotwords.trie import Trie
+from stapes.engine.hotwords.trie import Trie, Watched
 from stapes.engine.messages import FinishReason, GenerateRequest
 from stapes.models.interfaces import DecoderSpec
 
@@ -18,6 +18,14 @@ class HotwordSearch(BranchingSequence):
         zeros = (0.0,) * len(request.forced)
         self._paths = [Path(0, request.forced, zeros, zeros, matches=trie.matches_after(request.forced))]
         self._reasons: dict[Path[int], FinishReason] = {}
+
+    def watched(self, tokens: list[int | None]) -> list[Watched]:
+        """A beam's path knows its matches already. Only the rows of a draft need theirs worked out."""
+        assert self._trie
+        for path, beam in zip(self._paths, self.beams, strict=False):
+            if tokens is beam and not (self.open_choices or self._winner):
+                return self._trie.watched(path.matches, path.last_token)
+        return super().watched(tokens)
 
     def _search(self, candidates: list[list[Candidate]], max_length: int) -> None:
         assert self._trie
