@@ -121,7 +121,7 @@ async def _kill(
         while tally.done < moment or not await _is_healthy(http):
             await asyncio.sleep(0.05)
         engines = [child for child in server.children() if _is_engine(child)]
-        engine = engines[tally.kills % len(engines)]
+        engine = random.Random(moment).choice(engines)
         engine.kill()
         tally.kills += 1
         while engine.is_running():

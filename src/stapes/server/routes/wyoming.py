@@ -59,10 +59,8 @@ def _describe(state: ServerState) -> Info:
     languages = [code for code in LANGUAGE_NAMES if _knows(state.registry.default.transcriber, code)]
     if "no" in languages:
         languages.append("nb")  # Home Assistant's code for Norwegian
-    models = [
-        AsrModel(entry.names[0], _ATTRIBUTION, True, entry.names[0], None, languages)
-        for entry in state.registry.entries[:1]
-    ]
+    name = state.registry.default.name
+    models = [AsrModel(name, _ATTRIBUTION, True, name, None, languages)]
     program = AsrProgram(
         "stapes",
         _ATTRIBUTION,
