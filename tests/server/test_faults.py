@@ -167,3 +167,15 @@ def test_an_engine_that_cannot_start_gives_503_until_it_can(tmp_path):
             child.suspend()
         server.process.kill()
         assert wait_for(lambda: all_ended(children))
+
+
+@pytest.mark.parametrize("server", ["whisper_process"], indirect=True)
+def test_a_job_that_keeps_crashing_the_engine_fails_alone(server):
+    (struck := server.folder / "struck-segfault").touch()
+    forms = [(CLIPS[2], {"seed": SEED_OF["segfault"]}), (CLIPS[1], {})]
+    bad, good = (post(server, clip, "jobs", **FIELDS, **more).json()["id"] for clip, more in forms)
+    error = wait_for(lambda: server.http.get(f"/v1/audio/jobs/{bad}").json()["error"])
+    struck.unlink()
+    assert "the engine died on it" in error["message"]
+    text = wait_for(lambda: server.http.get(f"/v1/audio/jobs/{good}/result").json().get("text"))
+    assert text == server.wanted[1]

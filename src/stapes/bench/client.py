@@ -165,6 +165,8 @@ async def _read_stream(lines: AsyncIterator[str], outcome: Outcome) -> None:
             continue
         frame = _check_frame(json.loads(data), outcome)
         if choices := frame.get("choices"):
+            if "progress" in frame and not (frame.get("delta") or choices[0].get("finish_reason")):
+                continue  # It holds no token.
             outcome.events.append(now)
             outcome.text += choices[0]["delta"].get("content") or ""
             if choices[0].get("finish_reason") in ("error", "abort"):
