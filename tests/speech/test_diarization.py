@@ -35,6 +35,12 @@ def test_bounds_on_the_number_are_kept_to(least, most, found):
     assert count_found((40, 40, 40), range(least, most + 1)) == found
 
 
+def test_a_persons_laughs_do_not_add_up_to_a_speaker_over_hours():
+    voices = np.float32([[1, 0, 0]] * 2000 + [[0, 1, 0]] * 2000 + [[0.35, 0, 0.94]] * 40)
+    clips = [(120 * index, 120 * index + 118) for index in range(len(voices))]
+    assert len(find_speakers(clips, voices, None, SCALES["campplus"], range(1, 17))) == 2
+
+
 def test_a_short_answer_goes_to_the_person_whom_the_segmentation_hears():
     texts = [" Tell", " me.", " Well.", " Any", " pain?", " No.", " Any", " fever?"]
     speakers = [0, 0, 1, 0, 0, 1, 0, 0]

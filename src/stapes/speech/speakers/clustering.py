@@ -31,6 +31,7 @@ class ClusterPolicy:
     # Laughs and murmurs make groups of their own. So one with under this many times that minimum must differ
     # from each larger speaker by a margin, and the segmentation's word counts for more.
     minor_ratio: float = 8.0
+    minor_share: float = 0.03  # of all speech, if that is more, since they add up over hours
     minor_margin: float = 0.7
     minor_segmentation: float = 1.0
 
@@ -73,15 +74,14 @@ def _speakers_among(groups: _Groups, scale: VoiceScale, min_seconds: float, min_
     """Return the groups that are people, the largest first. Others make up any shortfall from `min_count`."""
     seconds, order = groups.seconds, np.argsort(-groups.seconds, kind="stable").tolist()
     speakers: list[int] = order[:1]
+    major_seconds = max(CLUSTERS.minor_ratio * min_seconds, CLUSTERS.minor_share * float(seconds.sum()))
     for group in order[1:]:
         cosines = similarities(groups.sums[[group]], groups.sums[speakers])[0] / (
             seconds[group] * seconds[speakers]
         )
         agreement = _agreement(groups.same[group, speakers], groups.shared[group, speakers])
         likeness = (cosines - scale.same_speaker) / scale.spread + CLUSTERS.minor_segmentation * agreement
-        is_distinct = (
-            seconds[group] >= CLUSTERS.minor_ratio * min_seconds or likeness.max() < -CLUSTERS.minor_margin
-        )
+        is_distinct = seconds[group] >= major_seconds or likeness.max() < -CLUSTERS.minor_margin
         if seconds[group] >= min_seconds and is_distinct:
             speakers.append(group)
     return speakers + [group for group in order if group not in speakers][: max(min_count - len(speakers), 0)]
