@@ -152,6 +152,20 @@ async def _watch(server: psutil.Process, http: aiohttp.ClientSession, data_dir: 
         await asyncio.sleep(0.2)
 
 
+async def _delete_left_jobs(http: aiohttp.ClientSession, data_dir: Path, tally: Tally) -> None:
+    """A client that left before it had read its job's id could not delete it."""
+    left = 0
+    while jobs := (await (await http.get(JOBS)).json())["data"]:
+        left += sum(job["status"] == "completed" for job in jobs)
+        for job in jobs:
+            (await http.delete(f"{JOBS}/{job['id']}")).release()
+    files = [path for path in data_dir.rglob("*") if path.is_file()]
+    print(
+        f"After deleting {left} jobs that nobody fetched, {sum(f.stat().st_size for f in files)} bytes are stored"
+    )
+    tally.wrong += [f"{path.name} is left on disk" for path in files if path.suffix != ".sqlite"]
+
+
 async def soak(
     server: Server, data_dir: Path, traffic: Traffic, requests: int, clients: int, kills: int
 ) -> Tally:
@@ -177,6 +191,7 @@ async def soak(
         if watching.done():
             watching.result()
         watching.cancel()
+        await _delete_left_jobs(http, data_dir, tally)
     return tally
 
 

@@ -1,11 +1,16 @@
 """Several models on one server. The default's engine is a thread, and the others' are processes."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
+from stapes.engine.startup.placement import Placement
 from stapes.errors import StartupError
+from stapes.ops.devices import CPU
+from stapes.ops.group import SINGLE_RANK
 from stapes.server import registry
 from tests.server.realtime_client import joined, pcm
 from tests.server.running import MODEL, post, serving_in_process, wait_for
@@ -87,3 +92,18 @@ def test_a_wrong_name_stops_the_start(tmp_path, name, complaint):
         serving_in_process(tmp_path, MODEL, "--extra-models", name),
     ):
         pass
+
+
+def test_busy_engines_divide_the_threads():
+    told = []
+
+    def entry(busy):
+        engine = SimpleNamespace(busy=busy, share_cores=told.append)
+        return SimpleNamespace(engine=engine)
+
+    registry.ModelRegistry._share_cores([entry(True), entry(False), entry(True)])
+    before = torch.get_num_threads()
+    Placement(CPU, SINGLE_RANK, 5).share_cores(told[0])
+    threads = torch.get_num_threads()
+    torch.set_num_threads(before)
+    assert (told, threads) == ([2, 2], 2)

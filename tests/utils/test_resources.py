@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from stapes.utils.resources import default_threads, memory_limit, share_of_cpus
+from stapes.utils.resources import available_memory, default_threads, memory_limit, share_of_cpus
 
 
 @pytest.fixture
@@ -61,3 +61,10 @@ def test_ranks_get_whole_cores_of_one_memory_node(host):
     root = host({f"sys/devices/system/cpu/cpu{n}/node{n % 2}": "" for n in range(64)})
     assert [share_of_cpus(rank, 2, root) for rank in range(2)] == [(*range(0, 64, 2),), (*range(1, 64, 2),)]
     assert [len(share_of_cpus(0, count, root)) for count in (3, 32, 64, 65)] == [20, 2, 1, 0]
+
+
+def test_available_memory_is_the_least_of_the_machines_and_the_groups(host):
+    machine = {"proc/meminfo": "MemFree:  10 kB\nMemAvailable:    900 kB"}
+    assert available_memory(host(V2 | machine)) == 900 << 10
+    group = {"max": "5000", "current": "4000", "stat": "active_file 700\ninactive_file 300"}
+    assert available_memory(host({f"sys/fs/cgroup/pod/memory.{k}": v for k, v in group.items()})) == 1300
