@@ -215,7 +215,7 @@ def openapi(tiny_server):
 
 
 def test_the_documented_routes_are_those_that_are_served(openapi):
-    documented = spans(r"^(?:GET |POST )?(/[\w./]*)$", ["docs/http-api.md"])
+    documented = spans(r"^(?:GET |POST )?(/[\w./-]*)$", ["docs/http-api.md"])
     websockets, absent = {"/v1/realtime", "/ws"}, {"/docs", "/redoc"}  # The examples use both WebSockets.
     served = {path.format(name="NAME", id="ID") for path in openapi["paths"] if not path.startswith("/page/")}
     assert documented - websockets - absent == served
