@@ -160,9 +160,8 @@ async def _delete_left_jobs(http: aiohttp.ClientSession, data_dir: Path, tally: 
         for job in jobs:
             (await http.delete(f"{JOBS}/{job['id']}")).release()
     files = [path for path in data_dir.rglob("*") if path.is_file()]
-    print(
-        f"After deleting {left} jobs that nobody fetched, {sum(f.stat().st_size for f in files)} bytes are stored"
-    )
+    size = sum(path.stat().st_size for path in files)
+    print(f"After deleting {left} jobs that nobody fetched, {size} bytes are stored")
     tally.wrong += [f"{path.name} is left on disk" for path in files if path.suffix != ".sqlite"]
 
 

@@ -5,9 +5,9 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -33,6 +33,7 @@ from stapes.generation.outputs import RequestOutput
 from stapes.generation.params import SamplingParams
 from stapes.generation.prompts import Caller, Prompt
 from stapes.models.registry import open_model
+from stapes.segment_stream import Event, Progress, ProgressCallback, SegmentStream
 from stapes.speech.live.chunks import ChunkedSession, recording_chunks, resampled_chunks
 from stapes.speech.live.options import make_live_options
 from stapes.speech.live.session import LiveSession
@@ -75,7 +76,7 @@ class LLM:
                 family,
                 engine_settings,
                 RequestLimits(),
-                lambda clip: asyncio.to_thread(_open_recording, clip, TranscriptionOptions()),
+                lambda clip: asyncio.to_thread(open_recording, clip, TranscriptionOptions()),
             )
             asyncio.run_coroutine_threadsafe(engine.start(), self._loop).result()
         except BaseException as error:
@@ -90,14 +91,23 @@ class LLM:
     def transcribe(self, audio: list[AudioInput], **options: Any) -> list[Transcript]: ...
 
     def transcribe(
-        self, audio: AudioInput | list[AudioInput], **options: Any
+        self,
+        audio: AudioInput | list[AudioInput],
+        *,
+        on_progress: ProgressCallback | None = None,
+        **options: Any,
     ) -> Transcript | list[Transcript]:
         """Transcribe one recording, or a list of them in shared batches.
 
         A recording is a path, a file's bytes, an open binary file, an array of 16 kHz samples or a pair
         (array, sample rate). `options` are `task` and the decoding fields of the HTTP API, such as
         `language`, `prompt` and `beam_size`. The first recording that fails raises its error.
+        `on_progress` is called with the seconds that are done and the duration, for a single recording.
         """
+        if on_progress is not None:
+            stream = self.transcribe_segments(cast(AudioInput, audio), on_progress=on_progress, **options)
+            deque(stream, maxlen=0)
+            return stream.transcript
         sources = audio if isinstance(audio, list) else [audio]
         transcripts = []
         with closing(self.transcribe_each(sources, **options)) as results:
@@ -106,6 +116,48 @@ class LLM:
                     raise result
                 transcripts.append(result)
         return transcripts if isinstance(audio, list) else transcripts[0]
+
+    async def transcribe_async(
+        self, audio: AudioInput, *, on_progress: ProgressCallback | None = None, **options: Any
+    ) -> Transcript:
+        """Transcribe one recording without blocking the event loop. Cancelling this stops the work."""
+        stream = self.transcribe_segments(audio, on_progress=on_progress, **options)
+        async for _ in stream:
+            pass
+        return stream.transcript
+
+    def transcribe_segments(
+        self, audio: AudioInput | Recording, *, on_progress: ProgressCallback | None = None, **options: Any
+    ) -> SegmentStream:
+        """Check the options, and return one recording's segments for `for` or `async for`."""
+        self._check_usable()
+        if isinstance(audio, list):
+            raise InvalidRequestError("this takes one recording; use transcribe_each for several", "file")
+        checked = make_options(**options)
+        self._transcriber.check(checked)
+
+        async def transcribe(emit: Callable[[Event], None]) -> Transcript:
+            done = 0.0
+
+            def report(seconds: float, total: float) -> None:
+                nonlocal done
+                emit(Progress(done := min(done + seconds, total), total))
+
+            with _naming(audio), await asyncio.to_thread(open_recording, audio, checked) as recording:
+                return await self._transcriber.transcribe(recording, checked, report, on_segment=emit)
+
+        def start(emit: Callable[[Event], None]) -> Future[Transcript]:
+            self._check_usable()
+            return asyncio.run_coroutine_threadsafe(transcribe(emit), self._loop)
+
+        return SegmentStream(start, on_progress)
+
+    def detect_language(self, audio: AudioInput | Recording) -> dict[str, float]:
+        """Return the probability of each language, the likeliest first. Without speech there are none."""
+        with _naming(audio), ExitStack() as stack:
+            if not isinstance(audio, Recording):
+                audio = stack.enter_context(open_recording(audio, TranscriptionOptions()))
+            return self._wait_for(self._transcriber.detect_language(audio))
 
     def transcribe_each(
         self, audio: Iterable[AudioInput], *, _on_progress: OnProgress | None = None, **options: Any
@@ -156,7 +208,7 @@ class LLM:
             warnings = []
             if is_whole:
                 track_options = make_options(audio_track=audio_track, languages=checked.speech.languages)
-                recording = stack.enter_context(_open_recording(audio, track_options))
+                recording = stack.enter_context(open_recording(audio, track_options))
                 chunks, warnings = recording_chunks(recording, chunk_ms), recording.warnings
             else:
                 chunks = resampled_chunks(cast(Iterable[Any], audio), rate or SAMPLE_RATE)
@@ -340,17 +392,28 @@ def _cancel(futures: Iterable[Future[Any]]) -> None:
 
 
 async def _transcribe(bulk: BulkTranscriber, source: AudioInput) -> Transcript | StapesError:
-    """Return the transcript, or the error. An error about a file begins with its path."""
     try:
-        return await bulk.transcribe(partial(_open_recording, source))
+        with _naming(source):
+            return await bulk.transcribe(partial(open_recording, source))
     except StapesError as error:
-        if isinstance(source, str | os.PathLike):
-            error.args = (f"{os.fspath(source)}: {error}",)
         return error
 
 
-def _open_recording(source: Any, options: TranscriptionOptions) -> Recording:
+@contextmanager
+def _naming(source: object) -> Iterator[None]:
+    """Begin an error about a file with its path."""
+    try:
+        yield
+    except StapesError as error:
+        if isinstance(source, str | os.PathLike):
+            error.args = (f"{os.fspath(source)}: {error}",)
+        raise
+
+
+def open_recording(source: Any, options: TranscriptionOptions) -> Recording:
     """Decode any `AudioInput`, with the track and the channels that the options ask for."""
+    if isinstance(source, Recording):
+        return source
     separate = options.channels == "separate"
     if hasattr(source, "__array__") and getattr(source, "ndim", 1) > 0:
         source = (source, SAMPLE_RATE)

@@ -34,7 +34,7 @@ from stapes.speech.skipped import warn_of_skipped
 from stapes.speech.speakers.diarization import with_speakers
 from stapes.speech.speakers.voices import SpeakerModels
 from stapes.speech.terms.replacements import with_replacements
-from stapes.speech.transcript import Delta, Transcript, with_speaker_names
+from stapes.speech.transcript import Delta, Segment, Transcript, with_speaker_names
 from stapes.speech.transcript_builder import TranscriptBuilder, merge_channels
 from stapes.speech.window import Emit, WindowResult, WindowTask, decode_window
 from stapes.speech.writing import may_be_rewritten
@@ -42,6 +42,7 @@ from stapes.utils.priority import priority_of
 
 # Given the seconds just finished and the duration of the recording that they belong to.
 OnProgress = Callable[[float, float], None]
+OnSegment = Callable[[Segment], None]
 
 # The language is detected on the first speech that the detector is sure of. Noise would mislead it.
 _SURE_SPEECH = SpeechFilter(threshold=0.98, padding_ms=200, silence_ms=600)
@@ -91,6 +92,7 @@ class _Transcription:
     group: Group
     on_progress: OnProgress | None
     journal: Journal | None
+    on_segment: OnSegment | None
 
 
 @dataclass(frozen=True)
@@ -136,23 +138,29 @@ class Transcriber:
         options: TranscriptionOptions,
         on_progress: OnProgress | None = None,
         journal: Journal | None = None,
+        on_segment: OnSegment | None = None,
     ) -> Transcript:
-        """Return the whole transcript. Cancelling the call stops its work."""
-        events = self._run(recording, options, on_progress, journal, streaming=False)
+        """Return the whole transcript. Cancelling the call stops its work.
+
+        `on_segment` gets each segment as it finishes, unless the options may yet change or reorder them.
+        """
+        if options.spk or options.replacements or options.channels == "separate":
+            on_segment = None
+        events = self._run(recording, options, on_progress, journal, on_segment, streaming=False)
         return await _final_transcript(with_replacements(events, options.replacements))
 
     def stream(
         self, recording: Recording, options: TranscriptionOptions, on_progress: OnProgress | None = None
     ) -> AsyncGenerator[Delta | Transcript]:
         """Yield text as it becomes final, then the whole transcript. Closing the generator stops its work."""
-        events = self._run(recording, options, on_progress, None, streaming=True)
+        events = self._run(recording, options, on_progress, streaming=True)
         return with_replacements(events, options.replacements)
 
-    async def detect_language(self, recording: Recording) -> Language:
-        """Return the main language, from speech all over the recording. It is unknown if there is none."""
+    async def detect_language(self, recording: Recording) -> dict[str, float]:
+        """Score the languages on speech from all over the recording, the likeliest first, if it has any."""
         capabilities = self.recognizer.capabilities
         if capabilities.default_language:
-            return Language(capabilities.default_language)
+            return {capabilities.default_language: 1.0}
         if not capabilities.language_detection:
             raise InvalidRequestError("this model cannot tell which language is spoken", "model")
         speech = await asyncio.to_thread(AudioChunk.spoken, recording, 0, _SURE_SPEECH)
@@ -164,7 +172,7 @@ class Transcriber:
             sample = speech.part(start, start + length)
             for code, score in (await self.recognizer.detect_language(sample, (), self.new_group())).items():
                 totals[code] += score / count
-        return likeliest(totals)
+        return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
     # Live sessions share the public methods below with files.
 
@@ -210,7 +218,8 @@ class Transcriber:
         recording: Recording,
         options: TranscriptionOptions,
         on_progress: OnProgress | None,
-        journal: Journal | None,
+        journal: Journal | None = None,
+        on_segment: OnSegment | None = None,
         *,
         streaming: bool,
     ) -> AsyncGenerator[Delta | Transcript]:
@@ -228,6 +237,7 @@ class Transcriber:
             group=self.new_group(priority),
             on_progress=on_progress,
             journal=journal,
+            on_segment=on_segment,
         )
         warnings = [*warnings, *transcription.prompt_builder.warnings, *recording.warnings]
 
@@ -308,7 +318,10 @@ class Transcriber:
                             yield delta
                     finished = await _finish(running[0], journal)
                     running.popleft()
-                builder.add_window(result := finished.result)
+                segments = builder.add_window(result := finished.result)
+                if transcription.on_segment:
+                    for segment in segments:
+                        transcription.on_segment(segment)
                 if options.condition_on_previous_text:
                     earlier, language = _earlier_text(earlier, language.code, result), result.language
                 self._report_progress(transcription, finished.spans[-1][1] - position)

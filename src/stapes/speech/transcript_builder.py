@@ -100,8 +100,9 @@ class TranscriptBuilder:
             self._pieces_added, self._tokens_added = self._pieces_added + 1, 0
         return deltas
 
-    def add_window(self, result: WindowResult) -> None:
-        """End the current window, adding whatever of its text was not emitted."""
+    def add_window(self, result: WindowResult) -> list[Segment]:
+        """End the current window, adding whatever of its text was not emitted. Return the new segments."""
+        first = len(self._segments)
         for piece in result.pieces[self._pieces_added :]:
             self.add_piece(piece)
         self._pieces_added = 0
@@ -110,6 +111,7 @@ class TranscriptBuilder:
         self._cut_off = self._cut_off or result.cut_off
         if self.language.code is None:
             self.language = result.language
+        return self._segments[first:]
 
     def build(self, given_language: str | None) -> Transcript:
         """Return the transcript. Without any text, a detected language means nothing and is not reported."""

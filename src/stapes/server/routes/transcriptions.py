@@ -35,6 +35,7 @@ from stapes.server.request_context import share_of
 from stapes.server.responses import DeferredResponse, Responder, json_response
 from stapes.server.state import ServerState, state_of
 from stapes.server.transcribing import Upload, open_upload
+from stapes.speech.language_changes import likeliest
 from stapes.speech.transcript import Delta, Transcript
 from stapes.utils.threads import off_loop
 
@@ -99,7 +100,7 @@ async def detect_language(request: Request) -> Response:
     async def detect(form: DetectLanguageRequest, responder: Responder) -> None:
         async with state.registry.use(state.registry.get(form.model)) as model:
             with await state.decoders.decode(form.file, raw=not form.encode) as recording:
-                language = await model.transcriber.detect_language(recording)
+                language = likeliest(await model.transcriber.detect_language(recording))
         await responder.send(json_response(detected_language(language)))
 
     async def handle(responder: Responder) -> None:
