@@ -32,7 +32,7 @@ def main() -> None:
     plain_seconds, printed = timed("transcribe", *(clip.audio for clip in clips), *flags)
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "rows.jsonl")
-        ray_seconds, _ = timed("batch", arguments.manifest, "-o", output, *flags, *batch_flags)
+        batch_seconds, _ = timed("batch", arguments.manifest, "-o", output, *flags, *batch_flags)
         rows = [json.loads(line) for line in output.read_bytes().splitlines()]
 
     audio = sum(row["duration"] for row in rows)
@@ -40,7 +40,7 @@ def main() -> None:
     print("|---|---:|---:|---:|---:|")
     for name, seconds, texts in (
         ("stapes transcribe", plain_seconds, printed.splitlines()),
-        ("stapes batch", ray_seconds, [row["text"] for row in rows]),
+        ("stapes batch", batch_seconds, [row["text"] for row in rows]),
     ):
         share, errors = plain_seconds / seconds, error_rate(clips, texts)
         print(f"| `{name}` | {seconds:.1f} | {audio / seconds:.1f} | {share:.0%} | {errors:.2f} |")

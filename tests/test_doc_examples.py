@@ -33,7 +33,7 @@ EXAMPLES = [example for page in PAGES for example in manual.examples(page)]
 # Every example is run, unless a pattern here matches its code. Those are checked as far as they can be.
 NOT_RUN = {
     r"^(\w+=\S+ )?stapes serve ": "It never ends. The examples that call a server get one, on a small model.",
-    r"^stapes batch ": "Starting Ray takes longer than all other examples together. tests/cluster runs it.",
+    r"^stapes batch ": "It names folders and clusters that are not here. tests/cluster runs it.",
     r"^applications:": "It needs a Ray cluster.",
     r"^(PYTHONPATH=src )?python -m benchmarks\.": "It takes minutes, and needs a corpus or a GPU.",
     r"^python tools/": "It measures large checkpoints, and rewrites files of the package.",

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -26,7 +27,7 @@ def test_a_local_ray_stays_private_and_a_bad_file_is_a_row(tmp_path):
     (folder / "b.mp3").write_text("no audio")
     (folder / os.fsdecode(b"c\xff.wav")).symlink_to(RIVER.path)
     os.mkfifo(folder / "d.wav")
-    flags = ["in", "-o", "out/rows.parquet", "--model", "openai/whisper-tiny", "--word-times"]
+    flags = ["in", "-o", "out/rows.parquet", "--model", "openai/whisper-tiny", "--word-times", "--ray"]
     with tempfile.TemporaryDirectory() as scratch:
         command, variables = (
             [sys.executable, "-m", "stapes", "batch", *flags],
@@ -51,6 +52,26 @@ def test_a_local_ray_stays_private_and_a_bad_file_is_a_row(tmp_path):
     assert [word["word"] for word in good["segments"][0]["words"]] == DOOR.text.split()
     assert (bad["text"], "audio" in bad["error"], "not a regular file" in pipe["error"]) == (None, True, True)
     assert (odd["audio"][-9:], words(odd["text"])) == (r"c\xff.wav", words(RIVER.text))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
+def test_without_ray_a_stopped_batch_resumes_with_no_row_lost_or_doubled(tmp_path, stop):
+    (tmp_path / "bad.wav").write_text("no audio")
+    lines = [{"audio": str(DOOR.path), "id": number, "seed": number} for number in range(40)]
+    (tmp_path / "m.jsonl").write_text("\n".join(map(json.dumps, [*lines, {"audio": "bad.wav"}])))
+    code = "import sys; sys.modules['ray'] = None; from stapes.cli.main import main; sys.exit(main())"
+    command = [sys.executable, "-c", code, "batch", "m.jsonl", "-o", "out.jsonl", "--model", "tiny"]
+    progress = tmp_path / "out.jsonl.progress"
+    first = psutil.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
+    wait_for(lambda: first.poll() is not None or (progress.exists() and b"\n" in progress.read_bytes()))
+    children = first.children()
+    first.send_signal(stop)
+    assert "Traceback" not in first.communicate(timeout=60)[1]
+    wait_for(lambda: all_ended(children))
+    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert ("are done already" in log, "41 recordings, of which 1 failed" in log) == (True, True), log
+    rows = [(row["id"], row["text"]) for row in read_rows(tmp_path / "out.jsonl")]
+    assert rows == [*((str(number), DOOR.text) for number in range(40)), (None, None)]
 
 
 @pytest.fixture

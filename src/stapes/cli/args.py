@@ -188,6 +188,6 @@ def _with_hotwords_of(path: str, given: str | None) -> list[str]:
 
 
 def add_ray_flags(add_flag: AddFlag) -> None:
-    add_flag("--ray-address", metavar="ADDRESS", help="or RAY_ADDRESS; default: start Ray on this machine")
+    add_flag("--ray-address", metavar="ADDRESS", help="of a cluster, or RAY_ADDRESS")
     add_flag("--cpus-per-worker", type=count, metavar="N", help="default: a node's, up to 16")
     add_flag("--max-workers", type=count, metavar="N", help="default: as many as the cluster has room for")

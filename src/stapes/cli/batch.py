@@ -1,8 +1,10 @@
-"""`stapes batch`: transcribe many recordings on Ray, and resume where an earlier run stopped."""
+"""`stapes batch`: transcribe many recordings, here or on a cluster, and resume after a stop."""
 
 import argparse
 import logging
 import os
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,6 +23,7 @@ from stapes.speech.options import make_options
 
 if TYPE_CHECKING:
     from stapes.cluster.checkpoint import BatchCheckpoint
+    from stapes.cluster.rows import Row
     from stapes.cluster.tasks import Task
 
 log = logging.getLogger(__name__)
@@ -31,7 +34,8 @@ def add_arguments(parser: FlagParser) -> None:
     flag("source", metavar="INPUT", help='a folder, a .txt list of paths, or JSON Lines with "audio"')
     flag("-o", "--output", type=Path, required=True, metavar="FILE", help="ending in .jsonl or .parquet")
     flag("--word-times", action="store_true", help="give each segment its words")
-    add_ray_flags(parser.group("Ray"))
+    add_ray_flags(flag := parser.group("Ray", "any of these flags runs the batch on Ray"))
+    flag("--ray", action="store_true", help="start Ray on this machine, unless a cluster is named")
     add_transcription_flags(parser)
     add_engine_flags(parser)
 
@@ -42,10 +46,13 @@ def run(arguments: argparse.Namespace) -> int:
     from stapes.cluster.rows import SUFFIXES
     from stapes.cluster.tasks import list_tasks
 
-    require_ray()
+    if _uses_ray(arguments):
+        require_ray()
     output, options = arguments.output, transcription_args(arguments)
     if output.suffix.lower() not in SUFFIXES:
         raise StapesError(f"the output must end in {' or '.join(SUFFIXES)}, not {output}")
+    if output.suffix.lower() == ".parquet" and find_spec("pyarrow") is None:
+        raise StapesError("a Parquet output needs PyArrow; run `pip install pyarrow`, or write .jsonl")
     if output.exists() and os.path.exists(arguments.source) and output.samefile(arguments.source):
         raise StapesError("the output cannot be the manifest itself")
     make_options(**options)
@@ -76,6 +83,13 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if failed or outdated else 0
 
 
+def _uses_ray(arguments: argparse.Namespace) -> bool:
+    from stapes.cluster.connection import cluster_address
+
+    asked = arguments.ray or arguments.cpus_per_worker or arguments.max_workers
+    return bool(asked or cluster_address(arguments.ray_address))
+
+
 def _transcribe(
     tasks: list["Task"],
     checkpoint: "BatchCheckpoint",
@@ -85,17 +99,26 @@ def _transcribe(
     from stapes.cli.progress import Progress
     from stapes.cluster.batch import transcribe_all
     from stapes.cluster.connection import cluster_address, connected
+    from stapes.cluster.local import transcribe_here
     from stapes.cluster.workers import check_settings, plan_workers
 
+    def save(progress: Progress, rows: list["Row"]) -> None:
+        checkpoint.add(rows)
+        with progress.between_files(len(rows)):
+            for row in rows:
+                progress.advance(row["duration"] or 0, row["duration"] or 0)
+                if row["error"] is not None:
+                    log.error("%s: %s", row["audio"], row["error"])
+
+    options = transcription_args(arguments)
+    if not _uses_ray(arguments):
+        with Progress(len(tasks)) as progress:
+            transcribe_here(tasks, settings, options, partial(save, progress))
+        return
     check_settings(settings)
     # Ray's core reports Ray Data's own way of starting a worker as an error.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     with connected(address := cluster_address(arguments.ray_address)), Progress(len(tasks)) as progress:
         spec = plan_workers(settings, arguments.cpus_per_worker, 1, may_grow=address is not None)
-        for rows in transcribe_all(tasks, spec, transcription_args(arguments), arguments.max_workers):
-            checkpoint.add(rows)
-            with progress.between_files(len(rows)):
-                for row in rows:
-                    progress.advance(row["duration"] or 0, row["duration"] or 0)
-                    if row["error"] is not None:
-                        log.error("%s: %s", row["audio"], row["error"])
+        for rows in transcribe_all(tasks, spec, options, arguments.max_workers):
+            save(progress, rows)

@@ -23,7 +23,7 @@ _COMMANDS = {
     "render": ("render", "Turn a saved verbose_json into subtitles or any other format, without a model."),
     "batch": (
         "batch",
-        "Transcribe a folder or a manifest on Ray, into JSON Lines or Parquet. Run it again to resume.",
+        "Transcribe a folder or a manifest into JSON Lines or Parquet. Run it again to resume.",
     ),
     "bench serve": ("bench", "Measure the speed and the error rate of any OpenAI-compatible speech server."),
     "collect-env": ("collect_env", "Print what a bug report needs to say about this installation."),

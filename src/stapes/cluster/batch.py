@@ -15,6 +15,7 @@ from stapes.cluster.tasks import Task, group_tasks
 from stapes.cluster.workers import WorkerSpec, open_worker
 from stapes.config.server import ServerOptions
 from stapes.errors import StapesError
+from stapes.server.state import ServerState
 from stapes.speech.options import make_options
 
 log = logging.getLogger(__name__)
@@ -48,26 +49,28 @@ class TranscriptionWorker:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _transcribe_group(self, tasks: list[Task]) -> list[Row]:
-        return await asyncio.gather(*map(self._transcribe, tasks))
+        return await asyncio.gather(*(transcribe_task(self._state, task) for task in tasks))
 
-    async def _transcribe(self, task: Task) -> Row:
-        try:
-            options, path = make_options(**task.options), task.path or ""
-            transcriber = self._state.registry.default.transcriber
-            transcriber.check(options)
-            # Taken before decoding, so that an old text is never stored as that of a newer recording.
-            fingerprint = await asyncio.to_thread(fingerprint_of, path)
-            with await asyncio.to_thread(open_file, path) as file:
-                recording = await self._state.decoders.decode(
-                    file, separate=options.channels == "separate", track=options.track
-                )
-            with recording:
-                transcript = await transcriber.transcribe(recording, options)
-            return make_row(task, transcript, fingerprint)
-        except Exception as error:
-            if not isinstance(error, StapesError):
-                log.exception("A recording failed unexpectedly")
-            return make_row(task, str(error) or repr(error))
+
+async def transcribe_task(state: ServerState, task: Task) -> Row:
+    """Return the task's row, with its error if it fails."""
+    try:
+        options, path = make_options(**task.options), task.path or ""
+        transcriber = state.registry.default.transcriber
+        transcriber.check(options)
+        # Taken before decoding, so that an old text is never stored as that of a newer recording.
+        fingerprint = await asyncio.to_thread(fingerprint_of, path)
+        with await asyncio.to_thread(open_file, path) as file:
+            recording = await state.decoders.decode(
+                file, separate=options.channels == "separate", track=options.track
+            )
+        with recording:
+            transcript = await transcriber.transcribe(recording, options)
+        return make_row(task, transcript, fingerprint)
+    except Exception as error:
+        if not isinstance(error, StapesError):
+            log.exception("A recording failed unexpectedly")
+        return make_row(task, str(error) or repr(error))
 
 
 def transcribe_all(
