@@ -16,6 +16,7 @@ from stapes.engine.client.async_engine import AsyncEngine
 from stapes.models.registry import open_model
 from stapes.server.state import ServerState, open_state
 from stapes.speech.options import make_options
+from stapes.utils.tasks import cancel_and_wait
 
 # Files wait decoded in TMPDIR. So beyond a few, no more are opened once they have this many bytes together.
 _MIN_OPEN_FILES, _MAX_OPEN_BYTES = 3, 128 << 20
@@ -61,9 +62,7 @@ async def _transcribe_all(state: ServerState, tasks: list[Task], save: Callable[
             running = {work: size for work, size in running.items() if work not in done}
             await asyncio.to_thread(save, [work.result() for work in done])
     finally:
-        for work in running:
-            work.cancel()
-        await asyncio.gather(*running, return_exceptions=True)
+        await cancel_and_wait(running)
 
 
 def _size_of(task: Task) -> int:

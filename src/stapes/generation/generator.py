@@ -28,6 +28,7 @@ from stapes.generation.prompts import (
 )
 from stapes.models.interfaces import Family
 from stapes.utils.priority import priority_of
+from stapes.utils.tasks import cancel_and_wait
 
 # Each output wakes this process, so a reply that is not streamed asks for them rarely: often enough to find
 # a stop text in time, and otherwise only so that no single output brings much work.
@@ -185,9 +186,7 @@ class TextGenerator:
                     tasks.remove(item)
                     item.result()
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await cancel_and_wait(tasks)
 
     async def _sample(
         self, index: int, request: GenerateRequest, params: SamplingParams

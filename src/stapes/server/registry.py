@@ -19,6 +19,7 @@ from stapes.models.names import full_name, hub_name
 from stapes.server.errors import UnknownModelError
 from stapes.server.served_model import ServedModel, serve_model
 from stapes.utils.resources import available_memory
+from stapes.utils.tasks import cancel_and_wait
 
 log = logging.getLogger(__name__)
 
@@ -129,9 +130,7 @@ class ModelRegistry:
         """Ends all engines, and fails their unfinished requests."""
         self._error = error or UnavailableError("the server is shutting down")
         tasks = [*self._loads.values(), *filter(None, [self._memory_watch])]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_and_wait(tasks)
         extras = (self._unload(entry) for entry in self.entries[1:])
         await asyncio.gather(self.default.engine.close(error), *extras)
 

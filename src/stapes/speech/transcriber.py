@@ -8,10 +8,10 @@ import asyncio
 import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 from stapes.audio.chunking import AudioChunk, Span, SpeechFilter, cut_at_pauses
 from stapes.audio.crosstalk import without_crosstalk
@@ -39,6 +39,7 @@ from stapes.speech.transcript_builder import TranscriptBuilder, merge_channels
 from stapes.speech.window import Emit, WindowResult, WindowTask, decode_window
 from stapes.speech.writing import may_be_rewritten
 from stapes.utils.priority import priority_of
+from stapes.utils.tasks import cancel_and_wait
 
 # Given the seconds just finished and the duration of the recording that they belong to.
 OnProgress = Callable[[float, float], None]
@@ -272,7 +273,7 @@ class Transcriber:
         try:
             return await asyncio.gather(*tasks)
         finally:
-            await _cancel(tasks)
+            await cancel_and_wait(tasks)
 
     async def _stream_channel(
         self, transcription: _Transcription, channel: int, *, streaming: bool
@@ -328,7 +329,7 @@ class Transcriber:
                 position = finished.spans[-1][1]
         finally:
             self._active_channels -= 1
-            await _cancel([window.result for window in running])
+            await cancel_and_wait([window.result for window in running])
         self._report_progress(transcription, recording.num_samples - position)
         transcript = builder.build(self.given_language(options).code)
         if transcript.skipped:
@@ -449,13 +450,6 @@ async def _final_transcript(stream: AsyncGenerator[Delta | Transcript]) -> Trans
             if isinstance(event, Transcript):
                 return event
     raise AssertionError("a stream ends with its transcript")
-
-
-async def _cancel(tasks: Sequence[asyncio.Task[Any]]) -> None:
-    """Cancel the tasks and wait for them, so that none goes on reading a recording that is then closed."""
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class BulkTranscriber:

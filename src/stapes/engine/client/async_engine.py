@@ -35,6 +35,7 @@ from stapes.engine.metrics.stats import Stats
 from stapes.engine.process import Host, ProcessHost, ThreadHost
 from stapes.errors import EngineError, InvalidRequestError, StapesError
 from stapes.utils.priority import SHORT
+from stapes.utils.tasks import cancel_and_wait
 
 # What a request costs besides its audio, in bytes of audio: about a second's.
 _BASE_LOAD = 64000
@@ -102,9 +103,7 @@ class AsyncEngine:
         try:
             await asyncio.gather(*starts)
         finally:
-            for start in starts:
-                start.cancel()
-            await asyncio.gather(*starts, return_exceptions=True)
+            await cancel_and_wait(starts)
         self.info = min((replica.info for replica in self.replicas), key=lambda info: info.max_model_len)
 
     async def close(self, error: EngineError | None = None) -> None:

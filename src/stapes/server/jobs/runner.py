@@ -24,6 +24,7 @@ from stapes.server.request_context import request_id
 from stapes.server.transcribing import open_upload
 from stapes.speech.transcriber import FinishedWindow
 from stapes.speech.transcript import Transcript
+from stapes.utils.tasks import cancel_and_wait
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ class Jobs:
 
     async def stop(self) -> None:
         """Leave the running jobs for the next start, or for another server."""
-        await _cancel([*filter(None, [self._loop]), *(task for _, task in self._running.values())])
+        await cancel_and_wait([*filter(None, [self._loop]), *(task for _, task in self._running.values())])
 
     async def close(self) -> None:
         await self.stop()
@@ -78,7 +79,7 @@ class Jobs:
     async def delete(self, job: Job) -> None:
         await self.call(self.store.delete, job)
         if job.number in self._running:
-            await _cancel([self._running[job.number][1]])
+            await cancel_and_wait([self._running[job.number][1]])
 
     async def _dispatch(self) -> None:
         is_tidy = False
@@ -189,9 +190,3 @@ class _Journal:
         await self._jobs.call(
             self._jobs.store.save_window, *place, msgpack.encode(window), self._duration, progress
         )
-
-
-async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)

@@ -23,6 +23,7 @@ from stapes.speech.live.events import Event
 from stapes.speech.live.options import LiveOptions, make_live_options
 from stapes.speech.live.session import LiveSession
 from stapes.speech.transcript import Transcript
+from stapes.utils.tasks import cancel_and_wait
 
 # A frame is held whole in memory. This is uvicorn's default, and over four minutes of audio in base64.
 MAX_FRAME_BYTES = 16 << 20
@@ -102,9 +103,7 @@ class LiveConnection(ABC, Generic[Frame]):
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await cancel_and_wait(tasks)
         done.pop().result()
 
     async def _receive_loop(self) -> None:

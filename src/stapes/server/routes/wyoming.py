@@ -23,6 +23,7 @@ from stapes.speech.options import TranscriptionOptions
 from stapes.speech.terms.lists import MAX_TERM_CHARS, MAX_TERMS
 from stapes.speech.transcriber import Transcriber
 from stapes.utils.languages import LANGUAGE_NAMES
+from stapes.utils.tasks import cancel_and_wait
 from stapes.utils.version import __version__
 
 _MAX_CONNECTIONS = 100  # They need no key, and must leave the open files to HTTP.
@@ -49,9 +50,7 @@ async def serving_wyoming(listener: socket.socket, state: ServerState) -> AsyncI
         yield
     finally:
         server.close()
-        for client in clients:
-            client.cancel()
-        await asyncio.gather(*clients, return_exceptions=True)
+        await cancel_and_wait(clients)
 
 
 def _describe(state: ServerState) -> Info:
