@@ -29,7 +29,7 @@ from stapes.speech.options import make_options
 from stapes.speech.recognizers.registry import make_recognizer
 from stapes.speech.recognizers.speakers import EngineSpeakerModels
 from stapes.speech.speakers.diarization import with_speakers
-from stapes.speech.transcriber import Transcriber
+from stapes.speech.transcription.transcriber import Transcriber
 
 _RUNS = 3
 

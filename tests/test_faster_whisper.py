@@ -81,7 +81,7 @@ def test_segments_are_lazy_and_have_faster_whispers_shape(model):
     assert "".join(word["word"] for word in segment._asdict()["words"]) == segment.text
     assert next(model.transcribe(str(DOOR.path), "en", temperature=0.1)[0]).words is None
     assert model.detect_language(samples_of(DOOR))[0] == "en"
-    assert {"en", "de"} < set(model.supported_languages)
+    assert len(model.supported_languages) == 99 and {"en", "de"} < set(model.supported_languages)
 
 
 def test_the_filter_and_clips_keep_the_recordings_times(model):

@@ -40,8 +40,9 @@ from stapes.speech.live.session import LiveSession
 from stapes.speech.options import TranscriptionOptions, make_options
 from stapes.speech.recognizers.registry import make_recognizer
 from stapes.speech.recognizers.speakers import EngineSpeakerModels
-from stapes.speech.transcriber import BulkTranscriber, OnProgress, Transcriber
 from stapes.speech.transcript import Transcript
+from stapes.speech.transcription.bulk import BulkTranscriber
+from stapes.speech.transcription.transcriber import OnProgress, Transcriber
 
 T = TypeVar("T")
 AudioInput = str | os.PathLike[str] | bytes | BinaryIO | NDArray[Any] | tuple[NDArray[Any], int]
@@ -83,6 +84,11 @@ class LLM:
             self._close.detach()
             shut_down(wait=isinstance(error, Exception))  # Ctrl-C should not have to wait for a download.
             raise
+
+    @property
+    def languages(self) -> tuple[str, ...]:
+        """The codes of the languages that the model can transcribe."""
+        return self._transcriber.languages
 
     @overload
     def transcribe(self, audio: AudioInput, **options: Any) -> Transcript: ...

@@ -11,7 +11,7 @@ from stapes.engine.messages import EngineInfo, EngineOutput
 from stapes.models.prompt import Choice, Tokens
 from stapes.speech.recognizers.registry import make_recognizer
 from stapes.speech.recognizers.speakers import EngineSpeakerModels
-from stapes.speech.transcriber import Transcriber
+from stapes.speech.transcription.transcriber import Transcriber
 from stapes.utils.repetition import repeating_tails
 from tests.audio.media import marked
 from tests.random_whisper import ID

@@ -9,7 +9,7 @@ import pytest
 from stapes.speech.language_changes import suggested_languages
 from stapes.speech.options import make_options
 from stapes.speech.recognizers.base import Capabilities, Hypothesis, Language, NoPrompt, Token
-from stapes.speech.transcriber import Transcriber
+from stapes.speech.transcription.transcriber import Transcriber
 from tests.speech.scripted import clock, transcribe
 
 SURE = {"en": {"en": 0.98, "de": 0.001, "nl": 0.019}, "de": {"en": 0.001, "de": 0.98, "nl": 0.019}}

@@ -14,8 +14,8 @@ from stapes.audio.chunking import AudioChunk, cut_at_pauses
 from stapes.models.interfaces import PromptContext
 from stapes.speech.options import make_options
 from stapes.speech.recognizers.base import Group, Language
-from stapes.speech.transcriber import BulkTranscriber
 from stapes.speech.transcript_builder import TranscriptBuilder
+from stapes.speech.transcription.bulk import BulkTranscriber
 from stapes.speech.window import WindowTask, decode_window
 from tests.audio.media import marked
 from tests.speech.scripted import Heard, clock, counted, name_of, transcribe

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Generator, Sequence
-from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,13 +11,12 @@ from rich.progress import Progress
 
 from stapes.audio.chunking import AudioChunk
 from stapes.audio.recording import SAMPLE_RATE, Recording
-from stapes.errors import InvalidRequestError, StartupError
+from stapes.errors import StartupError
 from stapes.faster_whisper import arguments as translate
 from stapes.faster_whisper.results import Segment, TranscriptionInfo, converted
 from stapes.llm import LLM, AudioInput, open_recording
 from stapes.models.names import SHORT_NAMES
 from stapes.speech.options import TranscriptionOptions, make_options
-from stapes.utils.languages import LANGUAGE_NAMES
 
 log = logging.getLogger("faster_whisper")  # where its users look
 
@@ -62,12 +60,7 @@ class WhisperModel:
 
     @property
     def supported_languages(self) -> list[str]:
-        languages = []
-        for code in LANGUAGE_NAMES:
-            with suppress(InvalidRequestError):
-                self.llm.transcribe_segments(b"", language=code)  # This only checks the options.
-                languages.append(code)
-        return languages
+        return list(self.llm.languages)
 
     def transcribe(self, audio: AudioInput, *args: Any, **kwargs: Any) -> Transcription:
         """Decode the audio and find its language now. Its segments are transcribed once they are read."""

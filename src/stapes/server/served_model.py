@@ -10,7 +10,7 @@ from stapes.generation.generator import TextGenerator
 from stapes.models.interfaces import Family
 from stapes.speech.recognizers.registry import make_recognizer
 from stapes.speech.recognizers.speakers import EngineSpeakerModels
-from stapes.speech.transcriber import Transcriber
+from stapes.speech.transcription.transcriber import Transcriber
 
 
 @dataclass(frozen=True, kw_only=True)

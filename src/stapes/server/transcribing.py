@@ -13,8 +13,9 @@ from stapes.server.protocol.transcriptions import TranscriptionParams
 from stapes.speech.options import TranscriptionOptions
 from stapes.speech.speakers.known import known_voice, with_names
 from stapes.speech.speakers.voices import Vectors
-from stapes.speech.transcriber import Journal, OnProgress, Transcriber
 from stapes.speech.transcript import Delta, Transcript
+from stapes.speech.transcription.journal import Journal
+from stapes.speech.transcription.transcriber import OnProgress, Transcriber
 from stapes.utils.priority import priority_of
 from stapes.utils.threads import close_quickly
 

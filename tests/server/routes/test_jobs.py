@@ -13,7 +13,7 @@ import pytest
 from stapes.errors import StartupError, UnavailableError
 from stapes.server.jobs import runner
 from stapes.server.jobs.store import JobStore
-from stapes.speech.transcriber import Transcriber
+from stapes.speech.transcription.transcriber import Transcriber
 from tests.server.running import post, wait_for
 from tests.spoken import DOOR, dialogue, long_speech, wav_bytes
 

@@ -22,8 +22,8 @@ from stapes.server.protocol.jobs import JobRequest
 from stapes.server.registry import ModelRegistry
 from stapes.server.request_context import request_id
 from stapes.server.transcribing import open_upload
-from stapes.speech.transcriber import FinishedWindow
 from stapes.speech.transcript import Transcript
+from stapes.speech.transcription.journal import FinishedWindow
 from stapes.utils.tasks import cancel_and_wait
 
 log = logging.getLogger(__name__)

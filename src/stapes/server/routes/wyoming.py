@@ -19,10 +19,7 @@ from stapes.server.errors import error_body
 from stapes.server.realtime.connection import LiveConnection
 from stapes.server.state import ServerState
 from stapes.speech.live import events
-from stapes.speech.options import TranscriptionOptions
 from stapes.speech.terms.lists import MAX_TERM_CHARS, MAX_TERMS
-from stapes.speech.transcriber import Transcriber
-from stapes.utils.languages import LANGUAGE_NAMES
 from stapes.utils.tasks import cancel_and_wait
 from stapes.utils.version import __version__
 
@@ -55,7 +52,7 @@ async def serving_wyoming(listener: socket.socket, state: ServerState) -> AsyncI
 
 def _describe(state: ServerState) -> Info:
     """Home Assistant never names a model, so the default one's languages are those that it can use."""
-    languages = [code for code in LANGUAGE_NAMES if _knows(state.registry.default.transcriber, code)]
+    languages = list(state.registry.default.transcriber.languages)
     if "no" in languages:
         languages.append("nb")  # Home Assistant's code for Norwegian
     name = state.registry.default.name
@@ -70,13 +67,6 @@ def _describe(state: ServerState) -> Info:
         supports_transcript_streaming=True,
     )
     return Info(asr=[program])
-
-
-def _knows(transcriber: Transcriber, language: str) -> bool:
-    with suppress(InvalidRequestError):
-        transcriber.check(TranscriptionOptions(languages=(language,)))
-        return True
-    return False
 
 
 class _BoundedReader:

@@ -17,8 +17,8 @@ from stapes.speech.recognizers.base import Language, PromptBuilder
 from stapes.speech.skipped import warn_of_skipped
 from stapes.speech.speakers.diarization import with_speakers
 from stapes.speech.terms.replacements import Corrections, corrected
-from stapes.speech.transcriber import Transcriber
 from stapes.speech.transcript import Skipped, Transcript, languages_of, to_seconds
+from stapes.speech.transcription.transcriber import Transcriber
 from stapes.utils.priority import LIVE, priority_of
 
 

@@ -20,8 +20,8 @@ from stapes.speech.options import TranscriptionOptions
 from stapes.speech.recognizers.base import Group, Hypothesis, Language, RecognizeRequest
 from stapes.speech.segments import TextPiece, finished_piece, join_sentences
 from stapes.speech.terms.replacements import Corrections, StreamCorrector
-from stapes.speech.transcriber import Transcriber
 from stapes.speech.transcript import Segment, Skipped, Transcript, languages_of, to_seconds
+from stapes.speech.transcription.transcriber import Transcriber
 from stapes.speech.window import WindowTask
 from stapes.speech.writing import recognize_as_asked
 

@@ -8,16 +8,16 @@ import asyncio
 import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, aclosing
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from dataclasses import dataclass, replace
-from typing import Protocol
+from functools import cached_property
 
-from stapes.audio.chunking import AudioChunk, Span, SpeechFilter, cut_at_pauses
+from stapes.audio.chunking import AudioChunk, SpeechFilter, cut_at_pauses
 from stapes.audio.crosstalk import without_crosstalk
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.errors import InvalidRequestError
-from stapes.speech.language_changes import LanguageHistory, LanguageTracker, language_spans, likeliest
+from stapes.speech.language_changes import LanguageTracker, language_spans, likeliest
 from stapes.speech.options import TranscriptionOptions
 from stapes.speech.recognizers.base import (
     MAX_CONTEXT_TOKENS,
@@ -36,8 +36,10 @@ from stapes.speech.speakers.voices import SpeakerModels
 from stapes.speech.terms.replacements import with_replacements
 from stapes.speech.transcript import Delta, Segment, Transcript, with_speaker_names
 from stapes.speech.transcript_builder import TranscriptBuilder, merge_channels
+from stapes.speech.transcription.journal import FinishedWindow, Journal, NumberedChunks, still_valid
 from stapes.speech.window import Emit, WindowResult, WindowTask, decode_window
 from stapes.speech.writing import may_be_rewritten
+from stapes.utils.languages import LANGUAGE_NAMES
 from stapes.utils.priority import priority_of
 from stapes.utils.tasks import cancel_and_wait
 
@@ -50,9 +52,6 @@ _SURE_SPEECH = SpeechFilter(threshold=0.98, padding_ms=200, silence_ms=600)
 _DETECTION_SAMPLES = 15 * SAMPLE_RATE  # more would cost more, in a pass that gives no text
 _MAX_DETECTIONS = 5  # for a whole recording. A film may open in another language than its own.
 _MIN_FIRST_SPEECH_SECONDS = 5  # A first window with less is too little to set a long recording's language by.
-# A `BulkTranscriber` keeps this much audio decoded for each window of a full batch: the window, and half
-# of the next, at Whisper's 30 s.
-_SECONDS_AHEAD_PER_WINDOW = 45
 # A live pass is mostly encoding, so this share of a full batch keeps the engine busy.
 _BATCH_PER_LIVE_PASS = 5
 
@@ -63,24 +62,6 @@ class TranscriberStats:
 
     audio_seconds: float = 0
     fallbacks: int = 0
-
-
-@dataclass(frozen=True)
-class FinishedWindow:
-    """All that the rest of a transcription needs of a window."""
-
-    spans: tuple[Span, ...]  # of its audio
-    result: WindowResult
-    languages: LanguageHistory | None
-
-
-class Journal(Protocol):
-    """Keeps a recording's finished windows, so that a later run need not decode them again."""
-
-    async def load(self, channel: int) -> list[FinishedWindow]:
-        """Return the channel's first windows, in order."""
-
-    async def save(self, channel: int, index: int, window: FinishedWindow) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +100,18 @@ class Transcriber:
         if self._recognizer is None:
             raise InvalidRequestError("this model takes no audio, so it cannot transcribe", param="model")
         return self._recognizer
+
+    @cached_property
+    def languages(self) -> tuple[str, ...]:
+        """The codes of the languages that the model knows: those it accepts without a warning about them."""
+        if self._recognizer is None:
+            return ()
+        usual_warnings, known = self._recognizer.validate(TranscriptionOptions()), []
+        for code in LANGUAGE_NAMES:
+            with suppress(InvalidRequestError):
+                if self._recognizer.validate(TranscriptionOptions(languages=(code,))) == usual_warnings:
+                    known.append(code)
+        return tuple(known)
 
     def check(self, options: TranscriptionOptions) -> list[str]:
         """Refuse what this model cannot do, before any audio is decoded. Return warnings."""
@@ -285,48 +278,47 @@ class Transcriber:
         else:
             speech = AudioChunk.whole(recording, channel)
         window_samples = self.recognizer.capabilities.max_window_samples
-        chunks: Iterator[tuple[int, AudioChunk]] = enumerate(cut_at_pauses(speech, window_samples))
+        chunks: NumberedChunks = enumerate(cut_at_pauses(speech, window_samples))
         running: deque[_RunningWindow] = deque()
         earlier: tuple[Token, ...] = ()
         position = 0  # the recording's sample up to which progress has been reported
+
+        def add(finished: FinishedWindow) -> None:
+            nonlocal earlier, language, position
+            result, end = finished.result, finished.spans[-1][1]
+            for segment in builder.add_window(result):
+                if transcription.on_segment:
+                    transcription.on_segment(segment)
+            if options.condition_on_previous_text:
+                earlier, language = _earlier_text(earlier, language.code, result), result.language
+            self._report_progress(transcription, end - position)
+            position = end
+
         self._active_channels += 1
         try:
             language = await self._find_language(transcription, speech)
             builder, tracker = TranscriptBuilder(options, speech, language), None
             if self.follows_language(options):
                 tracker = LanguageTracker(self.recognizer, options.languages, transcription.group, language)
-            saved = deque(await journal.load(channel) if journal else ())
+            saved, chunks = still_valid(await journal.load(channel) if journal else [], chunks)
+            for finished in saved:
+                if tracker and finished.languages:
+                    tracker.skip_turn(finished.languages)
+                add(finished)
             while True:
-                if saved:
-                    index, chunk = first = next(chunks, (0, speech.part(0, 0)))
-                    if (finished := saved.popleft()).spans != chunk.spans:  # Another release cut them.
-                        chunks = itertools.chain([first] if chunk.spans else [], chunks)
-                        saved.clear()
-                        continue
-                    if tracker and finished.languages:
-                        tracker.skip_turn(finished.languages)
-                else:
-                    vacancies = max(self._max_running_windows(transcription) - len(running), 0)
-                    for index, chunk in itertools.islice(chunks, vacancies):
-                        task = _window_task(transcription, index, chunk, earlier, language, tracker)
-                        if streaming and self._can_stream_tokens(task):
-                            task = replace(task, streaming=True)
-                        running.append(self._start_window(task))
-                    if not running:
-                        break
-                    while streaming and (piece := await running[0].pieces.get()):
-                        for delta in builder.add_piece(piece):
-                            yield delta
-                    finished = await _finish(running[0], journal)
-                    running.popleft()
-                segments = builder.add_window(result := finished.result)
-                if transcription.on_segment:
-                    for segment in segments:
-                        transcription.on_segment(segment)
-                if options.condition_on_previous_text:
-                    earlier, language = _earlier_text(earlier, language.code, result), result.language
-                self._report_progress(transcription, finished.spans[-1][1] - position)
-                position = finished.spans[-1][1]
+                vacancies = max(self._max_running_windows(transcription) - len(running), 0)
+                for index, chunk in itertools.islice(chunks, vacancies):
+                    task = _window_task(transcription, index, chunk, earlier, language, tracker)
+                    if streaming and self._can_stream_tokens(task):
+                        task = replace(task, streaming=True)
+                    running.append(self._start_window(task))
+                if not running:
+                    break
+                while streaming and (piece := await running[0].pieces.get()):
+                    for delta in builder.add_piece(piece):
+                        yield delta
+                add(await _finish(running[0], journal))
+                running.popleft()
         finally:
             self._active_channels -= 1
             await cancel_and_wait([window.result for window in running])
@@ -450,52 +442,3 @@ async def _final_transcript(stream: AsyncGenerator[Delta | Transcript]) -> Trans
             if isinstance(event, Transcript):
                 return event
     raise AssertionError("a stream ends with its transcript")
-
-
-class BulkTranscriber:
-    """Transcribes many recordings with the same options, and opens each only when there is work for it.
-
-    So short recordings share batches, while a folder of long ones is not all decoded to disk at once.
-    """
-
-    def __init__(
-        self, transcriber: Transcriber, options: TranscriptionOptions, on_progress: OnProgress | None
-    ) -> None:
-        self._transcriber = transcriber
-        self._options = options
-        self._on_progress = on_progress
-        self._opening = asyncio.Lock()
-        self._progressed = asyncio.Event()
-        self._seconds_left: dict[Recording, float] = {}
-
-    async def transcribe(self, open_recording: Callable[[TranscriptionOptions], Recording]) -> Transcript:
-        """Wait until more audio is needed, then open a recording and transcribe it.
-
-        `open_recording` runs on a thread. It is given the options, which choose the track and the channels.
-        """
-        async with self._opening:
-            while self._has_enough_work():
-                self._progressed.clear()
-                await self._progressed.wait()
-            recording = await asyncio.to_thread(open_recording, self._options)
-            self._seconds_left[recording] = recording.duration
-
-        def on_progress(seconds: float, duration: float) -> None:
-            self._seconds_left[recording] -= seconds
-            self._progressed.set()
-            if self._on_progress is not None:
-                self._on_progress(seconds, duration)
-
-        try:
-            with recording:
-                return await self._transcriber.transcribe(recording, self._options, on_progress)
-        finally:
-            del self._seconds_left[recording]
-            self._progressed.set()
-
-    def _has_enough_work(self) -> bool:
-        batch_size = self._transcriber.recognizer.full_batch_size
-        # Conditioned windows run one at a time, so only several recordings can fill a batch.
-        if self._options.condition_on_previous_text and len(self._seconds_left) < batch_size:
-            return False
-        return sum(self._seconds_left.values()) > batch_size * _SECONDS_AHEAD_PER_WINDOW

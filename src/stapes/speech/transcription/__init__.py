@@ -1,0 +1,1 @@
+"""Transcribing whole recordings: one, many in shared batches, or one that was interrupted."""
