@@ -1,5 +1,6 @@
 """What holds for every recognizer: options beyond its capabilities are refused, and its load is bounded."""
 
+from contextlib import suppress
 from dataclasses import fields
 from functools import cached_property
 
@@ -16,6 +17,7 @@ from stapes.speech.recognizers.base import (
     Recognizer,
     RecognizeRequest,
 )
+from stapes.utils.languages import LANGUAGE_NAMES
 from stapes.utils.priority import PrioritySemaphore
 
 # For each request that can run, one more may wait in the engine, so that a free slot is filled at once.
@@ -43,6 +45,16 @@ def refuse_unsupported(capabilities: Capabilities, options: TranscriptionOptions
             if getattr(options.sampling, field.name) != field.default and field.name not in _ONLY_FOR_DRAWS:
                 message = f"this model does not sample, so it cannot honour {field.name}"
                 raise InvalidRequestError(message, param=field.name)
+
+
+def known_languages(recognizer: Recognizer) -> tuple[str, ...]:
+    """The codes that the model accepts without a warning about them. Its engine need not be running."""
+    usual_warnings, known = recognizer.validate(TranscriptionOptions()), []
+    for code in LANGUAGE_NAMES:
+        with suppress(InvalidRequestError):
+            if recognizer.validate(TranscriptionOptions(languages=(code,))) == usual_warnings:
+                known.append(code)
+    return tuple(known)
 
 
 class BoundedRecognizer:

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable
-from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -28,7 +28,7 @@ from stapes.speech.recognizers.base import (
     Recognizer,
     Token,
 )
-from stapes.speech.recognizers.limits import BoundedRecognizer, refuse_unsupported
+from stapes.speech.recognizers.limits import BoundedRecognizer, known_languages, refuse_unsupported
 from stapes.speech.segments import TextPiece
 from stapes.speech.skipped import warn_of_skipped
 from stapes.speech.speakers.diarization import with_speakers
@@ -39,7 +39,6 @@ from stapes.speech.transcript_builder import TranscriptBuilder, merge_channels
 from stapes.speech.transcription.journal import FinishedWindow, Journal, NumberedChunks, still_valid
 from stapes.speech.window import Emit, WindowResult, WindowTask, decode_window
 from stapes.speech.writing import may_be_rewritten
-from stapes.utils.languages import LANGUAGE_NAMES
 from stapes.utils.priority import priority_of
 from stapes.utils.tasks import cancel_and_wait
 
@@ -103,15 +102,8 @@ class Transcriber:
 
     @cached_property
     def languages(self) -> tuple[str, ...]:
-        """The codes of the languages that the model knows: those it accepts without a warning about them."""
-        if self._recognizer is None:
-            return ()
-        usual_warnings, known = self._recognizer.validate(TranscriptionOptions()), []
-        for code in LANGUAGE_NAMES:
-            with suppress(InvalidRequestError):
-                if self._recognizer.validate(TranscriptionOptions(languages=(code,))) == usual_warnings:
-                    known.append(code)
-        return tuple(known)
+        """The codes of the languages that the model knows."""
+        return () if self._recognizer is None else known_languages(self._recognizer)
 
     def check(self, options: TranscriptionOptions) -> list[str]:
         """Refuse what this model cannot do, before any audio is decoded. Return warnings."""
