@@ -8,6 +8,8 @@ _SHORT_REPR = reprlib.Repr()
 _SHORT_REPR.maxstring = _MAX_SHOWN_CHARS
 _SHORT_REPR.maxlevel = 2
 
+MEMORY_REMEDY = "free some, or choose a smaller model, such as base"
+
 
 class StapesError(Exception):
     """Base of every error that Stapes raises on purpose."""

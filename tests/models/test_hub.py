@@ -14,6 +14,7 @@ from stapes.config.engine_args import make_settings
 from stapes.models.files import ModelFiles
 from stapes.models.names import full_name
 from stapes.models.registry import open_model
+from tests.server.running import wait_for
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -36,7 +37,9 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(header, value)
         self.end_headers()
         if self.command == "GET" and status == 200:
-            self.wfile.write(content)
+            self.wfile.write(content[: len(content) // 2])
+            hub.midway()
+            self.wfile.write(content[len(content) // 2 :])
             hub.main = hub.next_main or hub.main
 
     do_GET = do_HEAD
@@ -49,7 +52,9 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     """Serves `commits`. After each download, the branch moves to `next_main` if there is one."""
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.hub = SimpleNamespace(commits={OLD: {}}, main=OLD, next_main=None, errors={})
+        server.hub = SimpleNamespace(
+            commits={OLD: {}}, main=OLD, next_main=None, errors={}, midway=lambda: None
+        )
         address = f"http://127.0.0.1:{server.server_port}"
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -99,6 +104,7 @@ def test_a_subfolder_shares_the_commit(hub):
         ((401, "RepoNotFound"), r"wants a valid token for it \(401\).*HF_TOKEN.*did you mean turbo"),
         ((401, "GatedRepo"), r"is gated \(401\). Accept its terms .*HF_TOKEN"),
         ((403, "GatedRepo"), r"denies access .*\(403\). If the model is gated, accept its terms"),
+        ((403, ""), r"denies access to it \(403\). Check the name; did you mean turbo"),
         ((404, "RepoNotFound"), r"under that name \(404\). Check the name; did you mean turbo"),
         ((404, "RevisionNotFound"), "has no revision 'v2'"),
     ],
@@ -107,6 +113,25 @@ def test_each_refusal_has_its_own_remedy(hub, error, complaint):
     hub.errors["*"] = error
     with pytest.raises(StartupError, match=complaint):
         LLM("trubo", revision="v2" if "Revision" in error[1] else None)
+
+
+@pytest.mark.parametrize("name", ["smal", "whisper-small", "openai/whisper-smal"])
+def test_a_mistyped_name_gets_the_right_one_and_nothing_else(hub, name, caplog):
+    caplog.set_level("INFO", "stapes")
+    hub.errors["*"] = (404, "RepoNotFound")
+    with pytest.raises(StartupError, match=r"did you mean small\?"):
+        LLM(name)
+    assert not caplog.records
+
+
+def test_a_slow_download_tells_the_log_how_far_it_is(hub, caplog, monkeypatch):
+    caplog.set_level("INFO", "stapes")
+    monkeypatch.setattr("stapes.models.hub._PROGRESS_SECONDS", 0.02)
+    monkeypatch.setattr("os.isatty", lambda _: False)
+    hub.commits[OLD] = {"weights": bytes(30 << 20)}
+    hub.midway = lambda: wait_for(lambda: "10 MB so far" in caplog.text)
+    assert ModelFiles("a/b").require("weights").stat().st_size == 30 << 20
+    assert "Fetching weights of a/b: 10 MB so far" in caplog.text
 
 
 def test_only_a_file_that_is_not_offered_leads_to_the_next_layout(hub):

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import random
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,11 +15,13 @@ from stapes.audio.listing import list_sources
 from stapes.audio.manifest import TEXT_KEYS, Clip, load_manifest
 from stapes.bench.samples import Sample
 from stapes.errors import StapesError, missing_extra
+from stapes.utils.files import require_path
 from stapes.utils.languages import language_code
 
 log = logging.getLogger(__name__)
 
 KINDS = ("hf", "custom_audio", "folder")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +109,8 @@ def _folder_clips(folder: str) -> list[Clip]:
 
 
 def _hub_clips(options: DatasetOptions) -> Iterator[Clip]:
+    if not _HUB_NAME.fullmatch(options.path):
+        require_path(options.path)
     try:
         import datasets
     except ImportError:

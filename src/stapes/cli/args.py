@@ -6,6 +6,7 @@ Every flag defaults to None, so that the field's own default applies and a confi
 
 import argparse
 import json
+import re
 from collections.abc import Collection
 from pathlib import Path
 from types import NoneType, UnionType
@@ -20,6 +21,7 @@ from stapes.config.engine_args import SETTING_NAMES, HardwareArgs, ModelArgs
 from stapes.config.limits import LIMITS, flag_of
 from stapes.config.validation import Schema, validate
 from stapes.errors import StapesError
+from stapes.utils.files import require_path
 
 # argparse names these functions in its complaints, as in "invalid size value".
 
@@ -89,6 +91,12 @@ _OPTIONS_WITHOUT_FLAG = (
     "frequency_penalty",
     "presence_penalty",
 )
+# The sections of the help, each with a pattern for the names of its options. The others are about decoding.
+_OPTION_GROUPS = {
+    "language and wording": "task|language|prompt|hotwords|replacements|itn",
+    "speakers and channels": "spk|speaker|channels|track",
+    "speech detection": "vad_",
+}
 
 
 def add_flags(add_flag: AddFlag, schema: type[Schema], skip: Collection[str] = ()) -> None:
@@ -157,11 +165,14 @@ def engine_args(arguments: argparse.Namespace) -> dict[str, Any]:
 def add_transcription_flags(parser: FlagParser) -> None:
     from stapes.speech.options import TranscriptionFields  # `stapes serve --help` need not load numpy.
 
-    add_flag = parser.group("decoding")
-    speakers = TranscriptionFields.model_fields["spk"].description
-    add_flag("--speakers", dest="spk", action="store_true", default=None, help=speakers)
-    add_flags(add_flag, TranscriptionFields, skip=("spk", *_OPTIONS_WITHOUT_FLAG))
-    add_flag("--hotwords-file", metavar="FILE", help="more hotwords, one in each line")
+    groups = {title: parser.group(title) for title in (*_OPTION_GROUPS, "decoding")}
+    for name, field in TranscriptionFields.model_fields.items():
+        title = next((title for title, words in _OPTION_GROUPS.items() if re.search(words, name)), "decoding")
+        if name == "spk":
+            groups[title]("--speakers", dest=name, action="store_true", default=None, help=field.description)
+        elif name not in _OPTIONS_WITHOUT_FLAG:
+            add_field_flag(groups[title], name, field)
+    groups["language and wording"]("--hotwords-file", metavar="FILE", help="more hotwords, one in each line")
 
 
 def transcription_args(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -181,6 +192,7 @@ def _with_hotwords_of(path: str, given: str | None) -> list[str]:
     from stapes.audio.manifest import read_text
     from stapes.speech.terms.lists import Hotwords
 
+    require_path(path)
     listed = validate(Hotwords, f"{path}:", read_text(Path(path)))
     if not listed:
         raise StapesError(f"{path} has no hotwords")

@@ -66,9 +66,9 @@ def add_bench_flags(parser: FlagParser) -> None:
         choices=("openai-audio", "openai-chat", "openai-realtime"),
         help="default: by the endpoint",
     )
-    flag("--host", default="127.0.0.1")
-    flag("--port", type=port, default=8000)
-    flag("--base-url", metavar="URL", help="in place of --host and --port")
+    flag("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    flag("--port", type=port, default=8000, help="default: 8000")
+    flag("--base-url", metavar="URL", help="the server, in place of --host and --port")
     flag("--endpoint", metavar="PATH", help="default: the back end's")
     flag(
         "--header", type=_pair("="), metavar="K=V", **pairs, help="OPENAI_API_KEY is sent as the bearer token"
@@ -124,7 +124,7 @@ def add_bench_flags(parser: FlagParser) -> None:
     flag("--request-id-prefix", metavar="TEXT")
 
     flag = parser.group("load")
-    flag("--max-concurrency", type=count, metavar="N")
+    flag("--max-concurrency", type=count, metavar="N", help="the most requests at once (default: no limit)")
     flag("--request-rate", type=rate, default=math.inf, metavar="RPS", help="default: all at once")
     flag(
         "--burstiness",
@@ -146,7 +146,7 @@ def add_bench_flags(parser: FlagParser) -> None:
     )
     flag("--metric-percentiles", type=numbers, default=(99,), metavar="LIST")
     flag("--goodput", type=_pair(":"), metavar="METRIC:MS", **pairs, help="limits on ttft, tpot and e2el")
-    flag("--save-result", **on)
+    flag("--save-result", **on, help="write the figures to a JSON file")
     flag("--save-detailed", **on, help="with each request's times, text and error")
     flag("--append-result", **on)
     flag("--result-dir", type=Path, metavar="FOLDER")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stapes.errors import StartupError, suggestion
+from stapes.utils.files import path_advice
 
 _ON_WORDS = ("true", "yes", "on", "1")
 _OFF_WORDS = ("false", "no", "off", "0")
@@ -27,7 +28,8 @@ def read_config_file(path: Path) -> dict[Any, Any]:
         data = path.read_bytes()
         typed, written, tree = yaml.safe_load(data), yaml.load(data, yaml.BaseLoader), yaml.compose(data)
     except OSError as error:
-        raise StartupError(f"{path} cannot be read: {error.strerror}") from None
+        advice = path_advice(path) if isinstance(error, FileNotFoundError) else ""
+        raise StartupError(f"{path} cannot be read: {error.strerror}{advice}") from None
     # PyYAML's own messages quote the file, which may hold keys.
     except yaml.reader.ReaderError:
         raise StartupError(f"{path} is not valid YAML: save it as plain text in UTF-8") from None

@@ -9,50 +9,42 @@ import sys
 from contextlib import nullcontext
 from importlib import import_module
 
+from stapes.cli.commands import COMMANDS, FIRST_EXAMPLES, introduction
 from stapes.cli.parser import FlagParser
 from stapes.engine.launch import spare_process
-from stapes.errors import StapesError, suggestion
+from stapes.errors import MEMORY_REMEDY, StapesError, suggestion
 from stapes.utils.logs import log_to_stderr
 from stapes.utils.version import __version__
 
-# Each command's module, which has `add_arguments` and `run`, and its summary. Only the command that runs is
-# imported, so that none waits for the libraries of another.
-_COMMANDS = {
-    "serve": ("serve", "Serve a model over an OpenAI-compatible HTTP API."),
-    "transcribe": ("transcribe", "Transcribe audio or video files, to standard output or to files."),
-    "render": ("render", "Turn a saved verbose_json into subtitles or any other format, without a model."),
-    "batch": (
-        "batch",
-        "Transcribe a folder or a manifest into JSON Lines or Parquet. Run it again to resume.",
-    ),
-    "bench serve": ("bench", "Measure the speed and the error rate of any OpenAI-compatible speech server."),
-    "collect-env": ("collect_env", "Print what a bug report needs to say about this installation."),
-}
 # As a shell reports a process that SIGINT or SIGPIPE has ended.
 _EXIT_INTERRUPTED, _EXIT_BROKEN_PIPE = 130, 141
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    for name, (module_name, summary) in _COMMANDS.items():
+    for name, command in COMMANDS.items():
         length = len(name.split())
         if words[:length] == name.split():
-            module = import_module(f"stapes.cli.{module_name}")
-            # An abbreviation that works today could become ambiguous with the next flag.
-            command = FlagParser(prog=f"stapes {name}", description=summary, allow_abbrev=False)
-            module.add_arguments(command)
-            command.set_defaults(run=module.run)
-            return command.parse_command_line(words[length:])
+            module = import_module(f"stapes.cli.{command.module}")
+            parser = FlagParser(
+                prog=f"stapes {name}",
+                usage=f"stapes {name} {command.usage}".strip(),
+                description=introduction(command.summary, command.examples),
+                common=command.common,
+                # An abbreviation that works today could become ambiguous with the next flag.
+                allow_abbrev=False,
+            )
+            module.add_arguments(parser)
+            parser.set_defaults(run=module.run)
+            return parser.parse_command_line(words[length:])
+    listed = "\n".join(f"  {name:<13}{command.summary}" for name, command in COMMANDS.items())
     parser = FlagParser(
         prog="stapes",
         usage="stapes COMMAND ...",
-        description="Fast speech recognition.",
-        epilog="commands:\n"
-        + "\n".join(f"  {name:<13}{summary}" for name, (_, summary) in _COMMANDS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        description=f"{introduction('Fast speech recognition.', FIRST_EXAMPLES)}\n\ncommands:\n{listed}",
     )
     parser.add_argument("--version", action="version", version=f"stapes {__version__}")
     parser.parse_known_args(words)
-    parser.error(f"the commands are {', '.join(_COMMANDS)}{suggestion(' '.join(words[:1]), _COMMANDS)}")
+    parser.error(f"the commands are {', '.join(COMMANDS)}{suggestion(' '.join(words[:1]), COMMANDS)}")
 
 
 def _log_level() -> int:
@@ -70,11 +62,15 @@ def main(argv: list[str] | None = None) -> int:
     try:
         words = sys.argv[1:] if argv is None else argv
         log_to_stderr(_log_level())
-        with spare_process() if words[:1] == ["serve"] and "--help" not in words else nullcontext():
+        has_engine_process = words[:1] in (["serve"], ["batch"]) and not {"-h", "--help"} & set(words)
+        with spare_process() if has_engine_process else nullcontext():
             arguments = _parse(words)
             return int(arguments.run(arguments))
     except StapesError as error:
         print(f"stapes: {error}", file=sys.stderr)
+        return 1
+    except MemoryError:
+        print(f"stapes: there is too little memory; {MEMORY_REMEDY}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         # Without waiting for threads that are loading a model or reading standard input.

@@ -3,7 +3,7 @@
 import argparse
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 from stapes.cli.config_file import config_to_words, read_config_file
@@ -33,9 +33,11 @@ class FlagParser(argparse.ArgumentParser):
     `add_argument`, `group` and `exclusive_group`, which record them.
     """
 
-    def __init__(self, **keywords: Any) -> None:
+    def __init__(self, common: Collection[str] = (), **keywords: Any) -> None:
+        """The help shows the `common` flags first, whichever group they are added to."""
         self._flags: dict[str, argparse.Action] = {}
-        super().__init__(**keywords)
+        self._common = common
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **keywords)
 
     def add_argument(self, *names: Any, **keywords: Any) -> argparse.Action:
         return self._recording(super().add_argument)(*names, **keywords)
@@ -50,17 +52,19 @@ class FlagParser(argparse.ArgumentParser):
 
     def _recording(self, add_argument: AddFlag) -> AddFlag:
         def add_flag(*names: Any, **keywords: Any) -> argparse.Action:
-            action = add_argument(*names, **keywords)
+            add = super(FlagParser, self).add_argument if names[-1] in self._common else add_argument
+            action = add(*names, **keywords)
             self._flags.update(dict.fromkeys(action.option_strings, action))
             return action
 
         return add_flag
 
     def error(self, message: str) -> NoReturn:
-        """Complain without the usage, which for most commands fills the screen."""
+        """Complain in one line, without the usage, which for most commands fills the screen."""
         if not self.exit_on_error:
             raise StartupError(message)
-        self.exit(2, f"{self.prog}: error: {message}\nSee {self.prog} --help\n")
+        advice = "" if message.endswith("?") else f"; see {self.prog} --help"
+        self.exit(2, f"{self.prog}: error: {message}{advice}\n")
 
     def parse_command_line(self, words: list[str]) -> argparse.Namespace:
         """Parse the words after the command's name. A flag among them wins over the --config file."""

@@ -13,6 +13,7 @@ from stapes.speech.options import TranscriptionFields, TranscriptionOptions, mak
 from stapes.speech.saved import read_verbose_json
 from stapes.speech.terms.replacements import Corrections, corrected
 from stapes.speech.transcript import Transcript, speaker_label, with_speaker_names
+from stapes.utils.files import path_advice
 
 _EDITS = ("speaker_names", "replacements")
 
@@ -57,5 +58,6 @@ def _read(path: str) -> Transcript:
     try:
         data = sys.stdin.buffer.read() if path == STANDARD_INPUT else Path(path).read_bytes()
     except OSError as error:
-        raise StapesError(f"it cannot be read: {error.strerror}") from None
+        advice = path_advice(path) if isinstance(error, FileNotFoundError) else ""
+        raise StapesError(f"it cannot be read: {error.strerror}{advice}") from None
     return read_verbose_json(data)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from stapes.cli.args import add_engine_flags, add_flags, add_ray_flags, engine_args
 from stapes.cli.parser import FlagParser
 from stapes.config.engine import DEFAULT_GPU_SHARE, EngineSettings
-from stapes.config.engine_args import ServingArgs, make_settings
+from stapes.config.engine_args import ModelArgs, ServingArgs, make_settings
 from stapes.config.limits import LIMITS, flag_of
 from stapes.config.server import ServerOptions
 from stapes.config.server_args import AccessArgs, LimitArgs, ServerArgs, TlsArgs, WebArgs, make_server_options
@@ -23,13 +23,15 @@ _SCALING = ("cpus_per_worker", "min_workers", "max_workers")
 
 
 def add_arguments(parser: FlagParser) -> None:
-    parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model")
+    model = ModelArgs.model_fields["model"]
+    about_model = f"{model.description} (default: {model.default})"
+    parser.add_argument("positional_model", nargs="?", metavar="MODEL", help=about_model)
     parser.add_argument("--config", type=Path, metavar="FILE", help="flags in YAML; those given here win")
     parser.epilog = (
-        "Many more of vLLM's and FunASR's flags are accepted with a notice, or refused with the remedy."
+        "Many more of vLLM's and FunASR's flags are accepted with a notice, or refused\nwith the remedy."
     )
-    add_flags(parser.add_argument, WebArgs)
-    add_flags(parser.add_argument, ServingArgs)
+    add_flags(flag := parser.group("server"), WebArgs)
+    add_flags(flag, ServingArgs)
     add_flags(parser.group("access"), AccessArgs)
     add_flags(parser.group("HTTPS"), TlsArgs)
     add_flags(parser.group("limits", "numbers may end in K, M or G, or be inf"), LimitArgs)

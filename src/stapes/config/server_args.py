@@ -78,7 +78,11 @@ class WebArgs(Schema):
 class AccessArgs(Schema):
     """Who may use the server."""
 
-    api_key: list[str] = Field([], repr=False, description=f"or {', or '.join(API_KEY_VARIABLES)}")
+    api_key: list[str] = Field(
+        [],
+        repr=False,
+        description=f"the keys that clients must send; or set {' or '.join(API_KEY_VARIABLES)}",
+    )
     allowed_hosts: list[Annotated[str, AfterValidator(_host)]] = Field(
         [], description="the names under which a proxy offers the server"
     )

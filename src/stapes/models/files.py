@@ -10,6 +10,7 @@ from typing import Any, Self
 from stapes.errors import StartupError
 from stapes.models.hub import HubModel
 from stapes.models.names import hub_name, local_folder
+from stapes.utils.files import path_advice
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,10 @@ class ModelFiles:
             return
         self.name = hub_name(name)
         if name.startswith(("/", ".", "~")) or Path(self.name).is_file():
-            raise StartupError(f"{name} is not a folder; give a model's folder or its name on the hub")
+            advice = "" if os.path.exists(name) else path_advice(name)
+            raise StartupError(
+                f"{name} is not a folder; give a model's folder or its name on the hub{advice}"
+            )
         self._source = HubModel(self.name, revision, cache, commit, snapshot)
 
     @property
@@ -81,7 +85,8 @@ class ModelFiles:
             return path
         wanted = " or ".join(self._prefix + name for name in names)
         if isinstance(self._source, Path):
-            raise StartupError(f"{self.name} has no {wanted}")
+            advice = "; give the folder that holds the model's files" if "config.json" in names else ""
+            raise StartupError(f"{self.name} has no {wanted}{advice}")
         raise self._source.missing(wanted)
 
     def read_json(self, name: str, *, optional: bool = False) -> dict[str, Any]:

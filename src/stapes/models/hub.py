@@ -5,7 +5,11 @@ without asking the hub, so a model that has run once starts offline.
 """
 
 import logging
-from collections.abc import Sequence
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 
@@ -14,6 +18,7 @@ from stapes.models.names import SHORT_NAMES
 
 log = logging.getLogger(__name__)
 
+_PROGRESS_SECONDS = 10.0
 _LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
 
@@ -87,10 +92,12 @@ class HubModel:
     def _download(self, name: str) -> str | None:
         from huggingface_hub import errors, hf_hub_download
 
-        log.info("Fetching %s of %s", name, self.name)
+        # Until one file has been found, the name may be a slip, and its error should stand alone.
+        log.log(logging.INFO if self.commit else logging.DEBUG, "Fetching %s of %s", name, self.name)
         revision = self.commit or self._revision
         try:
-            return str(hf_hub_download(self.name, name, revision=revision, cache_dir=self._cache))
+            with self._logging_progress(name):
+                return str(hf_hub_download(self.name, name, revision=revision, cache_dir=self._cache))
         except Exception as error:  # The hub's client lets its HTTP library's errors through.
             cause = error.__cause__ or error
             status = getattr(getattr(cause, "response", None), "status_code", None)
@@ -107,7 +114,34 @@ class HubModel:
             reason = str(cause).strip().partition("\n")[0]
             raise StartupError(f"{name} of {self.name} could not be downloaded: {reason}") from None
 
+    @contextmanager
+    def _logging_progress(self, name: str) -> Iterator[None]:
+        """The hub's client shows a bar only on a terminal. A container's log gets a line now and then."""
+        from huggingface_hub import constants
+
+        cache = Path(self._cache or constants.HF_HUB_CACHE).expanduser()
+        blobs = cache / f"models--{self.name.replace('/', '--')}" / "blobs"
+        started, has_ended = time.time(), threading.Event()
+
+        def report() -> None:
+            while not has_ended.wait(_PROGRESS_SECONDS) and not os.isatty(2):
+                with suppress(OSError):  # The file has just been finished.
+                    states = [path.stat() for path in blobs.glob("*.incomplete")]
+                    size = sum(state.st_size for state in states if state.st_mtime >= started)
+                    log.info("Fetching %s of %s: %d MB so far", name, self.name, size // 10**6)
+
+        threading.Thread(target=report, name="stapes-download", daemon=True).start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+
     def _describe_refusal(self, name: str, status: int, *, gated: bool) -> str:
+        if status == HTTPStatus.FORBIDDEN and not (gated or self.commit):  # as a mirror refuses any name
+            return (
+                f"{self.name} is not a folder, and the hub denies access to it (403). "
+                f"Check the name{self._suggestion()}"
+            )
         if status == HTTPStatus.FORBIDDEN:
             return (
                 f"the hub denies access to {name} of {self.name} (403). If the model is gated, accept its "
@@ -122,4 +156,7 @@ class HubModel:
         )
 
     def _suggestion(self) -> str:
-        return suggestion(self.name, SHORT_NAMES)
+        """Compare without the owner and the family, which would make all of Whisper's names look close."""
+        if self.name in SHORT_NAMES.values():
+            return ""
+        return suggestion(self.name.rpartition("/")[2].lower().removeprefix("whisper-"), SHORT_NAMES)

@@ -4,6 +4,7 @@ FastAPI and uvicorn are imported inside the functions, so that the engine's proc
 """
 
 import asyncio
+import errno
 import logging
 import resource
 import signal
@@ -55,7 +56,7 @@ def run_server(settings: EngineSettings, options: ServerOptions) -> None:
         listener = stack.enter_context(bind(options.host, options.port))
         wyoming = None
         if options.wyoming_port is not None:
-            wyoming = stack.enter_context(bind(options.host, options.wyoming_port))
+            wyoming = stack.enter_context(bind(options.host, options.wyoming_port, "--wyoming-port"))
         settings, family = open_model(settings)
         engine = AsyncEngine(settings, options.limits.step_timeout)
         try:
@@ -66,7 +67,7 @@ def run_server(settings: EngineSettings, options: ServerOptions) -> None:
             engine.wait()
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
     """Claims the port before the model loads. Connections are refused until the server is ready."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -74,8 +75,18 @@ def bind(host: str, port: int) -> socket.socket:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except OSError as error:
-        raise StartupError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+        raise _cannot_listen(host, port, flag, error) from None
     return listener
+
+
+def _cannot_listen(host: str, port: int, flag: str, error: OSError) -> StartupError:
+    if error.errno == errno.EADDRINUSE:
+        remedy = f"stop the program that has it, or choose another with {flag}"
+    elif error.errno == errno.EACCES:
+        remedy = f"give {flag} a number from 1024 up"
+    else:
+        remedy = "give --host an address of this machine, or 0.0.0.0 for all of them"
+    return StartupError(f"cannot listen on {host}:{port}: {error.strerror}; {remedy}")
 
 
 async def _serve(
@@ -100,7 +111,8 @@ async def _serve(
             try:
                 each.listen(server.config.backlog)
             except OSError as error:  # Another server has taken the port meanwhile.
-                raise StartupError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+                flag = "--port" if each is listener else "--wyoming-port"
+                raise _cannot_listen(host, port, flag, error) from None
         await stack.enter_async_context(running_jobs(state, options))
         if wyoming:
             from stapes.server.routes.wyoming import serving_wyoming

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple, Self
 
-from stapes.errors import StapesError
+from stapes.errors import StapesError, suggestion
 
 PARTIAL_FILES = ".stapes-*.partial"
 
@@ -42,6 +42,27 @@ def cache_folder() -> Path:
 def data_folder() -> Path:
     """`stapes` in the user's data folder."""
     return Path(os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")) / "stapes"
+
+
+def path_advice(path: str | Path) -> str:
+    """Return the end of a message about a missing path, with its likeliest neighbour if there is one.
+
+    It shows what a folder holds, so it is only for paths from the command line.
+    """
+    missing = Path(os.path.expanduser(path))
+    with suppress(OSError, ValueError):
+        return suggestion(missing.name, os.listdir(missing.parent)) or "; check the path"
+    return "; check the path"
+
+
+def require_path(path: str | Path) -> None:
+    """Refuse a path of the command line that leads to nothing."""
+    try:
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        raise StapesError(f"{path}: no such file or folder{path_advice(path)}") from None
+    except (OSError, ValueError):  # Its reader will say what is wrong.
+        pass
 
 
 def check_writable(path: Path) -> None:
