@@ -2,14 +2,29 @@
 
 import asyncio
 import inspect
+import io
+import json
+import shutil
 import threading
+from dataclasses import asdict
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from stapes import InvalidRequestError, StapesError, StartupError
-from stapes.faster_whisper import BatchedInferencePipeline, WhisperModel, arguments
+from stapes.faster_whisper import (
+    BatchedInferencePipeline,
+    WhisperModel,
+    arguments,
+    decode_audio,
+    download_model,
+    format_timestamp,
+)
+from stapes.faster_whisper.transcribe import Segment
+from stapes.faster_whisper.vad import VadOptions, get_speech_timestamps
+from tests.audio.media import wav
 from tests.server.running import wait_for
 from tests.spoken import DOOR, KEYS, RIVER, long_speech, samples_of, words
 
@@ -77,6 +92,8 @@ def test_segments_are_lazy_and_have_faster_whispers_shape(model):
         before,
     )
     [segment] = segments
+    assert isinstance(segment, Segment)
+    assert json.loads(json.dumps(asdict(info)))["transcription_options"]["temperatures"][:2] == [0, 0.2]
     assert (segment.id, segment.text) == (1, f" {DOOR.text}")
     assert "".join(word["word"] for word in segment._asdict()["words"]) == segment.text
     assert next(model.transcribe(str(DOOR.path), "en", temperature=0.1)[0]).words is None
@@ -95,6 +112,62 @@ def test_the_filter_and_clips_keep_the_recordings_times(model):
     for clips in "15", [15, 99], [{"start": 15, "end": 30}]:
         [clipped] = model.transcribe(audio, clip_timestamps=clips)[0]
         assert (clipped.text, clipped.start) == (last.text, pytest.approx(last.start, abs=0.2))
+
+
+def test_detecting_the_language_honours_the_filter(model):
+    quiet = np.zeros(16000, np.float32)
+    assert model.detect_language(quiet)[1] > 0
+    assert model.detect_language(quiet, vad_filter=True) == ("en", 0, [])
+    assert model.detect_language(quiet, vad_filter=True, vad_parameters=VadOptions(threshold=0))[1] > 0
+    with pytest.raises(InvalidRequestError, match="features"):
+        model.detect_language(features=quiet)
+
+
+def test_speech_timestamps_honour_each_option():
+    pause = np.zeros(48000, np.float32)
+    audio = np.concatenate([pause, samples_of(RIVER), pause, samples_of(DOOR), pause])
+    river_end = len(pause) + len(samples_of(RIVER))
+
+    def found(**options):
+        return [(span["start"], span["end"]) for span in get_speech_timestamps(audio, VadOptions(**options))]
+
+    river, door = found(speech_pad_ms=0)
+    assert river == pytest.approx((len(pause), river_end), abs=8000)
+    assert found() == [(start - 6400, end + 6400) for start, end in (river, door)]
+    assert found(speech_pad_ms=0, min_silence_duration_ms=5000) == [(river[0], door[1])]
+    assert found(speech_pad_ms=0, min_speech_duration_ms=2500) == [river]
+    assert found(speech_pad_ms=0, neg_threshold=0) == [(0, len(audio))]
+    parts = found(max_speech_duration_s=2)
+    assert max(end - start for start, end in parts) <= 32000
+    assert all(before[1] <= after[0] for before, after in pairwise(parts))
+    assert get_speech_timestamps(pause) == get_speech_timestamps(pause[:0]) == []
+
+
+def test_decode_audio_mixes_or_splits_the_channels():
+    left = np.arange(1600, dtype=np.int16)
+    stereo = wav(np.stack([left, 3 * left], 1))
+    assert np.allclose(decode_audio(io.BytesIO(stereo)), 2 * left / 32768)
+    assert np.allclose(decode_audio(io.BytesIO(stereo), split_stereo=True), [left / 32768, 3 * left / 32768])
+    assert np.allclose(decode_audio(io.BytesIO(wav(left)), split_stereo=True), [left / 32768] * 2)
+    with pytest.raises(InvalidRequestError, match="sampling_rate"):
+        decode_audio(io.BytesIO(stereo), 8000)
+
+
+def test_timestamps_have_hours_when_needed_or_asked_for():
+    assert [format_timestamp(59.9996), format_timestamp(3661.5), format_timestamp(1, True, ",")] == [
+        "01:00.000",
+        "01:01:01.500",
+        "00:00:01,000",
+    ]
+
+
+@pytest.mark.slow
+def test_a_downloaded_folder_loads_by_itself(tmp_path):
+    folder = download_model("tiny", tmp_path / "copy", cache_dir=str(tmp_path / "cache"))
+    shutil.rmtree(tmp_path / "cache")
+    copy = WhisperModel(folder, "cpu")
+    with copy.llm:
+        assert text_of(copy.transcribe(samples_of(DOOR))) == words(DOOR.text)
 
 
 def test_hotwords_need_no_commas(model):
@@ -122,6 +195,14 @@ def test_a_converted_folder_is_told_what_to_load(tmp_path):
     (tmp_path / "model.bin").touch()
     with pytest.raises(StartupError, match=r"CTranslate2.*converted from"):
         WhisperModel(tmp_path)
+
+
+def test_a_converted_model_on_the_hub_is_told_the_same(tmp_path):
+    cached = tmp_path / "models--someone--tuned-ct2"
+    (snapshot := cached / "snapshots" / ("a" * 40)).mkdir(parents=True)
+    (snapshot / "config.json").write_text('{"suppress_ids": [1], "lang_ids": [2]}')
+    with pytest.raises(StartupError, match=r"CTranslate2.*converted from"):
+        WhisperModel("someone/tuned-ct2", download_root=str(tmp_path), revision="a" * 40)
 
 
 def test_every_argument_is_documented():

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, Self, TypeVar, cast, overload
 
 from numpy.typing import NDArray
 
+from stapes.audio.chunking import SpeechFilter
 from stapes.audio.decode import decode, from_array
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.audio.vad import load_silero
@@ -42,7 +43,7 @@ from stapes.speech.recognizers.registry import make_recognizer
 from stapes.speech.recognizers.speakers import EngineSpeakerModels
 from stapes.speech.transcript import Transcript
 from stapes.speech.transcription.bulk import BulkTranscriber
-from stapes.speech.transcription.transcriber import OnProgress, Transcriber
+from stapes.speech.transcription.transcriber import SURE_SPEECH, OnProgress, Transcriber
 
 T = TypeVar("T")
 AudioInput = str | os.PathLike[str] | bytes | BinaryIO | NDArray[Any] | tuple[NDArray[Any], int]
@@ -158,12 +159,17 @@ class LLM:
 
         return SegmentStream(start, on_progress)
 
-    def detect_language(self, audio: AudioInput | Recording) -> dict[str, float]:
-        """Return the probability of each language, the likeliest first. Without speech there are none."""
+    def detect_language(
+        self, audio: AudioInput | Recording, *, speech_filter: SpeechFilter | None = SURE_SPEECH
+    ) -> dict[str, float]:
+        """Return the probability of each language, the likeliest first. Without speech there are none.
+
+        `speech_filter` chooses the audio that is listened to. None takes all of it.
+        """
         with _naming(audio), ExitStack() as stack:
             if not isinstance(audio, Recording):
                 audio = stack.enter_context(open_recording(audio, TranscriptionOptions()))
-            return self._wait_for(self._transcriber.detect_language(audio))
+            return self._wait_for(self._transcriber.detect_language(audio, speech_filter))
 
     def transcribe_each(
         self, audio: Iterable[AudioInput], *, _on_progress: OnProgress | None = None, **options: Any
@@ -176,11 +182,12 @@ class LLM:
             )
         checked = make_options(**options)
         self._transcriber.check(checked)
-        bulk = BulkTranscriber(self._transcriber, checked, _on_progress)
+        bulk = BulkTranscriber(self._transcriber, _on_progress)
         running: deque[Future[Transcript | StapesError]] = deque()
         try:
             for source in audio:
-                running.append(asyncio.run_coroutine_threadsafe(_transcribe(bulk, source), self._loop))
+                work = _transcribe(bulk, source, checked)
+                running.append(asyncio.run_coroutine_threadsafe(work, self._loop))
                 while running and (running[0].done() or len(running) > self._engine.info.max_concurrency):
                     yield running[0].result()
                     running.popleft()
@@ -397,10 +404,12 @@ def _cancel(futures: Iterable[Future[Any]]) -> None:
             future.cancel()
 
 
-async def _transcribe(bulk: BulkTranscriber, source: AudioInput) -> Transcript | StapesError:
+async def _transcribe(
+    bulk: BulkTranscriber, source: AudioInput, options: TranscriptionOptions
+) -> Transcript | StapesError:
     try:
         with _naming(source):
-            return await bulk.transcribe(partial(open_recording, source))
+            return await bulk.transcribe(partial(asyncio.to_thread, open_recording, source, options), options)
     except StapesError as error:
         return error
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from stapes.audio.containers.selection import TrackChoice
-from stapes.audio.decoder_pool import DecoderPool
+from stapes.audio.decoder_pool import DecoderPool, pool_for
+from stapes.config.engine import EngineSettings
 from stapes.config.limits import RequestLimits
 from stapes.errors import EngineError, InvalidRequestError, StartupError
 from tests.audio.media import beep_times, beeps, encode, movie, samples_of, wav
@@ -154,6 +155,24 @@ def test_missing_pyav_names_the_remedy(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with pytest.raises(StartupError, match=r"PyAV.*no such library.*pip install"):
         asyncio.run(DecoderPool(1).start())
+
+
+@pytest.mark.parametrize(("policy", "order"), [("priority", [0, 2, 1]), ("fcfs", [0, 1, 2])])
+def test_waiting_files_follow_the_scheduling_policy(policy, order, monkeypatch):
+    monkeypatch.setattr("stapes.audio.decoder_pool.usable_cores", lambda: 1)
+    pool, started = pool_for(EngineSettings(scheduling_policy=policy), RequestLimits()), []
+    files = [io.BytesIO(bytes(size)) for size in (1, 3 << 20, 1)]
+
+    async def decode(file, request):
+        started.append(files.index(file))
+        pool._slots.release()
+
+    async def all_at_once():
+        await asyncio.gather(*map(pool.decode, files))
+
+    monkeypatch.setattr(pool, "_decode", decode)
+    asyncio.run(all_at_once())
+    assert started == order
 
 
 def test_a_short_file_does_not_wait_for_a_long_one(tmp_path):

@@ -2,7 +2,7 @@
 
 import json
 import os
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -33,6 +33,9 @@ def job(said, tmp_path, monkeypatch):
     """`heard` has the text and options of each recording that the last run transcribed."""
 
     class Recording(str):
+        duration = 1
+        __hash__, __eq__ = object.__hash__, object.__eq__
+
         def __enter__(self):
             return self
 
@@ -42,15 +45,17 @@ def job(said, tmp_path, monkeypatch):
     async def decode(file, **_):
         return Recording(file.read().decode("latin-1"))
 
-    async def transcribe(recording, options):
-        job.heard.append((recording, options))
+    async def transcribe(recording, options, on_progress):
+        job.heard.append((str(recording), options))
         return replace(said, text=str(recording))
 
     @asynccontextmanager
     async def service(*_):
-        transcriber = SimpleNamespace(check=lambda _: None, transcribe=transcribe)
+        transcriber = SimpleNamespace(
+            check=lambda _: None, transcribe=transcribe, recognizer=SimpleNamespace(full_batch_size=8)
+        )
         registry = SimpleNamespace(default=SimpleNamespace(transcriber=transcriber))
-        yield SimpleNamespace(decoders=SimpleNamespace(decode=decode), registry=registry)
+        yield SimpleNamespace(decoders=SimpleNamespace(decode=decode, size=1), registry=registry)
 
     def work(tasks, checkpoint, *_):
         checkpoint.add(json.loads(worker({"tasks": json.dumps([vars(task) for task in tasks])})["rows"]))
@@ -69,6 +74,7 @@ def job(said, tmp_path, monkeypatch):
 
     job = SimpleNamespace(run=run, meanwhile=lambda: None)
     monkeypatch.setattr("stapes.cluster.batch.open_worker", service)
+    monkeypatch.setattr("stapes.cli.main.spare_process", nullcontext)
     monkeypatch.setattr("stapes.cli.batch._transcribe", work)
     monkeypatch.setattr("stapes.cli.main.log_to_stderr", lambda _: None)
     monkeypatch.chdir(tmp_path)

@@ -124,6 +124,9 @@ class ScriptedEngine:
         times += [said[-1][2] if said else 0] * 2
         return [*tokens, ID["endoftext"]], [heard.lead_in + time for time in times]
 
+    def check_priority(self, asked):
+        """Any is taken."""
+
     async def generate(self, request):
         self.open += 1
         try:

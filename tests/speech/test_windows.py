@@ -302,9 +302,7 @@ def test_closing_a_stream_stops_every_window(make):
 def test_short_recordings_are_taken_in_together_and_long_ones_in_turn(make, seconds, together):
     transcriber, engine = make(Heard.words, clock(seconds))
     opened, opened_at_first_progress = [], []
-    bulk = BulkTranscriber(
-        transcriber, make_options(language="en"), lambda *_: opened_at_first_progress.append(len(opened))
-    )
+    bulk = BulkTranscriber(transcriber, lambda *_: opened_at_first_progress.append(len(opened)))
     generate = engine.generate
 
     async def slowly(request):
@@ -315,12 +313,12 @@ def test_short_recordings_are_taken_in_together_and_long_ones_in_turn(make, seco
         async for output in generate(request):
             yield output
 
-    def read(_):
+    async def read():
         opened.append(clock(seconds))
         return opened[-1]
 
     async def all_four():
-        return await asyncio.gather(*(bulk.transcribe(read) for _ in range(4)))
+        return await asyncio.gather(*(bulk.transcribe(read, make_options(language="en")) for _ in range(4)))
 
     engine.generate = slowly
     assert [result.text for result in asyncio.run(all_four())] == [counted((0, seconds))] * 4

@@ -33,6 +33,26 @@ class SpeechFilter:
     silence_ms: int = 2000  # a shorter pause is kept whole
 
 
+def speech_runs(
+    recording: Recording, channel: int, threshold: float, release: float, min_pause: int
+) -> list[Span]:
+    """Find the stored samples that hold speech, without padding. Runs with a shorter pause are joined.
+
+    Speech is a run of frames above `release`, of which one at least reaches `threshold`.
+    """
+    speech = recording.speech[channel]
+    changes = np.diff(speech >= SPEECH_SCALE * release, prepend=False, append=False)
+    spans: list[Span] = []
+    for first, last in np.flatnonzero(changes).reshape(-1, 2).tolist():
+        if speech[first:last].max() < SPEECH_SCALE * threshold:
+            continue
+        start, stop = first * FRAME_SAMPLES, min(last * FRAME_SAMPLES, recording.num_stored)
+        if spans and start - spans[-1][1] < min_pause:
+            start = spans.pop()[0]
+        spans.append((start, stop))
+    return spans
+
+
 @dataclass(frozen=True, eq=False)
 class AudioChunk:
     """Stretches of one channel of a recording, joined end to end. Samples are read only when asked for.
@@ -61,20 +81,12 @@ class AudioChunk:
     @classmethod
     def spoken(cls, recording: Recording, channel: int, speech_filter: SpeechFilter) -> Self:
         """Take the channel without its long pauses. The chunk is empty if nobody speaks."""
-        speech, end = recording.speech[channel], recording.num_stored
+        end, threshold = recording.num_stored, speech_filter.threshold
         padding = speech_filter.padding_ms * SAMPLE_RATE // 1000
         silence = speech_filter.silence_ms * SAMPLE_RATE // 1000
-        threshold = SPEECH_SCALE * speech_filter.threshold
-        # Speech is a run of frames above the release level, of which one at least reaches the threshold.
-        changes = np.diff(speech >= threshold * RELEASE_RATIO, prepend=False, append=False)
-        spans: list[Span] = []
-        for first, last in np.flatnonzero(changes).reshape(-1, 2).tolist():
-            if speech[first:last].max() < threshold:
-                continue
-            start, stop = first * FRAME_SAMPLES, min(last * FRAME_SAMPLES, end)
-            if spans and start - spans[-1][1] < max(silence, 2 * padding + 1):
-                start = spans.pop()[0]
-            spans.append((start, stop))
+        spans = speech_runs(
+            recording, channel, threshold, threshold * RELEASE_RATIO, max(silence, 2 * padding + 1)
+        )
         edge = max(silence, padding + 1)  # A shorter silence at either end of the recording is kept too.
         padded: list[Span] = []
         for start, stop in spans:

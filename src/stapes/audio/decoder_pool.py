@@ -16,10 +16,12 @@ import numpy as np
 from stapes.audio.containers.selection import MAIN_TRACK, TrackChoice
 from stapes.audio.messages import Accepted, Decoded, DecodeRequest, Failed, Message, Ready, Refused
 from stapes.audio.recording import SAMPLE_RATE, Recording, stored_samples
+from stapes.config.engine import EngineSettings
 from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError, StartupError, UnavailableError, no_room
 from stapes.utils.priority import PrioritySemaphore, priority_of
 from stapes.utils.processes import start_child
+from stapes.utils.resources import usable_cores
 from stapes.utils.threads import close_quickly
 
 # The engine's threads have the cores, so a worker's libraries must not start pools of their own.
@@ -29,6 +31,10 @@ _ONE_THREAD = dict.fromkeys(
 _MESSAGES: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 _RECEIVE_BYTES = 256 << 10
 
+# One audio decoder keeps up with several cores of a CPU engine, but a GPU needs several decoders.
+_CORES_PER_DECODER_ON_CPU, _CORES_PER_DECODER_ON_GPU = 6, 2
+# Each is a process, so their number is bounded. The pool adds more for a while if files are slow.
+_MAX_DECODERS = 16
 # A worker may be found dead or stopped when it is given a file. So many are tried before the request fails.
 _MAX_SUBMIT_ATTEMPTS = 3
 # A worker may still be starting when it is given a file, so a short stall timeout does not apply to that.
@@ -117,10 +123,14 @@ def _reap(process: subprocess.Popen[bytes] | None) -> None:
 class DecoderPool:
     """Decodes `size` files at once, and a few slow ones beside them. The rest wait, the small ones first."""
 
-    def __init__(self, size: int = 2, *, limits: RequestLimits | None = None) -> None:
+    def __init__(
+        self, size: int = 2, *, limits: RequestLimits | None = None, has_priorities: bool = True
+    ) -> None:
+        """Without priorities, files are decoded in the order in which they come."""
         if size < 1:
             raise ValueError(f"size must be positive, not {size}")
-        self._size = size
+        self.size = size
+        self._has_priorities = has_priorities
         self._limits = limits or RequestLimits()
         self._workers = [DecoderWorker(self._limits.max_audio_seconds) for _ in range(size)]
         self._idle = list(self._workers)
@@ -165,6 +175,8 @@ class DecoderPool:
     ) -> Recording:
         """Decode the whole of `file`, which stays open. Cancelling this stops the work."""
         request = DecodeRequest(separate, track, raw)
+        if not self._has_priorities:
+            return await self._decode_in_turn(file, request, 0)
         if _is_small(file):
             return await self._decode_in_turn(file, request, priority_of(0, priority))
         async with self._large_files.held(rank := priority_of(math.inf, priority)):
@@ -253,7 +265,7 @@ class DecoderPool:
             self._slow.remove(worker)
         else:
             self._slots.release()
-        if len(self._idle) < self._size:
+        if len(self._idle) < self.size:
             self._idle.append(worker)
         else:
             worker.kill()
@@ -270,6 +282,13 @@ class DecoderPool:
     def _check_running(self) -> None:
         if not self._running:
             raise UnavailableError("the audio decoder is not running")
+
+
+def pool_for(settings: EngineSettings, limits: RequestLimits) -> DecoderPool:
+    """A pool that keeps up with this engine, and follows its scheduling policy."""
+    cores_per_decoder = _CORES_PER_DECODER_ON_GPU if settings.may_use_gpu else _CORES_PER_DECODER_ON_CPU
+    size = min(-(-usable_cores() // cores_per_decoder), _MAX_DECODERS)
+    return DecoderPool(size, limits=limits, has_priorities=settings.scheduling_policy == "priority")
 
 
 def _is_small(file: BinaryIO) -> bool:

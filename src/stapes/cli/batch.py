@@ -18,8 +18,10 @@ from stapes.cli.args import (
 from stapes.cli.parser import FlagParser
 from stapes.config.engine import EngineSettings
 from stapes.config.engine_args import make_settings
+from stapes.engine.launch import end_spare_process
 from stapes.errors import StapesError
 from stapes.speech.options import make_options
+from stapes.utils.files import require_path
 
 if TYPE_CHECKING:
     from stapes.cluster.checkpoint import BatchCheckpoint
@@ -47,6 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     from stapes.cluster.tasks import list_tasks
 
     if _uses_ray(arguments):
+        end_spare_process()  # Ray starts the engines.
         require_ray()
     output, options = arguments.output, transcription_args(arguments)
     if output.suffix.lower() not in SUFFIXES:
@@ -55,6 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise StapesError("a Parquet output needs PyArrow; run `pip install pyarrow`, or write .jsonl")
     if output.exists() and os.path.exists(arguments.source) and output.samefile(arguments.source):
         raise StapesError("the output cannot be the manifest itself")
+    require_path(arguments.source)
     make_options(**options)
     settings = make_settings(**engine_args(arguments))
     tasks = list_tasks(arguments.source, settings, options, arguments.word_times)
@@ -97,28 +101,35 @@ def _transcribe(
     arguments: argparse.Namespace,
 ) -> None:
     from stapes.cli.progress import Progress
-    from stapes.cluster.batch import transcribe_all
-    from stapes.cluster.connection import cluster_address, connected
-    from stapes.cluster.local import transcribe_here
-    from stapes.cluster.workers import check_settings, plan_workers
 
     def save(progress: Progress, rows: list["Row"]) -> None:
         checkpoint.add(rows)
         with progress.between_files(len(rows)):
             for row in rows:
-                progress.advance(row["duration"] or 0, row["duration"] or 0)
                 if row["error"] is not None:
+                    progress.advance(0, 0)
                     log.error("%s: %s", row["audio"], row["error"])
 
     options = transcription_args(arguments)
     if not _uses_ray(arguments):
+        from stapes.cluster.local import transcribe_here
+
         with Progress(len(tasks)) as progress:
-            transcribe_here(tasks, settings, options, partial(save, progress))
+            transcribe_here(tasks, settings, options, partial(save, progress), progress)
         return
+    # These import the web server, which a batch on this machine need not wait for.
+    from stapes.cluster.batch import transcribe_all
+    from stapes.cluster.connection import cluster_address, connected
+    from stapes.cluster.workers import check_settings, plan_workers
+
     check_settings(settings)
     # Ray's core reports Ray Data's own way of starting a worker as an error.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     with connected(address := cluster_address(arguments.ray_address)), Progress(len(tasks)) as progress:
         spec = plan_workers(settings, arguments.cpus_per_worker, 1, may_grow=address is not None)
+        progress.start()
         for rows in transcribe_all(tasks, spec, options, arguments.max_workers):
+            for row in rows:
+                if row["error"] is None:
+                    progress.advance(row["duration"], row["duration"])
             save(progress, rows)

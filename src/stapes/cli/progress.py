@@ -22,6 +22,7 @@ class Progress:
         self._bar = progress.Progress(
             progress.BarColumn(),
             progress.TaskProgressColumn(),
+            progress.TimeRemainingColumn(),
             progress.TextColumn("{task.description}"),
             console=Console(stderr=True),
             transient=True,
@@ -29,14 +30,18 @@ class Progress:
             refresh_per_second=2,
             disable=not self._interactive,
         )
-        self._task = self._bar.add_task("", total=files)
+        self._task = self._bar.add_task(self._status(), total=files)
 
     def __enter__(self) -> Self:
-        self._bar.start()
         return self
 
+    def start(self) -> None:
+        """Show the bar and start the clock. Until then, the terminal is free for a download's own bar."""
+        self._start = time.monotonic()
+        self._bar.start()
+
     def __exit__(self, *exception: object) -> None:
-        if self._interactive:
+        if self._bar.live.is_started:
             self._bar.stop()
             print(self._status(), file=sys.stderr)
 
@@ -56,8 +61,10 @@ class Progress:
             print(self._status(), file=sys.stderr)
             return
         self._bar.stop()
-        yield
-        self._bar.start()
+        try:
+            yield
+        finally:
+            self._bar.start()
 
     def _status(self) -> str:
         elapsed = time.monotonic() - self._start

@@ -18,6 +18,7 @@ from stapes.cli.writers import FileWriter, Output, StdoutWriter, add_output_flag
 from stapes.errors import StapesError
 from stapes.speech.live.options import LiveFields, make_live_options
 from stapes.speech.options import SPEAKER_COUNT_FIELDS, make_options
+from stapes.utils.files import require_path
 from stapes.utils.heap import collecting_rarely
 
 if TYPE_CHECKING:
@@ -68,12 +69,15 @@ def run(arguments: argparse.Namespace) -> int:
         return 1 if failed else 0
     if arguments.live:
         return _run_live(arguments, options, output, writer)
+    if len(arguments.files) == 1 and arguments.files != [STANDARD_INPUT]:
+        require_path(arguments.files[0])  # One of several fails alone, in its turn.
     inputs = [sys.stdin.buffer if source.path == STANDARD_INPUT else source.path for source in sources]
     with (
         _load(arguments) as llm,
         Progress(len(sources)) as progress,
         closing(llm.transcribe_each(inputs, _on_progress=progress.advance, **options)) as results,
     ):
+        progress.start()
         for index, result in enumerate(results):
             with progress.between_files():
                 try:

@@ -8,17 +8,13 @@ from collections.abc import Coroutine, Iterator
 from contextlib import AsyncExitStack
 from typing import Any, TypeVar
 
-from stapes.audio.containers.source import open_file
-from stapes.cluster.fingerprints import fingerprint_of
-from stapes.cluster.rows import Row, make_row
+from stapes.cluster.rows import Row
+from stapes.cluster.runner import TaskRunner
 from stapes.cluster.tasks import Task, group_tasks
 from stapes.cluster.workers import WorkerSpec, open_worker
 from stapes.config.server import ServerOptions
 from stapes.errors import StapesError
-from stapes.server.state import ServerState
 from stapes.speech.options import make_options
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -36,8 +32,9 @@ class TranscriptionWorker:
         self._loop, self._stack, self._failure = asyncio.new_event_loop(), AsyncExitStack(), ""
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         try:
-            self._state = self._wait_for(self._stack.enter_async_context(open_worker(spec, ServerOptions())))
-            self._state.registry.default.transcriber.check(make_options(**options))
+            state = self._wait_for(self._stack.enter_async_context(open_worker(spec, ServerOptions())))
+            self._runner = TaskRunner(state.registry.default.transcriber, state.decoders)
+            state.registry.default.transcriber.check(make_options(**options))
         except StapesError as error:  # Raised here, it would reach the user inside pages of Ray's own.
             self._failure = str(error)
 
@@ -49,28 +46,7 @@ class TranscriptionWorker:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _transcribe_group(self, tasks: list[Task]) -> list[Row]:
-        return await asyncio.gather(*(transcribe_task(self._state, task) for task in tasks))
-
-
-async def transcribe_task(state: ServerState, task: Task) -> Row:
-    """Return the task's row, with its error if it fails."""
-    try:
-        options, path = make_options(**task.options), task.path or ""
-        transcriber = state.registry.default.transcriber
-        transcriber.check(options)
-        # Taken before decoding, so that an old text is never stored as that of a newer recording.
-        fingerprint = await asyncio.to_thread(fingerprint_of, path)
-        with await asyncio.to_thread(open_file, path) as file:
-            recording = await state.decoders.decode(
-                file, separate=options.channels == "separate", track=options.track
-            )
-        with recording:
-            transcript = await transcriber.transcribe(recording, options)
-        return make_row(task, transcript, fingerprint)
-    except Exception as error:
-        if not isinstance(error, StapesError):
-            log.exception("A recording failed unexpectedly")
-        return make_row(task, str(error) or repr(error))
+        return await asyncio.gather(*(self._runner.run(task) for task in tasks))
 
 
 def transcribe_all(

@@ -1,43 +1,63 @@
 """Transcribing many files on this machine, without Ray."""
 
 import asyncio
-import os
 import signal
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from contextlib import AsyncExitStack
+from typing import Any, Protocol
 
-from stapes.cluster.batch import transcribe_task
+from stapes.audio.decoder_pool import pool_for
 from stapes.cluster.rows import Row
+from stapes.cluster.runner import TaskRunner
 from stapes.cluster.tasks import Task
 from stapes.config.engine import EngineSettings
-from stapes.config.server import ServerOptions
+from stapes.config.limits import RequestLimits
 from stapes.engine.client.async_engine import AsyncEngine
 from stapes.models.registry import open_model
-from stapes.server.state import ServerState, open_state
 from stapes.speech.options import make_options
+from stapes.speech.recognizers.registry import make_recognizer
+from stapes.speech.recognizers.speakers import EngineSpeakerModels
+from stapes.speech.transcription.transcriber import Transcriber
 from stapes.utils.tasks import cancel_and_wait
 
-# Files wait decoded in TMPDIR. So beyond a few, no more are opened once they have this many bytes together.
-_MIN_OPEN_FILES, _MAX_OPEN_BYTES = 3, 128 << 20
+# Rows are made durable together, at most so often. After a kill, those of the last moment are done again.
+_SAVE_INTERVAL_SECONDS = 0.5
+
+
+class ProgressListener(Protocol):
+    def start(self) -> None:
+        """The model has loaded."""
+
+    def advance(self, seconds: float, duration: float) -> None:
+        """So many more seconds are done, of a recording that lasts `duration`."""
 
 
 def transcribe_here(
-    tasks: list[Task], settings: EngineSettings, options: dict[str, Any], save: Callable[[list[Row]], None]
+    tasks: list[Task],
+    settings: EngineSettings,
+    options: dict[str, Any],
+    save: Callable[[list[Row]], None],
+    progress: ProgressListener,
 ) -> None:
     """Call `save` with rows as they are finished. SIGTERM interrupts this as Ctrl-C does.
 
     The engine and the decoders are processes, as in a server, so that no recording can end the run.
     """
     settings, family = open_model(settings)
-    server = ServerOptions()
-    engine = AsyncEngine(settings, server.limits.step_timeout)
+    limits = RequestLimits()
+    engine = AsyncEngine(settings, limits.step_timeout)
 
     async def run() -> None:
-        async with open_state(engine, family, settings, server) as state:
-            state.registry.default.transcriber.check(make_options(**options))
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(engine.close)
+            transcriber = Transcriber(make_recognizer(engine, family), EngineSpeakerModels(engine, settings))
+            transcriber.check(make_options(**options))
+            stack.push_async_callback((decoders := pool_for(settings, limits)).close)
+            await decoders.start()
             await engine.start()
-            await _transcribe_all(state, tasks, save)
+            progress.start()
+            runner = TaskRunner(transcriber, decoders, progress.advance)
+            await _run_all(runner, tasks, transcriber.recognizer.max_requests, save)
 
     previous = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
@@ -47,25 +67,25 @@ def transcribe_here(
         engine.wait()
 
 
-async def _transcribe_all(state: ServerState, tasks: list[Task], save: Callable[[list[Row]], None]) -> None:
-    max_files = 2 * state.registry.default.transcriber.recognizer.full_batch_size
-    waiting = tasks[::-1]
-    running: dict[asyncio.Task[Row], int] = {}  # each with its file's size
+async def _run_all(
+    runner: TaskRunner, tasks: list[Task], at_once: int, save: Callable[[list[Row]], None]
+) -> None:
+    """Rows are saved beside the work, so the engine never waits for the disk."""
+    waiting = iter(tasks)
+    finished: list[Row] = []
+
+    async def work() -> None:
+        for task in waiting:
+            finished.append(await runner.run(task))
+
+    workers = {asyncio.create_task(work()) for _ in range(at_once)}
     try:
-        while waiting or running:
-            while waiting and len(running) < max_files:
-                if len(running) >= _MIN_OPEN_FILES and sum(running.values()) > _MAX_OPEN_BYTES:
-                    break
-                task = waiting.pop()
-                running[asyncio.create_task(transcribe_task(state, task))] = _size_of(task)
-            done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-            running = {work: size for work, size in running.items() if work not in done}
-            await asyncio.to_thread(save, [work.result() for work in done])
+        while workers:
+            ended, workers = await asyncio.wait(workers, timeout=_SAVE_INTERVAL_SECONDS)
+            for worker in ended:
+                worker.result()
+            if rows := finished.copy():
+                finished.clear()
+                await asyncio.to_thread(save, rows)
     finally:
-        await cancel_and_wait(running)
-
-
-def _size_of(task: Task) -> int:
-    with suppress(OSError, ValueError):  # Its row will say so.
-        return os.path.getsize(task.path or "")
-    return 0
+        await cancel_and_wait(workers)

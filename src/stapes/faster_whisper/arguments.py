@@ -1,17 +1,13 @@
 """From faster-whisper's arguments to Stapes's settings and options."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
-
 from stapes.errors import InvalidRequestError, StartupError, shown, suggestion
-from stapes.models.names import hub_name, local_folder
+from stapes.faster_whisper.vad import vad_values
 from stapes.speech.terms.lists import MAX_TERM_CHARS, split_terms
 
 # `transcribe`'s arguments after the audio, in their order, with faster-whisper's defaults.
@@ -62,32 +58,8 @@ _VAD_OPTIONS = {
     "min_silence_duration_ms": "vad_silence_ms",
     "speech_pad_ms": "vad_padding_ms",
 }
-_VAD_INTERNALS = ("neg_threshold", "min_speech_duration_ms", "max_speech_duration_s")
-# The converted models that faster-whisper's short names stand for.
-_CONVERTED = re.compile(
-    r"(?:Systran|mobiuslabsgmbh|guillaumekln)/faster-(distil-)?whisper-(.+)|distil-whisper/(distil-)(.+)-ct2"
-)
 _FLOAT_TYPES = ("float32", "float16", "bfloat16")
 _OTHER_TYPES = ("default", "auto", "int8", "int8_float32", "int8_float16", "int8_bfloat16", "int16")
-
-
-def model_source(name: str, download_root: str | None, revision: str | None, *, local: bool) -> str:
-    """Return the checkpoint that a name stands for. With `local`, that is its folder in the hub's cache."""
-    if folder := local_folder(name):
-        if (folder / "model.bin").exists():
-            raise StartupError(
-                f"{name} is a CTranslate2 model, which Stapes cannot read. Give the checkpoint that it was "
-                "converted from: a size such as large-v3, its name on the hub, or its folder"
-            )
-        return name
-    if match := _CONVERTED.fullmatch(name):
-        name = "".join(filter(None, match.groups()))
-    if not local:
-        return name
-    config = try_to_load_from_cache(hub_name(name), "config.json", download_root, revision)
-    if not isinstance(config, str):
-        raise StartupError(f"{hub_name(name)} is not in the cache, and local_files_only forbids downloads")
-    return str(Path(config).parent)
 
 
 def dtype_of(compute_type: str) -> str:
@@ -109,33 +81,34 @@ def bind(defaults: dict[str, Any], positional: Sequence[Any], named: dict[str, A
     return defaults | given
 
 
+def temperatures_of(arguments: dict[str, Any]) -> list[Any]:
+    given = arguments["temperature"]
+    return [given] if isinstance(given, Real) else list(given) or [0]
+
+
 def options_of(arguments: dict[str, Any]) -> dict[str, Any]:
     """Return the options of `LLM.transcribe`, but for the language."""
-    given = arguments["temperature"]
-    temperatures = [given] if isinstance(given, Real) else list(given) or [0]
+    temperatures = temperatures_of(arguments)
     beam_size = 1 if temperatures[0] else arguments["beam_size"]  # With a temperature, it samples instead.
     vad_filter = bool(arguments["vad_filter"]) and not clips_of(arguments["clip_timestamps"])
-    vad = vad_parameters(arguments["vad_parameters"]) if vad_filter else {}
     return {
         **{name: arguments[name] for name in ("task", "repetition_penalty", "condition_on_previous_text")},
-        **{option: vad[name] for name, option in _VAD_OPTIONS.items() if name in vad},
+        **vad_options_of(vad_filter, arguments["vad_parameters"]),
         "prompt": arguments["initial_prompt"],
         "hotwords": _hotwords(arguments["hotwords"] or ""),
         "temperature": float(temperatures[0]),
         "fallback": len(temperatures) > 1,
         "beam_size": beam_size,
         "length_penalty": 1 if beam_size == 1 else arguments["length_penalty"],
-        "vad_filter": vad_filter,
         "max_completion_tokens": arguments["max_new_tokens"],
     }
 
 
-def vad_parameters(given: Any) -> dict[str, Any]:
-    """Read a dictionary, or faster-whisper's own `VadOptions`."""
-    values = dict(given) if isinstance(given, Mapping) else vars(given) if given else {}
-    for name in values.keys() - {*_VAD_OPTIONS, *_VAD_INTERNALS}:
-        raise InvalidRequestError(f"vad_parameters has no {shown(name)}", "vad_parameters")
-    return values
+def vad_options_of(vad_filter: object, vad_parameters: Any) -> dict[str, Any]:
+    """Return Stapes's options for speech detection."""
+    given = vad_values(vad_parameters)
+    options = {option: given[name] for name, option in _VAD_OPTIONS.items() if name in given}
+    return options | {"vad_filter": True} if vad_filter else {"vad_filter": False}
 
 
 def _hotwords(text: str) -> list[str]:

@@ -1,9 +1,9 @@
 """What `transcribe` gives, under faster-whisper's names."""
 
 from dataclasses import asdict, dataclass
-from types import SimpleNamespace
 from typing import Any
 
+from stapes.faster_whisper.vad import VadOptions
 from stapes.speech import transcript
 
 
@@ -37,14 +37,46 @@ class Segment:
 
 
 @dataclass
+class TranscriptionOptions:
+    """The arguments of a call, as they were given."""
+
+    beam_size: int
+    best_of: int
+    patience: float
+    length_penalty: float
+    repetition_penalty: float
+    no_repeat_ngram_size: int
+    log_prob_threshold: float | None
+    no_speech_threshold: float | None
+    compression_ratio_threshold: float | None
+    condition_on_previous_text: bool
+    prompt_reset_on_temperature: float
+    temperatures: list[float]
+    initial_prompt: str | None
+    prefix: str | None
+    suppress_blank: bool
+    suppress_tokens: list[int] | None
+    without_timestamps: bool
+    max_initial_timestamp: float
+    word_timestamps: bool
+    prepend_punctuations: str
+    append_punctuations: str
+    multilingual: bool
+    max_new_tokens: int | None
+    clip_timestamps: Any
+    hallucination_silence_threshold: float | None
+    hotwords: str | None
+
+
+@dataclass
 class TranscriptionInfo:
     language: str
     language_probability: float
     duration: float
     duration_after_vad: float
     all_language_probs: list[tuple[str, float]] | None
-    transcription_options: SimpleNamespace
-    vad_options: SimpleNamespace | None
+    transcription_options: TranscriptionOptions
+    vad_options: VadOptions | None
 
 
 def converted(segment: transcript.Segment, number: int, offset: float, *, with_words: bool) -> Segment:

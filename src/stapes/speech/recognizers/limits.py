@@ -1,6 +1,6 @@
 """What holds for every recognizer: options beyond its capabilities are refused, and its load is bounded."""
 
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import fields
 from functools import cached_property
 
@@ -76,6 +76,17 @@ class BoundedRecognizer:
         # Made at first use, since the size is not known until the model has loaded.
         return PrioritySemaphore(self.max_requests)
 
+    @cached_property
+    def _has_priorities(self) -> bool:
+        try:
+            self._inner.validate(TranscriptionOptions(priority=1))
+        except InvalidRequestError:  # With --scheduling-policy fcfs.
+            return False
+        return True
+
+    def _turn(self, group: Group) -> AbstractAsyncContextManager[None]:
+        return self._semaphore.held(group.priority if self._has_priorities else 0)
+
     @property
     def max_concurrency(self) -> int:
         return self._inner.max_concurrency
@@ -96,9 +107,9 @@ class BoundedRecognizer:
     async def detect_language(
         self, chunk: AudioChunk, candidates: tuple[str, ...], group: Group
     ) -> LanguageScores:
-        async with self._semaphore.held(group.priority):
+        async with self._turn(group):
             return await self._inner.detect_language(chunk, candidates, group)
 
     async def recognize(self, request: RecognizeRequest, on_partial: OnPartial | None = None) -> Hypothesis:
-        async with self._semaphore.held(request.group.priority):
+        async with self._turn(request.group):
             return await self._inner.recognize(request, on_partial)

@@ -1,7 +1,7 @@
 """Transcribing many recordings in shared batches."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from stapes.audio.recording import Recording
 from stapes.speech.options import TranscriptionOptions
@@ -14,31 +14,27 @@ _SECONDS_AHEAD_PER_WINDOW = 45
 
 
 class BulkTranscriber:
-    """Transcribes many recordings with the same options, and opens each only when there is work for it.
+    """Transcribes many recordings, and opens each only when there is work for it, `openers` at a time.
 
     So short recordings share batches, while a folder of long ones is not all decoded to disk at once.
     """
 
-    def __init__(
-        self, transcriber: Transcriber, options: TranscriptionOptions, on_progress: OnProgress | None
-    ) -> None:
+    def __init__(self, transcriber: Transcriber, on_progress: OnProgress | None, openers: int = 1) -> None:
         self._transcriber = transcriber
-        self._options = options
         self._on_progress = on_progress
-        self._opening = asyncio.Lock()
+        self._opening = asyncio.Semaphore(openers)
         self._progressed = asyncio.Event()
         self._seconds_left: dict[Recording, float] = {}
 
-    async def transcribe(self, open_recording: Callable[[TranscriptionOptions], Recording]) -> Transcript:
-        """Wait until more audio is needed, then open a recording and transcribe it.
-
-        `open_recording` runs on a thread. It is given the options, which choose the track and the channels.
-        """
+    async def transcribe(
+        self, open_recording: Callable[[], Awaitable[Recording]], options: TranscriptionOptions
+    ) -> Transcript:
+        """Wait until more audio is needed, then open a recording and transcribe it."""
         async with self._opening:
-            while self._has_enough_work():
+            while self._has_enough_work(options):
                 self._progressed.clear()
                 await self._progressed.wait()
-            recording = await asyncio.to_thread(open_recording, self._options)
+            recording = await open_recording()
             self._seconds_left[recording] = recording.duration
 
         def on_progress(seconds: float, duration: float) -> None:
@@ -49,14 +45,14 @@ class BulkTranscriber:
 
         try:
             with recording:
-                return await self._transcriber.transcribe(recording, self._options, on_progress)
+                return await self._transcriber.transcribe(recording, options, on_progress)
         finally:
             del self._seconds_left[recording]
             self._progressed.set()
 
-    def _has_enough_work(self) -> bool:
+    def _has_enough_work(self, options: TranscriptionOptions) -> bool:
         batch_size = self._transcriber.recognizer.full_batch_size
         # Conditioned windows run one at a time, so only several recordings can fill a batch.
-        if self._options.condition_on_previous_text and len(self._seconds_left) < batch_size:
+        if options.condition_on_previous_text and len(self._seconds_left) < batch_size:
             return False
         return sum(self._seconds_left.values()) > batch_size * _SECONDS_AHEAD_PER_WINDOW

@@ -47,7 +47,7 @@ OnProgress = Callable[[float, float], None]
 OnSegment = Callable[[Segment], None]
 
 # The language is detected on the first speech that the detector is sure of. Noise would mislead it.
-_SURE_SPEECH = SpeechFilter(threshold=0.98, padding_ms=200, silence_ms=600)
+SURE_SPEECH = SpeechFilter(threshold=0.98, padding_ms=200, silence_ms=600)
 _DETECTION_SAMPLES = 15 * SAMPLE_RATE  # more would cost more, in a pass that gives no text
 _MAX_DETECTIONS = 5  # for a whole recording. A film may open in another language than its own.
 _MIN_FIRST_SPEECH_SECONDS = 5  # A first window with less is too little to set a long recording's language by.
@@ -142,14 +142,19 @@ class Transcriber:
         events = self._run(recording, options, on_progress, streaming=True)
         return with_replacements(events, options.replacements)
 
-    async def detect_language(self, recording: Recording) -> dict[str, float]:
-        """Score the languages on speech from all over the recording, the likeliest first, if it has any."""
+    async def detect_language(
+        self, recording: Recording, speech_filter: SpeechFilter | None = SURE_SPEECH
+    ) -> dict[str, float]:
+        """Score the languages on speech from all over the recording, the likeliest first, if it has any.
+
+        Without a filter, all audio counts as speech.
+        """
         capabilities = self.recognizer.capabilities
         if capabilities.default_language:
             return {capabilities.default_language: 1.0}
         if not capabilities.language_detection:
             raise InvalidRequestError("this model cannot tell which language is spoken", "model")
-        speech = await asyncio.to_thread(AudioChunk.spoken, recording, 0, _SURE_SPEECH)
+        speech = await asyncio.to_thread(_filtered, recording, 0, speech_filter)
         length = min(_DETECTION_SAMPLES, capabilities.max_window_samples)
         count = min(-(-speech.num_samples // length), _MAX_DETECTIONS)
         totals: dict[str, float] = defaultdict(float)
@@ -265,14 +270,12 @@ class Transcriber:
     ) -> AsyncGenerator[Delta | Transcript]:
         """Decode a channel's windows side by side. Yield deltas if `streaming`, then its transcript."""
         recording, options, journal = transcription.recording, transcription.options, transcription.journal
-        if options.speech_filter:
-            speech = AudioChunk.spoken(recording, channel, options.speech_filter)
-        else:
-            speech = AudioChunk.whole(recording, channel)
+        speech = _filtered(recording, channel, options.speech_filter)
         window_samples = self.recognizer.capabilities.max_window_samples
         chunks: NumberedChunks = enumerate(cut_at_pauses(speech, window_samples))
         running: deque[_RunningWindow] = deque()
         earlier: tuple[Token, ...] = ()
+        language: Language
         position = 0  # the recording's sample up to which progress has been reported
 
         def add(finished: FinishedWindow) -> None:
@@ -337,7 +340,7 @@ class Transcriber:
             has_speech = shortest_first.speech_seconds(0, window_samples) >= _MIN_FIRST_SPEECH_SECONDS
             if has_speech or speech.num_samples <= window_samples:
                 return UNKNOWN_LANGUAGE
-        sure = AudioChunk.spoken(speech.recording, speech.channel, _SURE_SPEECH)
+        sure = AudioChunk.spoken(speech.recording, speech.channel, SURE_SPEECH)
         sample = (sure if sure.spans else speech).part(0, min(_DETECTION_SAMPLES, window_samples))
         return likeliest(
             await self.recognizer.detect_language(sample, options.languages, transcription.group)
@@ -378,6 +381,12 @@ class Transcriber:
         self.count_audio(seconds)
         if transcription.on_progress is not None:
             transcription.on_progress(seconds, recording.duration)
+
+
+def _filtered(recording: Recording, channel: int, speech_filter: SpeechFilter | None) -> AudioChunk:
+    if speech_filter is None:
+        return AudioChunk.whole(recording, channel)
+    return AudioChunk.spoken(recording, channel, speech_filter)
 
 
 async def _finish(window: _RunningWindow, journal: Journal | None) -> FinishedWindow:

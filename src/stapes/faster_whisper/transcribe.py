@@ -1,30 +1,36 @@
-"""`WhisperModel` and `BatchedInferencePipeline`."""
+"""`WhisperModel` and `BatchedInferencePipeline`. Programs import the results' types from here too."""
 
-import logging
 import os
 from collections.abc import Generator, Sequence
-from types import SimpleNamespace
+from dataclasses import fields
 from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
 
-from stapes.audio.chunking import AudioChunk
+from stapes.audio.chunking import AudioChunk, SpeechFilter
 from stapes.audio.recording import SAMPLE_RATE, Recording
-from stapes.errors import StartupError
+from stapes.errors import InvalidRequestError, StartupError
 from stapes.faster_whisper import arguments as translate
-from stapes.faster_whisper.results import Segment, TranscriptionInfo, converted
+from stapes.faster_whisper.results import Segment, TranscriptionInfo, TranscriptionOptions, Word, converted
+from stapes.faster_whisper.utils import check_token, format_timestamp, get_logger, model_source
+from stapes.faster_whisper.vad import VadOptions
 from stapes.llm import LLM, AudioInput, open_recording
-from stapes.models.names import SHORT_NAMES
-from stapes.speech.options import TranscriptionOptions, make_options
+from stapes.speech.options import make_options
 
-log = logging.getLogger("faster_whisper")  # where its users look
+__all__ = [
+    "BatchedInferencePipeline",
+    "Segment",
+    "TranscriptionInfo",
+    "TranscriptionOptions",
+    "VadOptions",
+    "WhisperModel",
+    "Word",
+]
+
+log = get_logger()
 
 Transcription = tuple[Generator[Segment], TranscriptionInfo]
-
-
-def available_models() -> list[str]:
-    return [name for name, full in SHORT_NAMES.items() if "whisper" in full]
 
 
 class WhisperModel:
@@ -46,11 +52,10 @@ class WhisperModel:
             raise StartupError("device_index must be 0; choose the GPU with CUDA_VISIBLE_DEVICES")
         if files is not None:
             raise StartupError("files is not supported; give the model's folder")
-        if use_auth_token not in (None, True):
-            raise StartupError("use_auth_token is not supported; set HF_TOKEN")
+        check_token(use_auth_token)
         name = os.fspath(model_size_or_path)
         self.llm = LLM(
-            translate.model_source(name, download_root, revision, local=local_files_only),
+            model_source(name, download_root, revision, local=local_files_only),
             device=device,
             dtype=translate.dtype_of(compute_type),
             threads=cpu_threads or None,
@@ -68,15 +73,18 @@ class WhisperModel:
 
     def detect_language(
         self,
-        audio: AudioInput,
-        *,
+        audio: AudioInput | None = None,
+        features: None = None,
         vad_filter: bool = False,
         vad_parameters: Any = None,
         language_detection_segments: int = 1,
         language_detection_threshold: float = 0.5,
     ) -> tuple[str, float, list[tuple[str, float]]]:
-        """Stapes always listens to the speech alone, from all over the recording."""
-        scores = list(self.llm.detect_language(audio).items())
+        """Listen to samples from all over the audio, or with `vad_filter` from all over its speech."""
+        if features is not None or audio is None:
+            raise InvalidRequestError("features is not supported; give the audio", "features")
+        speech_filter = make_options(**translate.vad_options_of(vad_filter, vad_parameters)).speech_filter
+        scores = list(self.llm.detect_language(audio, speech_filter=speech_filter).items())
         return *(scores[0] if scores else ("en", 0.0)), scores
 
 
@@ -95,28 +103,36 @@ def _transcribe(llm: LLM, audio: AudioInput, arguments: dict[str, Any]) -> Trans
     llm.transcribe_segments(b"", **options)  # A wrong option should not have to wait for the audio.
     checked, clips = make_options(**options), translate.clips_of(arguments["clip_timestamps"])
     recording = open_recording(audio, checked)
+    log.info("The recording lasts %s", format_timestamp(recording.duration))
     language, probability, scores = next(iter(checked.languages), None), 1.0, None
     if language is None:
         scores = list(llm.detect_language(recording).items())
         language, probability = scores[0] if scores else ("en", 0.0)
         options["language"] = language if scores and not arguments["multilingual"] else None
-    vad = translate.vad_parameters(arguments["vad_parameters"])
+        log.info("The language is %s, with a probability of %.2f", language, probability)
+    given: dict[str, Any] = arguments | {"temperatures": translate.temperatures_of(arguments)}
     info = TranscriptionInfo(
         language=language,
         language_probability=probability,
         duration=recording.duration,
-        duration_after_vad=_speech_seconds(recording, checked),
+        duration_after_vad=_speech_seconds(recording, checked.speech_filter),
         all_language_probs=scores,
-        transcription_options=SimpleNamespace(**arguments),
-        vad_options=SimpleNamespace(**vad) if options["vad_filter"] else None,
+        transcription_options=TranscriptionOptions(
+            *(given[field.name] for field in fields(TranscriptionOptions))
+        ),
+        vad_options=_vad_options(checked.speech_filter),
     )
     return _segments(llm, recording, clips, options, arguments), info
 
 
-def _speech_seconds(recording: Recording, options: TranscriptionOptions) -> float:
-    if options.speech_filter is None:
-        return recording.duration
-    return AudioChunk.spoken(recording, 0, options.speech_filter).seconds
+def _speech_seconds(recording: Recording, speech_filter: SpeechFilter | None) -> float:
+    return AudioChunk.spoken(recording, 0, speech_filter).seconds if speech_filter else recording.duration
+
+
+def _vad_options(used: SpeechFilter | None) -> VadOptions | None:
+    if used is None:
+        return None
+    return VadOptions(used.threshold, min_silence_duration_ms=used.silence_ms, speech_pad_ms=used.padding_ms)
 
 
 def _segments(
