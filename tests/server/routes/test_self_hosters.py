@@ -104,6 +104,15 @@ def test_home_assistant_finds_the_service(wyoming):
     assert {"en", "de", "nb"} <= set(program.models[0].languages)
 
 
+def test_a_commands_context_comes_back_and_what_has_no_effect_is_logged(wyoming, caplog):
+    caplog.set_level("INFO", "stapes")
+    request = Transcribe(context={"turn": 2}, vad_sensitivity="relaxed", transcript_names=["lamp", "a\0"])
+    answers = wyoming(request, AudioStop(), until=["transcript"])
+    assert [answer.data["context"] for answer in answers] == [{"turn": 2}] * 2
+    assert "vad_sensitivity has no effect" in caplog.text
+    assert "1 of a Wyoming client's names" in caplog.text
+
+
 def test_commands_are_transcribed_one_after_another_and_streamed(wyoming):
     first = [
         Transcribe(language="en-US", transcript_names=["front door", "Scene: 10", "\ufffd"]),

@@ -1,12 +1,20 @@
 """The Wyoming protocol, which Home Assistant speaks, on a TCP port of its own. It has no keys."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, cast
 
-from wyoming.asr import Transcribe, Transcript, TranscriptChunk, TranscriptStart, TranscriptStop
+from wyoming.asr import (
+    Transcribe,
+    Transcript,
+    TranscriptChunk,
+    TranscriptStart,
+    TranscriptStop,
+    VadSensitivity,
+)
 from wyoming.audio import AudioChunk, AudioChunkConverter, AudioStart, AudioStop
 from wyoming.error import Error
 from wyoming.event import Event, Eventable, async_read_event, async_write_event
@@ -22,6 +30,8 @@ from stapes.speech.live import events
 from stapes.speech.terms.lists import MAX_TERM_CHARS, MAX_TERMS
 from stapes.utils.tasks import cancel_and_wait
 from stapes.utils.version import __version__
+
+log = logging.getLogger(__name__)
 
 _MAX_CONNECTIONS = 100  # They need no key, and must leave the open files to HTTP.
 _MAX_EVENT_BYTES = 2 << 20
@@ -169,9 +179,16 @@ class _Command(LiveConnection[Event]):
             # They are the names of devices, which hold no weights. An odd one must not fail every command.
             usable = [name for name in names if name.isprintable() and "\ufffd" not in name and name.strip()]
             hotwords = {name[:MAX_TERM_CHARS]: 1 for name in usable[:MAX_TERMS]}
+            if lost := [name for name in names if name not in hotwords]:
+                message = "%d of a Wyoming client's names and terms are left out or cut short, such as %s"
+                log.warning(message, len(lost), shown(lost[0]))
+            if request.vad_sensitivity not in (None, VadSensitivity.DEFAULT):
+                log.info(
+                    "Wyoming's vad_sensitivity has no effect: the client ends a command, with audio-stop"
+                )
         options = await self.make_options({"language": request.language, "hotwords": hotwords})
         await self.configure(options, request.name)
-        await self._client.send(TranscriptStart(language=request.language))
+        await self._client.send(TranscriptStart(request.context, request.language))
 
     async def receive(self) -> Event:
         first, self._first = self._first, None
@@ -205,5 +222,5 @@ class _Command(LiveConnection[Event]):
     async def finalize(self) -> None:
         await self.flush()
         transcript = await self.take_transcript()
-        await self._client.send(Transcript(transcript.text, language=transcript.language))
+        await self._client.send(Transcript(transcript.text, self._request.context, transcript.language))
         await self._client.send(TranscriptStop())
