@@ -4,17 +4,15 @@ Each line of a manifest needs `audio` and `turns`, a list of objects with `speak
 """
 
 import argparse
-import json
 import re
 from collections import Counter
 from difflib import SequenceMatcher
 from itertools import permutations
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from benchmarks.hotwords import Row, read_rows
 from stapes import LLM, Transcript
-
-Row = dict[str, Any]
 
 _MIN_RUN = 3  # Fewer words may match the reference by chance.
 _SHORT_TURN_WORDS = 2
@@ -26,11 +24,6 @@ class Score(NamedTuple):
     short_words: int  # of turns such as "Yes", also outside the runs
     short_wrong: int
     has_right_count: bool
-
-
-def read_conversations(manifest: Path) -> list[Row]:
-    rows = map(json.loads, manifest.read_text(encoding="utf-8").splitlines())
-    return [row | {"audio": manifest.parent / row["audio"]} for row in rows]
 
 
 def _plain(word: str) -> str:
@@ -69,7 +62,7 @@ def main() -> None:
     parser.add_argument("--model", default="openai/whisper-base")
     parser.add_argument("--spk-model")
     arguments = parser.parse_args()
-    rows = [row for manifest in arguments.manifests for row in read_conversations(manifest)]
+    rows = [row for manifest in arguments.manifests for row in read_rows(manifest)]
     with LLM(arguments.model, **({"spk_model": arguments.spk_model} if arguments.spk_model else {})) as llm:
         transcripts = llm.transcribe([row["audio"] for row in rows], language="en", spk=True)
     scores = list(map(score, rows, transcripts))

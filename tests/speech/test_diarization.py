@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from benchmarks.speakers import read_conversations, score
+from benchmarks.hotwords import read_rows
+from benchmarks.speakers import score
 from stapes import LLM, InvalidRequestError, render
 from stapes.models.speaker.config import WINDOW_FRAMES
 from stapes.speech.speakers.attribution import speakers_of_words
@@ -87,7 +88,7 @@ def test_speakers_change_neither_words_nor_tokens(tiny):
     [("word_times", 2, 0.07), pytest.param("consultations", 6, 0.02, marks=pytest.mark.slow)],
 )
 def test_words_of_real_conversations_get_the_right_speaker(base, folder, count, max_wrong):
-    rows = read_conversations(SPEECH / folder / "manifest.jsonl")[:count]
+    rows = read_rows(SPEECH / folder / "manifest.jsonl")[:count]
     transcripts = base.transcribe([row["audio"] for row in rows], language="en", spk=True)
     scores = list(map(score, rows, transcripts))
     assert sum(each.wrong for each in scores) <= max_wrong * sum(each.words for each in scores)
