@@ -1,9 +1,12 @@
 """The servers that these tests share. Those in processes belong to the group of tests named "server"."""
 
+import asyncio
 import logging
+from types import SimpleNamespace
 
 import pytest
 
+from stapes.speech.transcription.transcriber import Transcriber
 from tests.server.faults import faulty_serving
 from tests.server.realtime_client import dial  # noqa: F401 (a fixture)
 from tests.server.running import MODEL
@@ -35,3 +38,30 @@ def qwen_process(saved, tmp_path_factory):
     folder = tmp_path_factory.mktemp("qwen")
     with faulty_serving(folder, saved("qwen3-asr")[0], *flags, wrapper=wrapper) as server:
         yield server
+
+
+@pytest.fixture
+def start(server, tmp_path):
+    """Servers over one data folder."""
+    return lambda *flags, port=0: server.with_flags("--data-dir", tmp_path, *flags, port=port)
+
+
+@pytest.fixture
+def jobs(start):
+    with start() as server:
+        yield server
+
+
+@pytest.fixture
+def stuck(monkeypatch):
+    """While `after` is set, windows from that one on never end. `decoded` lists those that began."""
+    state, run_window = SimpleNamespace(after=0, decoded=[]), Transcriber.run_window
+
+    async def run(self, task, emit=None):
+        while state.after is not None and task.index >= state.after:
+            await asyncio.sleep(0.01)
+        state.decoded.append(task.index)
+        return await run_window(self, task, emit)
+
+    monkeypatch.setattr(Transcriber, "run_window", run)
+    return state

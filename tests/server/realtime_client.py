@@ -65,7 +65,7 @@ def dial():
         def dial(server, path="/v1/realtime", **options):
             url = str(server.http.base_url.copy_with(scheme="ws")) + path
             connection = Connection(stack.enter_context(connect(url, proxy=None, max_queue=None, **options)))
-            if "realtime" in path:
+            if path.startswith("/v1/"):
                 connection.greeting = connection.receive()
             return connection
 

@@ -87,9 +87,9 @@ def serving(folder, *arguments, variables=None, wrapper=()):
 class ThreadServer(Server):
     """uvicorn around the real application, on the event loop of `portal`."""
 
-    def __init__(self, stack, folder, portal, state, options):
+    def __init__(self, stack, folder, portal, state, options, port=0):
         self._portal, self._state = portal, state
-        listener = stack.enter_context(launcher.bind("127.0.0.1", 0))
+        listener = stack.enter_context(launcher.bind("127.0.0.1", port))
         self._uvicorn = launcher.make_http_server(state, options)
         listener.listen(self._uvicorn.config.backlog)
         url = options.url(*listener.getsockname())
@@ -106,7 +106,7 @@ class ThreadServer(Server):
         self._serving.result(TIMEOUT_SECONDS)
 
     @contextmanager
-    def with_flags(self, *flags):
+    def with_flags(self, *flags, port=0):
         """Another server over this one's model and audio decoders, which starts in milliseconds.
 
         It has only these flags for its keys, TLS, origins and limits. The decoders keep their own limits.
@@ -116,7 +116,7 @@ class ThreadServer(Server):
         with ExitStack() as stack:
             if options.data_dir:
                 stack.enter_context(self._portal.wrap_async_context_manager(running_jobs(state, options)))
-            yield ThreadServer(stack, self.folder, self._portal, state, options)
+            yield ThreadServer(stack, self.folder, self._portal, state, options, port)
 
 
 @contextmanager

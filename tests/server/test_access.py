@@ -29,11 +29,11 @@ def server(tmp_path_factory):
         yield running
 
 
-def test_only_the_probes_the_description_and_the_page_are_open(server):
+def test_only_the_probes_the_description_the_page_and_the_route_for_tickets_are_open(server):
     routes = [*every_route(), ("POST", "/health"), ("OPTIONS", "/asr"), ("GET", "/health/../v1/models")]
     assert len(routes) > 12
     opened = {route for route in routes if server.http.request(*route).status_code != 401}
-    paths = ["/health", "/version", "/metrics", "/openapi.json", *PAGE_FILES]
+    paths = ["/health", "/version", "/metrics", "/openapi.json", "/v1/audio/upload", *PAGE_FILES]
     assert opened == {("HEAD", "/health"), *(("GET", path) for path in paths)}
 
 

@@ -19,6 +19,7 @@ from tests.server.running import post, serving_in_process, wait_for
 from tests.spoken import DOOR, samples_of
 
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
+UPLOAD = "/v1/audio/upload"
 EVERYTHING = {"include[]": ["logprobs", "srt", "vtt"], "timestamp_granularities[]": ["word", "segment"]}
 
 
@@ -60,7 +61,9 @@ def check_reply(document, reply, status=200, path=None):
     else:
         values = [reply.json() if media_type == "application/json" else reply.text]
     for value in values:
-        validate(document, described["content"][media_type]["schema"], value)
+        validate(
+            document, (described["content"].get(media_type) or described["content"]["*/*"])["schema"], value
+        )
     return values
 
 
@@ -91,16 +94,17 @@ def test_every_http_route_is_described(document):
         if isinstance(route, APIRoute)
         for method in route.methods
     }
+    without_body = ("/stop_profile", "/v1/audio/jobs/{id}/stop")
     for (method, path), operation in operations(document).items():
         assert operation["description"], path
         assert {"200", "403", "500"} <= operation["responses"].keys(), path
-        assert ("requestBody" in operation) == (method == "post" and path != "/stop_profile"), path
+        assert ("requestBody" in operation) == (method == "post" and path not in without_body), path
 
 
 def test_every_field_of_a_request_has_a_description_and_a_default_that_is_valid(document):
     bodies = json.dumps([operation.get("requestBody") for operation in operations(document).values()])
     names = set(re.findall(r"#/components/schemas/(\w+)", bodies))
-    assert len(names) == 11
+    assert len(names) == 13
     for name in names:
         for field, schema in document["components"]["schemas"][name]["properties"].items():
             assert schema["description"], (name, field)
@@ -188,8 +192,13 @@ def test_every_route_that_takes_no_body(server, document):
     check_reply(document, created)
     id = created.json()["id"]
     wait_for(lambda: server.http.get(f"/v1/audio/jobs/{id}").json()["finished_at"])
+    job = "/v1/audio/jobs/{id}"
+    for path, body in (job, {"title": "Door"}), (f"{job}/paragraphs", {"revision": 0}), (f"{job}/stop", None):
+        check_reply(document, server.http.post(path.format(id=id), json=body), path=path)
+    ticket = server.http.get(f"/v1/audio/jobs/{id}/ticket").json()
+    check_reply(document, server.http.get(UPLOAD, params=ticket))
     for method, path in sorted(operations(document), reverse=True):  # so that DELETE comes last
-        if method != "post":
+        if method != "post" and path != UPLOAD:
             check_reply(
                 document, server.http.request(method, path.format(name="whisper-1", id=id)), path=path
             )
@@ -215,7 +224,8 @@ def test_the_document_says_which_routes_need_the_key(server, document):
         assert document["components"]["securitySchemes"] == {"ApiKey": {"type": "http", "scheme": "bearer"}}
         for (method, path), operation in operations(document).items():
             reply = guarded.http.request(method, path.format(name="whisper-1", id="a"))
-            check_reply(document, reply, 401 if "security" in operation else 200, path)
+            open_status = 503 if path == UPLOAD else 200  # This server has no jobs.
+            check_reply(document, reply, 401 if "security" in operation else open_status, path)
 
 
 @pytest.mark.parametrize("path", ["/docs", "/redoc"])

@@ -49,7 +49,7 @@ def test_every_route_and_websocket_refuses_a_foreign_page(fresh_server, headers,
     assert remedy in server.log.read_text()
 
     url = server.http.base_url
-    for path in ("/v1/realtime", "/ws", "/"):
+    for path in ("/v1/realtime", "/v1/audio/dictation", "/ws", "/"):
         with (
             socket.create_connection((url.host, url.port)) as line,
             pytest.raises(InvalidStatus) as denial,

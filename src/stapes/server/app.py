@@ -23,8 +23,11 @@ from stapes.server.protocol.transcription_replies import WARNINGS_HEADER
 from stapes.server.protocol.transcriptions import TranscriptionRequest
 from stapes.server.routes import (
     completions,
+    dictation,
     funasr,
     health,
+    job_audio,
+    job_paragraphs,
     jobs,
     models,
     page,
@@ -36,8 +39,15 @@ from stapes.server.state import ServerState
 from stapes.speech.live.options import LiveFields
 
 # Probes and browsers cannot send a key, and as in vLLM the API's description needs none. Every other route
-# needs one, so a new route is guarded from the start.
-_PATHS_WITHOUT_KEY = ("/health", "/version", "/metrics", "/openapi.json", *page.PAGE_FILES)
+# needs one, so a new route is guarded from the start. A player shows a ticket in place of the key.
+_PATHS_WITHOUT_KEY = (
+    "/health",
+    "/version",
+    "/metrics",
+    "/openapi.json",
+    job_audio.UPLOAD_PATH,
+    *page.PAGE_FILES,
+)
 # Pydantic builds these when they are first used. A server builds them at its start, so that no request waits.
 _REQUEST_SCHEMAS: tuple[type[Schema], ...] = (
     TranscriptionRequest,
@@ -47,6 +57,10 @@ _REQUEST_SCHEMAS: tuple[type[Schema], ...] = (
     GenerationFields,
     SessionUpdate,
     LiveFields,
+)
+_ROUTES = (
+    *(transcriptions, jobs, job_paragraphs, job_audio, completions, realtime, dictation, funasr),
+    *(models, health, profiling, page),
 )
 
 
@@ -87,6 +101,6 @@ def create_app(state: ServerState, options: ServerOptions) -> FastAPI:
     app.openapi = cache(partial(build_document, app, open_paths))  # type: ignore[method-assign]
     app.state.server, app.state.collectors = state, collectors
     add_error_handlers(app)
-    for routes in (transcriptions, jobs, completions, realtime, funasr, models, health, profiling, page):
+    for routes in _ROUTES:
         app.include_router(routes.router)
     return app

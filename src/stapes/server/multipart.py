@@ -1,6 +1,6 @@
 """Reading a multipart form. Its files are spooled to disk, and its size is checked as it arrives."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import aclosing, asynccontextmanager, closing, suppress
 from tempfile import SpooledTemporaryFile
 from typing import BinaryIO, TypeVar, cast
@@ -53,6 +53,11 @@ async def read_form(request: Request, limits: RequestLimits) -> AsyncIterator[li
         except OSError as error:
             raise no_room("the upload", error) from error
         yield [*query, *reader.items]
+
+
+def text_length(items: Iterable[FormItem]) -> int:
+    """The characters in a form's text fields, on which the cost of checking them depends."""
+    return sum(len(value) for _, value in items if isinstance(value, str))
 
 
 class _NamedFile(SpooledTemporaryFile[bytes]):

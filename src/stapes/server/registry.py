@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from stapes.audio.decoder_pool import DecoderPool
 from stapes.config.engine import EngineSettings
@@ -18,6 +19,8 @@ from stapes.models.interfaces import Family
 from stapes.models.names import full_name, hub_name
 from stapes.server.errors import UnknownModelError
 from stapes.server.served_model import ServedModel, serve_model
+from stapes.speech.recognizers.limits import known_languages
+from stapes.speech.recognizers.registry import make_recognizer
 from stapes.utils.resources import available_memory
 from stapes.utils.tasks import cancel_and_wait
 
@@ -37,6 +40,11 @@ _DRAIN_SECONDS = 10  # of that, for which the other's new requests wait, so that
 _RETRY_SECONDS = 10  # after a failed load, since each attempt takes cores from the other models
 
 
+class Abilities(NamedTuple):
+    languages: tuple[str, ...]
+    can_translate: bool
+
+
 @dataclass(eq=False, kw_only=True)
 class ModelEntry:
     """A model that requests may ask for."""
@@ -49,10 +57,19 @@ class ModelEntry:
     users: int = 0
     last_used: float = 0.0
     created: int = field(default_factory=lambda: int(time.time()))
+    _abilities: Abilities | None = None
 
     @property
     def full_name(self) -> str:
         return full_name(self.settings.model)
+
+    def abilities(self, engine: AsyncEngine) -> Abilities:
+        """The first call may read the model's tokenizer. Any engine will do, as the model need not run."""
+        if self._abilities is None:
+            recognizer = make_recognizer(engine, self.family)
+            languages = known_languages(recognizer) if recognizer else ()
+            self._abilities = Abilities(languages, bool(recognizer and recognizer.capabilities.translation))
+        return self._abilities
 
     def needed_bytes(self) -> int:
         """An estimate. Weights that have not been downloaded yet count as nothing."""

@@ -2,7 +2,7 @@
 
 from contextvars import ContextVar
 
-from starlette.requests import Request
+from starlette.requests import HTTPConnection, Request
 
 from stapes.config.limits import Share
 
@@ -17,6 +17,6 @@ def share_of(request: Request) -> Share:
     return share
 
 
-def owner_of(request: Request) -> str:
+def owner_of(request: HTTPConnection) -> str:
     """A digest of the request's API key. It is empty on a server without keys."""
     return str(request.scope.get(OWNER_KEY, ""))

@@ -88,7 +88,7 @@ def read_verbose_json(data: bytes | str) -> Transcript:
     timed = [(each, each.words or loose) for each, loose in zip(ordered, loose_words, strict=True)]
     segments = [_segment(each, words, language) for each, words in timed if each.text.strip()]
 
-    text, warnings = _joined(segments, saved.task), list(saved.warnings)
+    text, warnings = joined_text(segments, saved.task), list(saved.warnings)
     if saved.text and _letters(saved.text) != _letters(text):
         warnings.append("`text` differs from the text of the segments, which is what was used")
     if any(each.text.strip() and not words for each, words in timed):
@@ -108,7 +108,7 @@ def read_verbose_json(data: bytes | str) -> Transcript:
     )
 
 
-def _joined(segments: Sequence[Segment], task: Task) -> str:
+def joined_text(segments: Sequence[Segment], task: Task) -> str:
     spaces = (
         " "
         if after.text[0].isspace() or takes_space(before.text, written_language(task, before.language))

@@ -1,6 +1,5 @@
 """Jobs over HTTP. benchmarks/job_kills.py kills their server."""
 
-import asyncio
 import shutil
 import sqlite3
 import stat
@@ -13,59 +12,11 @@ import pytest
 from stapes.errors import StartupError, UnavailableError
 from stapes.server.jobs import runner
 from stapes.server.jobs.store import JobStore
-from stapes.speech.transcription.transcriber import Transcriber
 from tests.server.running import post, wait_for
+from tests.server.stored import JOBS, ended, look, result, stored_bytes, submit
 from tests.spoken import DOOR, dialogue, long_speech, wav_bytes
 
-JOBS = "/v1/audio/jobs"
 LONG = wav_bytes(long_speech(5))
-
-
-@pytest.fixture
-def start(server, tmp_path):
-    """Servers over one data folder."""
-    return lambda *flags: server.with_flags("--data-dir", tmp_path, *flags)
-
-
-@pytest.fixture
-def jobs(start):
-    with start() as server:
-        yield server
-
-
-@pytest.fixture
-def stuck(monkeypatch):
-    """While `after` is set, windows from that one on never end. `decoded` lists those that began."""
-    state, run_window = SimpleNamespace(after=0, decoded=[]), Transcriber.run_window
-
-    async def run(self, task, emit=None):
-        while state.after is not None and task.index >= state.after:
-            await asyncio.sleep(0.01)
-        state.decoded.append(task.index)
-        return await run_window(self, task, emit)
-
-    monkeypatch.setattr(Transcriber, "run_window", run)
-    return state
-
-
-def submit(server, audio=None, **fields):
-    return post(server, audio, "jobs", **fields).raise_for_status().json()["id"]
-
-
-def look(server, id):
-    return server.http.get(f"{JOBS}/{id}").json()
-
-
-def ended(server, id):
-    return wait_for(lambda: (job := look(server, id))["finished_at"] and job)
-
-
-def result(server, id, **query):
-    return server.http.get(f"{JOBS}/{id}/result", params=query)
-
-
-def stored_bytes(folder):
-    return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
 
 
 def test_a_job_gives_every_format_as_a_request_would_without_the_model(jobs, stuck):
@@ -234,9 +185,12 @@ def test_a_store_of_format_1_opens_whole_and_a_newer_one_is_left_alone(start, tm
     (tmp_path / "jobs/audio" / unfinished).write_bytes(wav_bytes(long_speech(2)))
     with start() as server:
         assert result(server, done, response_format="text").text == f"Ann: {DOOR.text}\n"
+        assert [job["id"] for job in server.http.get(JOBS, params={"search": "FRONT"}).json()["data"]][
+            -1
+        ] == done
         assert ended(server, unfinished)["status"] == "completed"
         assert result(server, unfinished).json()["text"].count("river") == 2
     with closing(sqlite3.connect(tmp_path / "jobs/jobs.sqlite")) as db:
-        db.execute("PRAGMA user_version = 2")
-    with pytest.raises(StartupError, match="format 2"), start():
+        db.execute("PRAGMA user_version = 3")
+    with pytest.raises(StartupError, match="format 3"), start():
         pass

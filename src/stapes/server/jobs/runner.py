@@ -3,27 +3,26 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from functools import partial
-from statistics import fmean
 from typing import Any, BinaryIO, TypeVar
 
 from msgspec import msgpack
 
 from stapes.audio.decoder_pool import DecoderCrashError, DecoderPool
-from stapes.audio.recording import SAMPLE_RATE
 from stapes.config.limits import Budget, Share
 from stapes.errors import UnavailableError
 from stapes.server.errors import error_body
+from stapes.server.jobs.results import finished_windows, text_so_far
 from stapes.server.jobs.store import Job, JobStore
 from stapes.server.protocol.jobs import JobRequest
 from stapes.server.registry import ModelRegistry
 from stapes.server.request_context import request_id
 from stapes.server.transcribing import open_upload
-from stapes.speech.transcript import Transcript
 from stapes.speech.transcription.journal import FinishedWindow
+from stapes.speech.transcription.transcriber import OnProgress
 from stapes.utils.tasks import cancel_and_wait
 
 log = logging.getLogger(__name__)
@@ -37,6 +36,7 @@ _POLL_SECONDS = 1  # for what other servers add, cancel or leave behind
 _RETRY_SECONDS = 10  # after a fault that is not the job's
 _PASSING_FAULTS = (UnavailableError, OSError, MemoryError)
 _MAX_PROGRESS = 0.99  # until the result is stored
+_MIN_GAIN = 1e-6  # of progress; less is an error of rounding
 
 
 class Jobs:
@@ -78,6 +78,15 @@ class Jobs:
 
     async def delete(self, job: Job) -> None:
         await self.call(self.store.delete, job)
+        await self._cancel(job)
+
+    async def stop_early(self, job: Job) -> None:
+        """End an unfinished job, with the text so far as its result."""
+        if so_far := await self.call(text_so_far, self.store, job):
+            await self.call(self.store.complete, job, so_far.as_stopped(), "stopped")
+            await self._cancel(job)
+
+    async def _cancel(self, job: Job) -> None:
         if job.number in self._running:
             await cancel_and_wait([self._running[job.number][1]])
 
@@ -159,34 +168,45 @@ class Jobs:
             async with (
                 self._registry.use(self.models[job.model]) as model,
                 open_upload(params, model.transcriber, self._decoders, share) as upload,
+                self._reporting(job, upload.recording.duration) as on_progress,
             ):
-                journal = _Journal(self, job, upload.recording.duration, upload.recording.channels)
-                transcript = await upload.transcribe(journal=journal)
-            await self.call(lambda: self.store.complete(job, msgpack.encode(transcript), transcript.duration))
+                transcript = await upload.transcribe(on_progress, _Journal(self, job))
+            await self.call(self.store.complete, job, transcript)
 
+    @asynccontextmanager
+    async def _reporting(self, job: Job, duration: float) -> AsyncIterator[OnProgress]:
+        """Stores the job's progress, and when it should end if it keeps the pace of this run."""
+        start, seconds_done, changed = time.time(), 0.0, asyncio.Event()
 
-def read_transcript(stored: bytes) -> Transcript:
-    return msgpack.decode(stored, type=Transcript)
+        def on_progress(seconds: float, _: float) -> None:
+            nonlocal seconds_done
+            seconds_done += seconds
+            changed.set()
+
+        async def report() -> None:
+            while True:
+                changed.clear()
+                progress, now = seconds_done / duration if duration else 0, time.time()
+                gained = progress - job.progress  # An earlier run's windows take no time.
+                has_pace = gained > _MIN_GAIN and progress < _MAX_PROGRESS
+                end = now + (now - start) * (1 - progress) / gained if has_pace else None
+                with suppress(UnavailableError):  # Saving the next window meets the same fault.
+                    await self.call(self.store.set_progress, job, duration, min(progress, _MAX_PROGRESS), end)
+                await changed.wait()
+
+        task = asyncio.create_task(report())
+        try:
+            yield on_progress
+        finally:
+            await cancel_and_wait([task])
 
 
 class _Journal:
-    def __init__(self, jobs: Jobs, job: Job, duration: float, channels: int) -> None:
-        self._jobs, self._job, self._duration = jobs, job, duration
-        self._seconds_done = [0.0] * channels
+    def __init__(self, jobs: Jobs, job: Job) -> None:
+        self._jobs, self._job = jobs, job
 
     async def load(self, channel: int) -> list[FinishedWindow]:
-        def read() -> list[FinishedWindow]:
-            stored = self._jobs.store.windows(self._job, channel)
-            return [msgpack.decode(window, type=FinishedWindow) for window in stored]
-
-        if windows := await self._jobs.call(read):
-            self._seconds_done[channel] = windows[-1].spans[-1][1] / SAMPLE_RATE
-        return windows
+        return (await self._jobs.call(finished_windows, self._jobs.store, self._job)).get(channel, [])
 
     async def save(self, channel: int, index: int, window: FinishedWindow) -> None:
-        self._seconds_done[channel] = window.spans[-1][1] / SAMPLE_RATE
-        progress = min(fmean(self._seconds_done) / self._duration, _MAX_PROGRESS)
-        place = self._job, channel, index
-        await self._jobs.call(
-            self._jobs.store.save_window, *place, msgpack.encode(window), self._duration, progress
-        )
+        await self._jobs.call(self._jobs.store.save_window, self._job, channel, index, msgpack.encode(window))

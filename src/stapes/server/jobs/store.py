@@ -17,51 +17,26 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
+
+from msgspec import msgpack
 
 from stapes.config.limits import RequestLimits
 from stapes.errors import InvalidRequestError, StapesError, UnavailableError, shown
 from stapes.server.errors import NoRoomError, error_body
+from stapes.server.jobs.schema import UNFINISHED, prepare, searchable
+from stapes.speech.transcript import Transcript
 
-FORMAT_VERSION = 1
-Status = Literal["queued", "running", "completed", "failed", "cancelled"]
+Status = Literal["queued", "running", "completed", "stopped", "failed", "cancelled"]
 
 # An upload must leave this much of the disk free, so that the accepted jobs can still store their results.
 _DISK_RESERVE_BYTES, _DISK_RESERVE_SHARE = 1 << 30, 0.05
 _CANCELLED_SECONDS = 24 * 3600  # for which a cancelled job is still listed
 _LOCK_TIMEOUT_SECONDS = 30
+_SEARCH_SLICE = 100  # jobs that a search reads at a time, so that others get their turn at the database
 _JOB_ID = re.compile("job_[0-9a-f]{48}")
-_UNFINISHED = "status IN ('queued', 'running')"
-_SCHEMA = f"""
-CREATE TABLE jobs (
-    number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, owner TEXT NOT NULL,
-    status TEXT NOT NULL, model TEXT NOT NULL, model_name TEXT NOT NULL, filename TEXT NOT NULL,
-    bytes INTEGER NOT NULL, priority INTEGER NOT NULL, reply TEXT NOT NULL,
-    created_at REAL NOT NULL, finished_at REAL, retention REAL, expires_at REAL,
-    duration REAL, progress REAL NOT NULL DEFAULT 0, error TEXT
-);
-CREATE TABLE forms (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, fields TEXT NOT NULL);
-CREATE TABLE results (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, transcript BLOB NOT NULL);
-CREATE TABLE windows (
-    job INTEGER REFERENCES jobs ON DELETE CASCADE, channel INTEGER, position INTEGER, window BLOB NOT NULL,
-    PRIMARY KEY (job, channel, position)
-);
-CREATE TABLE totals (jobs INTEGER NOT NULL, bytes INTEGER NOT NULL);
-INSERT INTO totals VALUES (0, 0);
-CREATE TRIGGER added AFTER INSERT ON jobs
-    BEGIN UPDATE totals SET jobs = jobs + 1, bytes = bytes + new.bytes; END;
-CREATE TRIGGER removed AFTER DELETE ON jobs
-    BEGIN UPDATE totals SET jobs = jobs - (old.status != 'cancelled'), bytes = bytes - old.bytes; END;
-CREATE TRIGGER cancelled AFTER UPDATE OF status ON jobs WHEN new.status = 'cancelled'
-    BEGIN UPDATE totals SET jobs = jobs - 1; END;
-CREATE TRIGGER resized AFTER UPDATE OF bytes ON jobs
-    BEGIN UPDATE totals SET bytes = bytes + new.bytes - old.bytes; END;
-CREATE INDEX listing ON jobs (owner, id);
-CREATE INDEX queue ON jobs (model, owner, priority, number) WHERE {_UNFINISHED};
-CREATE INDEX expiry ON jobs (expires_at) WHERE expires_at IS NOT NULL;
-PRAGMA user_version = {FORMAT_VERSION};
-"""
 
 
 @dataclass(frozen=True)
@@ -82,6 +57,9 @@ class Job:
     duration: float | None
     progress: float
     error: str | None  # JSON
+    title: str | None
+    revision: int  # how many times its text has been edited
+    estimated_end: float | None
 
 
 _COLUMNS = ", ".join(field.name for field in fields(Job))
@@ -96,6 +74,15 @@ class Submission:
     priority: int
     form: dict[str, Any]
     reply: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    """A job's text as it is stored, in MessagePack."""
+
+    transcript: bytes  # as the model gave it
+    edition: bytes | None  # as it has been edited
+    revision: int
 
 
 class JobStore:
@@ -113,19 +100,8 @@ class JobStore:
                 if not path.exists():
                     path.touch(0o600)
                 self._db = sqlite3.connect(path, _LOCK_TIMEOUT_SECONDS, check_same_thread=False)
-                self._prepare()
-
-    def _prepare(self) -> None:
-        [version] = self._db.execute("PRAGMA user_version").fetchone()
-        if version > FORMAT_VERSION:
-            self._db.close()
-            raise UnavailableError(f"the jobs have format {version}, which needs a newer release of Stapes")
-        # Deleted text is overwritten, and the rollback journal, unlike a write-ahead log, keeps no copy.
-        self._db.executescript(
-            "PRAGMA secure_delete = ON; PRAGMA synchronous = EXTRA; PRAGMA foreign_keys = ON"
-        )
-        if not version:
-            self._db.executescript(f"PRAGMA auto_vacuum = FULL; BEGIN; {_SCHEMA} COMMIT")
+                prepare(self._db)
+            [self.ticket_secret] = self._db.execute("SELECT tickets FROM secrets").fetchone()
 
     def close(self) -> None:
         with self._lock:
@@ -148,26 +124,45 @@ class JobStore:
 
     def add(self, submission: Submission, audio: BinaryIO) -> Job:
         """Store a new job. Once this returns, it survives a crash or a power cut."""
+        with self.add_claimed(submission, audio) as (job, _):
+            return job
+
+    @contextmanager
+    def add_claimed(self, submission: Submission, audio: BinaryIO) -> Iterator[tuple[Job, BinaryIO]]:
+        """Store a new job, and give its audio file. No server runs the job until the block ends."""
         # Ids sort by age, so the id of a job that has been deleted still marks a place in the list.
         job_id = f"job_{time.time_ns():016x}{secrets.token_hex(16)}"
         size = audio.seek(0, os.SEEK_END) + len(json.dumps(submission.form))
         path = self._audio / job_id
         self._check_limits(size, *self._rows("SELECT jobs, bytes FROM totals")[0])
-        try:
-            with _locked(self._audio, fcntl.LOCK_SH) as folder:  # which keeps `remove_strays` away
-                self._check_disk(size)
-                audio.seek(0)
-                with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with ExitStack() as stack:
+            try:
+                with _locked(self._audio, fcntl.LOCK_SH) as folder:  # which keeps `remove_strays` away
+                    self._check_disk(size)
+                    audio.seek(0)
+                    file = stack.enter_context(open(path, "xb", opener=partial(os.open, mode=0o600)))
+                    fcntl.flock(file, fcntl.LOCK_EX)
                     shutil.copyfileobj(audio, file)
                     file.flush()
                     os.fsync(file.fileno())
-                os.fsync(folder)
-                return self._insert(job_id, size, submission)
-        except (OSError, StapesError) as error:
-            path.unlink(missing_ok=True)
-            if isinstance(error, OSError):
-                raise NoRoomError(f"the job cannot be stored: {error.strerror}") from None
-            raise
+                    os.fsync(folder)
+                    job = self._insert(job_id, size, submission)
+            except (OSError, StapesError) as error:
+                path.unlink(missing_ok=True)
+                with suppress(OSError):  # On a full disk, closing fails as the writing did.
+                    stack.close()
+                if isinstance(error, OSError):
+                    raise NoRoomError(f"the job cannot be stored: {error.strerror}") from None
+                raise
+            yield job, file
+
+    def grow(self, job: Job, size: int, duration: float) -> bool:
+        """Count audio that is about to be appended to a claimed job. Return False if the job has ended."""
+        with self._transaction() as db:
+            self._check_limits(size, 0, *db.execute("SELECT bytes FROM totals").fetchone())
+            self._check_disk(size)
+            query = f"UPDATE jobs SET bytes = bytes + ?, duration = ? WHERE number = ? AND {UNFINISHED}"
+            return db.execute(query, (size, duration, job.number)).rowcount > 0
 
     def _check_limits(self, size: int, jobs: int, stored: int) -> None:
         limits, remedy = self._limits, "; delete some jobs"
@@ -201,24 +196,66 @@ class JobStore:
     def find(self, owner: str, job_id: str) -> Job | None:
         return next(iter(self._jobs("id = ? AND owner = ?", job_id, owner)), None)
 
-    def page(self, owner: str, after: str | None, limit: int, *, newest_first: bool) -> list[Job]:
+    def find_any(self, job_id: str) -> Job | None:
+        """Whoever owns it, for the bearer of its ticket."""
+        return next(iter(self._jobs("id = ?", job_id)), None)
+
+    def page(
+        self, owner: str, after: str | None, limit: int, *, newest_first: bool, search: str = ""
+    ) -> list[Job]:
+        """With `search`, only the jobs that have it in their title, their file's name or their text."""
         if after is not None and not _JOB_ID.fullmatch(after):
             raise InvalidRequestError(f"after must be a job's id, not {shown(after)}", "after")
         order, start = ("< ? ORDER BY id DESC", "~") if newest_first else ("> ? ORDER BY id", "")
-        return self._jobs(f"owner = ? AND id {order} LIMIT ?", owner, after or start, limit)
+        condition, start = f"owner = ? AND id {order} LIMIT ?", after or start
+        if not (search := searchable(search)):
+            return self._jobs(condition, owner, start, limit)
+        matches = (
+            "instr(searchable(coalesce(title, '') || ' ' || filename), ?)"
+            " OR EXISTS (SELECT 1 FROM texts WHERE job = number AND instr(text, ?))"
+        )
+        query = f"SELECT {matches}, {_COLUMNS} FROM jobs WHERE {condition}"
+        found: list[Job] = []
+        while len(found) < limit and (rows := self._rows(query, search, search, owner, start, _SEARCH_SLICE)):
+            found += [Job(*row) for is_match, *row in rows if is_match]
+            start = Job(*rows[-1][1:]).id
+        return found[:limit]
 
-    def result(self, job: Job) -> bytes | None:
-        rows = self._rows("SELECT transcript FROM results WHERE job = ?", job.number)
-        return rows[0][0] if rows else None
+    def result(self, job: Job) -> Result | None:
+        rows = self._rows(
+            "SELECT transcript, edition, revision FROM jobs JOIN results ON results.job = number"
+            " LEFT JOIN editions ON editions.job = number WHERE number = ?",
+            job.number,
+        )
+        return Result(*rows[0]) if rows else None
+
+    def save_edition(self, job: Job, earlier: Result, edition: bytes, text: str) -> bool:
+        """Return False if another edit has come since `earlier`. Work on a job starts its retention anew."""
+        growth = len(edition) - len(earlier.edition or b"")
+        with self._transaction() as db:
+            query = (
+                "UPDATE jobs SET revision = revision + 1, bytes = bytes + ?, expires_at = ? + retention"
+                " WHERE number = ? AND revision = ?"
+            )
+            if not db.execute(query, (growth, time.time(), job.number, earlier.revision)).rowcount:
+                return False
+            db.execute("INSERT OR REPLACE INTO editions VALUES (?, ?)", (job.number, edition))
+            db.execute("UPDATE texts SET text = ? WHERE job = ?", (searchable(text), job.number))
+            return True
+
+    def set_title(self, job: Job, title: str | None) -> None:
+        with self._transaction() as db:
+            query = "UPDATE jobs SET title = ? WHERE number = ? AND status != 'cancelled'"
+            db.execute(query, (title, job.number))
 
     def delete(self, job: Job) -> None:
         """Remove a job's audio and text. One that had not finished stays in the list, as cancelled."""
         now = time.time()
         with self._transaction() as db:
-            db.execute(f"DELETE FROM jobs WHERE number = ? AND NOT {_UNFINISHED}", (job.number,))
+            db.execute(f"DELETE FROM jobs WHERE number = ? AND NOT {UNFINISHED}", (job.number,))
             db.execute(
-                "UPDATE jobs SET status = 'cancelled', filename = '', bytes = 0, finished_at = ?,"
-                " expires_at = ? WHERE number = ?",
+                "UPDATE jobs SET status = 'cancelled', filename = '', title = NULL, bytes = 0,"
+                " finished_at = ?, expires_at = ? WHERE number = ?",
                 (now, now + _CANCELLED_SECONDS, job.number),
             )
             _drop_work(db, job)
@@ -233,7 +270,7 @@ class JobStore:
     def first_jobs(self, models: Iterable[str], skipped: Collection[int]) -> list[Job]:
         """The most urgent unfinished job of each key for each model."""
         condition = (
-            f"{_UNFINISHED} AND model = ? AND owner >= ? AND number NOT IN (SELECT value FROM json_each(?))"
+            f"{UNFINISHED} AND model = ? AND owner >= ? AND number NOT IN (SELECT value FROM json_each(?))"
             " ORDER BY owner, priority, number LIMIT 1"
         )
         firsts: list[Job] = []
@@ -265,36 +302,47 @@ class JobStore:
     def set_status(self, job: Job, status: Status) -> bool:
         """Return False if the job has ended."""
         with self._transaction() as db:
-            query = f"UPDATE jobs SET status = ? WHERE number = ? AND {_UNFINISHED}"
+            query = f"UPDATE jobs SET status = ?, estimated_end = NULL WHERE number = ? AND {UNFINISHED}"
             return db.execute(query, (status, job.number)).rowcount > 0
 
     def is_unfinished(self, number: int) -> bool:
-        return bool(self._rows(f"SELECT 1 FROM jobs WHERE number = ? AND {_UNFINISHED}", number))
+        return bool(self._rows(f"SELECT 1 FROM jobs WHERE number = ? AND {UNFINISHED}", number))
 
     def form(self, job: Job) -> dict[str, Any] | None:
         rows = self._rows("SELECT fields FROM forms WHERE job = ?", job.number)
         return json.loads(rows[0][0]) if rows else None
 
-    def windows(self, job: Job, channel: int) -> list[bytes]:
-        query = "SELECT window FROM windows WHERE job = ? AND channel = ? ORDER BY position"
-        return [window for (window,) in self._rows(query, job.number, channel)]
+    def windows(self, job: Job) -> list[tuple[int, bytes]]:
+        """Each finished window with its channel, in order."""
+        query = "SELECT channel, window FROM windows WHERE job = ? ORDER BY channel, position"
+        return self._rows(query, job.number)
 
-    def save_window(
-        self, job: Job, channel: int, position: int, window: bytes, duration: float, progress: float
-    ) -> None:
+    def save_window(self, job: Job, channel: int, position: int, window: bytes) -> None:
         with self._transaction() as db:
-            query = "UPDATE jobs SET duration = ?, progress = max(progress, ?) WHERE number = ?"
-            if db.execute(f"{query} AND {_UNFINISHED}", (duration, progress, job.number)).rowcount:
+            if db.execute(f"SELECT 1 FROM jobs WHERE number = ? AND {UNFINISHED}", (job.number,)).fetchone():
                 place = job.number, channel, position
                 db.execute("DELETE FROM windows WHERE job = ? AND channel = ? AND position >= ?", place)
                 db.execute("INSERT INTO windows VALUES (?, ?, ?, ?)", (*place, window))
 
-    def complete(self, job: Job, transcript: bytes, duration: float) -> None:
+    def set_progress(self, job: Job, duration: float, progress: float, estimated_end: float | None) -> None:
         with self._transaction() as db:
-            if _end(db, job, "completed", None):
-                query = "UPDATE jobs SET progress = 1, duration = ?, bytes = bytes + ? WHERE number = ?"
-                db.execute(query, (duration, len(transcript), job.number))
-                db.execute("INSERT INTO results VALUES (?, ?)", (job.number, transcript))
+            db.execute(
+                "UPDATE jobs SET duration = ?, progress = max(progress, ?), estimated_end = ?"
+                f" WHERE number = ? AND {UNFINISHED}",
+                (duration, progress, estimated_end, job.number),
+            )
+
+    def complete(self, job: Job, transcript: Transcript, status: Status = "completed") -> None:
+        stored = msgpack.encode(transcript)
+        with self._transaction() as db:
+            if _end(db, job, status, None):
+                db.execute(
+                    "UPDATE jobs SET progress = max(progress, ?), duration = ?, bytes = bytes + ?"
+                    " WHERE number = ?",
+                    (status == "completed", transcript.duration, len(stored), job.number),
+                )
+                db.execute("INSERT INTO results VALUES (?, ?)", (job.number, stored))
+                db.execute("INSERT INTO texts VALUES (?, ?)", (job.number, searchable(transcript.text)))
 
     def fail(self, job: Job, error: Mapping[str, object]) -> None:
         with self._transaction() as db:
@@ -321,7 +369,7 @@ def _end(db: sqlite3.Connection, job: Job, status: Status, error: str | None) ->
     """Return False if the job has ended already, as by a cancellation."""
     query = (
         "UPDATE jobs SET status = :status, error = :error, finished_at = :now, expires_at = :now + retention"
-        f" WHERE number = :number AND {_UNFINISHED}"
+        f" WHERE number = :number AND {UNFINISHED}"
     )
     values = {"status": status, "error": error, "now": time.time(), "number": job.number}
     _drop_work(db, job)

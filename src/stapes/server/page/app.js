@@ -1,157 +1,243 @@
-// The page's controls. Whatever comes from the server is only ever put in as text.
-import { transcribeMicrophone } from "./microphone.js";
-import { TranscriptView, clock } from "./transcript.js";
-import { authorization, transcribeFile } from "./upload.js";
+// Joins the parts of the page, and decides which view shows. The address names the recording that is open.
+import { $, ask, setText, toast } from "./dom.js";
+import { Saver } from "./editor/saver.js";
+import { dictate } from "./library/dictation.js";
+import { RecordingList } from "./library/list.js";
+import { chosenOptions, showModels } from "./library/options.js";
+import { offerAgain, setUpFiles, showStartError } from "./library/start.js";
+import { Uploads } from "./library/uploads.js";
+import { RecordingView } from "./recording/view.js";
+import { hasKey, isLocked, pointAtKey, setUpAccess, unlock } from "./server/access.js";
+import { requestJson } from "./server/http.js";
+import { chooseJobs, jobs } from "./server/jobs.js";
+import { counted, isUnderWay, sentence, titleOf } from "./wording.js";
 
-// A download's address must outlive the click, since the browser reads it later.
-const DOWNLOAD_LIFETIME_MS = 60_000;
+const BUSY_POLL_MS = 700;
+const IDLE_POLL_MS = 4000;
 
-const $ = (id) => document.getElementById(id);
-const player = $("player");
-const view = new TranscriptView($("transcript"), player);
+let isConnected = false;
+let dictation = null; // { id }, while the microphone is on
+let pollTimer;
+const awaited = new Set(); // the ids of this tab's jobs, until they end
 
-let current = null; // the AbortController of the work under way
-let files = {};
-let stem = "";
+const openId = () => location.hash.slice(1);
+const isOnStart = () => !openId();
 
-function choices() {
-  const { value: language } = $("language");
-  return { language, hotwords: $("hotwords").value, spk: $("speakers").checked, key: $("key").value.trim() };
+const list = new RecordingList({
+  onQuery: refresh,
+  onDelete: remove,
+  noteOf: ({ id }) => (id === dictation?.id ? "Listening…" : Saver.unsaved.get(id)?.hasTrouble ? "Not saved" : null),
+});
+const uploads = new Uploads({ canSend: () => isConnected && !isLocked(), onChange: render, onEnd: endUpload });
+const recording = new RecordingView({
+  onDelete: remove,
+  onDirection: setDirection,
+  onSaveState: render,
+  onJob(job) {
+    list.put(job.id, job);
+    render();
+    refresh();
+  },
+  onAgain(file) {
+    go("");
+    offerAgain(file);
+    $("again-start").focus();
+  },
+});
+
+function go(id, how = "pushState") {
+  history[how](null, "", id ? `#${id}` : location.pathname + location.search);
+  route();
 }
 
-function showError(message) {
-  $("error").textContent = message;
-  $("error").hidden = !message;
+function route() {
+  const id = openId();
+  const view = !id ? "start" : id === dictation?.id ? "dictation" : "recording";
+  for (const name of ["start", "dictation", "recording"]) $(name).hidden = name !== view;
+  showLibrary(false);
+  offerAgain(null);
+  recording.open(view === "recording" ? id : null, list.search);
+  if (view !== "recording") document.title = "Stapes";
+  const known = list.jobs.find((job) => job.id === id);
+  if (known) recording.show(known);
+  render();
+  refresh();
 }
 
-function showWarnings(warnings) {
-  const items = warnings.map((text) => Object.assign(document.createElement("li"), { textContent: text }));
-  $("warnings").replaceChildren(...items);
-  $("warnings").hidden = !warnings.length;
+function render() {
+  list.render(uploads.entries, openId());
+  const upload = uploads.find(openId());
+  if (upload) recording.show(upload);
 }
 
-function setAudio(blob) {
-  URL.revokeObjectURL(player.src);
-  player.hidden = !blob;
-  if (blob) player.src = URL.createObjectURL(blob);
-  else player.pause();
+function setDirection(direction) {
+  if (direction && document.dir !== direction) document.dir = direction;
 }
 
-function setBusy(busy) {
-  const hadFocus = [$("record"), $("stop")].includes(document.activeElement);
-  $("record").hidden = busy;
-  $("stop").hidden = !busy;
-  if (hadFocus) $(busy ? "stop" : "record").focus();
+function showLibrary(isShown) {
+  document.body.classList.toggle("with-library", isShown);
+  document.querySelector("main").inert = isShown;
 }
 
-// `work` is given an abort signal, and resolves to the server's last frame.
-async function run(name, status, work) {
-  current?.abort();
-  const own = (current = new AbortController());
-  showError("");
-  showWarnings([]);
-  view.begin();
-  setBusy(true);
-  $("result").hidden = false;
-  $("downloads").hidden = $("hint").hidden = true;
-  $("status").textContent = status;
+// Resolves to whether the server is there and accepts the key.
+async function connect({ isAsked = true } = {}) {
   try {
-    showResult(name, await work(own.signal));
+    const { data } = await requestJson("v1/models");
+    await chooseJobs();
+    if (!isConnected) showModels(data);
   } catch (error) {
-    if (own !== current) return;
-    view.setTail("");
-    $("status").textContent = "Stopped before the end";
-    $("result").hidden = view.isEmpty;
-    if (!own.signal.aborted) showError(error.message);
-    if (error.needsKey) $("key").focus();
-  } finally {
-    if (own === current) setBusy(false);
+    if (error.status !== 401) showTrouble(error);
+    else pointAtKey(isAsked);
+    return false;
   }
+  isConnected = true;
+  unlock();
+  describeStorage();
+  uploads.resume();
+  refresh();
+  return true;
 }
 
-function showResult(name, result) {
-  const language = result.languages.map(({ code }) => code).join(", ");
-  const summary = result.segments.length ? [`${result.words.length} words`, language] : ["no speech was found"];
-  $("status").textContent = [name, ...summary, result.timing].filter(Boolean).join(" · ");
-  view.finish(result.segments);
-  showWarnings(result.warnings);
-  showError(result.error ?? "");
-  files = { srt: result.srt, vtt: result.vtt, txt: view.plainText() };
-  stem = name.replace(/\.[^.]*$/, "");
-  $("downloads").hidden = $("hint").hidden = !result.segments.length;
+function describeStorage() {
+  const isLocal = /^(localhost|127\.[\d.]+|\[::1\])$/.test(location.hostname);
+  let text = hasKey() ? "Kept on the server, for your key only." : "Kept on the server, for everyone who can reach it.";
+  if (isLocal && !hasKey()) text = "Kept on the server until you delete them.";
+  if (list.jobs.some((job) => job.expires_at)) text = text.replace(" until you delete them", " for a limited time");
+  if (!jobs.areKept) text = "This server keeps no recordings, so they cannot be corrected, and last only as long as this tab.";
+  setText($("storage"), text);
 }
 
-function useFile(file) {
-  if (!file) return;
-  setAudio(file);
-  $("stop").onclick = () => current.abort();
-  run(file.name, `Transcribing ${file.name}…`, async (signal) => {
-    const start = performance.now();
-    const result = await transcribeFile(file, choices(), view, signal);
-    return { ...result, timing: `done in ${((performance.now() - start) / 1000).toFixed(1)} s` };
-  });
+function showTrouble(error) {
+  const isAway = error && [0, 502, 504].includes(error.status);
+  if (isAway) isConnected = false; // It may come back with other models. Until then, new files wait.
+  $("offline").hidden = !error;
+  if (error) setText($("offline"), isAway ? "The server cannot be reached. The page will go on when it is back." : error.message);
 }
 
-function useMicrophone() {
-  setAudio(null);
-  const stopped = new Promise((resolve) => ($("stop").onclick = resolve));
-  const events = {
-    stopped,
-    onListening: () => ($("status").textContent = "Listening…"),
-    onFinishing: () => ($("status").textContent = "Finishing…"),
-  };
-  run("Recording", "Waiting for the microphone…", async (signal) => {
-    const result = await transcribeMicrophone(choices(), view, signal, events);
-    setAudio(result.audio);
-    return { ...result, timing: clock(result.usage.seconds) };
-  });
-}
-
-function download(format) {
-  const link = document.createElement("a");
-  link.href = URL.createObjectURL(new Blob([files[format]], { type: "application/octet-stream" }));
-  link.download = `${stem}.${format}`;
-  link.click();
-  setTimeout(() => URL.revokeObjectURL(link.href), DOWNLOAD_LIFETIME_MS);
-}
-
-async function describeServer() {
+// Fetches the list and the open recording, and does so again in a while.
+async function refresh() {
+  clearTimeout(pollTimer);
+  if (isLocked()) return;
+  let isBusy = true;
   try {
-    const reply = await fetch("v1/models", { headers: authorization(choices().key) });
-    if (reply.status === 401) $("key-field").hidden = false;
-    const body = await reply.json();
-    const refusal = reply.status === 401 ? "Needs an access key" : body.error?.message;
-    $("model").textContent = reply.ok ? body.data[0].id : refusal;
-    if (reply.ok) $("language").placeholder = body.data[0].language ?? "Detect";
-  } catch {
-    $("model").textContent = "The server cannot be reached";
+    if (!isConnected) return void (await connect({ isAsked: false }));
+    await list.load();
+    await refreshOpen();
+    showTrouble(null);
+    describeStorage();
+    announceEnds();
+    isBusy = list.jobs.some(isUnderWay) || recording.isUnderWay;
+  } catch (error) {
+    if (error.status === undefined) throw error;
+    if (error.status !== 401) showTrouble(error);
+  } finally {
+    render();
+    clearTimeout(pollTimer);
+    if (isBusy || !document.hidden) pollTimer = setTimeout(refresh, isBusy ? BUSY_POLL_MS : IDLE_POLL_MS);
   }
 }
 
-$("choose").onclick = () => $("file").click();
-$("file").onchange = () => {
-  useFile($("file").files[0]);
-  $("file").value = ""; // So that the same file can be chosen again, with other options.
-};
-$("record").onclick = useMicrophone;
-$("key").onchange = describeServer;
-$("downloads").onclick = ({ target }) => target.dataset.format && download(target.dataset.format);
-player.onerror = () => {
-  player.hidden = true;
-};
-view.onUnplayable = () => showError("This browser cannot play that kind of file, so its words cannot be heard here.");
+async function refreshOpen() {
+  const id = recording.id;
+  if (!id || uploads.find(id)) return;
+  try {
+    recording.show(list.jobs.find((job) => job.id === id) ?? (await jobs.get(id)));
+  } catch (error) {
+    if (error.status !== 404) throw error;
+    recording.show({ id, status: "cancelled" });
+  }
+}
 
-document.ondragover = (event) => {
-  event.preventDefault();
-  document.body.classList.add("dragging");
-};
-document.ondragleave = () => document.body.classList.remove("dragging");
-document.ondrop = (event) => {
-  event.preventDefault();
-  document.body.classList.remove("dragging");
-  const dropped = event.dataTransfer.files;
-  if (dropped.length > 1) showError("Drop one recording at a time.");
-  else useFile(dropped[0]);
-};
+function announceEnds() {
+  for (const job of list.jobs) {
+    if (isUnderWay(job) || !awaited.delete(job.id) || job.id === openId()) continue;
+    toast(job.error ? `${job.filename}: ${sentence(job.error.message)}` : `${titleOf(job)} is ready.`, `#${job.id}`);
+  }
+}
 
-describeServer();
+// Whatever is on screen stays there, and the new files join the list.
+function addFiles(files) {
+  if (!files.length) return;
+  showStartError("");
+  const [first] = files.map((file) => uploads.add(file));
+  if (isOnStart()) go(first.id);
+  else toast(`${files.length > 1 ? counted(files.length, "file") : first.filename} added to the list.`);
+  if (isLocked()) connect();
+}
+
+function endUpload(entry, job) {
+  if (job) {
+    awaited.add(job.id);
+    list.put(job.id, job);
+    if (entry.id === openId()) go(job.id, "replaceState");
+    else refresh();
+  } else if (entry.id !== openId()) {
+    toast(`${entry.filename}: ${entry.error.message}`, `#${entry.id}`);
+  }
+}
+
+async function startDictation() {
+  if (dictation) return go(dictation.id);
+  showStartError("");
+  // A browser tells nothing about why a WebSocket was refused, so a plain request tries the key first.
+  if (!(await connect()) || dictation) return;
+  const own = (dictation = { id: "dictation" });
+  go(own.id);
+  $("end-dictation").focus();
+  const onJob = (id) => {
+    const wasOpen = openId() === own.id;
+    own.id = id;
+    if (wasOpen) go(id, "replaceState");
+  };
+  const onDirection = (direction) => openId() === own.id && setDirection(direction);
+  const { jobId, error } = await dictate(chosenOptions(), { onJob, onDirection }).catch(({ message }) => ({ error: message }));
+  dictation = null;
+  if (openId() === own.id) go(jobId ?? "", "replaceState");
+  if (error && jobId) recording.tell(jobId, `The dictation ended early. ${error} What the server had received is kept.`);
+  else if (error) showStartError(error);
+}
+
+async function remove(job) {
+  const upload = uploads.find(job.id);
+  if (upload) {
+    uploads.remove(upload);
+  } else {
+    $("delete-name").textContent = titleOf(job);
+    if ((await ask($("confirm-delete"))) !== "delete") return;
+    try {
+      await jobs.remove(job.id);
+    } catch (error) {
+      if (error.status !== 404) return toast(error.message);
+    }
+    Saver.unsaved.get(job.id)?.abandon();
+    list.put(job.id, null);
+  }
+  if (job.id === openId()) go("", "replaceState");
+  render();
+  $(isOnStart() && !document.querySelector("main").inert ? "choose" : "new").focus();
+}
+
+setUpAccess(connect);
+setUpFiles(addFiles);
+$("dictate").onclick = startDictation;
+$("show-keys").onclick = () => ask($("keys"));
+for (const button of document.querySelectorAll(".show-library")) {
+  button.onclick = () => {
+    showLibrary(true);
+    $("hide-library").focus();
+  };
+}
+$("hide-library").onclick = () => showLibrary(false);
+$("library").onclick = ({ target }) => target.closest("a") && showLibrary(false);
+matchMedia("(max-width: 800px)").onchange = () => showLibrary(false);
+addEventListener("hashchange", () => {
+  route();
+  $(isOnStart() ? "choose" : dictation?.id === openId() ? "end-dictation" : "scroller").focus();
+});
+addEventListener("focus", refresh);
+document.addEventListener("visibilitychange", () => (document.hidden ? Saver.saveAll() : refresh()));
+addEventListener("beforeunload", (event) => {
+  Saver.saveAll();
+  if (Saver.unsaved.size || uploads.isBusy || dictation || (!jobs.areKept && !jobs.isEmpty)) event.preventDefault();
+});
+route();

@@ -6,11 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal, NotRequired
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from stapes.config.validation import ListOf, Range
+from stapes.config.validation import ListOf, Range, Schema
 from stapes.models.interfaces import Task
 from stapes.server.protocol.base import Fixed, doc
 from stapes.server.protocol.errors import ErrorInfo
 from stapes.server.protocol.form import TextFields
+from stapes.server.protocol.paragraphs import Label
 from stapes.server.protocol.transcriptions import (
     Reply,
     ResponseFormat,
@@ -36,6 +37,13 @@ class ListQuery(TextFields):
     limit: Annotated[int, Range(1, 1000)] = Field(20, description="the most jobs in the reply")
     after: str | None = Field(None, description="the last_id of the page before")
     order: Literal["desc", "asc"] = Field("desc", description="desc gives the newest first")
+    search: str = Field(
+        "", description="only the jobs with this in their title, filename or text, in any case"
+    )
+
+
+class JobUpdate(Schema):
+    title: Label = Field(description="a name for people to read; an empty one removes it")
 
 
 class ResultQuery(TextFields, SubtitleOptions):
@@ -63,18 +71,29 @@ def stored_reply(reply: Reply) -> dict[str, Any]:
 class JobResponse(TypedDict):
     id: str
     object: Literal["transcription.job"]
-    status: Literal["queued", "running", "completed", "failed", "cancelled"]
+    status: Literal["queued", "running", "completed", "stopped", "failed", "cancelled"]
     progress: Annotated[float, doc("the share of the recording that is done, from 0 to 1")]
+    seconds_left: Annotated[float | None, doc("an estimate, once a running job has made progress")]
     error: Annotated[ErrorInfo | None, doc("why it failed")]
     warnings: Annotated[list[str], doc("about the job; those about its text come with the result")]
     model: str
     filename: str
+    title: str | None
+    revision: Annotated[int, doc("how many times its text has been edited")]
     bytes: Annotated[int, doc("what its audio and its result take on disk")]
     duration: Annotated[float | None, doc("of the recording in seconds, once that is known")]
     created_at: Annotated[int, doc("in Unix time")]
     finished_at: _UnixTime
     expires_at: _UnixTime
     deleted: NotRequired[Annotated[Literal[True], doc("in the reply to DELETE")]]
+
+
+class UploadQuery(TextFields):
+    ticket: str = Field(description="from /v1/audio/jobs/{id}/ticket")
+
+
+class TicketResponse(TypedDict):
+    ticket: Annotated[str, doc("opens the job's recording at /v1/audio/upload for six hours")]
 
 
 class JobList(TypedDict):

@@ -9,6 +9,11 @@ from stapes.engine.messages import EngineInfo
 from stapes.server.protocol.base import doc
 
 
+class ModelLanguage(TypedDict):
+    code: str
+    name: Annotated[str, doc("in English")]
+
+
 class ModelCard(TypedDict):
     id: Annotated[str, doc("a name by which requests may ask for the model")]
     object: Literal["model"]
@@ -18,6 +23,8 @@ class ModelCard(TypedDict):
     parent: None
     max_model_len: Annotated[int | None, doc("the most tokens in a prompt and its reply; null unless loaded")]
     language: Annotated[str | None, doc("the language of requests that name none")]
+    languages: Annotated[list[ModelLanguage], doc("those that it can transcribe")]
+    can_translate: Annotated[bool, doc("whether it can translate them into English")]
     permission: Annotated[list[None], doc("always empty")]
 
 

@@ -1,5 +1,6 @@
 """GET /v1/models and /v1/models/{name}."""
 
+import asyncio
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Path, Request, Response
@@ -8,9 +9,10 @@ from stapes.server import openapi
 from stapes.server.protocol.base import MODEL_DESCRIPTION
 from stapes.server.protocol.models import ModelCard, ModelList
 from stapes.server.query import refuse_query
-from stapes.server.registry import ModelEntry
+from stapes.server.registry import ModelEntry, ModelRegistry
 from stapes.server.responses import json_response
 from stapes.server.state import state_of
+from stapes.utils.languages import LANGUAGE_NAMES
 
 router = APIRouter(tags=["Models"], dependencies=[Depends(refuse_query)])
 
@@ -21,7 +23,8 @@ router = APIRouter(tags=["Models"], dependencies=[Depends(refuse_query)])
 )
 async def list_models(request: Request) -> Response:
     """Lists the served names."""
-    cards = [_card(model, name) for model in state_of(request).registry.entries for name in model.names]
+    registry = state_of(request).registry
+    cards = [await _card(registry, model, name) for model in registry.entries for name in model.names]
     return json_response(ModelList(object="list", data=cards))
 
 
@@ -33,10 +36,12 @@ async def retrieve_model(
     request: Request, name: Annotated[str, Path(description=MODEL_DESCRIPTION)]
 ) -> Response:
     """Describes the model that a name stands for."""
-    return json_response(_card(state_of(request).registry.get(name), name))
+    registry = state_of(request).registry
+    return json_response(await _card(registry, registry.get(name), name))
 
 
-def _card(model: ModelEntry, name: str) -> ModelCard:
+async def _card(registry: ModelRegistry, model: ModelEntry, name: str) -> ModelCard:
+    abilities = await asyncio.to_thread(model.abilities, registry.default.engine)
     return {
         "id": name,
         "object": "model",
@@ -46,5 +51,7 @@ def _card(model: ModelEntry, name: str) -> ModelCard:
         "parent": None,
         "max_model_len": model.loaded.engine.info.max_model_len if model.loaded else None,
         "language": model.language,
+        "languages": [{"code": code, "name": LANGUAGE_NAMES.get(code, code)} for code in abilities.languages],
+        "can_translate": abilities.can_translate,
         "permission": [],
     }

@@ -10,14 +10,16 @@ from stapes.server import openapi
 _FOLDER = Path(__file__).parents[1] / "page"
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 PAGE_FILES = {
-    "/" if path.suffix == ".html" else f"/page/{path.name}": path
-    for path in sorted(_FOLDER.iterdir())
+    "/" if path.suffix == ".html" else f"/page/{path.relative_to(_FOLDER)}": path
+    for path in sorted(_FOLDER.rglob("*"))
     if path.suffix in _MEDIA_TYPES
 }
 
 # The browser itself then refuses to load anything from elsewhere, or to run a script that got into the page.
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; media-src blob:; base-uri 'none'; frame-ancestors 'none'",
+    "Content-Security-Policy": (
+        "default-src 'self'; media-src 'self' blob:; base-uri 'none'; frame-ancestors 'none'"
+    ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
@@ -40,6 +42,6 @@ for _route, _path in PAGE_FILES.items():
         _file_endpoint(_path),
         name=_path.name.replace(".", "_"),
         summary=_path.name,
-        description="A file of the page that transcribes an upload or the microphone.",
+        description="A file of the page on which recordings are transcribed and corrected.",
         openapi_extra=openapi.operation("The file.", openapi.text_content(_MEDIA_TYPES[_path.suffix])),
     )

@@ -12,7 +12,7 @@ from fastapi import APIRouter, Request, Response
 from stapes.config.limits import Share
 from stapes.models.interfaces import Task
 from stapes.server import openapi
-from stapes.server.multipart import read_form
+from stapes.server.multipart import read_form, text_length
 from stapes.server.protocol import transcription_replies as replies
 from stapes.server.protocol.form import FormItem
 from stapes.server.protocol.funasr import AsrRequest, AsrResponse, asr_response
@@ -117,8 +117,9 @@ async def _handle(request: Request, schema: type[AudioRequest], task: Task, resp
     async with read_form(request, state.limits) as items:
         if schema is AsrRequest and any(name == FILE_FIELD for name, _ in items):
             schema = WebserviceRequest
-        text_length = sum(len(value) for _, value in items if isinstance(value, str))
-        entry, params = await off_loop(text_length, partial(_parse, items, schema, task, state.registry))
+        entry, params = await off_loop(
+            text_length(items), partial(_parse, items, schema, task, state.registry)
+        )
         await responder.run_until_disconnect(
             _transcribe(state, entry, schema, params, share_of(request), responder)
         )

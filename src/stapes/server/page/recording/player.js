@@ -1,0 +1,174 @@
+// Plays a recording, and shows its picture and subtitles if it is a video.
+import { $, element, setText, toast } from "../dom.js";
+import { recalled, remember } from "../preferences.js";
+import { jobs } from "../server/jobs.js";
+import { clock } from "../wording.js";
+
+const SKIP_SECONDS = 5;
+const MIN_RELOAD_MS = 5000;
+
+const media = $("media");
+
+export class Player {
+  onTime = () => {};
+  onPicture = () => {};
+  #source = null; // { id, duration, isSoundOnly, wantsToPlay, reloadedAt }
+  #frame = 0;
+
+  constructor() {
+    $("play").onclick = media.onclick = () => this.toggle();
+    $("back").onclick = () => this.skip(-1);
+    $("forward").onclick = () => this.skip(1);
+    $("seek").oninput = () => this.seek(Number($("seek").value), true);
+    $("seek").onkeydown = (event) => {
+      const way = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+      if (way) event.preventDefault();
+      if (way) this.skip(way);
+    };
+    $("speed").value = recalled("speed") ?? 1;
+    $("speed").onchange = () => this.changeSpeed(0);
+    this.changeSpeed(0);
+    media.ondblclick = () => (document.fullscreenElement ? document.exitFullscreen() : media.requestFullscreen?.());
+    media.onplay = media.onpause = media.onemptied = () => this.#showState();
+    media.ontimeupdate = media.ondurationchange = () => this.report();
+    media.onloadedmetadata = () => this.#onLoaded();
+    media.onerror = () => this.#recover().catch(() => {}); // Pressing Play tries again, and says what is wrong.
+  }
+
+  get time() {
+    return media.currentTime;
+  }
+
+  get hasPicture() {
+    return !$("screen").hidden;
+  }
+
+  get isSoundOnly() {
+    return Boolean(this.#source?.isSoundOnly);
+  }
+
+  get #duration() {
+    return Number.isFinite(media.duration) ? media.duration : (this.#source?.duration ?? 0);
+  }
+
+  // Without an id, it lets go of the recording.
+  load(id, url, duration) {
+    this.#release();
+    this.#source = id && { id, duration };
+    this.showSubtitles(null);
+    $("player").hidden = !id;
+    $("screen").hidden = true;
+    if (id) media.src = url;
+    else media.removeAttribute("src");
+    media.load();
+    media.currentTime = 0;
+    this.report();
+  }
+
+  #release() {
+    if (this.isSoundOnly) URL.revokeObjectURL(media.src);
+  }
+
+  #onLoaded() {
+    $("screen").hidden = !media.videoWidth;
+    if (media.videoWidth) this.onPicture();
+    // A browser cannot seek well in a file that does not state its length, as its own recordings do not.
+    else if (!Number.isFinite(media.duration) && !this.isSoundOnly) this.setSoundOnly(true).catch(() => {});
+  }
+
+  // The server decodes what a browser cannot.
+  async setSoundOnly(isSoundOnly) {
+    const source = this.#source;
+    const url = isSoundOnly ? URL.createObjectURL(await jobs.sound(source.id)) : await jobs.mediaUrl(source.id);
+    if (source !== this.#source) return isSoundOnly && URL.revokeObjectURL(url);
+    const time = this.time;
+    this.#release();
+    Object.assign(source, { isSoundOnly, reloadedAt: performance.now() });
+    media.src = url;
+    media.currentTime = time;
+    if (source.wantsToPlay) this.#play();
+  }
+
+  // The format may be one that this browser lacks, or the ticket may have expired, or the server be away.
+  async #recover() {
+    const source = this.#source;
+    if (!source || source.isSoundOnly) return;
+    const isFormatFault = media.error.code !== MediaError.MEDIA_ERR_NETWORK;
+    const isThere = (await fetch(media.src, { headers: { Range: "bytes=0-0" } })).ok;
+    if (source !== this.#source) return;
+    if (isThere && isFormatFault) await this.setSoundOnly(true);
+    else if (!(performance.now() - source.reloadedAt < MIN_RELOAD_MS)) await this.setSoundOnly(false);
+  }
+
+  toggle() {
+    if (!this.#source) return;
+    this.#source.wantsToPlay = media.paused || Boolean(media.error);
+    if (!this.#source.wantsToPlay) media.pause();
+    else if (!media.error) this.#play();
+    else this.#retry();
+  }
+
+  #retry() {
+    const isFormatFault = this.isSoundOnly || !jobs.areKept;
+    this.setSoundOnly(isFormatFault).catch((error) => toast(error.message));
+  }
+
+  #play() {
+    media.play().catch(() => {}); // It was paused at once, or the error's own event deals with it.
+  }
+
+  playFrom(time, isJump = false) {
+    this.seek(time, isJump);
+    if (media.paused || media.error) this.toggle();
+  }
+
+  // `isJump` makes the text scroll to that place.
+  seek(time, isJump = false) {
+    media.currentTime = Math.max(0, Math.min(time, this.#duration || time));
+    this.report(isJump);
+  }
+
+  skip(way) {
+    this.seek(this.time + way * SKIP_SECONDS, true);
+  }
+
+  changeSpeed(step) {
+    const list = $("speed");
+    list.selectedIndex = Math.max(0, Math.min(list.selectedIndex + step, list.length - 1));
+    media.playbackRate = media.defaultPlaybackRate = Number(list.value);
+    remember("speed", list.value);
+  }
+
+  report(isJump = false) {
+    Object.assign($("seek"), { max: this.#duration, value: this.time, ariaValueText: clock(this.time) });
+    $("seek").style.setProperty("--done", `${(100 * this.time) / this.#duration || 0}%`);
+    setText($("position"), clock(this.time));
+    setText($("length"), clock(this.#duration));
+    this.onTime(this.time, { isPlaying: !media.paused, isJump });
+  }
+
+  #showState() {
+    $("play").ariaLabel = media.paused ? "Play" : "Pause";
+    $("play").querySelector("use").setAttribute("href", media.paused ? "#i-play" : "#i-pause");
+    if (media.ended && this.#source) this.#source.wantsToPlay = false;
+    // The element reports its time only four times a second, which would pass over short words.
+    const follow = () => {
+      if (media.paused) return;
+      this.report();
+      this.#frame = requestAnimationFrame(follow);
+    };
+    cancelAnimationFrame(this.#frame);
+    follow();
+  }
+
+  showSubtitles(vtt) {
+    for (const track of media.querySelectorAll("track")) {
+      track.track.mode = "disabled";
+      URL.revokeObjectURL(track.src);
+      track.remove();
+    }
+    if (!vtt) return;
+    const src = URL.createObjectURL(new Blob([vtt], { type: "text/vtt" }));
+    media.appendChild(element("track", { kind: "subtitles", label: "Transcript", src })).track.mode = "showing";
+  }
+}

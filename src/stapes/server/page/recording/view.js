@@ -1,0 +1,217 @@
+// The open recording: its title, its progress, and its text as that arrives and is saved.
+import { $, setText, showMenu, toast } from "../dom.js";
+import { Draft, versionOf } from "../editor/draft.js";
+import { Editor } from "../editor/editor.js";
+import { Saver } from "../editor/saver.js";
+import { sharing } from "../editor/versions.js";
+import { jobs } from "../server/jobs.js";
+import { clock, date, directionOf, isFinishing, isUnderWay, languageName, progressOf, titleOf } from "../wording.js";
+import { downloadItems, fetchResult, saveAs } from "./downloads.js";
+import { showNotices, showWarnings } from "./notices.js";
+import { Player } from "./player.js";
+
+const SAVE_STATES = { saved: "Saved", saving: "Saving…", waiting: "Not saved yet" };
+const DIRECTION_PARAGRAPHS = 50;
+// After fetching the text so far or the subtitles, the server gets this many times as long for other work.
+const REST_FACTOR = 4;
+
+export class RecordingView {
+  #hooks;
+  #player = new Player();
+  #editor = new Editor(this.#player, () => this.#open?.saver?.save());
+  // { id, search, job, text, draft, saver, isGone, told }, and what is being fetched for it
+  #open = null;
+
+  constructor(hooks) {
+    this.#hooks = hooks;
+    this.#player.onPicture = () => this.#loadSubtitles();
+    $("download").onclick = () => this.#showDownloads();
+    $("more").onclick = () => this.#showMore();
+    $("stop").onclick = () => (this.#open.job.file ? hooks.onDelete(this.#open.job) : this.#update(jobs.stop(this.id)));
+    $("title").onchange = () => this.#update(jobs.rename(this.id, $("title").value));
+    $("title").onkeydown = ({ key, isComposing }) => {
+      if (key === "Escape") $("title").value = titleOf(this.#open.job);
+      if (["Enter", "Escape"].includes(key) && !isComposing) $("scroller").focus();
+    };
+  }
+
+  get id() {
+    return this.#open?.id;
+  }
+
+  get isUnderWay() {
+    return Boolean(this.#open?.job && isUnderWay(this.#open.job));
+  }
+
+  // `search` is looked for in its text. Without an id, it closes the one that is open.
+  open(id, search) {
+    if (id === this.id) return;
+    $("title").blur();
+    this.#open?.saver?.save();
+    this.#open = id ? { id, search } : null;
+    this.#editor.show(null, false);
+    this.#player.load(null);
+    showWarnings([]);
+    if (id) this.#render();
+  }
+
+  // Is given the job whenever there is news of it.
+  show(job) {
+    const open = this.#open;
+    if (job.id !== open?.id) return;
+    open.isGone = job.status === "cancelled";
+    if (!open.isGone) {
+      open.job = job;
+      open.saver?.notice(job.revision);
+      this.#loadText(open);
+    }
+    this.#render();
+  }
+
+  tell(id, text) {
+    if (id !== this.id) return toast(text, `#${id}`);
+    this.#open.told = text;
+    this.#render();
+  }
+
+  async #update(request) {
+    await request.then(this.#hooks.onJob, (error) => toast(error.message));
+  }
+
+  async #loadText(open) {
+    const { job } = open;
+    const stage = `${job.status} ${job.progress}`;
+    const isResting = isUnderWay(job) && performance.now() < open.restUntil;
+    if (job.file || job.status === "failed" || open.saver || open.isLoading || isResting || stage === open.loadedStage) return;
+    const start = performance.now();
+    open.isLoading = true;
+    // If it fails, the next news of the job brings another try.
+    const [text, mediaUrl] = await Promise.all([jobs.text(open.id), jobs.mediaUrl(open.id)]).catch(() => []);
+    open.isLoading = false;
+    if (!text || open !== this.#open) return;
+    Object.assign(open, { loadedStage: stage, restUntil: performance.now() + REST_FACTOR * (performance.now() - start) });
+    // The recording of a dictation that goes on in another tab is still growing.
+    if (!open.text || job.duration > open.mediaSeconds) this.#player.load(open.id, mediaUrl, job.duration);
+    open.mediaSeconds = job.duration ?? Infinity;
+    this.#showText(open, text);
+    this.#render();
+  }
+
+  #showText(open, text) {
+    const version = open.draft ? sharing(versionOf(text), open.draft.version) : versionOf(text);
+    open.text = { ...text, paragraphs: null };
+    open.draft = Saver.unsaved.get(open.id)?.draft ?? new Draft(version);
+    if (text.revision !== null) {
+      open.saver = Saver.unsaved.get(open.id) ?? new Saver(open.id, open.draft, text.revision);
+      open.saver.onState = () => this.#onSaveState(open);
+    }
+    const sample = version.paragraphs.slice(0, DIRECTION_PARAGRAPHS).map((paragraph) => paragraph.text);
+    this.#hooks.onDirection(directionOf(sample.join("")));
+    showWarnings(text.warnings, (time) => this.#player.playFrom(time, true));
+    this.#editor.show(open.draft, Boolean(open.saver));
+    if (open.search) this.#editor.finder.showFor(open.search);
+    if (open.search && !this.#editor.finder.hasMatches) this.#editor.finder.close();
+    open.search = "";
+    this.#loadSubtitles();
+  }
+
+  #onSaveState(open) {
+    const { state } = open.saver;
+    if (state === open.shownState) return;
+    open.shownState = state;
+    this.#hooks.onSaveState();
+    if (open !== this.#open) return;
+    this.#render();
+    if (state === "saved") this.#loadSubtitles();
+  }
+
+  // They are the very ones that a download gives.
+  async #loadSubtitles() {
+    const open = this.#open;
+    if (!this.#player.hasPicture || !this.#hasResult) return;
+    open.needsSubtitles = true;
+    if (open.isSubtitling) return;
+    open.isSubtitling = true;
+    while (open.needsSubtitles && open === this.#open) {
+      open.needsSubtitles = false;
+      const start = performance.now();
+      const vtt = await fetchResult(open.id, "vtt").catch(() => null);
+      if (vtt && open === this.#open) this.#player.showSubtitles(vtt);
+      await new Promise((resolve) => setTimeout(resolve, REST_FACTOR * (performance.now() - start)));
+    }
+    open.isSubtitling = false;
+  }
+
+  get #hasResult() {
+    const { job, saver, isGone } = this.#open;
+    return !isGone && (Boolean(saver) || job?.status === "completed");
+  }
+
+  #render() {
+    const { job, text, draft, saver, told } = this.#open;
+    const isGone = this.#open.isGone || saver?.state === "gone";
+    const hasText = Boolean(draft?.paragraphs.length);
+    const isBusy = this.isUnderWay && !isGone;
+    const title = job ? titleOf(job) : "";
+    if (document.activeElement !== $("title")) $("title").value = title;
+    $("title").disabled = !job || Boolean(job.file) || isGone;
+    document.title = [isBusy && `${Math.floor(100 * job.progress)}%`, title, "Stapes"].filter(Boolean).join(" · ");
+    const languages = text?.languages.map(languageName).join(", ");
+    const facts = job ? [date(job.created_at), job.duration && clock(job.duration), languages, job.model] : [];
+    setText($("facts"), facts.filter(Boolean).join(" · "));
+    if (draft) draft.duration = job.duration ?? Infinity;
+
+    $("download").hidden = !hasText;
+    $("more").hidden = !job || isGone;
+    $("work").hidden = !isBusy;
+    if (isBusy) this.#renderProgress(job);
+    $("no-text").hidden = hasText || !(isBusy || text);
+    const ending = job?.status === "stopped" ? "No text had come by then." : "No speech was found in this recording.";
+    setText($("no-text"), isBusy ? this.#whileWaiting(job) : ending);
+    setText($("save-state"), (!isGone && SAVE_STATES[saver?.state]) || "Not saved");
+    $("save-state").classList.toggle("alarm", Boolean(isGone || saver?.hasTrouble));
+    showNotices({ job, saver, isGone, hasText, told, onAgain: () => this.#again().catch((error) => toast(error.message)) });
+  }
+
+  #whileWaiting(job) {
+    const mayLeave = jobs.areKept && !job.file;
+    return `The text will appear here as it is transcribed.${mayLeave ? " You may close the page; the server goes on." : ""}`;
+  }
+
+  #renderProgress(job) {
+    setText($("work-status"), progressOf(job, this.#open.text?.awaits_speakers));
+    setText($("stop"), job.file ? "Cancel" : "Stop");
+    if (job.progress && !isFinishing(job)) $("progress").value = job.progress;
+    else $("progress").removeAttribute("value");
+  }
+
+  #showDownloads() {
+    const { job, draft, saver } = this.#open;
+    showMenu($("download"), downloadItems({ job, draft, saver, hasResult: this.#hasResult, onLayout: () => this.#loadSubtitles() }));
+  }
+
+  #showMore() {
+    const { job, text } = this.#open;
+    const { hasPicture, isSoundOnly } = this.#player;
+    const switchSound = { label: hasPicture ? "Play the sound alone" : "Play the original file", run: () => this.#player.setSoundOnly(!isSoundOnly) };
+    showMenu($("more"), [
+      !job.file && { label: "Rename", run: () => $("title").select() || $("title").focus() },
+      { label: "Transcribe again…", run: () => this.#again() },
+      Boolean(text) && { label: "Download the recording", run: async () => saveAs(job.filename, await this.#upload()) },
+      jobs.areKept && (hasPicture || isSoundOnly) && switchSound,
+      null,
+      { label: "Delete…", run: () => this.#hooks.onDelete(job) },
+    ]);
+  }
+
+  #upload() {
+    return this.#open.job.file ?? jobs.upload(this.id);
+  }
+
+  async #again() {
+    const { job } = this.#open;
+    const file = new File([await this.#upload()], job.filename);
+    if (job.file) this.#hooks.onDelete(job);
+    this.#hooks.onAgain(file);
+  }
+}
