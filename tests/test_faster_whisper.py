@@ -119,6 +119,8 @@ def test_detecting_the_language_honours_the_filter(model):
     assert model.detect_language(quiet)[1] > 0
     assert model.detect_language(quiet, vad_filter=True) == ("en", 0, [])
     assert model.detect_language(quiet, vad_filter=True, vad_parameters=VadOptions(threshold=0))[1] > 0
+    found = [model.transcribe(quiet, vad_filter=on)[1].language_probability > 0 for on in (False, True)]
+    assert found == [True, False]
     with pytest.raises(InvalidRequestError, match="features"):
         model.detect_language(features=quiet)
 

@@ -106,7 +106,11 @@ def _transcribe(llm: LLM, audio: AudioInput, arguments: dict[str, Any]) -> Trans
     log.info("The recording lasts %s", format_timestamp(recording.duration))
     language, probability, scores = next(iter(checked.languages), None), 1.0, None
     if language is None:
-        scores = list(llm.detect_language(recording).items())
+        # The detector is never sure of singing or of a whisper, which may be transcribed all the same.
+        found = llm.detect_language(recording) or llm.detect_language(
+            recording, speech_filter=checked.speech_filter
+        )
+        scores = list(found.items())
         language, probability = scores[0] if scores else ("en", 0.0)
         options["language"] = language if scores and not arguments["multilingual"] else None
         log.info("The language is %s, with a probability of %.2f", language, probability)
