@@ -37,8 +37,10 @@ def test_links_lead_to_files_and_headings(page):
     assert broken == []
 
 
-def test_the_readme_and_the_code_point_to_the_pages():
-    assert set(PAGES) - set(manual.links("README.md")) == {"README.md"}
+def test_the_index_and_the_code_point_to_the_pages():
+    listed = {f"docs/{link}" for link in manual.links("docs/README.md")}
+    assert set(PAGES) - listed == {"README.md", "docs/README.md"}
+    assert "docs/README.md" in manual.links("README.md")
     assert set(re.findall(r"docs/[\w-]+\.md", source_text("src/stapes", "tests", "benchmarks"))) <= set(PAGES)
 
 
@@ -150,6 +152,9 @@ def test_the_public_imports_work():
         "__init__": "model",
         "transcribe": "audio",
         "transcribe_each": "audio",
+        "transcribe_segments": "audio on_progress",
+        "transcribe_async": "audio on_progress",
+        "detect_language": "audio",
         "streaming_generate": "audio chunk_ms rate",
         "generate": "prompts sampling_params use_tqdm lora_request",
         "chat": "messages sampling_params use_tqdm add_generation_prompt continue_final_message "
