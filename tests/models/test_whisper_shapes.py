@@ -8,7 +8,9 @@ import torch
 from transformers import WhisperFeatureExtractor
 
 from stapes import LLM, InvalidRequestError
+from stapes.models.files import ModelFiles
 from stapes.models.mel import LogMel
+from stapes.models.registry import open_family
 from stapes.ops.backend import Precision
 from stapes.ops.reference import ReferenceBackend
 from stapes.ops.select import make_backend
@@ -133,3 +135,21 @@ def test_features_match_transformers(bins, length):
     samples = np.random.default_rng(0).uniform(-1, 1, length).astype(np.float32)
     found = LogMel(bins, make_backend(Precision())).padded(samples, 480000)
     torch.testing.assert_close(found, features(samples, bins)[0].T, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("layers", "int8", "shapes"), [(32, True, [(64, 64), (64, 96)]), (24, True, []), (32, False, [])]
+)
+def test_only_a_large_encoder_in_int8_keeps_its_first_outputs_in_float32(tmp_path, layers, int8, shapes):
+    save_random_whisper(tmp_path, encoder_layers=layers)
+    kept = []
+
+    class Recording(ReferenceBackend):
+        def linear(self, load, key=""):
+            if (weights := load()).keep_float32 and weights.bias is not None and not weights.activation:
+                kept.append((tuple(weights.weight.shape), key))
+
+    family = open_family(ModelFiles(str(tmp_path)))
+    family.build(family.checkpoint(), Recording(Precision(torch.float16, int8)))
+    # With a key, an int8 copy in the weight cache would take its place.
+    assert kept == [(shape, "") for shape in shapes]

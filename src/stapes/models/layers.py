@@ -60,10 +60,12 @@ class LayerReader:
         many_rows: bool = False,
         split: Literal["outputs", "inputs"] | None = None,
         stacked: int = 1,
+        quantised: bool = True,
     ) -> Linear:
         """Fuse the named projections, side by side, with the `norm` before and the GELU after them.
 
-        Sizes default to the model's width. `stacked` is the number of projections in each tensor.
+        Sizes default to the model's width. `stacked` is the number of projections in each tensor. A layer
+        that is not `quantised` is computed in float32 where the others are in int8.
 
         For tensor parallelism, layers come in pairs. The first is split by its "outputs" (column parallel),
         and the second by its "inputs" (row parallel), after which the ranks' results are summed.
@@ -71,6 +73,7 @@ class LayerReader:
         sizes = outputs if isinstance(outputs, Sequence) else [outputs or self.width] * len(names)
         columns, group = inputs or self.width, self.ops.group
         is_row_parallel = split == "inputs" and group.size > 1
+        keep_float32 = self.ops.precision.int8 and not quantised
 
         def load() -> LinearWeights:
             weights: list[Tensor] = []
@@ -89,11 +92,13 @@ class LayerReader:
                 torch.cat(biases).float(),
                 None if norm is None else self.norm(norm, columns),
                 "gelu" if gelu else None,
+                keep_float32=keep_float32,
                 many_rows=many_rows,
                 inner=split == "outputs" or is_row_parallel,
             )
 
-        layer = self.ops.linear(load, self._key(names, sizes, columns, norm, gelu, many_rows, split, stacked))
+        key = self._key(names, sizes, columns, norm, gelu, many_rows, split, stacked)
+        layer = self.ops.linear(load, "" if keep_float32 else key)
 
         def row_parallel(x: Tensor, residual: Tensor | None = None) -> Tensor:
             total = group.all_reduce(layer(x))
@@ -136,18 +141,25 @@ class WhisperLayer:
     """Self-attention and feed-forward weights under Whisper's names, which the Qwen encoders use too."""
 
     def __init__(
-        self, read: LayerReader, name: str, inner: int, heads: int, *, many_rows: bool = True
+        self,
+        read: LayerReader,
+        name: str,
+        inner: int,
+        heads: int,
+        *,
+        many_rows: bool = True,
+        quantised_outputs: bool = True,
     ) -> None:
         read.ops.group.local_heads(heads, f"attention heads of {read.prefix}{name}")
         self._ops, self._head_size = read.ops, read.width // heads
         linear = partial(read.linear, many_rows=many_rows)
         projections = (f"{name}.self_attn.{part}_proj" for part in "qkv")
         self.qkv = linear(*projections, norm=f"{name}.self_attn_layer_norm", split="outputs")
-        self.out_proj = linear(f"{name}.self_attn.out_proj", split="inputs")
+        self.out_proj = linear(f"{name}.self_attn.out_proj", split="inputs", quantised=quantised_outputs)
         self.fc1 = linear(
             f"{name}.fc1", outputs=inner, norm=f"{name}.final_layer_norm", gelu=True, split="outputs"
         )
-        self.fc2 = linear(f"{name}.fc2", inputs=inner, split="inputs")
+        self.fc2 = linear(f"{name}.fc2", inputs=inner, split="inputs", quantised=quantised_outputs)
 
     def encode(self, x: Tensor, offsets: Tensor, key_bias: Tensor | None = None) -> Tensor:
         q, k, v = self.qkv(x).chunk(3, 1)

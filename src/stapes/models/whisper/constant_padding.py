@@ -23,7 +23,7 @@ from stapes.ops.backend import Backend, SharedKeys
 from stapes.ops.devices import CPU, indices, upload
 
 # Raise this after any change to how the constants are made. Cached ones are then made again.
-CONSTANTS_VERSION = 1
+CONSTANTS_VERSION = 2
 # The reference's speech ends well before MIN_OWN_ROWS, so that no constant has heard it from near by.
 REFERENCE_ROWS = 75
 _KEYS_PER_LAYER = 120  # Twice as many gain nothing.

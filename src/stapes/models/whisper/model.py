@@ -27,6 +27,11 @@ from stapes.ops.cache import CacheShape, PagedCache, PagedKeys
 from stapes.ops.devices import indices, upload
 from stapes.ops.pages import PAGE_TOKENS, pages_for
 
+# The large encoders magnify whatever noise their first layer adds to the padding's rows. Its two output
+# projections cause most of what int8 costs them, and so stay in float32. The smaller encoders lose nothing
+# there, and would be slowed much more.
+_LARGE_ENCODER_LAYERS = 32
+
 
 class _DecoderLayer(WhisperLayer):
     def __init__(self, read: LayerReader, name: str, inner: int, heads: int) -> None:
@@ -66,7 +71,13 @@ class Whisper:
 
         self._stem = WhisperStem(read, "encoder.", config.num_mel_bins, config.max_source_positions)
         self._encoder = [
-            WhisperLayer(read, f"encoder.layers.{i}", config.encoder_ffn_dim, config.encoder_attention_heads)
+            WhisperLayer(
+                read,
+                f"encoder.layers.{i}",
+                config.encoder_ffn_dim,
+                config.encoder_attention_heads,
+                quantised_outputs=i > 0 or config.encoder_layers < _LARGE_ENCODER_LAYERS,
+            )
             for i in range(config.encoder_layers)
         ]
         self._head_size = config.d_model // config.encoder_attention_heads
