@@ -17,7 +17,7 @@ from benchmarks.gpu.real_text import check_text
 
 MODELS = ("whisper-large-v3", "whisper-large-v3-turbo", "qwen2-audio", "parakeet")
 PARITY_MODELS = ("whisper-large-v3", "qwen2-audio", "parakeet")
-PARTS = ("parity", "text", *MODELS)
+PARTS = ("parity", "text", "server", *MODELS)
 
 
 def passes(checks: Iterable[tuple[str, float, float]]) -> bool:
@@ -102,6 +102,13 @@ def main() -> int:
         clips = list(np.load(arguments.arrays).values()) if arguments.arrays else make_clips([3, 8, 15, 30])
         if not passes(check_text(arguments.checkpoint, clips, arguments.device)):
             return 1
+    if "server" in arguments.only:
+        from benchmarks.gpu.whole_server import check_server
+
+        if not passes(check_server(arguments.device)):
+            return 1
+    if set(MODELS).isdisjoint(arguments.only):
+        return 0
     print(f"\nTimes real time, on random weights: {arguments.clips} recordings at once\n")
     print(f"| Model | Audio | Stapes | Without folding | transformers, {arguments.batch} at once | Ratio |")
     print("|---|---|---:|---:|---:|---:|")

@@ -45,7 +45,7 @@ _IDLE_PREFIX_BYTES = 512 << 20
 # Left free for the graphs, and for what a GPU's libraries take outside PyTorch's allocator: this many bytes,
 # or this share of a small GPU.
 _GPU_RESERVE_BYTES, _GPU_RESERVE_SHARE = 1 << 30, 1 / 16
-# A GPU's heaviest step is measured on a pool of the free memory over this. The step needs the rest.
+# A GPU's heaviest step is measured on a pool of its memory over this. The step needs the rest.
 _TRIAL_POOL_DIVISOR = 3
 # The encoder cache: this many bytes, or this share of the room for the pool if that is less. A full window
 # of whisper-large takes 9.6 MB with its samples, so it holds the five windows that two threads decode.
@@ -174,9 +174,16 @@ def _measure_room(
     window = spec.audio_rows(spec.window_samples, fold=False) if spec.window_samples else 0
     length = min(requested_length(settings, spec), max(limits.tokens_per_step, window) + PAGE_TOKENS)
     runtime.empty_cache()
+    share = settings.gpu_memory_utilization or DEFAULT_GPU_SHARE
+    free, total = runtime.mem_get_info()
+    # Another engine may be starting on this GPU, so the trial too stays within the share.
     pages = min(
-        placement.group.all_gather_objects(runtime.mem_get_info()[0] // _TRIAL_POOL_DIVISOR // page_bytes)
+        max(int(min(free, share * total - runtime.memory_reserved())), 0)
+        // _TRIAL_POOL_DIVISOR
+        // page_bytes,
+        limits.max_sequences * max_sequence_pages(spec, length),
     )
+    pages = min(placement.group.all_gather_objects(pages))
     if not spec.cross_attention:
         length = max(min(length, pages * PAGE_TOKENS), _MIN_MODEL_LEN)
     pages = max(pages, max_sequence_pages(spec, length))
@@ -196,7 +203,6 @@ def _measure_room(
     del stepper, cache
     runtime.empty_cache()
 
-    free, total = runtime.mem_get_info()
-    allowed = (settings.gpu_memory_utilization or DEFAULT_GPU_SHARE) * total - runtime.memory_reserved()
+    free, allowed = runtime.mem_get_info()[0], share * total - runtime.memory_reserved()
     reserve = min(_GPU_RESERVE_BYTES, int(_GPU_RESERVE_SHARE * total))
     return max(int(min(allowed, free) - step_bytes - reserve), 0)
