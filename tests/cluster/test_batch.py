@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -63,7 +64,10 @@ def test_without_ray_a_stopped_batch_resumes_with_no_row_lost_or_doubled(tmp_pat
     command = [sys.executable, "-c", code, "batch", "m.jsonl", "-o", "out.jsonl", "--model", "tiny"]
     progress = tmp_path / "out.jsonl.progress"
     first = psutil.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
-    wait_for(lambda: first.poll() is not None or (progress.exists() and b"\n" in progress.read_bytes()))
+    good_row = re.compile(rb'"error": null.*\n')
+    wait_for(
+        lambda: first.poll() is not None or (progress.exists() and good_row.search(progress.read_bytes()))
+    )
     children = first.children()
     first.send_signal(stop)
     assert "Traceback" not in first.communicate(timeout=60)[1]
