@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+Candidate = tuple[int, float]  # a token and its log probability
+
 
 @dataclass(frozen=True)
 class Sampling:

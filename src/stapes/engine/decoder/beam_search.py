@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from stapes.engine.decoder.branching import BranchingSequence
-from stapes.engine.decoder.sequence import Candidate
 from stapes.engine.hotwords.paths import reported_logprob
 from stapes.engine.hotwords.trie import NO_MATCHES, Matches, Trie
 from stapes.engine.messages import FinishReason, GenerateRequest
+from stapes.engine.sampling import Candidate
 from stapes.models.interfaces import DecoderSpec
 
 

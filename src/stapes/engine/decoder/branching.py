@@ -2,10 +2,11 @@
 
 from collections import abc
 
-from stapes.engine.decoder.sequence import BeamCopy, Candidate, Sequence
+from stapes.engine.decoder.sequence import BeamCopy, Sequence
 from stapes.engine.hotwords.paths import common_length
 from stapes.engine.hotwords.trie import Trie, Watched
 from stapes.engine.messages import FinishReason, GenerateRequest
+from stapes.engine.sampling import Candidate
 from stapes.models.interfaces import DecoderSpec
 
 

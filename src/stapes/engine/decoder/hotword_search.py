@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from stapes.engine.decoder.branching import BranchingSequence
-from stapes.engine.decoder.sequence import Candidate
 from stapes.engine.hotwords.paths import SEARCH, Path, branches, common_length, ended, extended, survivors
 from stapes.engine.hotwords.trie import Trie, Watched
 from stapes.engine.messages import FinishReason, GenerateRequest
+from stapes.engine.sampling import Candidate
 from stapes.models.interfaces import DecoderSpec
 
 

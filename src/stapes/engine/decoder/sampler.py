@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stapes.engine.decoder.sequence import Candidate, Sequence
+from stapes.engine.decoder.sequence import Sequence
 from stapes.engine.hotwords.paths import promising
-from stapes.engine.sampling import Sampling
+from stapes.engine.sampling import Candidate, Sampling
 from stapes.ops.devices import CPU, Download, indices, upload
 
 # A sequence, and the tokens that its row follows.

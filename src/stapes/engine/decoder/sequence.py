@@ -9,13 +9,12 @@ from typing import NamedTuple
 from stapes.engine.decoder.encoder_cache import CacheEntry
 from stapes.engine.hotwords.trie import Watched
 from stapes.engine.messages import EngineOutput, FinishReason, GenerateRequest
+from stapes.engine.sampling import Candidate
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import DecoderSpec
 from stapes.models.prompt import Audio, Choice, Embeddings, SpanProbe, TokenProbe, Tokens
 from stapes.ops.pages import PAGE_TOKENS
 from stapes.utils.repetition import repeating_tails
-
-Candidate = tuple[int, float]  # a token and its log probability
 
 # Looking for a loop scans the output, so it is done only every so many tokens.
 _TOKENS_PER_REPEAT_CHECK = 8

@@ -10,9 +10,10 @@ from stapes.engine.decoder.admission import admit
 from stapes.engine.decoder.encoder_cache import EncoderCache
 from stapes.engine.decoder.request_stats import RequestStats
 from stapes.engine.decoder.scheduler import Limits, ScheduledSequence, Scheduler
-from stapes.engine.decoder.sequence import Candidate, Sequence
+from stapes.engine.decoder.sequence import Sequence
 from stapes.engine.messages import Failure, GenerateRequest, Report
 from stapes.engine.metrics.shared_state import SharedState
+from stapes.engine.sampling import Candidate
 from stapes.engine.stepper import ErrorHandler, failure_from
 from stapes.errors import InvalidRequestError
 from stapes.models.interfaces import DecoderSpec

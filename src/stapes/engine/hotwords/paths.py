@@ -16,9 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stapes.engine.hotwords.trie import NO_MATCHES, Matches, Node, Trie, Watched
+from stapes.engine.sampling import Candidate
 
 Place = TypeVar("Place")  # where a path's model state is kept
-Candidate = tuple[int, float]  # a token and its log probability
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from stapes.ops.backend import Backend
 log = logging.getLogger(__name__)
 
 # Of the stored result. Raise it when constant padding, folded pauses or this check change.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # The largest mean KL divergence from the unfolded model, in nats per token. docs/accuracy.md has the
 # measurements behind it.
 TOLERANCE = 0.005
