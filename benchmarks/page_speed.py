@@ -15,6 +15,7 @@ from contextlib import closing
 from pathlib import Path
 from statistics import median, quantiles
 
+import httpx
 import numpy as np
 from playwright.sync_api import Page, sync_playwright
 
@@ -111,6 +112,8 @@ def measure(page: Page, address: str) -> dict[str, float]:
     page.fill("#replace-text", "that")
     figures["Replace all"] = timed(lambda: page.evaluate("document.getElementById('replace-all').click()"))
     until(is_saved)
+    subtitles = f"{address.replace('#', 'v1/audio/jobs/')}/result?response_format=srt"
+    figures["Download subtitles"] = timed(lambda: httpx.get(subtitles, trust_env=False).raise_for_status())
     return figures | {"Elements in the text (count)": elements}
 
 
@@ -122,7 +125,7 @@ def main() -> None:
     runs: dict[int, list[dict[str, float]]] = {3: [], 180: []}
     with tempfile.TemporaryDirectory() as name, sync_playwright() as playwright:
         folder = Path(name)
-        launch = Launch([str(EXECUTABLE), "serve", _MODEL, "--data-dir", name])
+        launch = Launch([str(EXECUTABLE), "serve", _MODEL, "--data-dir", name], "the page")
         with (
             run_server(launch, folder / "server.log") as server,
             playwright.chromium.launch(executable_path=arguments.browser) as browser,

@@ -11,7 +11,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from stapes.server.state import _num_decoders
+from stapes.audio.decoder_pool import pool_for
+from stapes.config.limits import RequestLimits
 from tests.server.faults import faulty_serving
 from tests.server.monitoring import metrics
 from tests.server.realtime_client import Connection, final_events, joined, pcm
@@ -180,7 +181,7 @@ def test_sigterm_waits_only_so_long_and_then_says_so(tmp_path):
 def test_no_process_outlives_a_killed_server(tmp_path):
     with serving(tmp_path, MODEL) as server:
         children = server.process.children()
-        assert len(children) == 1 + _num_decoders(parse_flags(MODEL)[0])
+        assert len(children) == 1 + pool_for(parse_flags(MODEL)[0], RequestLimits()).size
         server.process.send_signal(signal.SIGKILL)
         assert wait_for(lambda: all_ended(children))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from starlette.requests import HTTPConnection
 
-from stapes.audio.decoder_pool import DecoderPool
+from stapes.audio.decoder_pool import DecoderPool, pool_for
 from stapes.config.engine import EngineSettings
 from stapes.config.limits import Budget, RequestLimits
 from stapes.config.server import ServerOptions
@@ -26,14 +26,8 @@ from stapes.server.served_model import ServedModel, serve_model
 from stapes.speech.options import make_options
 from stapes.speech.recognizers.registry import make_recognizer
 from stapes.utils.files import data_folder
-from stapes.utils.resources import usable_cores
 
 log = logging.getLogger(__name__)
-
-# One audio decoder keeps up with several cores of a CPU engine, but a GPU needs several decoders.
-_CORES_PER_DECODER_ON_CPU, _CORES_PER_DECODER_ON_GPU = 6, 2
-# Each is a process, so their number is bounded. The pool adds more for a while if files are slow.
-_MAX_DECODERS = 16
 
 
 class ServerState:
@@ -65,7 +59,7 @@ async def open_state(
     """
     async with AsyncExitStack() as stack:
         stack.push_async_callback(engine.close)
-        decoders = DecoderPool(_num_decoders(settings), limits=options.limits)
+        decoders = pool_for(settings, options.limits)
         stack.push_async_callback(decoders.close)
         names = tuple(options.names) or (settings.model,)
         model = serve_model(names[0], engine, family, settings, options.limits, decoders)
@@ -119,11 +113,6 @@ async def running_jobs(state: ServerState, options: ServerOptions) -> AsyncItera
     finally:
         if state.jobs:
             await state.jobs.close()
-
-
-def _num_decoders(settings: EngineSettings) -> int:
-    cores_per_decoder = _CORES_PER_DECODER_ON_GPU if settings.may_use_gpu else _CORES_PER_DECODER_ON_CPU
-    return min(-(-usable_cores() // cores_per_decoder), _MAX_DECODERS)
 
 
 def _check_language(model: ServedModel, language: str | None) -> None:

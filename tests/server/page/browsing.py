@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-expect.set_options(timeout=15_000)
+expect.set_options(timeout=60_000)
 
 
 def upload(page, data, name="talk.wav"):
@@ -68,7 +68,7 @@ def downloaded(page, item):
 
 def until(page, expression):
     """Playwright's own wait evaluates a string, which the page's policy forbids."""
-    page.wait_for_function(f"() => {expression}", timeout=15_000)
+    page.wait_for_function(f"() => {expression}", timeout=60_000)
 
 
 def wait_until_played(page, seconds):

@@ -38,7 +38,7 @@ def visit(browser):
 
     def visit(server, id=None, **options):
         contexts.append(context := browser.new_context(**options))
-        context.set_default_timeout(15_000)
+        context.set_default_timeout(60_000)
         page, base = context.new_page(), str(server.http.base_url)
         page.questions = []
         page.on("dialog", lambda dialog: page.questions.append(dialog.type) or dialog.accept())

@@ -66,6 +66,17 @@ def test_doubtful_words_are_corrected_while_listening_and_reach_every_download(j
 
 
 @slow
+def test_a_doubtful_word_is_accepted_and_a_recording_reopens_where_it_was_left(page):
+    press(page, "F8", "F9")
+    assert (marked(page, "doubtful"), page.evaluate("String(getSelection())")) == (["font"], "font")
+    wait_until_saved(page)
+    until(page, "media.readyState")
+    page.reload()
+    expect(page.locator("#position")).to_have_text("0:12")
+    assert marked(page, "doubtful") == ["font"]
+
+
+@slow
 def test_new_words_take_the_times_of_what_they_replace(jobs, visit, tmp_path):
     page = visit(jobs, id := store_job(tmp_path))
     cases = [

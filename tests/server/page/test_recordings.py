@@ -180,6 +180,9 @@ def test_the_list_is_searched_renamed_and_deleted_from(jobs, visit, tmp_path):
     expect(entries(page)).to_have_text(["sea"])
     entries(page).click()
     expect(page.locator("#notices")).to_contain_text("deletes the recording and its text on")
+    button(page, "Dismiss").click()
+    expect(page.locator("#notices")).to_be_empty()
+    expect(page.locator("#entries")).to_contain_text("Kept until")
     assert marked(page, "current") == ["harbour"]
 
     page.get_by_label("Search recordings").fill("")
@@ -246,11 +249,14 @@ def test_a_video_shows_its_subtitles_as_they_are_corrected(jobs, visit, tmp_path
 
 
 @slow
-def test_a_format_that_the_browser_lacks_still_plays(jobs, visit, tmp_path):
-    page = visit(jobs, store_job(tmp_path, audio=encode("aiff", "pcm_s16be", tone(26)), filename="talk.aiff"))
+@pytest.mark.parametrize("kind", [("aiff", "pcm_s16be"), ("mp3", "libmp3lame")])
+def test_a_file_that_the_browser_cannot_play_or_seek_in_is_decoded_for_it(jobs, visit, tmp_path, kind):
+    audio = encode(*kind, tone(40)).replace(b"Info", b"Xing", 1)  # which declares a varying bit rate
+    page = visit(jobs, store_job(tmp_path, [(0, "a " * 7 + "b."), (1, "c " * 31 + "d.")], audio=audio))
+    until(page, "media.src.startsWith('blob:')")
     page.locator(".time").nth(1).click()
     wait_until_played(page, 8.1)
-    assert page.evaluate("media.src.startsWith('blob:') && media.currentTime < 20")
+    assert page.evaluate("media.currentTime < 20")
 
 
 @slow

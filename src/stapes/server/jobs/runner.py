@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, TypeVar
 from msgspec import msgpack
 
 from stapes.audio.decoder_pool import DecoderCrashError, DecoderPool
+from stapes.audio.recording import SAMPLE_RATE
 from stapes.config.limits import Budget, Share
 from stapes.errors import UnavailableError
 from stapes.server.errors import error_body
@@ -20,7 +21,7 @@ from stapes.server.jobs.store import Job, JobStore
 from stapes.server.protocol.jobs import JobRequest
 from stapes.server.registry import ModelRegistry
 from stapes.server.request_context import request_id
-from stapes.server.transcribing import open_upload
+from stapes.server.transcribing import Upload, open_upload
 from stapes.speech.transcription.journal import FinishedWindow
 from stapes.speech.transcription.transcriber import OnProgress
 from stapes.utils.tasks import cancel_and_wait
@@ -168,14 +169,17 @@ class Jobs:
             async with (
                 self._registry.use(self.models[job.model]) as model,
                 open_upload(params, model.transcriber, self._decoders, share) as upload,
-                self._reporting(job, upload.recording.duration) as on_progress,
+                self._reporting(job, upload) as on_progress,
             ):
                 transcript = await upload.transcribe(on_progress, _Journal(self, job))
             await self.call(self.store.complete, job, transcript)
 
     @asynccontextmanager
-    async def _reporting(self, job: Job, duration: float) -> AsyncIterator[OnProgress]:
+    async def _reporting(self, job: Job, upload: Upload) -> AsyncIterator[OnProgress]:
         """Stores the job's progress, and when it should end if it keeps the pace of this run."""
+        duration, recognizer = upload.recording.duration, upload.transcriber.recognizer
+        windows_at_once = 1 if upload.options.condition_on_previous_text else recognizer.full_batch_size
+        seconds_at_once = windows_at_once * recognizer.capabilities.max_window_samples / SAMPLE_RATE
         start, seconds_done, changed = time.time(), 0.0, asyncio.Event()
 
         def on_progress(seconds: float, _: float) -> None:
@@ -188,8 +192,11 @@ class Jobs:
                 changed.clear()
                 progress, now = seconds_done / duration if duration else 0, time.time()
                 gained = progress - job.progress  # An earlier run's windows take no time.
-                has_pace = gained > _MIN_GAIN and progress < _MAX_PROGRESS
-                end = now + (now - start) * (1 - progress) / gained if has_pace else None
+                end = None
+                if gained > _MIN_GAIN and progress < _MAX_PROGRESS:
+                    # The windows under way count as half done, or the first estimates would be far too long.
+                    begun = min(seconds_at_once / duration, 1 - progress) / 2
+                    end = now + (now - start) * (1 - progress - begun) / (gained + begun)
                 with suppress(UnavailableError):  # Saving the next window meets the same fault.
                     await self.call(self.store.set_progress, job, duration, min(progress, _MAX_PROGRESS), end)
                 await changed.wait()

@@ -103,7 +103,8 @@ function describeStorage() {
   let text = hasKey() ? "Kept on the server, for your key only." : "Kept on the server, for everyone who can reach it.";
   if (isLocal && !hasKey()) text = "Kept on the server until you delete them.";
   if (list.jobs.some((job) => job.expires_at)) text = text.replace(" until you delete them", " for a limited time");
-  if (!jobs.areKept) text = "This server keeps no recordings, so they cannot be corrected, and last only as long as this tab.";
+  if (!jobs.areKept)
+    text = "This server keeps no recordings, so they cannot be corrected, and last only as long as this tab.";
   setText($("storage"), text);
 }
 
@@ -111,7 +112,11 @@ function showTrouble(error) {
   const isAway = error && [0, 502, 504].includes(error.status);
   if (isAway) isConnected = false; // It may come back with other models. Until then, new files wait.
   $("offline").hidden = !error;
-  if (error) setText($("offline"), isAway ? "The server cannot be reached. The page will go on when it is back." : error.message);
+  if (error)
+    setText(
+      $("offline"),
+      isAway ? "The server cannot be reached. The page will go on when it is back." : error.message,
+    );
 }
 
 // Fetches the list and the open recording, and does so again in a while.
@@ -190,10 +195,13 @@ async function startDictation() {
     if (wasOpen) go(id, "replaceState");
   };
   const onDirection = (direction) => openId() === own.id && setDirection(direction);
-  const { jobId, error } = await dictate(chosenOptions(), { onJob, onDirection }).catch(({ message }) => ({ error: message }));
+  const { jobId, error } = await dictate(chosenOptions(), { onJob, onDirection }).catch(({ message }) => ({
+    error: message,
+  }));
   dictation = null;
   if (openId() === own.id) go(jobId ?? "", "replaceState");
-  if (error && jobId) recording.tell(jobId, `The dictation ended early. ${error} What the server had received is kept.`);
+  if (error && jobId)
+    recording.tell(jobId, `The dictation ended early. ${error} What the server had received is kept.`);
   else if (error) showStartError(error);
 }
 

@@ -55,7 +55,9 @@ export function showMenu(anchor, items) {
     button.onclick = async () => {
       menu.hidePopover();
       anchor.focus();
-      await Promise.resolve().then(item.run).catch((error) => toast(error.message));
+      await Promise.resolve()
+        .then(item.run)
+        .catch((error) => toast(error.message));
     };
     buttons.push(button);
     return button;

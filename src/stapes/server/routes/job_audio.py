@@ -100,7 +100,7 @@ async def retrieve_job_audio(request: Request, id: JobId) -> Response:
         with recording:
             await responder.send(StreamingResponse(_as_wav(recording), 200, _HEADERS, "audio/wav"))
 
-    return DeferredResponse(send)
+    return DeferredResponse(lambda responder: responder.run_until_disconnect(send(responder)))
 
 
 async def _as_wav(recording: Recording) -> AsyncIterator[bytes]:

@@ -5,7 +5,10 @@ const MAX_HISTORY = 500;
 // Typing in one place is undone as one step, up to a pause this long.
 const TYPING_PAUSE_MS = 1500;
 
-export const versionOf = ({ paragraphs, speakers }) => ({ paragraphs: paragraphs.map((each) => newParagraph(each)), speakers });
+export const versionOf = ({ paragraphs, speakers }) => ({
+  paragraphs: paragraphs.map((each) => newParagraph(each)),
+  speakers,
+});
 
 export class Draft extends EventTarget {
   duration = Infinity;

@@ -1,7 +1,8 @@
 // The text, its tools and the player, joined by clicks and by the keyboard's shortcuts.
-import { $, setText } from "../dom.js";
+import { $ } from "../dom.js";
+import { Doubts } from "./doubts.js";
 import { Finder } from "./find.js";
-import { isDoubtful, startOf, timeAt } from "./paragraph.js";
+import { startOf, timeAt } from "./paragraph.js";
 import { showSpeakerMenu, showSpeakers } from "./speakers.js";
 import { TextView } from "./text_view.js";
 import { Typing } from "./typing.js";
@@ -10,6 +11,7 @@ export class Editor {
   view = new TextView();
   finder = new Finder(this.view);
   #typing = new Typing(this.view);
+  #doubts = new Doubts(this.view, (place) => this.#player.seek(this.#timeAt(place)));
   #player;
   #save;
 
@@ -20,8 +22,6 @@ export class Editor {
     $("undo").onclick = () => this.#typing.undo();
     $("redo").onclick = () => this.#typing.redo();
     $("show-speakers").onclick = () => showSpeakers(this.view.draft);
-    $("next-doubt").onclick = () => this.#goToDoubt(1);
-    $("next-doubt").onmousedown = (event) => event.preventDefault(); // The cursor must stay, to go on from.
     $("transcript").onclick = ({ target }) => this.#onClick(target);
     document.addEventListener("keydown", (event) => this.#onKey(event));
   }
@@ -37,9 +37,7 @@ export class Editor {
     // They are not disabled, which would take the focus from the one that was just used up.
     $("undo").ariaDisabled = !draft.canUndo;
     $("redo").ariaDisabled = !draft.canRedo;
-    const doubts = draft.paragraphs.reduce((sum, { words }) => sum + words.filter(isDoubtful).length, 0);
-    setText($("doubts"), `${doubts.toLocaleString("en")} doubtful`);
-    $("next-doubt").ariaDisabled = !doubts;
+    this.#doubts.update();
     this.finder.update();
     this.#player.report();
   }
@@ -55,16 +53,12 @@ export class Editor {
     return timeAt(this.view.draft.paragraphs[this.view.draft.indexOf(id)], from);
   }
 
-  #goToDoubt(step) {
-    const place = this.#typing.selectDoubt(step);
-    if (place) this.#player.seek(this.#timeAt(place));
-  }
-
   // The text is a stop for Tab in each paragraph, so this is the quick way past it.
   #goToNextPart() {
     if ($("scroller").contains(document.activeElement)) $("play").focus();
     else if ($("player").contains(document.activeElement)) $($("tools").hidden ? "title" : "undo").focus();
-    else if (this.view.draft.paragraphs.length) this.view.cursor = { id: this.view.draft.paragraphs[this.view.firstInView].id, from: 0 };
+    else if (this.view.draft.paragraphs.length)
+      this.view.cursor = { id: this.view.draft.paragraphs[this.view.firstInView].id, from: 0 };
   }
 
   #onKey(event) {
@@ -82,8 +76,10 @@ export class Editor {
     if (!ctrlKey && !metaKey) {
       if (key === "Escape" && $("find").contains(target)) return () => this.finder.close();
       if (key === "Escape" && !isInField) return () => player.toggle();
-      if (key === " " && target.matches("body, #scroller, #seek, [contenteditable=false]")) return () => player.toggle();
-      if (key === "F8") return () => this.#goToDoubt(shiftKey ? -1 : 1);
+      if (key === " " && target.matches("body, #scroller, #seek, [contenteditable=false]"))
+        return () => player.toggle();
+      if (key === "F8") return () => this.#doubts.select(shiftKey ? -1 : 1);
+      if (key === "F9") return () => this.#doubts.accept();
       return key === "F6" ? () => this.#goToNextPart() : null;
     }
     const way = ctrlKey && { Comma: -1, Period: 1 }[code];

@@ -59,18 +59,31 @@ export class Finder {
   update(since = this.#current) {
     const pattern = this.isOpen && this.#view.draft && this.#pattern();
     if (!pattern && !this.#places.length) return this.#choose(null);
-    this.#places = !pattern ? [] : this.#view.draft.paragraphs.flatMap(({ id, text }, index) =>
-      [...text.matchAll(pattern)].map((match) => ({ id, index, from: match.index, to: match.index + match[0].length })),
-    );
+    this.#places = !pattern
+      ? []
+      : this.#view.draft.paragraphs.flatMap(({ id, text }, index) =>
+          [...text.matchAll(pattern)].map((match) => ({
+            id,
+            index,
+            from: match.index,
+            to: match.index + match[0].length,
+          })),
+        );
     const { index, from } = since ?? { index: this.#view.firstInView, from: 0 };
-    this.#choose(this.#places.find((place) => place.index > index || (place.index === index && place.from >= from)) ?? this.#places[0]);
+    this.#choose(
+      this.#places.find((place) => place.index > index || (place.index === index && place.from >= from)) ??
+        this.#places[0],
+    );
   }
 
   #pattern() {
     const text = $("find-text").value;
     if (!text) return null;
     // A keyboard's apostrophe and space also find the typographic ones.
-    const source = text.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&").replace(/['’]/g, "['’]").replace(/\s/g, "\\s");
+    const source = text
+      .replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&")
+      .replace(/['’]/g, "['’]")
+      .replace(/\s/g, "\\s");
     const whole = $("whole-words").checked ? `(?<!${LETTER})${source}(?!${LETTER})` : source;
     return new RegExp(whole, $("match-case").checked ? "gu" : "giu");
   }
@@ -82,7 +95,9 @@ export class Finder {
 
   #choose(place) {
     this.#current = place ?? null;
-    const count = place ? `${this.#places.indexOf(place) + 1} of ${this.#places.length.toLocaleString("en")}` : "No matches";
+    const count = place
+      ? `${this.#places.indexOf(place) + 1} of ${this.#places.length.toLocaleString("en")}`
+      : "No matches";
     setText($("find-count"), $("find-text").value ? count : "");
     $("replacing").hidden = !this.#view.isEditable;
     this.#view.markFound(this.#places, this.#current);

@@ -33,7 +33,9 @@ export function halves(paragraph, offset) {
 
 export function joined(first, second) {
   const space = ENDS_UNSPACED.test(first.text) ? "" : " ";
-  const following = second.words.map((word, index) => (index ? word : { ...word, word: space + word.word.trimStart() }));
+  const following = second.words.map((word, index) =>
+    index ? word : { ...word, word: space + word.word.trimStart() },
+  );
   const leading = first.words.length || !second.words.length ? first : second;
   return newParagraph({ ...leading, words: [...first.words, ...following] }, first.id);
 }
@@ -53,7 +55,18 @@ export const isDoubtful = (word) => word.probability < SURE;
 export function doubtfulPlaces(paragraph) {
   return placedWords(paragraph)
     .filter(({ word }) => isDoubtful(word))
-    .map(({ from, to }) => ({ from, to: from + (paragraph.text.slice(from, to).replace(/\p{P}+$/u, "").length || to - from) }));
+    .map(({ from, to }) => ({
+      from,
+      to: from + (paragraph.text.slice(from, to).replace(/\p{P}+$/u, "").length || to - from),
+    }));
+}
+
+export const doubtAt = (paragraph, offset) =>
+  placedWords(paragraph).findLast(({ word, from, to }) => isDoubtful(word) && from <= offset && offset <= to)?.word;
+
+export function withSureWord(paragraph, sure) {
+  const words = paragraph.words.map((word) => (word === sure ? { ...word, probability: 1 } : word));
+  return { ...paragraph, words, base: words };
 }
 
 export function timeAt(paragraph, offset) {

@@ -60,7 +60,13 @@ export class Rows {
   }
 
   #indexAt(y) {
-    return Math.max(Math.min(this.#tops.findLastIndex((top) => top <= y), this.#items.length - 1), 0);
+    return Math.max(
+      Math.min(
+        this.#tops.findLastIndex((top) => top <= y),
+        this.#items.length - 1,
+      ),
+      0,
+    );
   }
 
   // The anchor's row keeps its place on screen, whatever becomes of the heights above it.
@@ -109,7 +115,9 @@ export class Rows {
 
   // Returns whether any height was new.
   #measure() {
-    const changed = [...this.nodes].filter(([id, node]) => node.offsetHeight && node.offsetHeight !== this.#heights.get(id));
+    const changed = [...this.nodes].filter(
+      ([id, node]) => node.offsetHeight && node.offsetHeight !== this.#heights.get(id),
+    );
     for (const [id, node] of changed) this.#heights.set(id, node.offsetHeight);
     return changed.length > 0;
   }

@@ -45,7 +45,8 @@ export class Saver {
 
   // Is told the revision that the server has now.
   notice(revision) {
-    if (this.state === "gone" && !this.#isAbandoned) { // It was only out of reach, as with another key.
+    if (this.state === "gone" && !this.#isAbandoned) {
+      // It was only out of reach, as with another key.
       this.#setState("saving");
       this.save();
     }
@@ -69,7 +70,8 @@ export class Saver {
   async save() {
     clearTimeout(this.#timer);
     this.#deadline = Infinity;
-    if (!["clash", "gone"].includes(this.state)) await (this.#running ??= this.#run().finally(() => (this.#running = null)));
+    if (!["clash", "gone"].includes(this.state))
+      await (this.#running ??= this.#run().finally(() => (this.#running = null)));
     return this.state === "saved";
   }
 

@@ -7,12 +7,19 @@ import { colourOf } from "./text_view.js";
 const numbersIn = (draft) => [...new Set(draft.paragraphs.map(({ speaker }) => speaker ?? 0))].sort((a, b) => a - b);
 
 function reassign(draft, isChosen, speaker, cursor) {
-  const paragraphs = draft.paragraphs.map((each) => (isChosen(each) && each.speaker !== speaker ? { ...each, speaker } : each));
-  draft.change({ paragraphs, speakers: withName(draft.speakers, speaker, speakerName(draft.speakers, speaker)) }, { cursor });
+  const paragraphs = draft.paragraphs.map((each) =>
+    isChosen(each) && each.speaker !== speaker ? { ...each, speaker } : each,
+  );
+  draft.change(
+    { paragraphs, speakers: withName(draft.speakers, speaker, speakerName(draft.speakers, speaker)) },
+    { cursor },
+  );
 }
 
 function withName(speakers, number, name) {
-  return Array.from({ length: Math.max(speakers.length, number + 1) }, (_, i) => (i === number ? name : (speakers[i] ?? "")));
+  return Array.from({ length: Math.max(speakers.length, number + 1) }, (_, i) =>
+    i === number ? name : (speakers[i] ?? ""),
+  );
 }
 
 export function showSpeakerMenu(draft, button, { id, speaker }) {
@@ -58,7 +65,13 @@ function fillRows(draft) {
 
 function rowOf(draft, number) {
   const name = speakerName(draft.speakers, number);
-  const field = element("input", { id: `speaker-${number}`, value: name, maxLength: 100, dir: "auto", autocomplete: "off" });
+  const field = element("input", {
+    id: `speaker-${number}`,
+    value: name,
+    maxLength: 100,
+    dir: "auto",
+    autocomplete: "off",
+  });
   field.ariaLabel = `Name of ${name}`;
   field.oninput = () => {
     const typed = plain(field.value).trim().replace(/\s+/g, " ") || name;
@@ -68,7 +81,12 @@ function rowOf(draft, number) {
 
   const others = numbersIn(draft).filter((other) => other !== number);
   const options = others.map((other) => element("option", { value: other }, speakerName(draft.speakers, other)));
-  const target = element("select", { ariaLabel: `Merge ${name} into`, hidden: !others.length }, element("option", { value: "" }, "Merge into…"), ...options);
+  const target = element(
+    "select",
+    { ariaLabel: `Merge ${name} into`, hidden: !others.length },
+    element("option", { value: "" }, "Merge into…"),
+    ...options,
+  );
   // A button confirms it, since arrow keys choose each option that they pass.
   const merge = element("button", { type: "button", hidden: true }, "Merge");
   target.onchange = () => (merge.hidden = !target.value);
@@ -78,7 +96,10 @@ function rowOf(draft, number) {
     $(`speaker-${target.value}`).focus();
   };
 
-  const seconds = draft.paragraphs.reduce((sum, each) => sum + (each.speaker === number ? endOf(each) - startOf(each) : 0), 0);
+  const seconds = draft.paragraphs.reduce(
+    (sum, each) => sum + (each.speaker === number ? endOf(each) - startOf(each) : 0),
+    0,
+  );
   const time = element("span", { className: "clock", title: "Time spoken" }, clock(Math.max(seconds, 0)));
   const row = element("div", { className: "speaker-row" }, field, time, target, merge);
   row.style.setProperty("--speaker", colourOf(number));

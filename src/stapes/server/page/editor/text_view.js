@@ -27,7 +27,11 @@ export class TextView {
   #listening = new AbortController();
 
   constructor() {
-    const hooks = { create: newRow, fill: (node, paragraph) => this.#fill(node, paragraph), onLayout: () => this.#markAll() };
+    const hooks = {
+      create: newRow,
+      fill: (node, paragraph) => this.#fill(node, paragraph),
+      onLayout: () => this.#markAll(),
+    };
     this.#rows = new Rows($("scroller"), $("transcript"), hooks);
     for (const type of ["beforeinput", "pointerdown", "keyup"]) {
       $("transcript").addEventListener(type, () => (this.#handsOnUntil = performance.now() + HANDS_ON_MS));
@@ -45,7 +49,10 @@ export class TextView {
   }
 
   #render() {
-    $("transcript").classList.toggle("without-speakers", this.draft.paragraphs.every(({ speaker }) => speaker === null));
+    $("transcript").classList.toggle(
+      "without-speakers",
+      this.draft.paragraphs.every(({ speaker }) => speaker === null),
+    );
     this.#rows.show(this.draft.paragraphs);
     this.onChange();
   }
@@ -111,7 +118,9 @@ export class TextView {
 
   // The text follows the sound unless the user has scrolled away or is at work in it. `isJump` brings it back.
   markSpoken(time, { isPlaying, isJump }) {
-    const paragraph = this.draft?.paragraphs.findLast((each) => each.words.length && startOf(each) <= time + MARK_EARLY_SECONDS);
+    const paragraph = this.draft?.paragraphs.findLast(
+      (each) => each.words.length && startOf(each) <= time + MARK_EARLY_SECONDS,
+    );
     const placed = paragraph && placedWords(paragraph).findLast(({ word }) => word.start <= time + MARK_EARLY_SECONDS);
     const earlier = this.#spoken;
     const isHeard = Boolean(placed) && time < placed.word.end + MARK_LATE_SECONDS && (isPlaying || time > 0);
@@ -125,18 +134,29 @@ export class TextView {
   }
 
   #ranges(placesOf) {
-    return [...this.#rows.nodes.values()].flatMap((node) => placesOf(node.paragraph).map((place) => rangeOf(node.field, place)));
+    return [...this.#rows.nodes.values()].flatMap((node) =>
+      placesOf(node.paragraph).map((place) => rangeOf(node.field, place)),
+    );
   }
 
   #markSpoken() {
-    mark("spoken", this.#ranges(({ id }) => (this.#spoken?.id === id && this.#spoken.isHeard ? [this.#spoken] : [])));
+    mark(
+      "spoken",
+      this.#ranges(({ id }) => (this.#spoken?.id === id && this.#spoken.isHeard ? [this.#spoken] : [])),
+    );
   }
 
   #markAll() {
     const { byId, current } = this.#found;
     mark("doubtful", this.#ranges(doubtfulPlaces));
-    mark("found", this.#ranges(({ id }) => (byId.get(id) ?? []).filter((place) => place !== current)));
-    mark("current", this.#ranges(({ id }) => (current?.id === id ? [current] : [])));
+    mark(
+      "found",
+      this.#ranges(({ id }) => (byId.get(id) ?? []).filter((place) => place !== current)),
+    );
+    mark(
+      "current",
+      this.#ranges(({ id }) => (current?.id === id ? [current] : [])),
+    );
     this.#markSpoken();
   }
 }
@@ -144,6 +164,17 @@ export class TextView {
 function newRow() {
   const speaker = element("button", { className: "speaker", ariaHasPopup: "menu" }, element("bdi"));
   const time = element("button", { className: "time", tabIndex: -1 });
-  const field = element("p", { className: "text", role: "textbox", ariaMultiLine: true, spellcheck: false, tabIndex: 0 });
-  return element("div", { className: "paragraph", field }, element("div", { className: "margin" }, speaker, time), field);
+  const field = element("p", {
+    className: "text",
+    role: "textbox",
+    ariaMultiLine: true,
+    spellcheck: false,
+    tabIndex: 0,
+  });
+  return element(
+    "div",
+    { className: "paragraph", field },
+    element("div", { className: "margin" }, speaker, time),
+    field,
+  );
 }

@@ -1,7 +1,8 @@
 // The words of a corrected text, with the times of those that they match or replace.
 
 // Scripts without spaces: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Chinese characters. As in speech/words.py.
-export const UNSPACED = "\\u0e00-\\u109f\\u1780-\\u17ff\\u3040-\\u30ff\\u3400-\\u9fff\\uf900-\\ufaff\\u{20000}-\\u{3ffff}";
+export const UNSPACED =
+  "\\u0e00-\\u109f\\u1780-\\u17ff\\u3040-\\u30ff\\u3400-\\u9fff\\uf900-\\ufaff\\u{20000}-\\u{3ffff}";
 const PIECE = new RegExp(`\\s*(?:[${UNSPACED}]\\p{M}*|[^\\s${UNSPACED}]+)`, "gu");
 const OPENING = /^\s*[\p{Ps}\p{Pi}¿¡]/u;
 // The most that a new word takes of the pause in which it was put.
@@ -46,7 +47,7 @@ function matches(before, after) {
     }
   }
   const found = after.map(() => -1);
-  for (let i = 0, j = 0; i < before.length && j < after.length; ) {
+  for (let i = 0, j = 0; i < before.length && j < after.length;) {
     // Where it costs nothing, a word replaces the one in its place, and does not match a like one nearby.
     const isReplaced = before.length - i === after.length - j && lengths[i + 1][j + 1] === lengths[i][j];
     if (before[i] === after[j]) found[j++] = i++;
@@ -63,7 +64,10 @@ export function retimed(words, text, room) {
     spread(split(source.word), source.start, source.end).map((piece) => ({ ...piece, source })),
   );
   const texts = split(text);
-  const found = matches(old.map(({ word }) => lettersOf(word)), texts.map(lettersOf));
+  const found = matches(
+    old.map(({ word }) => lettersOf(word)),
+    texts.map(lettersOf),
+  );
   const result = [];
   let [nextOld, nextNew] = [0, 0];
   for (const [index, match] of [...found, old.length].entries()) {
@@ -75,7 +79,8 @@ export function retimed(words, text, room) {
       const probability = word.trim() === texts[index].trim() ? source.probability : 1;
       const last = result.at(-1);
       // The pieces of one word are put together again.
-      if (last?.source === source && !/^\s/.test(texts[index])) Object.assign(last, { word: last.word + texts[index], end });
+      if (last?.source === source && !/^\s/.test(texts[index]))
+        Object.assign(last, { word: last.word + texts[index], end });
       else result.push({ word: texts[index], start, end, probability, source });
     }
     [nextOld, nextNew] = [match + 1, index + 1];
@@ -84,7 +89,8 @@ export function retimed(words, text, room) {
 }
 
 function replacing(old, texts, { after, before }, room) {
-  if (old.length === texts.length) return old.map(({ start, end }, i) => ({ word: texts[i], start, end, probability: 1 }));
+  if (old.length === texts.length)
+    return old.map(({ start, end }, i) => ({ word: texts[i], start, end, probability: 1 }));
   if (old.length) return spread(texts, old[0].start, Math.max(old[0].start, old.at(-1).end));
   const needed = NEW_WORD_SECONDS * texts.length;
   if (after === undefined && before !== undefined) {

@@ -1,6 +1,6 @@
 // Typing in the paragraphs, and moving between them as if they were one text.
 import { $ } from "../dom.js";
-import { doubtfulPlaces, halves, joined, plain } from "./paragraph.js";
+import { halves, joined, plain } from "./paragraph.js";
 import { boxOf, selectionIn } from "./ranges.js";
 
 export class Typing {
@@ -10,9 +10,18 @@ export class Typing {
   constructor(view) {
     this.#view = view;
     const inText = (handle) => (event) => event.target.matches(".text") && handle(event, event.target.parentNode.index);
-    $("transcript").addEventListener("beforeinput", inText((event, index) => this.#beforeInput(event, index)));
-    $("transcript").addEventListener("input", inText((event, index) => this.#onInput(event.target, index)));
-    $("transcript").addEventListener("keydown", inText((event, index) => this.#onKey(event, index)));
+    $("transcript").addEventListener(
+      "beforeinput",
+      inText((event, index) => this.#beforeInput(event, index)),
+    );
+    $("transcript").addEventListener(
+      "input",
+      inText((event, index) => this.#onInput(event.target, index)),
+    );
+    $("transcript").addEventListener(
+      "keydown",
+      inText((event, index) => this.#onKey(event, index)),
+    );
   }
 
   get #draft() {
@@ -34,20 +43,6 @@ export class Typing {
     const cursor = this.#draft[way](present);
     if (cursor && !isInText) this.#view.reveal(cursor);
     else if (isInText && (cursor ?? present)) this.#view.cursor = cursor ?? present;
-  }
-
-  // Selects the next doubtful word after the cursor, or with a `step` of -1 the one before. Returns its place.
-  selectDoubt(step = 1) {
-    const cursor = this.#view.cursor;
-    const here = cursor ? this.#draft.indexOf(cursor.id) : this.#view.firstInView;
-    const all = this.#draft.paragraphs.flatMap((paragraph, index) =>
-      doubtfulPlaces(paragraph).map((place) => ({ ...place, id: paragraph.id, index })),
-    );
-    if (step < 0) all.reverse();
-    const isAhead = ({ from, to }) => !cursor || (step > 0 ? from >= cursor.to : to <= cursor.from);
-    const next = all.find((place) => (place.index === here ? isAhead(place) : step * (place.index - here) > 0)) ?? all[0];
-    if (next) this.#view.cursor = next;
-    return next;
   }
 
   #beforeInput(event, index) {
@@ -103,7 +98,8 @@ export class Typing {
     const { length } = paragraphs[index].text;
     const [isAtStart, isAtEnd] = [selected.to === 0, selected.from === length];
     const isOnLineOf = (from) => Math.abs(boxOf(field, selected).top - boxOf(field, { from }).top) < 4;
-    const [back, onward] = getComputedStyle(field).direction === "rtl" ? ["ArrowRight", "ArrowLeft"] : ["ArrowLeft", "ArrowRight"];
+    const [back, onward] =
+      getComputedStyle(field).direction === "rtl" ? ["ArrowRight", "ArrowLeft"] : ["ArrowLeft", "ArrowRight"];
     const toStart = (paragraph) => paragraph && (this.#view.cursor = { id: paragraph.id, from: 0 });
     const toEnd = (paragraph) => paragraph && (this.#view.cursor = { id: paragraph.id, from: paragraph.text.length });
     let isHandled = false;
@@ -111,8 +107,10 @@ export class Typing {
     else if (event.ctrlKey && key === "End") isHandled = toEnd(paragraphs.at(-1));
     else if (key === "Backspace" && isAtStart) isHandled = this.#join(index - 1);
     else if (key === "Delete" && isAtEnd) isHandled = this.#join(index);
-    else if ((key === back && isAtStart) || (key === "ArrowUp" && isOnLineOf(0))) isHandled = toEnd(paragraphs[index - 1]);
-    else if ((key === onward && isAtEnd) || (key === "ArrowDown" && isOnLineOf(length))) isHandled = toStart(paragraphs[index + 1]);
+    else if ((key === back && isAtStart) || (key === "ArrowUp" && isOnLineOf(0)))
+      isHandled = toEnd(paragraphs[index - 1]);
+    else if ((key === onward && isAtEnd) || (key === "ArrowDown" && isOnLineOf(length)))
+      isHandled = toStart(paragraphs[index + 1]);
     if (isHandled) event.preventDefault();
   }
 }

@@ -4,7 +4,11 @@
 const MAX_WORDS_IN_REQUEST = 5000;
 
 const signature = ({ start, speaker, words }) =>
-  JSON.stringify([start, speaker, words.map(({ word, start, end }) => [word.trim(), start, end])]);
+  JSON.stringify([
+    start,
+    speaker,
+    words.map(({ word, start, end, probability }) => [word.trim(), start, end, probability]),
+  ]);
 const areSame = (a, b) => a.length === b.length && a.every((item, index) => item === b[index]);
 const areAlike = (a, b) => areSame(a.map(signature), b.map(signature));
 
@@ -25,7 +29,11 @@ export function changesTowards(saved, wanted) {
     const isNew = j < after.length && !inBefore.has(after[j]);
     const removes = i < before.length && !(isNew && inAfter.has(before[i]));
     const added = isNew || !removes ? [after[j]] : [];
-    changes.push({ index: j, count: Number(removes), paragraphs: added.map(({ start, speaker, words }) => ({ start, speaker, words })) });
+    changes.push({
+      index: j,
+      count: Number(removes),
+      paragraphs: added.map(({ start, speaker, words }) => ({ start, speaker, words })),
+    });
     numWords += 1 + (added[0]?.words.length ?? 0);
     [i, j] = [i + Number(removes), j + added.length];
   }
@@ -63,7 +71,12 @@ export function merged(base, mine, theirs, winner) {
     const stops = sides.map((side, index) => (anchor ? places[index].get(anchor) : side.length));
     if (!stops.every((stop, index) => stop >= starts[index])) continue;
     const parts = sides.map((side, index) => side.slice(starts[index], stops[index]));
-    const isInStep = parts.every((part) => areSame(part.map(({ start }) => start), parts[0].map(({ start }) => start)));
+    const isInStep = parts.every((part) =>
+      areSame(
+        part.map(({ start }) => start),
+        parts[0].map(({ start }) => start),
+      ),
+    );
     const stretches = isInStep ? parts[0].map((_, index) => parts.map((part) => [part[index]])) : [parts];
     paragraphs.push(...stretches.flatMap((stretch) => pick(...stretch, areAlike)), ...(anchor ? [anchor] : []));
     starts = stops.map((stop) => stop + 1);
@@ -72,6 +85,8 @@ export function merged(base, mine, theirs, winner) {
   const nameAt = (index) => pick(...[base, mine, theirs].map(({ speakers }) => speakers[index] ?? ""), Object.is);
   const speakers = Array.from({ length }, (_, index) => nameAt(index));
   // Two speakers who were added at once have the same number, though they may be different people.
-  hasClash ||= [mine, theirs].every((side) => side.speakers.length > base.speakers.length) && !areSame(mine.speakers, theirs.speakers);
+  hasClash ||=
+    [mine, theirs].every((side) => side.speakers.length > base.speakers.length) &&
+    !areSame(mine.speakers, theirs.speakers);
   return hasClash && !winner ? null : { paragraphs, speakers };
 }

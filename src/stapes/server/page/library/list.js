@@ -55,7 +55,10 @@ export class RecordingList {
     for (const job of entries) this.#fill(this.#nodes.get(job.id), job, job.id === openId);
     setChildren($("entries"), [...this.#nodes.values()]);
     $("no-entries").hidden = entries.length > 0 || !this.#isLoaded;
-    setText($("no-entries"), this.search ? "No recording has that in its title or text." : "Your recordings will be listed here.");
+    setText(
+      $("no-entries"),
+      this.search ? "No recording has that in its title or text." : "Your recordings will be listed here.",
+    );
   }
 
   #fill(node, job, isOpen) {
@@ -76,7 +79,12 @@ export class RecordingList {
 function newNode() {
   const name = element("span", { className: "name" }, element("bdi"));
   const parts = [name, element("span", { className: "muted" }), element("progress", { ariaHidden: true })];
-  return element("li", {}, element("a", {}, ...parts), element("button", { className: "quiet", title: "Delete" }, icon("trash")));
+  return element(
+    "li",
+    {},
+    element("a", {}, ...parts),
+    element("button", { className: "quiet", title: "Delete" }, icon("trash")),
+  );
 }
 
 function stateOf(job) {

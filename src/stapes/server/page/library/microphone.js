@@ -62,7 +62,8 @@ async function openMicrophone() {
   try {
     return await navigator.mediaDevices.getUserMedia({ audio: { echoCancellation: false, noiseSuppression: false } });
   } catch (error) {
-    if (error.name === "NotAllowedError") throw new Error("Allow the microphone for this page, beside the browser's address.");
+    if (error.name === "NotAllowedError")
+      throw new Error("Allow the microphone for this page, beside the browser's address.");
     throw new Error(`The microphone cannot be used: ${error.message}`);
   }
 }

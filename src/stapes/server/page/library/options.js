@@ -22,7 +22,9 @@ function showLanguages(wanted) {
   const isListed = !card.language || sorted.some(({ code }) => code === card.language);
   const choices = [...detect, ...(isListed ? [] : [{ code: card.language, name: card.language }]), ...sorted];
   $("language").replaceChildren(...choices.map(({ code, name }) => element("option", { value: code }, name)));
-  $("language").value = [wanted, card.language, choices[0].code].find((code) => choices.some((each) => each.code === code));
+  $("language").value = [wanted, card.language, choices[0].code].find((code) =>
+    choices.some((each) => each.code === code),
+  );
   $("translate-field").hidden = !card.can_translate;
 }
 

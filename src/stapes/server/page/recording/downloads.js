@@ -14,23 +14,33 @@ const FORMATS = {
   verbose_json: { label: "Words with times", extension: "json" },
 };
 
-export function textOf({ paragraphs, speakers }, withTimes) {
-  const written = paragraphs.filter(({ words }) => words.length).map((paragraph) => {
-    const time = withTimes ? `[${clock(startOf(paragraph))}] ` : "";
-    const name = paragraph.speaker === null ? "" : `${speakerName(speakers, paragraph.speaker)}: `;
-    return `${time}${name}${paragraph.text.trim()}\n`;
-  });
+function textOf({ paragraphs, speakers }, withTimes) {
+  const written = paragraphs
+    .filter(({ words }) => words.length)
+    .map((paragraph) => {
+      const time = withTimes ? `[${clock(startOf(paragraph))}] ` : "";
+      const name = paragraph.speaker === null ? "" : `${speakerName(speakers, paragraph.speaker)}: `;
+      return `${time}${name}${paragraph.text.trim()}\n`;
+    });
   return written.join("\n");
 }
 
 export function fetchResult(id, format) {
-  const extras = { srt: recalled("subtitles"), vtt: recalled("subtitles"), verbose_json: { timestamp_granularities: "word" } };
+  const extras = {
+    srt: recalled("subtitles"),
+    vtt: recalled("subtitles"),
+    verbose_json: { timestamp_granularities: "word" },
+  };
   return jobs.result(id, { response_format: format, ...extras[format] });
 }
 
-export function saveAs(name, content) {
-  const href = URL.createObjectURL(new Blob([content], { type: "application/octet-stream" }));
+export function saveFrom(name, href) {
   element("a", { href, download: name }).click();
+}
+
+function saveAs(name, content) {
+  const href = URL.createObjectURL(new Blob([content], { type: "application/octet-stream" }));
+  saveFrom(name, href);
   setTimeout(() => URL.revokeObjectURL(href), DOWNLOAD_LIFETIME_MS);
 }
 
@@ -41,7 +51,8 @@ export function downloadItems({ job, draft, saver, hasResult, onLayout }) {
     label: FORMATS[format].label,
     note: `.${FORMATS[format].extension}`,
     async run() {
-      if (saver && !(await saver.save())) throw new Error("Your last changes are not saved yet, so only the text can be downloaded.");
+      if (saver && !(await saver.save()))
+        throw new Error("Your last changes are not saved yet, so only the text can be downloaded.");
       saveAs(`${titleOf(job)}.${FORMATS[format].extension}`, await fetchResult(job.id, format));
     },
   }));
@@ -62,5 +73,6 @@ export function downloadItems({ job, draft, saver, hasResult, onLayout }) {
 async function chooseLayout() {
   const fields = [...$("subtitle-layout").querySelectorAll("input")];
   for (const field of fields) field.value = recalled("subtitles")?.[field.name] ?? field.defaultValue;
-  if (await ask($("subtitle-layout"))) remember("subtitles", Object.fromEntries(fields.map((each) => [each.name, each.valueAsNumber])));
+  if (await ask($("subtitle-layout")))
+    remember("subtitles", Object.fromEntries(fields.map((each) => [each.name, each.valueAsNumber])));
 }

@@ -3,16 +3,18 @@ import { $, element, setText, toast } from "../dom.js";
 import { recalled, remember } from "../preferences.js";
 import { jobs } from "../server/jobs.js";
 import { clock } from "../wording.js";
+import { seeksBadly } from "./seeking.js";
 
 const SKIP_SECONDS = 5;
+const MAX_PLACES = 50; // recordings in which the browser remembers the user's place
 const MIN_RELOAD_MS = 5000;
 
 const media = $("media");
 
 export class Player {
   onTime = () => {};
-  onPicture = () => {};
-  #source = null; // { id, duration, isSoundOnly, wantsToPlay, reloadedAt }
+  onLoaded = () => {};
+  #source = null; // { id, duration, work }, and how it is being played
   #frame = 0;
 
   constructor() {
@@ -31,7 +33,8 @@ export class Player {
     media.ondblclick = () => (document.fullscreenElement ? document.exitFullscreen() : media.requestFullscreen?.());
     media.onplay = media.onpause = media.onemptied = () => this.#showState();
     media.ontimeupdate = media.ondurationchange = () => this.report();
-    media.onloadedmetadata = () => this.#onLoaded();
+    media.onloadedmetadata = () => this.#onLoaded().catch(() => {}); // The file plays as it is.
+    addEventListener("pagehide", () => this.#keepPlace());
     media.onerror = () => this.#recover().catch(() => {}); // Pressing Play tries again, and says what is wrong.
   }
 
@@ -41,6 +44,10 @@ export class Player {
 
   get hasPicture() {
     return !$("screen").hidden;
+  }
+
+  get lacksPicture() {
+    return Boolean(this.#source?.lacksPicture);
   }
 
   get isSoundOnly() {
@@ -53,8 +60,10 @@ export class Player {
 
   // Without an id, it lets go of the recording.
   load(id, url, duration) {
+    this.#keepPlace();
     this.#release();
-    this.#source = id && { id, duration };
+    this.#source?.work.abort();
+    this.#source = id && { id, duration, work: new AbortController() };
     this.showSubtitles(null);
     $("player").hidden = !id;
     $("screen").hidden = true;
@@ -65,21 +74,43 @@ export class Player {
     this.report();
   }
 
+  // Goes back to where the user left this recording.
+  resume() {
+    const time = recalled("places")?.[this.#source.id];
+    if (time) this.seek(time, true);
+  }
+
+  #keepPlace() {
+    if (!this.#source || !jobs.areKept || !media.readyState) return;
+    const others = Object.entries(recalled("places") ?? {}).filter(([id]) => id !== this.#source.id);
+    const time = media.ended ? 0 : this.time;
+    remember("places", Object.fromEntries([...others.slice(-MAX_PLACES), [this.#source.id, time]]));
+  }
+
   #release() {
     if (this.isSoundOnly) URL.revokeObjectURL(media.src);
   }
 
-  #onLoaded() {
+  async #onLoaded() {
+    const source = this.#source;
     $("screen").hidden = !media.videoWidth;
-    if (media.videoWidth) this.onPicture();
-    // A browser cannot seek well in a file that does not state its length, as its own recordings do not.
-    else if (!Number.isFinite(media.duration) && !this.isSoundOnly) this.setSoundOnly(true).catch(() => {});
+    source.lacksPicture ??= !media.videoWidth;
+    this.onLoaded();
+    if (media.videoWidth) return;
+    if (source.isSoundOnly || source.isChecked || !jobs.areKept) return;
+    source.isChecked = true;
+    if ((await seeksBadly(media, source.duration)) && source === this.#source) await this.setSoundOnly(true);
   }
 
-  // The server decodes what a browser cannot.
+  // The server decodes what a browser cannot play, or cannot find its place in.
   async setSoundOnly(isSoundOnly) {
     const source = this.#source;
-    const url = isSoundOnly ? URL.createObjectURL(await jobs.sound(source.id)) : await jobs.mediaUrl(source.id);
+    if (source.isSwitching) return;
+    source.isSwitching = true;
+    const fetching = isSoundOnly
+      ? jobs.sound(source.id, source.work.signal).then(URL.createObjectURL)
+      : jobs.mediaUrl(source.id);
+    const url = await fetching.finally(() => (source.isSwitching = false));
     if (source !== this.#source) return isSoundOnly && URL.revokeObjectURL(url);
     const time = this.time;
     this.#release();
@@ -105,6 +136,7 @@ export class Player {
     this.#source.wantsToPlay = media.paused || Boolean(media.error);
     if (!this.#source.wantsToPlay) media.pause();
     else if (!media.error) this.#play();
+    else if (this.#source.isSwitching) toast("The sound is being prepared, and will play in a moment.");
     else this.#retry();
   }
 
@@ -149,7 +181,9 @@ export class Player {
 
   #showState() {
     $("play").ariaLabel = media.paused ? "Play" : "Pause";
-    $("play").querySelector("use").setAttribute("href", media.paused ? "#i-play" : "#i-pause");
+    $("play")
+      .querySelector("use")
+      .setAttribute("href", media.paused ? "#i-play" : "#i-pause");
     if (media.ended && this.#source) this.#source.wantsToPlay = false;
     // The element reports its time only four times a second, which would pass over short words.
     const follow = () => {

@@ -6,11 +6,13 @@ import { Saver } from "../editor/saver.js";
 import { sharing } from "../editor/versions.js";
 import { jobs } from "../server/jobs.js";
 import { clock, date, directionOf, isFinishing, isUnderWay, languageName, progressOf, titleOf } from "../wording.js";
-import { downloadItems, fetchResult, saveAs } from "./downloads.js";
+import { downloadItems, fetchResult, saveFrom } from "./downloads.js";
 import { showNotices, showWarnings } from "./notices.js";
 import { Player } from "./player.js";
 
 const SAVE_STATES = { saved: "Saved", saving: "Saving…", waiting: "Not saved yet" };
+const VIDEO_NAME = /\.(avi|flv|m2ts|m4v|mkv|mov|mp4|mpe?g|mts|ts|wmv)$/i;
+const LARGE_FILE_BYTES = 50e6;
 const DIRECTION_PARAGRAPHS = 50;
 // After fetching the text so far or the subtitles, the server gets this many times as long for other work.
 const REST_FACTOR = 4;
@@ -24,7 +26,10 @@ export class RecordingView {
 
   constructor(hooks) {
     this.#hooks = hooks;
-    this.#player.onPicture = () => this.#loadSubtitles();
+    this.#player.onLoaded = () => {
+      this.#render();
+      this.#loadSubtitles();
+    };
     $("download").onclick = () => this.#showDownloads();
     $("more").onclick = () => this.#showMore();
     $("stop").onclick = () => (this.#open.job.file ? hooks.onDelete(this.#open.job) : this.#update(jobs.stop(this.id)));
@@ -82,19 +87,25 @@ export class RecordingView {
     const { job } = open;
     const stage = `${job.status} ${job.progress}`;
     const isResting = isUnderWay(job) && performance.now() < open.restUntil;
-    if (job.file || job.status === "failed" || open.saver || open.isLoading || isResting || stage === open.loadedStage) return;
+    if (job.file || job.status === "failed" || open.saver || open.isLoading || isResting || stage === open.loadedStage)
+      return;
     const start = performance.now();
     open.isLoading = true;
     // If it fails, the next news of the job brings another try.
     const [text, mediaUrl] = await Promise.all([jobs.text(open.id), jobs.mediaUrl(open.id)]).catch(() => []);
     open.isLoading = false;
     if (!text || open !== this.#open) return;
-    Object.assign(open, { loadedStage: stage, restUntil: performance.now() + REST_FACTOR * (performance.now() - start) });
+    Object.assign(open, {
+      loadedStage: stage,
+      restUntil: performance.now() + REST_FACTOR * (performance.now() - start),
+    });
     // The recording of a dictation that goes on in another tab is still growing.
-    if (!open.text || job.duration > open.mediaSeconds) this.#player.load(open.id, mediaUrl, job.duration);
+    const isFirst = !open.text;
+    if (isFirst || job.duration > open.mediaSeconds) this.#player.load(open.id, mediaUrl, job.duration);
     open.mediaSeconds = job.duration ?? Infinity;
     this.#showText(open, text);
     this.#render();
+    if (isFirst) this.#goToPlace(open.search);
   }
 
   #showText(open, text) {
@@ -109,10 +120,15 @@ export class RecordingView {
     this.#hooks.onDirection(directionOf(sample.join("")));
     showWarnings(text.warnings, (time) => this.#player.playFrom(time, true));
     this.#editor.show(open.draft, Boolean(open.saver));
-    if (open.search) this.#editor.finder.showFor(open.search);
-    if (open.search && !this.#editor.finder.hasMatches) this.#editor.finder.close();
-    open.search = "";
     this.#loadSubtitles();
+  }
+
+  #goToPlace(search) {
+    const { finder } = this.#editor;
+    if (search) finder.showFor(search);
+    if (finder.hasMatches) return;
+    finder.close();
+    this.#player.resume();
   }
 
   #onSaveState(open) {
@@ -167,19 +183,21 @@ export class RecordingView {
     if (isBusy) this.#renderProgress(job);
     $("no-text").hidden = hasText || !(isBusy || text);
     const ending = job?.status === "stopped" ? "No text had come by then." : "No speech was found in this recording.";
-    setText($("no-text"), isBusy ? this.#whileWaiting(job) : ending);
+    setText($("no-text"), isBusy ? "The text will appear here as it is transcribed." : ending);
     setText($("save-state"), (!isGone && SAVE_STATES[saver?.state]) || "Not saved");
     $("save-state").classList.toggle("alarm", Boolean(isGone || saver?.hasTrouble));
-    showNotices({ job, saver, isGone, hasText, told, onAgain: () => this.#again().catch((error) => toast(error.message)) });
-  }
-
-  #whileWaiting(job) {
-    const mayLeave = jobs.areKept && !job.file;
-    return `The text will appear here as it is transcribed.${mayLeave ? " You may close the page; the server goes on." : ""}`;
+    const lacksPicture = this.#player.lacksPicture && VIDEO_NAME.test(job.filename);
+    const onAgain = () => this.#again().catch((error) => toast(error.message));
+    showNotices({ job, saver, isGone, hasText, told, lacksPicture, onAgain });
   }
 
   #renderProgress(job) {
     setText($("work-status"), progressOf(job, this.#open.text?.awaits_speakers));
+    const isOnServer = jobs.areKept && !job.file;
+    setText(
+      $("work-hint"),
+      isOnServer ? "You may close the page meanwhile. Correcting begins when it is done." : "Keep this page open.",
+    );
     setText($("stop"), job.file ? "Cancel" : "Stop");
     if (job.progress && !isFinishing(job)) $("progress").value = job.progress;
     else $("progress").removeAttribute("value");
@@ -187,30 +205,36 @@ export class RecordingView {
 
   #showDownloads() {
     const { job, draft, saver } = this.#open;
-    showMenu($("download"), downloadItems({ job, draft, saver, hasResult: this.#hasResult, onLayout: () => this.#loadSubtitles() }));
+    showMenu(
+      $("download"),
+      downloadItems({ job, draft, saver, hasResult: this.#hasResult, onLayout: () => this.#loadSubtitles() }),
+    );
   }
 
   #showMore() {
     const { job, text } = this.#open;
     const { hasPicture, isSoundOnly } = this.#player;
-    const switchSound = { label: hasPicture ? "Play the sound alone" : "Play the original file", run: () => this.#player.setSoundOnly(!isSoundOnly) };
+    const switchSound = {
+      label: hasPicture ? "Play the sound alone" : "Play the original file",
+      run: () => this.#player.setSoundOnly(!isSoundOnly),
+    };
     showMenu($("more"), [
       !job.file && { label: "Rename", run: () => $("title").select() || $("title").focus() },
       { label: "Transcribe again…", run: () => this.#again() },
-      Boolean(text) && { label: "Download the recording", run: async () => saveAs(job.filename, await this.#upload()) },
+      Boolean(text) && {
+        label: "Download the recording",
+        run: async () => saveFrom(job.filename, await jobs.mediaUrl(job.id)),
+      },
       jobs.areKept && (hasPicture || isSoundOnly) && switchSound,
       null,
       { label: "Delete…", run: () => this.#hooks.onDelete(job) },
     ]);
   }
 
-  #upload() {
-    return this.#open.job.file ?? jobs.upload(this.id);
-  }
-
   async #again() {
     const { job } = this.#open;
-    const file = new File([await this.#upload()], job.filename);
+    if (job.bytes > LARGE_FILE_BYTES) toast("Fetching the recording…");
+    const file = new File([job.file ?? (await jobs.upload(job.id))], job.filename);
     if (job.file) this.#hooks.onDelete(job);
     this.#hooks.onAgain(file);
   }

@@ -24,7 +24,8 @@ function authorization() {
 }
 
 function refusal(status, body) {
-  if (status !== 401) return new RequestError(sentence(body?.error?.message ?? `the server answered ${status}`), status);
+  if (status !== 401)
+    return new RequestError(sentence(body?.error?.message ?? `the server answered ${status}`), status);
   credentials.onRefused();
   return new RequestError("The access key is missing or wrong.", status);
 }
@@ -41,7 +42,7 @@ export async function request(path, { json, ...options } = {}) {
 }
 
 export const requestJson = async (path, options) => (await request(path, options)).json().catch(unreachable);
-export const requestBlob = async (path) => (await request(path)).blob().catch(unreachable);
+export const requestBlob = async (path, options) => (await request(path, options)).blob().catch(unreachable);
 
 function unreachable() {
   throw new RequestError(UNREACHABLE);

@@ -32,7 +32,7 @@ const jobsOnServer = {
   upload: async (id) => requestBlob(await jobsOnServer.mediaUrl(id)),
   edit: (id, json) => requestJson(pathOf(id, "/paragraphs"), { json }),
   result: (id, query) => requestBlob(pathOf(id, `/result?${new URLSearchParams(query)}`)),
-  sound: (id) => requestBlob(pathOf(id, "/audio")),
+  sound: (id, signal) => requestBlob(pathOf(id, "/audio"), { signal }),
 };
 
 export let jobs = jobsOnServer;

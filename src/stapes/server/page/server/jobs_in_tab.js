@@ -114,7 +114,13 @@ export const jobsInTab = {
   async list(search) {
     const matches = ({ job, textSoFar }) =>
       `${job.title ?? ""} ${job.filename} ${textSoFar}`.toLowerCase().includes(search.toLowerCase());
-    return { found: [...records.values()].filter(matches).map(({ job }) => ({ ...job })).reverse(), hasMore: false };
+    return {
+      found: [...records.values()]
+        .filter(matches)
+        .map(({ job }) => ({ ...job }))
+        .reverse(),
+      hasMore: false,
+    };
   },
   async add(file, fields) {
     const record = add(file, fields.model);
