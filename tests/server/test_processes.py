@@ -200,7 +200,8 @@ def test_a_start_that_fails_says_why_in_one_line(server):
     port = server.http.base_url.port
     assert (
         failure_message("--port", str(port))
-        == f"stapes: cannot listen on 127.0.0.1:{port}: Address already in use\n"
+        == f"stapes: cannot listen on 127.0.0.1:{port}: Address already in use; "
+        "stop the program that has it, or choose another with --port\n"
     )
     too_long = "stapes: max_model_len must be from 8 to 448 for openai/whisper-tiny, not 4096\n"
     assert failure_message("--port", "0", "--max-model-len", "4K") == too_long

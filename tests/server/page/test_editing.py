@@ -125,6 +125,7 @@ def test_an_input_method_is_not_disturbed(jobs, visit, tmp_path):
     assert timed_words(jobs, id)[2] == ("海", 2, 2.5)
 
 
+@slow
 def test_speakers_are_reassigned_renamed_and_merged_and_all_of_it_is_undone(jobs, page, id):
     original, times = saved_lines(page, jobs, id), timed_words(jobs, id)
     select(page, 1, "The rover")
@@ -199,6 +200,7 @@ def test_find_and_replace(jobs, page, id):
     expect(texts(page)).to_have_text(TEXTS)
 
 
+@slow
 def test_a_second_tab_merges_its_edits_and_asks_where_they_clash(jobs, visit, page, id):
     other = visit(jobs, id)
     other.route("**/jobs?*", lambda route: None)  # so that it hears of nothing until it saves
