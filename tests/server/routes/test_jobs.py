@@ -181,16 +181,17 @@ def test_a_store_of_format_1_opens_whole_and_a_newer_one_is_left_alone(start, tm
     (tmp_path / "jobs/audio").mkdir(parents=True)
     with closing(sqlite3.connect(tmp_path / "jobs/jobs.sqlite")) as db:
         db.executescript(Path(__file__).with_name("jobs_format_1.sql").read_text())
-        done, unfinished = (id for (id,) in db.execute("SELECT id FROM jobs ORDER BY number"))
+        done, unfinished, edited = (id for (id,) in db.execute("SELECT id FROM jobs ORDER BY number"))
     (tmp_path / "jobs/audio" / unfinished).write_bytes(wav_bytes(long_speech(2)))
     with start() as server:
         assert result(server, done, response_format="text").text == f"Ann: {DOOR.text}\n"
-        assert [job["id"] for job in server.http.get(JOBS, params={"search": "FRONT"}).json()["data"]][
-            -1
-        ] == done
+        rows = result(server, edited, response_format="tsv").text
+        assert rows.endswith("\n220\t1790\tPlease close the back door.\tBea\n")
+        [found] = server.http.get(JOBS, params={"search": "BACK"}).json()["data"]
+        assert (found["id"], found["title"], found["revision"]) == (edited, "Doors", 1)
         assert ended(server, unfinished)["status"] == "completed"
         assert result(server, unfinished).json()["text"].count("river") == 2
     with closing(sqlite3.connect(tmp_path / "jobs/jobs.sqlite")) as db:
-        db.execute("PRAGMA user_version = 3")
-    with pytest.raises(StartupError, match="format 3"), start():
+        db.execute("PRAGMA user_version = 2")
+    with pytest.raises(StartupError, match="format 2"), start():
         pass

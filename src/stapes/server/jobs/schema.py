@@ -1,28 +1,32 @@
-"""The tables of the jobs' database, and bringing an older one up to date. docs/jobs.md describes them."""
+"""The tables of the jobs' database. docs/jobs.md describes them."""
 
 import sqlite3
 from unicodedata import normalize
-
-from msgspec import msgpack
 
 from stapes.errors import UnavailableError
 
 UNFINISHED = "status IN ('queued', 'running')"
 
-_FORMAT_1 = f"""
+_FORMAT = 1
+_TABLES = f"""
 CREATE TABLE jobs (
     number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, owner TEXT NOT NULL,
     status TEXT NOT NULL, model TEXT NOT NULL, model_name TEXT NOT NULL, filename TEXT NOT NULL,
     bytes INTEGER NOT NULL, priority INTEGER NOT NULL, reply TEXT NOT NULL,
     created_at REAL NOT NULL, finished_at REAL, retention REAL, expires_at REAL,
-    duration REAL, progress REAL NOT NULL DEFAULT 0, error TEXT
+    duration REAL, progress REAL NOT NULL DEFAULT 0, error TEXT,
+    title TEXT, revision INTEGER NOT NULL DEFAULT 0, estimated_end REAL
 );
 CREATE TABLE forms (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, fields TEXT NOT NULL);
 CREATE TABLE results (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, transcript BLOB NOT NULL);
+CREATE TABLE editions (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, edition BLOB NOT NULL);
+CREATE TABLE texts (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, text TEXT NOT NULL);
 CREATE TABLE windows (
     job INTEGER REFERENCES jobs ON DELETE CASCADE, channel INTEGER, position INTEGER, window BLOB NOT NULL,
     PRIMARY KEY (job, channel, position)
 );
+CREATE TABLE secrets (tickets BLOB NOT NULL);
+INSERT INTO secrets VALUES (randomblob(32));
 CREATE TABLE totals (jobs INTEGER NOT NULL, bytes INTEGER NOT NULL);
 INSERT INTO totals VALUES (0, 0);
 CREATE TRIGGER added AFTER INSERT ON jobs
@@ -37,17 +41,6 @@ CREATE INDEX listing ON jobs (owner, id);
 CREATE INDEX queue ON jobs (model, owner, priority, number) WHERE {UNFINISHED};
 CREATE INDEX expiry ON jobs (expires_at) WHERE expires_at IS NOT NULL;
 """
-_FORMAT_2 = """
-ALTER TABLE jobs ADD title TEXT;
-ALTER TABLE jobs ADD revision INTEGER NOT NULL DEFAULT 0;
-ALTER TABLE jobs ADD estimated_end REAL;
-CREATE TABLE editions (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, edition BLOB NOT NULL);
-CREATE TABLE texts (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, text TEXT NOT NULL);
-INSERT INTO texts SELECT job, searchable(text_of(transcript)) FROM results;
-CREATE TABLE secrets (tickets BLOB NOT NULL);
-INSERT INTO secrets VALUES (randomblob(32));
-"""
-_STEPS = (_FORMAT_1, _FORMAT_2)  # Each leads from the format before it.
 
 
 def searchable(text: str) -> str:
@@ -56,16 +49,14 @@ def searchable(text: str) -> str:
 
 
 def prepare(db: sqlite3.Connection) -> None:
-    """Set up a new connection, and give its database the current format."""
+    """Set up a new connection, and give a new database its tables."""
     [version] = db.execute("PRAGMA user_version").fetchone()
-    if version > len(_STEPS):
+    if version > _FORMAT:
         db.close()
         raise UnavailableError(f"the jobs have format {version}, which needs a newer release of Stapes")
     db.create_function("searchable", 1, searchable)
-    db.create_function("text_of", 1, lambda transcript: msgpack.decode(transcript)["text"])
     # Deleted text is overwritten, and the rollback journal, unlike a write-ahead log, keeps no copy.
     db.executescript("PRAGMA secure_delete = ON; PRAGMA synchronous = EXTRA; PRAGMA foreign_keys = ON")
     if not version:
         db.execute("PRAGMA auto_vacuum = FULL")
-    for number, step in enumerate(_STEPS[version:], version + 1):
-        db.executescript(f"BEGIN; {step} PRAGMA user_version = {number}; COMMIT")
+        db.executescript(f"BEGIN; {_TABLES} PRAGMA user_version = {_FORMAT}; COMMIT")
