@@ -21,6 +21,7 @@ from stapes.server.protocol.funasr import AsrRequest
 from stapes.server.protocol.realtime import SessionUpdate
 from stapes.server.protocol.transcription_replies import WARNINGS_HEADER
 from stapes.server.protocol.transcriptions import TranscriptionRequest
+from stapes.server.request_context import owner_for
 from stapes.server.routes import (
     completions,
     dictation,
@@ -100,6 +101,7 @@ def create_app(state: ServerState, options: ServerOptions) -> FastAPI:
     open_paths = _PATHS_WITHOUT_KEY if options.keys else None
     app.openapi = cache(partial(build_document, app, open_paths))  # type: ignore[method-assign]
     app.state.server, app.state.collectors = state, collectors
+    app.state.owners = {owner_for(key.encode()) for key in options.keys} or {""}
     add_error_handlers(app)
     for routes in _ROUTES:
         app.include_router(routes.router)

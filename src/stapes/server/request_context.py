@@ -1,5 +1,6 @@
 """What the middleware attaches to a request, for the code behind it to read."""
 
+import hashlib
 from contextvars import ContextVar
 
 from starlette.requests import HTTPConnection, Request
@@ -15,6 +16,11 @@ def share_of(request: Request) -> Share:
     """The request's share of the memory budget. Only a POST has one."""
     share: Share = request.scope[SHARE_KEY]
     return share
+
+
+def owner_for(key: bytes) -> str:
+    """The digest under which a key's jobs are stored."""
+    return hashlib.sha256(b"stapes jobs " + key).hexdigest()
 
 
 def owner_of(request: HTTPConnection) -> str:

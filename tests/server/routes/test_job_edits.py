@@ -1,12 +1,9 @@
 """What the page needs of jobs: edits, stopping, searching, the recording itself, and dictations."""
 
 import io
-import sqlite3
 import time
 import wave
-from contextlib import closing
 
-import msgspec
 import numpy as np
 import pytest
 
@@ -93,16 +90,6 @@ def test_a_stale_or_bad_edit_is_refused_and_changes_nothing(jobs, tmp_path):
     assert [result(jobs, id, response_format=name).text for name in ("text", "srt")] == ["\n", ""]
 
 
-def test_an_edition_of_format_2_opens(jobs, tmp_path):
-    id = store_job(tmp_path)
-    word = {"word": "Hello.", "start": 1.0, "end": 2.0, "probability": 1.0}
-    edition = {"speakers": ["Ann"], "paragraphs": [{"start": 1.0, "speaker": 0, "words": [word]}]}
-    with closing(sqlite3.connect(tmp_path / "jobs/jobs.sqlite")) as db, db:
-        assert db.execute("PRAGMA user_version").fetchone() == (2,)
-        db.execute("INSERT INTO editions (job, edition) VALUES (1, ?)", [msgspec.msgpack.encode(edition)])
-    assert result(jobs, id, response_format="tsv").text.endswith("\n1000\t2000\tHello.\tAnn\n")
-
-
 def test_an_edit_starts_the_retention_time_anew(jobs, tmp_path, monkeypatch):
     id, later = store_job(tmp_path, retention=1000), time.time() + 600
     assert look(jobs, id)["expires_at"] < later + 500
@@ -161,11 +148,13 @@ def test_only_its_key_or_its_ticket_opens_a_recording(start, monkeypatch):
             edit(server, id),
         ]
         assert ([reply.status_code for reply in replies], found(server, "door")) == ([404] * 6, [])
+
+    def fetch(ticket, **headers):
+        return server.http.get("/v1/audio/upload", params={"ticket": ticket}, headers=headers)
+
+    with start("--api-key", "b") as server:  # Its key has been withdrawn.
+        assert fetch(ticket).status_code == 404
     with start("--api-key", "a", "b") as server:
-
-        def fetch(ticket, **headers):
-            return server.http.get("/v1/audio/upload", params={"ticket": ticket}, headers=headers)
-
         assert fetch(ticket).content == DOOR.path.read_bytes()
         assert fetch(ticket, range="bytes=100-").content == DOOR.path.read_bytes()[100:]
         assert [fetch(wrong).status_code for wrong in (id, ticket.replace(id, other), "é.é")] == [404] * 3

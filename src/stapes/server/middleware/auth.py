@@ -1,6 +1,5 @@
 """API keys."""
 
-import hashlib
 import hmac
 from collections.abc import Collection, Sequence
 from urllib.parse import unquote
@@ -11,7 +10,7 @@ from starlette.status import WS_1008_POLICY_VIOLATION
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stapes.server.protocol.errors import UnauthorizedResponse
-from stapes.server.request_context import OWNER_KEY
+from stapes.server.request_context import OWNER_KEY, owner_for
 
 # A browser cannot set a WebSocket's headers, so OpenAI has it offer the key as a subprotocol.
 _KEY_PROTOCOL = "openai-insecure-api-key."
@@ -49,5 +48,5 @@ class AuthenticationMiddleware:
         given = token.strip().encode("latin-1")
         # Every key is compared, each in constant time, so that the timing tells nothing about them.
         matches = [hmac.compare_digest(given, key) for key in self._keys]
-        scope[OWNER_KEY] = hashlib.sha256(b"stapes jobs " + given).hexdigest()
+        scope[OWNER_KEY] = owner_for(given)
         return scheme.lower() == "bearer" and any(matches)

@@ -56,7 +56,7 @@ async def create_job_ticket(request: Request, id: JobId) -> Response:
         openapi.text_content("*/*"),
         query=UploadQuery,
         errors=(400, 503),
-        responses={404: openapi.response("The ticket is wrong or has expired, or its job is gone.", ERROR)},
+        responses={404: openapi.response("The ticket is wrong, or no longer holds.", ERROR)},
     ),
 )
 async def retrieve_upload(request: Request) -> Response:
@@ -64,8 +64,10 @@ async def retrieve_upload(request: Request) -> Response:
     jobs, query = jobs_of(request), UploadQuery.parse(UploadQuery.decode(query_fields(request)))
     job_id = job_id_of(jobs.store.ticket_secret, query.ticket)
     job = await jobs.call(jobs.store.find_any, job_id) if job_id else None
-    if job is None or not await jobs.call(jobs.store.audio_path(job).exists):
-        raise HTTPException(404, "the ticket is wrong or has expired, or its job has been deleted")
+    # A ticket stands in for its job's key, so it is withdrawn together with that key.
+    owners = request.app.state.owners
+    if job is None or job.owner not in owners or not await jobs.call(jobs.store.audio_path(job).exists):
+        raise HTTPException(404, "the ticket is wrong or has expired, or its job or its key is gone")
     headers = MutableHeaders(raw=request.scope["headers"])
     if rest := re.fullmatch(r"bytes=(\d{1,18})-", headers.get("range", "")):
         headers["range"] = f"{rest[0]}{int(rest[1]) + _MAX_OPEN_RANGE_BYTES - 1}"
