@@ -14,7 +14,7 @@ import pytest
 
 from stapes.audio.listing import list_sources
 from stapes.cli.main import main
-from stapes.cli.outputs import output_stems
+from stapes.cli.output.files import output_stems
 from tests.spoken import DOOR, KEYS, dialogue, wav_bytes
 
 COMMAND = [sys.executable, "-m", "stapes", "transcribe", "--model", "openai/whisper-tiny"]

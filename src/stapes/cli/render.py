@@ -6,8 +6,8 @@ from pathlib import Path
 
 from stapes.audio.listing import STANDARD_INPUT, Source
 from stapes.cli.args import add_field_flag
+from stapes.cli.output.writers import Output, add_output_flags, print_notice
 from stapes.cli.parser import FlagParser
-from stapes.cli.writers import Output, add_output_flags, print_notice
 from stapes.errors import StapesError
 from stapes.speech.options import TranscriptionFields, TranscriptionOptions, make_options
 from stapes.speech.saved import read_verbose_json

@@ -13,8 +13,8 @@ from stapes.cli.args import (
     engine_args,
     transcription_args,
 )
+from stapes.cli.output.writers import FileWriter, Output, StdoutWriter, add_output_flags, print_notice
 from stapes.cli.parser import FlagParser
-from stapes.cli.writers import FileWriter, Output, StdoutWriter, add_output_flags, print_notice
 from stapes.errors import StapesError
 from stapes.speech.live.options import LiveFields, make_live_options
 from stapes.speech.options import SPEAKER_COUNT_FIELDS, make_options

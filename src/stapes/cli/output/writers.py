@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stapes.audio.listing import Source
 from stapes.cli.args import add_flags
-from stapes.cli.outputs import IfExists, OutputFiles, format_of_file, names_a_file, paths_in_folder
+from stapes.cli.output.files import IfExists, OutputFiles, format_of_file, names_a_file, paths_in_folder
 from stapes.cli.parser import FlagParser
 from stapes.errors import StapesError
 from stapes.speech.formats import FORMATS, has_subtitles, render, warnings_for

@@ -1,0 +1,1 @@
+"""Where `stapes transcribe` and `stapes render` write their transcripts, and in which formats."""
