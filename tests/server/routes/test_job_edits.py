@@ -71,6 +71,19 @@ def test_an_edit_that_changes_nothing_leaves_every_format_as_it_was(jobs, fields
     assert [result(jobs, id, **query).text for query in queries] == before
 
 
+def test_a_remark_within_a_sentence_of_the_same_speaker_hides_no_subtitle(jobs, tmp_path):
+    """That is what merging the two sides of a call makes."""
+    id = store_job(tmp_path, [(0, " ".join(f"word{n}" for n in range(20)) + "."), (0, "Bye.")])
+    remark = {"start": 3, "speaker": 0, "words": [{"word": "Yes.", "start": 3, "end": 3.5}]}
+    edit(jobs, id, changes=[{"index": 1, "count": 0, "paragraphs": [remark]}]).raise_for_status()
+    times = {}
+    for cue in result(jobs, id, response_format="srt").text.strip().split("\n\n"):
+        start, end = (float(each[-6:].replace(",", ".")) for each in cue.split("\n")[1].split(" --> "))
+        times |= dict.fromkeys(cue.split(), (start, end))
+    assert times["Yes."][0] <= 3 < times["Yes."][1]
+    assert all(end - start >= 0.5 for start, end in times.values())
+
+
 def test_a_stale_or_bad_edit_is_refused_and_changes_nothing(jobs, tmp_path):
     id = store_job(tmp_path)
     change = with_word(jobs, id, 0, 5, " river")

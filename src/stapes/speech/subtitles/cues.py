@@ -39,6 +39,7 @@ def make_cues(transcript: Transcript, options: SubtitleOptions) -> list[Cue]:
             for lines in _layout(opening, words, transcript, options).cues():
                 units = [unit for line in lines for unit in line]
                 own.append(Cue(units[0].start, units[-1].end, lines, speaker_label(opening)))
+        own.sort(key=lambda cue: cue.start)  # Where a call's sides were merged, one may speak amid the other.
         _set_times(own, int(transcript.duration * 1000), options)
         cues += own
     return sorted(cues, key=lambda cue: cue.start)
@@ -60,7 +61,7 @@ def _passages(
         language = written_language(transcript.task, segment.language)
         space = " " if takes_space(words[-1].word, language) else ""
         following = [replace(first, word=space + first.word), *others]
-        if speaker_label(opening) != speaker_label(segment):
+        if speaker_label(opening) != speaker_label(segment) or segment.end < words[-1].start:
             joins = False
         elif not ends_sentence(words[-1].word):
             joins = segment.start - words[-1].end <= _MAX_PAUSE_SECONDS
