@@ -176,7 +176,8 @@ class _FormReader:
         if b"filename" in parameters:
             if len(self._uploads) == _MAX_FILES:
                 raise _unreadable(f"it has more than {_MAX_FILES} files")
-            self._content = _Upload(parameters[b"filename"].decode(errors="replace")[:_MAX_FILENAME_CHARS])
+            filename = parameters[b"filename"].replace(b"%22", b'"')  # Browsers write a quotation mark so.
+            self._content = _Upload(filename.decode(errors="replace")[:_MAX_FILENAME_CHARS])
             self._uploads.append(self._content)
         else:
             if self._num_fields == _MAX_FIELDS:

@@ -92,6 +92,8 @@ def test_new_words_take_the_times_of_what_they_replace(jobs, visit, tmp_path):
             [("我们", 0, 0.5), ("去", 1, 1.5), ("海", 2, 2.167), ("边。", 2.167, 2.5)],
         ),
         ("a", " ", []),
+        ("好。|5|年", "对。5年", [("对。", 0, 0.5), ("5", 1, 1.5), ("年", 2, 2.5)]),
+        ("好,|OK。」|5", "对,OK。」5", [("对,", 0, 0.5), ("OK。」", 1, 1.5), ("5", 2, 2.5)]),
     ]
     retime = """async ([old, text]) => {
         const { retimed } = await import('./page/editor/timing.js');
@@ -108,6 +110,36 @@ def test_new_words_take_the_times_of_what_they_replace(jobs, visit, tmp_path):
     page.keyboard.insert_text("No,\nI did.")
     wait_until_saved(page)
     assert timed_words(jobs, id)[18:21] == [("No,", 18, 18.5), ("I", 19, 19.5), ("did.", 20, 20.5)]
+
+
+@slow
+def test_words_that_are_cut_and_pasted_to_the_next_speaker_keep_their_times(jobs, page, id):
+    def move(source, words, target, key):
+        select(page, source, words)
+        press(page, "Control+x")
+        texts(page).nth(target).click()
+        press(page, key, "Control+v")
+
+    before = timed_words(jobs, id)
+    move(1, "The rover is cold.", 2, "Home")
+    page.keyboard.type(" ")
+    move(1, "Did you", 0, "End")
+    press(page, *["ArrowLeft"] * len("Did you"), "Space")
+    correct(page, 2, "rover", "river")
+    assert saved_lines(page, jobs, id)[:3] == [
+        f"Speaker A: {TEXTS[0]} Did you",
+        "Speaker B: close the font door?",
+        "Speaker C: The river is cold. Yes, I did.",
+    ]
+    assert [word[1:] for word in timed_words(jobs, id)] == [word[1:] for word in before]
+    move(0, "We ", 3, "Home")  # This passes other words, so its time no longer fits.
+    wait_until_saved(page)
+    assert timed_words(jobs, id)[20] == ("We", 20.6, 21)
+    select(page, 2, "The")
+    press(page, "ArrowLeft", "Enter", "ArrowLeft")
+    page.keyboard.type("So.")  # It has a new paragraph, before the words that were moved.
+    wait_until_saved(page)
+    assert timed_words(jobs, id)[13:15] == [("So.", 14, 14), ("The", 14, 14.5)]
 
 
 @slow
@@ -241,6 +273,23 @@ def test_a_save_whose_answer_is_lost_is_neither_doubled_nor_taken_for_a_clash(jo
     page.keyboard.type("soon ")
     assert saved_lines(page, jobs, id)[0] == "Speaker A: We walked down to the rover soon after lunch."
     assert look(jobs, id)["revision"] == 2
+
+
+@slow
+def test_a_change_of_spaces_alone_is_sent_again_if_its_save_fails(jobs, visit, tmp_path):
+    page = visit(jobs, id := store_job(tmp_path, [(None, "ไป|แล้ว|กลับ")], language="th"))
+    page.route("**/paragraphs", lambda route: route.abort(), times=1)
+    select(page, 0, "กลับ")
+    press(page, "ArrowLeft", "Space")
+    expect(page.locator("#save-state")).to_have_text("Not saved yet")
+    assert saved_lines(page, jobs, id) == ["ไปแล้ว กลับ"]
+
+
+@slow
+def test_a_title_that_is_being_typed_outlives_a_reload(jobs, page, id):
+    page.get_by_label("Title", exact=True).fill("Sunday walk")
+    page.reload()
+    expect(page.get_by_label("Title", exact=True)).to_have_value("Sunday walk")
 
 
 @slow

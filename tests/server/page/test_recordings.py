@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
@@ -20,7 +21,7 @@ from tests.server.page.browsing import (
 )
 from tests.server.running import MODEL, free_port, serving, serving_in_process, wait_for
 from tests.server.stored import JOBS, look, store_job
-from tests.spoken import DOOR, KEYS, RIVER, dialogue, long_speech, wav_bytes, words
+from tests.spoken import DOOR, KEYS, RIVER, dialogue, long_speech, samples_of, wav_bytes, words
 
 slow = pytest.mark.slow
 PHONE = {"viewport": {"width": 360, "height": 720}, "is_mobile": True, "has_touch": True}
@@ -104,6 +105,38 @@ def test_dropped_files_queue_up_and_leave_the_transcript_alone_even_if_refused(s
         ]:
             entries(page).get_by_text(name, exact=True).click()
             expect(page.locator(place)).to_contain_text(text)
+
+
+@slow
+def test_the_files_behind_one_that_was_cut_off_wait_for_the_server(jobs, visit):
+    page, methods = visit(jobs), set()
+
+    def fail_from_the_first_upload_on(route):
+        methods.add(route.request.method)
+        route.abort() if "POST" in methods else route.continue_()
+
+    page.route("**/v1/**", fail_from_the_first_upload_on)
+    drop(page, dict.fromkeys("abc", DOOR.path.read_bytes()))
+    states = page.locator("#entries .muted")
+    expect(states).to_have_text(["Waiting to upload", "Waiting to upload", "Failed"])
+    page.unroute("**/v1/**")
+    expect(states).to_have_text(["Failed", re.compile("0:02$"), re.compile("0:02$")])
+
+
+@slow
+def test_each_side_of_a_call_becomes_a_speaker(jobs, visit):
+    door, keys = samples_of(DOOR), samples_of(KEYS)
+    sides = np.stack([np.concatenate([door, 0 * keys]), np.concatenate([0 * door, keys])], 1)
+    page = visit(jobs)
+    page.get_by_label("Tell speakers apart").check()
+    page.get_by_label("A call with a channel for each side").check()
+    expect(page.get_by_label("Tell speakers apart")).not_to_be_checked()
+    upload(page, wav_bytes(sides, channels=2), 'The "big" call, 100%.wav')
+    expect(page.locator(".speaker")).to_have_text(["Channel 0", "Channel 1"])
+    expect(entries(page)).to_have_text(['The "big" call, 100%'])
+    page.get_by_role("link", name="New transcript").click()
+    button(page, "Use the microphone").click()
+    expect(page.locator("#live-tail")).not_to_be_empty()
 
 
 @slow

@@ -3,7 +3,7 @@ import { $, ask, setText, toast } from "./dom.js";
 import { Saver } from "./editor/saver.js";
 import { dictate } from "./library/dictation.js";
 import { RecordingList } from "./library/list.js";
-import { chosenOptions, showModels } from "./library/options.js";
+import { liveOptions, showModels } from "./library/options.js";
 import { offerAgain, setUpFiles, showStartError } from "./library/start.js";
 import { Uploads } from "./library/uploads.js";
 import { RecordingView } from "./recording/view.js";
@@ -14,6 +14,7 @@ import { counted, isUnderWay, sentence, titleOf } from "./wording.js";
 
 const BUSY_POLL_MS = 700;
 const IDLE_POLL_MS = 4000;
+const NO_ANSWER = [0, 502, 504]; // statuses, the last two from a proxy
 
 let isConnected = false;
 let dictation = null; // { id }, while the microphone is on
@@ -109,7 +110,7 @@ function describeStorage() {
 }
 
 function showTrouble(error) {
-  const isAway = error && [0, 502, 504].includes(error.status);
+  const isAway = error && NO_ANSWER.includes(error.status);
   if (isAway) isConnected = false; // It may come back with other models. Until then, new files wait.
   $("offline").hidden = !error;
   if (error)
@@ -176,8 +177,13 @@ function endUpload(entry, job) {
     list.put(job.id, job);
     if (entry.id === openId()) go(job.id, "replaceState");
     else refresh();
-  } else if (entry.id !== openId()) {
-    toast(`${entry.filename}: ${entry.error.message}`, `#${entry.id}`);
+    return;
+  }
+  if (entry.id !== openId()) toast(`${entry.filename}: ${entry.error.message}`, `#${entry.id}`);
+  // If the server is away, the files behind this one must wait, and not fail in turn.
+  if (NO_ANSWER.includes(entry.error.status)) {
+    isConnected = false;
+    refresh();
   }
 }
 
@@ -195,7 +201,7 @@ async function startDictation() {
     if (wasOpen) go(id, "replaceState");
   };
   const onDirection = (direction) => openId() === own.id && setDirection(direction);
-  const { jobId, error } = await dictate(chosenOptions(), { onJob, onDirection }).catch(({ message }) => ({
+  const { jobId, error } = await dictate(liveOptions(), { onJob, onDirection }).catch(({ message }) => ({
     error: message,
   }));
   dictation = null;

@@ -1,5 +1,5 @@
 // The text that is being edited, and its history. A version is { paragraphs, speakers }, and is never changed.
-import { endOf, newParagraph, startOf, withText } from "./paragraph.js";
+import { endOf, newParagraph, startOf, withText, wordsIn } from "./paragraph.js";
 
 const MAX_HISTORY = 500;
 // Typing in one place is undone as one step, up to a pause this long.
@@ -55,10 +55,21 @@ export class Draft extends EventTarget {
   }
 
   // The paragraph at `index`, as it would be with another text.
-  retyped(index, text) {
+  retyped(index, text, base = this.paragraphs[index].base) {
     const [before, after] = [this.paragraphs[index - 1], this.paragraphs[index + 1]];
     const room = { start: before ? endOf(before) : 0, end: after ? startOf(after) : this.duration };
-    return withText(this.paragraphs[index], text, room);
+    return withText({ ...this.paragraphs[index], base }, text, room);
+  }
+
+  // The words of the paragraph at `index`, with `moved` in a place. Undefined if they were not spoken there.
+  wordsWith(index, { from, to }, moved) {
+    const { paragraphs } = this;
+    const before = wordsIn(paragraphs[index], { from: 0, to: from });
+    const after = wordsIn(paragraphs[index], { from: to, to: Infinity });
+    const last = before.at(-1) ?? paragraphs.findLast(({ words }, i) => i < index && words.length)?.words.at(-1);
+    const next = after[0] ?? paragraphs.find(({ words }, i) => i > index && words.length)?.words[0];
+    const isInOrder = (last?.start ?? 0) <= moved[0].start && moved.at(-1).start <= (next?.start ?? Infinity);
+    return isInOrder ? [...before, ...moved, ...after] : undefined;
   }
 
   // These two take the present cursor, and return the one that goes with the version now shown.

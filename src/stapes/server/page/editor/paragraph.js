@@ -21,9 +21,11 @@ export const startOf = (paragraph) => paragraph.words[0]?.start ?? paragraph.sta
 export const endOf = (paragraph) => paragraph.words.at(-1)?.end ?? paragraph.start;
 
 export function withText(paragraph, text, room) {
-  const own = paragraph.base.length ? room : { ...room, start: paragraph.start };
+  const own = paragraph.base.length ? room : { ...room, start: Math.min(paragraph.start, room.end) };
   return { ...paragraph, text, words: retimed(paragraph.base, text, own) };
 }
+
+export const wordsIn = ({ words }, { from, to }) => cutAt(cutAt(words, to)[0], from)[1];
 
 export function halves(paragraph, offset) {
   const [before, after] = cutAt(paragraph.words, offset);

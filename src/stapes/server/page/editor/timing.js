@@ -3,7 +3,11 @@
 // Scripts without spaces: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Chinese characters. As in speech/words.py.
 export const UNSPACED =
   "\\u0e00-\\u109f\\u1780-\\u17ff\\u3040-\\u30ff\\u3400-\\u9fff\\uf900-\\ufaff\\u{20000}-\\u{3ffff}";
-const PIECE = new RegExp(`\\s*(?:[${UNSPACED}]\\p{M}*|[^\\s${UNSPACED}]+)`, "gu");
+const SPACED = `[^\\s${UNSPACED}]`;
+// In those scripts no space follows a comma or a full stop either, even before digits or Latin letters.
+const STOP = "[、。，：；！？]";
+const CLOSING = "[^\\P{P}\\p{Ps}\\p{Pi}¿¡]";
+const PIECE = new RegExp(`\\s*(?:(?:[${UNSPACED}]\\p{M}*|${SPACED}*?${STOP})${CLOSING}*|${SPACED}+)`, "gu");
 const OPENING = /^\s*[\p{Ps}\p{Pi}¿¡]/u;
 // The most that a new word takes of the pause in which it was put.
 const NEW_WORD_SECONDS = 0.4;

@@ -1,11 +1,12 @@
 // Typing in the paragraphs, and moving between them as if they were one text.
 import { $ } from "../dom.js";
-import { halves, joined, plain } from "./paragraph.js";
+import { halves, joined, plain, wordsIn } from "./paragraph.js";
 import { boxOf, selectionIn } from "./ranges.js";
 
 export class Typing {
   #view;
   #cursorBefore = null; // of the change that the browser is making
+  #cut = []; // the words that were last cut, which bring their times to where they are pasted
 
   constructor(view) {
     this.#view = view;
@@ -49,10 +50,13 @@ export class Typing {
     const { inputType: type } = event;
     const cursor = (this.#cursorBefore = this.#view.cursor);
     const inserted = event.data ?? event.dataTransfer?.getData("text/plain") ?? "";
+    if (cursor && type === "deleteByCut") this.#cut = wordsIn(this.#draft.paragraphs[index], cursor);
+    const base = cursor && type === "insertFromPaste" ? this.#baseWithCut(index, cursor, inserted) : undefined;
     if (type === "historyUndo") this.undo();
     else if (type === "historyRedo") this.redo();
     else if (cursor && (type === "insertParagraph" || type === "insertLineBreak")) this.#split(index, cursor);
-    else if (cursor && event.cancelable && inserted !== plain(inserted)) this.#insertLines(index, cursor, inserted);
+    else if (cursor && event.cancelable && (base || inserted !== plain(inserted)))
+      this.#insert(index, cursor, inserted, base);
     else if (!(type === "deleteContentBackward" && cursor?.to === 0 && this.#join(index - 1))) return;
     event.preventDefault();
   }
@@ -66,11 +70,16 @@ export class Typing {
     if (text !== typed && cursor) this.#view.cursor = cursor;
   }
 
-  // A browser would make elements of the line ends, and the words on either side would run together.
-  #insertLines(index, cursor, lines) {
+  #baseWithCut(index, cursor, pasted) {
+    const text = this.#cut.map(({ word }) => word).join("");
+    return text && text.trim() === pasted.trim() ? this.#draft.wordsWith(index, cursor, this.#cut) : undefined;
+  }
+
+  // A browser would make elements of any line ends, and the words on either side would run together.
+  #insert(index, cursor, lines, base) {
     const { text } = this.#draft.paragraphs[index];
     const before = text.slice(0, cursor.from) + plain(lines).replace(/ +/g, " ");
-    this.#draft.splice(index, 1, [this.#draft.retyped(index, before + text.slice(cursor.to))], { cursor });
+    this.#draft.splice(index, 1, [this.#draft.retyped(index, before + text.slice(cursor.to), base)], { cursor });
     this.#view.cursor = { id: cursor.id, from: before.length };
   }
 

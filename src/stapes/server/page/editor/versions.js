@@ -3,11 +3,12 @@
 // More goes in a further request, so that none passes the server's limits on a body.
 const MAX_WORDS_IN_REQUEST = 5000;
 
+// Any space before the first word is left out, as it is when a paragraph is read from the server.
 const signature = ({ start, speaker, words }) =>
   JSON.stringify([
     start,
     speaker,
-    words.map(({ word, start, end, probability }) => [word.trim(), start, end, probability]),
+    words.map(({ word, start, end, probability }, index) => [index ? word : word.trimStart(), start, end, probability]),
   ]);
 const areSame = (a, b) => a.length === b.length && a.every((item, index) => item === b[index]);
 const areAlike = (a, b) => areSame(a.map(signature), b.map(signature));

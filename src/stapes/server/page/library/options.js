@@ -1,6 +1,7 @@
 // The settings for new transcripts. The server says which models it has, and what each can do.
 import { $, element } from "../dom.js";
 import { recalled, remember } from "../preferences.js";
+import { jobs } from "../server/jobs.js";
 
 let cards = [];
 
@@ -11,6 +12,7 @@ export function showModels(listed) {
   const earlier = recalled("options") ?? {};
   if (cards.some(({ id }) => id === earlier.model)) $("model").value = earlier.model;
   $("spk").checked = Boolean(earlier.spk);
+  $("channels-field").hidden = !jobs.areKept;
   showLanguages(earlier.language);
 }
 
@@ -28,8 +30,11 @@ function showLanguages(wanted) {
   $("translate-field").hidden = !card.can_translate;
 }
 
-// The fields of a request.
-export function chosenOptions() {
+// The fields of a request for a file.
+export const chosenOptions = () => ({ ...liveOptions(), channels: $("channels").checked ? "separate" : "mix" });
+
+// Those that also apply to the microphone.
+export function liveOptions() {
   const task = $("translate").checked && !$("translate-field").hidden ? "translate" : "transcribe";
   const [model, language, hotwords] = ["model", "language", "hotwords"].map((id) => $(id).value);
   return { model, language, hotwords, task, spk: $("spk").checked };
@@ -44,4 +49,9 @@ $("model").onchange = () => {
   showLanguages($("language").value);
   keep();
 };
-$("language").onchange = $("spk").onchange = keep;
+$("language").onchange = keep;
+// Separate channels are the speakers, so one choice takes the place of the other.
+$("spk").onchange = $("channels").onchange = ({ target }) => {
+  $(target.id === "spk" ? "channels" : "spk").checked = false;
+  keep();
+};

@@ -34,6 +34,7 @@ export class RecordingView {
     $("more").onclick = () => this.#showMore();
     $("stop").onclick = () => (this.#open.job.file ? hooks.onDelete(this.#open.job) : this.#update(jobs.stop(this.id)));
     $("title").onchange = () => this.#update(jobs.rename(this.id, $("title").value));
+    addEventListener("beforeunload", () => $("title").blur()); // which saves what has been typed there
     $("title").onkeydown = ({ key, isComposing }) => {
       if (key === "Escape") $("title").value = titleOf(this.#open.job);
       if (["Enter", "Escape"].includes(key) && !isComposing) $("scroller").focus();

@@ -24,7 +24,7 @@ const jobsOnServer = {
   },
   add: (file, fields, onProgress, signal) => sendForm(JOBS, { ...fields, file }, onProgress, signal),
   get: (id) => requestJson(pathOf(id)),
-  rename: (id, title) => requestJson(pathOf(id), { json: { title } }),
+  rename: (id, title) => requestJson(pathOf(id), { json: { title }, keepalive: true }),
   stop: (id) => requestJson(pathOf(id, "/stop"), { method: "POST" }),
   remove: (id) => requestJson(pathOf(id), { method: "DELETE" }),
   text: (id) => requestJson(pathOf(id, "/paragraphs")),
