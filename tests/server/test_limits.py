@@ -173,8 +173,10 @@ def test_overload_gives_503_and_passes(server, flag, requests, samples):
         waiting = [pool.submit(ask) for _ in range(requests)]
         wait_for(lambda: server.held()[0] == requests * samples)
         turned_away, health = ask(), server.http.get("/health")
+        decoded = server.http.get("/v1/audio/jobs/any/audio")
         (server.folder / "gate").unlink()
         assert all(reply.result().is_success for reply in waiting)
+    assert decoded.status_code == (503 if flag == "--max-num-queued-reqs" else 404)
     assert flag in refusal(turned_away, 503)
     assert (turned_away.headers["retry-after"], health.status_code) == ("2", 200)
     assert ask().is_success

@@ -1,6 +1,7 @@
 """Bounds on how many requests wait or run, and on how slowly their bodies may arrive."""
 
 import asyncio
+import re
 import time
 
 from starlette.exceptions import HTTPException
@@ -13,10 +14,12 @@ from stapes.server.request_context import SHARE_KEY
 
 # A slower upload counts as stalled, or a byte now and then would hold a place in the queue for ever.
 _MIN_BYTES_PER_SECOND = 128
+# The one GET that is as much work as a POST: it decodes a whole recording.
+_DECODING_PATH = re.compile(r"/v1/audio/jobs/[^/]+/audio$")
 
 
 class AdmissionMiddleware:
-    """Refuses a POST when the queue is full, and otherwise gives it a share of the memory budget."""
+    """Refuses work when the queue is full, and otherwise gives it a share of the memory budget."""
 
     def __init__(self, app: ASGIApp, budget: Budget) -> None:
         self._app = app
@@ -25,7 +28,7 @@ class AdmissionMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         limits = self._budget.limits
-        if scope.get("method") != "POST":
+        if scope.get("method") != "POST" and not _DECODING_PATH.search(scope.get("path", "")):
             return await self._app(scope, receive, send)
         if self._num_requests >= limits.max_num_queued_reqs:
             reason = limits.describe("max_num_queued_reqs", "the server has its limit of {} requests already")
