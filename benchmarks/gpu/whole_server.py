@@ -75,5 +75,6 @@ def check_server(device: str) -> Iterator[tuple[str, float, float]]:
         save_config(_MODEL, folder, small=True)
         save_weights(folder)
         command = [sys.executable, "-m", "stapes", "serve", name, "--device", device, *_FLAGS.split()]
+        command += ["--data-dir", str(folder / "data")]
         with run_server(Launch(command, device), folder / "server.log") as server:
             yield from _check_requests(server.url)
