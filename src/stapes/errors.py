@@ -40,6 +40,12 @@ def no_room(what: str, error: OSError) -> UnavailableError:
     return UnavailableError(f"{what} cannot be stored ({error.strerror}); set TMPDIR to a folder with room")
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """PyTorch, safetensors and the dynamic loader tell this only in their messages."""
+    signs = ("allocate memory", "failed to map segment")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
 def missing_extra(what: str, extra: str) -> StapesError:
     """The error for a feature whose optional packages are not installed."""
     return StapesError(

@@ -21,7 +21,7 @@ from stapes.engine.metrics.shared_state import SharedState
 from stapes.engine.process import FATAL_EXIT_STATUS, Followers
 from stapes.engine.serialization import encode_frame, read_frame
 from stapes.engine.stepper import FatalEngineError, Stepper
-from stapes.errors import StartupError
+from stapes.errors import MEMORY_REMEDY, StartupError, is_out_of_memory
 from stapes.utils.heap import collecting_rarely
 from stapes.utils.logs import log_to_stderr
 from stapes.utils.processes import end_with_parent
@@ -81,9 +81,12 @@ def _run(
             broadcast, rendezvous = followers.broadcast, followers.rendezvous
         core, info = _load_core(settings, shared_state, send, rendezvous, serving=serving)
     except Exception as error:
-        if not isinstance(error, StartupError):
+        reason = str(error) or repr(error)
+        if is_out_of_memory(error):
+            reason = f"there is too little memory for {settings.model}; {MEMORY_REMEDY}"
+        elif not isinstance(error, StartupError):
             log.exception("The engine could not start")
-        connection.sendall(encode_frame([CannotStart(str(error) or repr(error))]))
+        connection.sendall(encode_frame([CannotStart(reason)]))
         if not is_leader:
             inbox.get()  # Otherwise the first rank might report our exit before it has read the reason.
         return

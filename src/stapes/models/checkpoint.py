@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from stapes.errors import StartupError
+from stapes.errors import StartupError, is_out_of_memory
 from stapes.models.files import ModelFiles
 from stapes.utils.files import FileState
 from stapes.utils.heap import return_freed_memory
@@ -55,6 +55,8 @@ class StoredCheckpoint:
             try:
                 self._readers |= _safetensors_readers(path) if self._is_safetensors else _pickle_readers(path)
             except Exception as error:  # Both readers raise many kinds for a damaged file.
+                if is_out_of_memory(error):
+                    raise
                 reason = str(error).partition("\n")[0]
                 raise StartupError(f"{path} cannot be read ({reason}); download it again") from None
 

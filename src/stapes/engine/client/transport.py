@@ -9,7 +9,7 @@ from stapes.engine.messages import CannotStart, EngineInfo, Message
 from stapes.engine.metrics.shared_state import WRITING_PROFILE
 from stapes.engine.process import Host
 from stapes.engine.serialization import HEADER_BYTES, decode_body, encode_frame
-from stapes.errors import StartupError
+from stapes.errors import MEMORY_REMEDY, StartupError
 
 # The watchdog counts its polls and not the clock, so that a machine that was paused is not taken for hung.
 _POLLS_PER_TIMEOUT = 20
@@ -26,7 +26,9 @@ class Transport:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self.host.connection)
         greeting = await self.receive()
         if not greeting:
-            raise StartupError(f"the engine died while loading: {await self.cause_of_death()}")
+            cause = await self.cause_of_death()
+            remedy = f"; {MEMORY_REMEDY}" if "memory" in cause else ""
+            raise StartupError(f"the engine died while loading: {cause}{remedy}")
         if isinstance(greeting[0], CannotStart):
             raise StartupError(greeting[0].reason)
         assert isinstance(greeting[0], EngineInfo)

@@ -23,6 +23,8 @@ from stapes.utils.resources import memory_limit
 
 log = logging.getLogger(__name__)
 
+_PROCESS_BYTES = 300 << 20  # Python and PyTorch take at least this.
+
 _INT8 = Precision(torch.float16, int8=True)
 
 Model = TypeVar("Model")
@@ -79,6 +81,9 @@ def choose_model(
     checkpoint = DummyCheckpoint(placement.device) if settings.load_format == "dummy" else family.checkpoint()
     stored = checkpoint if isinstance(checkpoint, StoredCheckpoint) else None
 
+    if stored and placement.device == CPU:
+        _check_least_memory(settings, stored)
+
     @cache
     def build(precision: Precision) -> tuple[Model, Backend]:
         ops = make_backend(precision, sources=stored.states if stored else ())
@@ -123,6 +128,18 @@ def _allowed_variants(settings: EngineSettings) -> list[_Variant]:
 def _precision(settings: EngineSettings, int8: bool) -> Precision:
     automatic = "float16" if int8 else "float32"
     return Precision(getattr(torch, automatic if settings.dtype == "auto" else settings.dtype), int8)
+
+
+def _check_least_memory(settings: EngineSettings, checkpoint: StoredCheckpoint) -> None:
+    """Refuse a model that cannot fit even in int8. A process that is killed for it could not say why."""
+    if sum(state.size for state in checkpoint.states) + _PROCESS_BYTES <= memory_limit():
+        return  # Counting the values would add a tenth of a second to every start.
+    needed = checkpoint.values() + _PROCESS_BYTES
+    if needed > memory_limit():
+        raise StartupError(
+            f"{settings.model} needs over {needed / 1e9:.1f} GB of memory, and there are "
+            f"{memory_limit() / 1e9:.1f}; allow it more, or choose a smaller model, such as base"
+        )
 
 
 def _check_memory(settings: EngineSettings, checkpoint: StoredCheckpoint, dtype: torch.dtype) -> None:
