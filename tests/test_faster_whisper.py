@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from stapes import InvalidRequestError, StapesError, StartupError
+from stapes import LLM, InvalidRequestError, StapesError, StartupError
 from stapes.faster_whisper import (
     BatchedInferencePipeline,
     WhisperModel,
@@ -195,8 +195,10 @@ def test_what_cannot_be_honoured_is_refused_by_name_at_once(model, given):
 
 def test_a_converted_folder_is_told_what_to_load(tmp_path):
     (tmp_path / "model.bin").touch()
-    with pytest.raises(StartupError, match=r"CTranslate2.*converted from"):
-        WhisperModel(tmp_path)
+    (tmp_path / "config.json").write_text('{"suppress_ids": [1], "lang_ids": [2]}')
+    for load in (WhisperModel, LLM):
+        with pytest.raises(StartupError, match=r"CTranslate2.*converted from"):
+            load(tmp_path)
 
 
 def test_a_converted_model_on_the_hub_is_told_the_same(tmp_path):

@@ -283,7 +283,8 @@ def test_what_would_leave_no_token_or_fill_the_memory_is_refused(listener):
 
 
 def test_weights_that_cannot_fit_unquantised_are_refused_with_the_remedy(saved, monkeypatch):
-    monkeypatch.setattr("stapes.engine.startup.precision.memory_limit", lambda: 10**5)
+    monkeypatch.setattr("stapes.engine.startup.precision.memory_limit", lambda: 10**6)
+    monkeypatch.setattr("stapes.engine.startup.precision._PROCESS_BYTES", 0)
     with pytest.raises(StartupError, match="use --quantization int8"):
         LLM(saved("llama")[0], dtype="float32")
 

@@ -37,7 +37,7 @@ def test_pages_beyond_32_bits():
 
 
 @pytest.mark.parametrize(
-    "capability", [80, 90, *(pytest.param(newer, marks=pytest.mark.slow) for newer in (100, 120))]
+    "capability", [90, *(pytest.param(other, marks=pytest.mark.slow) for other in (80, 100, 120))]
 )
 @pytest.mark.parametrize(
     "dtype", ["bfloat16", *(pytest.param(name, marks=pytest.mark.slow) for name in ("float16", "float32"))]

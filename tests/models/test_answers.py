@@ -30,6 +30,9 @@ class Speaker:
         self._prompts, self._script, self._no_speech = family.prompts(), script, no_speech
         self.requests = []
 
+    def check_priority(self, asked):
+        """Any is taken."""
+
     async def generate(self, request):
         self.requests.append(request)
         said = self._script(request)

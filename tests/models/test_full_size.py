@@ -11,6 +11,7 @@ import yaml
 
 from stapes.models.files import ModelFiles
 from stapes.models.registry import open_family
+from stapes.ops.backend import Precision
 from stapes.ops.group import SINGLE_RANK
 from tests.random_llms import build_fun_asr, original_qwen3_asr_name
 from tests.shared_speech import SPEECH
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.skipif(not LAYOUTS.is_dir(), reason="needs the publishe
 class Recorder:
     """A checkpoint that notes what is asked of it, and a back end that only asks."""
 
-    device, group = torch.device("meta"), SINGLE_RANK
+    device, group, precision = torch.device("meta"), SINGLE_RANK, Precision()
 
     def __init__(self):
         self.asked = {}

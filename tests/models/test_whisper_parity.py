@@ -40,7 +40,7 @@ def test_on_the_probe_speech(shared_llm):
 
 
 @needs_speech
-@pytest.mark.parametrize("size", ["tiny", "base"])
+@pytest.mark.parametrize("size", ["tiny", pytest.param("base", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("count", [5, pytest.param(32, marks=pytest.mark.slow)])
 def test_on_english(shared_llm, size, count):
     rows = manifest("librispeech/clips32.jsonl")[:count]

@@ -30,9 +30,7 @@ def available_models() -> list[str]:
 
 def model_source(name: str, cache: str | None, revision: str | None, *, local: bool) -> str:
     """Return the checkpoint that a name stands for. With `local`, that is its folder in the hub's cache."""
-    if folder := local_folder(name):
-        if (folder / "model.bin").exists():
-            raise _converted_error(name)
+    if local_folder(name):
         return name
     if match := _CONVERTED.fullmatch(name):
         name = "".join(filter(None, match.groups()))
@@ -42,17 +40,8 @@ def model_source(name: str, cache: str | None, revision: str | None, *, local: b
             raise StartupError(
                 f"{hub_name(name)} is not in the cache, and local_files_only forbids downloads"
             )
-        return model_source(str(Path(config).parent), cache, None, local=True)
-    if "suppress_ids" in ModelFiles(name, revision, cache).read_json("config.json"):
-        raise _converted_error(name)
+        return str(Path(config).parent)
     return name
-
-
-def _converted_error(name: str) -> StartupError:
-    return StartupError(
-        f"{name} is a CTranslate2 model, which Stapes cannot read. Give the checkpoint that it was "
-        "converted from: a size such as large-v3, its name on the hub, or its folder"
-    )
 
 
 def check_token(use_auth_token: str | bool | None) -> None:

@@ -67,6 +67,11 @@ def _family_class(files: ModelFiles, config: dict[str, Any]) -> Callable[[ModelF
         found = f"is a {architecture}"
     elif isinstance(model_type, str) and model_type in _FAMILIES:
         return _FAMILIES[model_type]
+    elif "suppress_ids" in config:
+        raise StartupError(
+            f"{files.name} is a CTranslate2 model, which Stapes cannot read. Give the checkpoint that it was "
+            "converted from: a size such as large-v3, its name on the hub, or its folder"
+        )
     elif files.find("config.yaml"):
         return FunAsrFamily.from_funasr_layout
     elif model_type:
