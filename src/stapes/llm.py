@@ -5,18 +5,14 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from numbers import Real
-from typing import Any, BinaryIO, Self, TypeVar, cast, overload
-
-from numpy.typing import NDArray
+from typing import Any, Self, TypeVar, cast, overload
 
 from stapes.audio.chunking import SpeechFilter
-from stapes.audio.decode import decode, from_array
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.audio.vad import load_silero
 from stapes.config.engine import DEFAULT_MODEL, EngineSettings
@@ -42,11 +38,17 @@ from stapes.speech.options import TranscriptionOptions, make_options
 from stapes.speech.recognizers.registry import make_recognizer
 from stapes.speech.recognizers.speakers import EngineSpeakerModels
 from stapes.speech.transcript import Transcript
+from stapes.speech.transcription.audio_input import (
+    AudioInput,
+    is_whole_recording,
+    naming_errors,
+    open_recording,
+)
 from stapes.speech.transcription.bulk import BulkTranscriber
 from stapes.speech.transcription.transcriber import SURE_SPEECH, OnProgress, Transcriber
+from stapes.utils.tasks import cancel_futures
 
 T = TypeVar("T")
-AudioInput = str | os.PathLike[str] | bytes | BinaryIO | NDArray[Any] | tuple[NDArray[Any], int]
 
 
 class LLM:
@@ -150,7 +152,7 @@ class LLM:
                 nonlocal done
                 emit(Progress(done := min(done + seconds, total), total))
 
-            with _naming(audio), await asyncio.to_thread(open_recording, audio, checked) as recording:
+            with naming_errors(audio), await asyncio.to_thread(open_recording, audio, checked) as recording:
                 return await self._transcriber.transcribe(recording, checked, report, on_segment=emit)
 
         def start(emit: Callable[[Event], None]) -> Future[Transcript]:
@@ -166,7 +168,7 @@ class LLM:
 
         `speech_filter` chooses the audio that is listened to. None takes all of it.
         """
-        with _naming(audio), ExitStack() as stack:
+        with naming_errors(audio), ExitStack() as stack:
             if not isinstance(audio, Recording):
                 audio = stack.enter_context(open_recording(audio, TranscriptionOptions()))
             return self._wait_for(self._transcriber.detect_language(audio, speech_filter))
@@ -195,7 +197,7 @@ class LLM:
                 yield running[0].result()
                 running.popleft()
         finally:
-            _cancel(running)
+            cancel_futures(running)
 
     def streaming_generate(
         self,
@@ -210,7 +212,7 @@ class LLM:
         `audio` is a recording, or an iterable of chunks at `rate`: arrays, or bytes of 16-bit PCM.
         """
         self._check_usable()
-        is_whole = _is_whole_recording(audio)
+        is_whole = is_whole_recording(audio)
         audio_track = options.pop("audio_track", None) if is_whole else None
         checked = make_live_options(chunk_ms=chunk_ms, **options)
         if is_whole and rate is not None:
@@ -240,7 +242,7 @@ class LLM:
         try:
             return future.result()
         finally:
-            _cancel([future])
+            cancel_futures([future])
 
     def generate(
         self,
@@ -367,7 +369,7 @@ class LLM:
             tracked = track(futures, "Generating", console=console, transient=True, disable=hidden)
             return [future.result() for future in tracked]
         finally:
-            _cancel(futures)
+            cancel_futures(futures)
 
     def _check_usable(self) -> None:
         if not self._close.alive:
@@ -392,59 +394,14 @@ async def _launch(settings: EngineSettings) -> AsyncEngine:
     return AsyncEngine(settings, RequestLimits().step_timeout if needs_processes else None)
 
 
-def _is_whole_recording(audio: object) -> bool:
-    """Tell an `AudioInput` from an iterable of chunks. Files and arrays are iterable too."""
-    is_file_or_array = hasattr(audio, "read") or hasattr(audio, "ndim")
-    return is_file_or_array or isinstance(audio, str | os.PathLike | bytes | tuple)
-
-
-def _cancel(futures: Iterable[Future[Any]]) -> None:
-    for future in futures:
-        with suppress(RuntimeError):  # The loop has been closed.
-            future.cancel()
-
-
 async def _transcribe(
     bulk: BulkTranscriber, source: AudioInput, options: TranscriptionOptions
 ) -> Transcript | StapesError:
     try:
-        with _naming(source):
+        with naming_errors(source):
             return await bulk.transcribe(partial(asyncio.to_thread, open_recording, source, options), options)
     except StapesError as error:
         return error
-
-
-@contextmanager
-def _naming(source: object) -> Iterator[None]:
-    """Begin an error about a file with its path."""
-    try:
-        yield
-    except StapesError as error:
-        if isinstance(source, str | os.PathLike):
-            error.args = (f"{os.fspath(source)}: {error}",)
-        raise
-
-
-def open_recording(source: Any, options: TranscriptionOptions) -> Recording:
-    """Decode any `AudioInput`, with the track and the channels that the options ask for."""
-    if isinstance(source, Recording):
-        return source
-    separate = options.channels == "separate"
-    if hasattr(source, "__array__") and getattr(source, "ndim", 1) > 0:
-        source = (source, SAMPLE_RATE)
-    if isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], Real):
-        if options.audio_track not in (None, 1):
-            raise InvalidRequestError("an array has only one audio track", param="audio_track")
-        return from_array(*source, separate=separate)
-    if isinstance(source, bytearray | memoryview):
-        source = bytes(source)
-    if isinstance(source, str | os.PathLike | bytes) or hasattr(source, "read"):
-        return decode(source, separate=separate, track=options.track)
-    raise InvalidRequestError(
-        f"audio must be a path, bytes, a binary file, an array, (array, rate) or a list of those, "
-        f"not {type(source).__name__}",
-        param="file",
-    )
 
 
 def _shut_down(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from stapes.errors import StapesError
 from stapes.speech.transcript import Segment, Transcript
+from stapes.utils.tasks import cancel_futures
 
 
 class Progress(NamedTuple):
@@ -49,7 +50,7 @@ class SegmentStream:
             while self._transcript is None:
                 yield from self._segments_of(events.get())
         finally:
-            _cancel(work)
+            cancel_futures([work])
 
     async def __aiter__(self) -> AsyncGenerator[Segment]:
         events: asyncio.Queue[Event] = asyncio.Queue()
@@ -65,7 +66,7 @@ class SegmentStream:
                 for segment in self._segments_of(await events.get()):
                     yield segment
         finally:
-            _cancel(work)
+            cancel_futures([work])
 
     def _begin(self, emit: Callable[[Event], None]) -> Future[Transcript]:
         if self._has_started:
@@ -84,8 +85,3 @@ class SegmentStream:
             return []
         self._transcript = event.result()
         return self._transcript.segments[self._num_given :]
-
-
-def _cancel(work: Future[Transcript]) -> None:
-    with suppress(RuntimeError):  # The LLM's loop has been closed.
-        work.cancel()

@@ -15,8 +15,9 @@ from stapes.faster_whisper import arguments as translate
 from stapes.faster_whisper.results import Segment, TranscriptionInfo, TranscriptionOptions, Word, converted
 from stapes.faster_whisper.utils import check_token, format_timestamp, get_logger, model_source
 from stapes.faster_whisper.vad import VadOptions
-from stapes.llm import LLM, AudioInput, open_recording
+from stapes.llm import LLM
 from stapes.speech.options import make_options
+from stapes.speech.transcription.audio_input import AudioInput, open_recording
 
 __all__ = [
     "BatchedInferencePipeline",

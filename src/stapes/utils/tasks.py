@@ -1,7 +1,9 @@
 """Ending asyncio tasks."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 
@@ -10,3 +12,10 @@ async def cancel_and_wait(tasks: Collection[asyncio.Future[Any]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def cancel_futures(futures: Iterable[Future[Any]]) -> None:
+    """Cancel tasks that run on another thread's event loop."""
+    for future in futures:
+        with suppress(RuntimeError):  # The loop has been closed.
+            future.cancel()
