@@ -7,20 +7,19 @@ import base64
 import io
 import sys
 import tempfile
-import wave
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import httpx
-import numpy as np
 import torch
 
 from benchmarks.engines.engine import Launch
 from benchmarks.gpu.models import Clip, config_of, make_clips, save_config, save_weights
 from benchmarks.server import run_server
 from benchmarks.stand_ins import save_tokenizer
+from benchmarks.traffic import wav
 
 _MODEL = "qwen2-audio"
 _TOKENS = 24
@@ -29,10 +28,7 @@ _FLAGS = "--enable-prompt-embeds --enable-mm-embeds --max-model-len 4096 --gpu-m
 
 
 def _audio(clip: Clip) -> dict[str, Any]:
-    with wave.open(file := io.BytesIO(), "wb") as writer:
-        writer.setparams((1, 2, 16000, 0, "NONE", ""))
-        writer.writeframes((clip * 32767).astype(np.int16).tobytes())
-    data = base64.b64encode(file.getvalue()).decode()
+    data = base64.b64encode(wav(clip)).decode()
     return {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}
 
 
@@ -44,7 +40,7 @@ def _embeddings(rows: int) -> str:
 
 def _ask(url: str, part: dict[str, Any], **fields: float) -> dict[str, Any]:
     body = {"messages": [{"role": "user", "content": [part]}], "max_tokens": _TOKENS, "ignore_eos": True}
-    body |= {"temperature": 0, "logprobs": True, **fields}
+    body |= {"temperature": 0, **fields}
     reply = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=120, trust_env=False)
     return reply.raise_for_status().json()
 

@@ -175,14 +175,9 @@ def _measure_room(
     length = min(requested_length(settings, spec), max(limits.tokens_per_step, window) + PAGE_TOKENS)
     runtime.empty_cache()
     share = settings.gpu_memory_utilization or DEFAULT_GPU_SHARE
-    free, total = runtime.mem_get_info()
     # Another engine may be starting on this GPU, so the trial too stays within the share.
-    pages = min(
-        max(int(min(free, share * total - runtime.memory_reserved())), 0)
-        // _TRIAL_POOL_DIVISOR
-        // page_bytes,
-        limits.max_sequences * max_sequence_pages(spec, length),
-    )
+    pages = _unused_bytes(placement.device, share) // _TRIAL_POOL_DIVISOR // page_bytes
+    pages = min(pages, limits.max_sequences * max_sequence_pages(spec, length))
     pages = min(placement.group.all_gather_objects(pages))
     if not spec.cross_attention:
         length = max(min(length, pages * PAGE_TOKENS), _MIN_MODEL_LEN)
@@ -203,6 +198,12 @@ def _measure_room(
     del stepper, cache
     runtime.empty_cache()
 
-    free, allowed = runtime.mem_get_info()[0], share * total - runtime.memory_reserved()
-    reserve = min(_GPU_RESERVE_BYTES, int(_GPU_RESERVE_SHARE * total))
-    return max(int(min(allowed, free) - step_bytes - reserve), 0)
+    reserve = min(_GPU_RESERVE_BYTES, int(_GPU_RESERVE_SHARE * runtime.mem_get_info()[1]))
+    return max(_unused_bytes(placement.device, share) - step_bytes - reserve, 0)
+
+
+def _unused_bytes(device: torch.device, share: float) -> int:
+    """How much more of a GPU's memory is both free and within this process's share."""
+    runtime = torch.get_device_module(device)
+    free, total = runtime.mem_get_info()
+    return max(int(min(free, share * total - runtime.memory_reserved())), 0)
