@@ -1,4 +1,4 @@
-"""A job's recording for a player: as it was uploaded, or as the model heard it."""
+"""A job's recording for a player: as it was uploaded, or with its default track decoded."""
 
 import asyncio
 import mimetypes
