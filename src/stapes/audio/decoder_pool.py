@@ -205,10 +205,10 @@ class DecoderPool:
                     on_exit.callback(close_quickly, source)
                 on_failure.callback(close_quickly, output)
                 match await self._run(worker, source, output, request):
-                    case Decoded(speech, warnings, omissions):
+                    case Decoded(speech, warnings, omissions, audio_track):
                         on_failure.pop_all()
                         rows = np.stack([np.frombuffer(row, np.uint8) for row in speech])
-                        return Recording(output, rows, warnings, omissions)
+                        return Recording(output, rows, warnings, omissions, audio_track)
                     case Refused(reason, param):
                         raise InvalidRequestError(reason, param)
                     case Failed(reason):

@@ -32,6 +32,7 @@ class Decoded(msgspec.Struct, tag=True):
     speech: list[bytes]  # per channel
     warnings: list[str]
     omissions: list[Omission]
+    audio_track: int | None
 
 
 class Refused(msgspec.Struct, tag=True):

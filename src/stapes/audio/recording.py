@@ -53,7 +53,8 @@ class Recording:
 
     There is one channel, unless the source's were kept separate; then they are interleaved. `speech` has a
     row per channel, with each stored frame's probability of speech in 255ths. `warnings` says in plain words
-    what the source held that these samples do not.
+    what the source held that these samples do not. The decoder pool sets `audio_track` to the number of the
+    file's track if a player might play another one.
 
     Positions count samples on the timeline, which is longer than the store by its `omissions`.
     """
@@ -64,11 +65,13 @@ class Recording:
         speech: NDArray[np.uint8],
         warnings: list[str] | None = None,
         omissions: Sequence[Omission] = (),
+        audio_track: int | None = None,
     ) -> None:
         self._store = store
         self.speech = speech
         self.channels = len(speech)
         self.warnings = warnings or []
+        self.audio_track = audio_track
         self._silenced: NDArray[np.bool_] | None = None  # for each channel and stored frame
         # The omissions cut the store into segments. Each has its first stored sample, and the number of
         # samples that were omitted before it.

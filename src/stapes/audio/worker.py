@@ -80,15 +80,17 @@ def serve(pool: socket.socket, limits: RequestLimits) -> None:
         # The descriptor shares its position with the pool's file, which `pread` leaves alone.
         content = Content(lambda offset, count: os.pread(source, count, offset), os.fstat(source).st_size)
         warnings: list[str] = []
+        tracks: list[int] = []
         samples = open(output, "wb")  # noqa: SIM115
         try:
             pieces: Iterable[PcmBlock | Gap]
             if request.raw and content.read_at(0, 4) != b"RIFF":
                 pieces = _raw_blocks(content)
             else:
-                pieces = read_track(content, warnings, request.track, limits, request.separate)
+                pieces = read_track(content, warnings, request.track, limits, request.separate, tracks.append)
             channels, omissions = write_samples(pieces, samples, limits, separate=request.separate)
-            return Decoded([row.tobytes() for row in detect_speech(samples, channels)], warnings, omissions)
+            speech = [row.tobytes() for row in detect_speech(samples, channels)]
+            return Decoded(speech, warnings, omissions, tracks[0] if tracks else None)
         except InvalidRequestError as error:
             return Refused(str(error), error.param)
         except MemoryError:

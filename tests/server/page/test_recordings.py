@@ -293,6 +293,25 @@ def test_a_file_that_the_browser_cannot_play_or_seek_in_is_decoded_for_it(jobs, 
 
 
 @slow
+def test_the_player_has_the_track_that_the_text_is_from(jobs, visit):
+    speech = samples_of(DOOR)
+    dubbed = encode("webm", "libopus", tone(9), speech, tags=("ger", "eng"), default_track=0)
+    page = visit(jobs)
+    page.get_by_label("Language").select_option(label="English")
+    upload(page, dubbed, "film.webm")
+    expect(texts(page)).to_have_text([DOOR.text])
+    expect(page.locator("#notices")).to_contain_text("audio track 2")
+    for _ in range(2):
+        until(page, f"Math.abs(media.duration - {len(speech) / 16000}) < 0.1")
+        page.reload()
+    button(page, "Play").click()
+    wait_until_played(page, 0.1)
+    page.click("#more")
+    page.get_by_role("menuitem", name="Play the original file").click()
+    until(page, "media.duration > 8")
+
+
+@slow
 def test_on_a_phone_in_the_dark_nothing_sticks_out(jobs, visit, tmp_path):
     def check_width():
         sticking_out = """[...document.querySelectorAll('button, input, select, .text')]

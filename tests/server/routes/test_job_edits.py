@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from stapes.server.jobs import store, tickets
-from tests.audio.media import encode
+from tests.audio.media import amplitude, encode, tone
 from tests.server.realtime_client import pcm
 from tests.server.running import wait_for
 from tests.server.stored import JOBS, ended, look, result, store_job, stored_bytes, submit, timed_words
@@ -184,6 +184,25 @@ def test_an_upload_is_never_served_as_a_page_and_its_sound_comes_as_wav(jobs, tm
     with wave.open(io.BytesIO(jobs.http.get(f"{JOBS}/{id}/audio").content)) as sound:
         samples = np.frombuffer(sound.readframes(sound.getnframes()), "<i2") / 32768
     np.testing.assert_allclose(samples, samples_of(DOOR), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("default", "fields", "heard", "audio_track"),
+    [
+        (0, {"language": "de"}, 1, None),
+        (0, {"language": "en"}, 2, 2),
+        (0, {"audio_track": "2"}, 2, 2),
+        (1, {"language": "de"}, 1, 1),
+        (1, {}, 2, 2),
+    ],
+)
+def test_the_sound_is_that_of_the_track_that_was_transcribed(jobs, default, fields, heard, audio_track):
+    tones = tone(0.5, hertz=300), tone(0.5, hertz=600)
+    dubbed = encode("matroska", "flac", *tones, tags=("ger", "eng"), default_track=default)
+    id = submit(jobs, dubbed, **fields)
+    assert ended(jobs, id)["audio_track"] == audio_track
+    samples = np.frombuffer(jobs.http.get(f"{JOBS}/{id}/audio").content[44:], "<i2") / 32768
+    assert amplitude(samples, 300 * heard) > 0.4
 
 
 def test_a_dictation_is_kept_with_its_live_text_and_its_sound(jobs, dial):

@@ -59,6 +59,12 @@ def choose_track(tracks: list[TrackInfo], choice: TrackChoice, warnings: list[st
     return chosen
 
 
+def is_every_players_choice(tracks: list[TrackInfo], chosen: TrackInfo) -> bool:
+    """Some players take the first track and others the default one, so only a track that is both is sure."""
+    default = max(tracks, key=lambda track: track.is_default)
+    return chosen == tracks[0] == default == max(tracks, key=_preference)
+
+
 def _preference(track: TrackInfo) -> tuple[bool, bool]:
     return not track.is_secondary, track.is_default
 

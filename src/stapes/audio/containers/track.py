@@ -1,7 +1,7 @@
 """The audio track of a media file, read through FFmpeg with a note of all that could not be read."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, cast
 
@@ -15,7 +15,13 @@ from av.stream import Discard, Disposition, Stream
 from stapes.audio.containers.integrity import is_complete, is_complete_mp3_frame
 from stapes.audio.containers.length import is_longer_than, stated_seconds
 from stapes.audio.containers.ogg import split_chain
-from stapes.audio.containers.selection import MAIN_TRACK, TrackChoice, TrackInfo, choose_track
+from stapes.audio.containers.selection import (
+    MAIN_TRACK,
+    TrackChoice,
+    TrackInfo,
+    choose_track,
+    is_every_players_choice,
+)
 from stapes.audio.containers.source import CONTAINER_OPTIONS, Content
 from stapes.audio.containers.timeline import Clock, Frame, Timeline, VideoClock
 from stapes.audio.convert import Gap, PcmBlock, too_long_error
@@ -49,10 +55,12 @@ def read_track(
     choice: TrackChoice = MAIN_TRACK,
     limits: RequestLimits | None = None,
     separate: bool = False,
+    on_other_track: Callable[[int], None] | None = None,
 ) -> Iterator[PcmBlock | Gap]:
     """Yield the chosen audio track on the player's timeline, and add to `warnings` whatever is left out.
 
-    A file that is plainly longer than `limits` allow is refused before it is decoded.
+    A file that is plainly longer than `limits` allow is refused before it is decoded. `on_other_track` is given
+    the track's number if a player might play another one.
     """
     timeline = Timeline()
     complete = True
@@ -60,7 +68,7 @@ def read_track(
         with ExitStack() as stack:
             try:
                 container = stack.enter_context(_open(part))
-                track = select_track(container, choice, warnings)
+                track = select_track(container, choice, warnings, on_other_track)
             except InvalidRequestError:
                 if not timeline.seconds:
                     raise
@@ -114,7 +122,12 @@ def _probe(content: Content, options: dict[str, str]) -> InputContainer:
     return av.open(content, "r", container_options=CONTAINER_OPTIONS | options, metadata_errors="replace")
 
 
-def select_track(container: InputContainer, choice: TrackChoice, warnings: list[str]) -> AudioStream:
+def select_track(
+    container: InputContainer,
+    choice: TrackChoice,
+    warnings: list[str],
+    on_other_track: Callable[[int], None] | None = None,
+) -> AudioStream:
     """Choose an audio track, and have FFmpeg pass over all other streams."""
     tracks = [
         TrackInfo(
@@ -126,7 +139,10 @@ def select_track(container: InputContainer, choice: TrackChoice, warnings: list[
         )
         for number, track in enumerate(container.streams.audio, 1)
     ]
-    chosen = container.streams.audio[choose_track(tracks, choice, warnings).number - 1]
+    info = choose_track(tracks, choice, warnings)
+    if on_other_track and not is_every_players_choice(tracks, info):
+        on_other_track(info.number)
+    chosen = container.streams.audio[info.number - 1]
     for stream in container.streams:
         if stream is not chosen:
             stream.discard = Discard.all

@@ -171,6 +171,8 @@ class Jobs:
                 open_upload(params, model.transcriber, self._decoders, share) as upload,
                 self._reporting(job, upload) as on_progress,
             ):
+                if audio_track := upload.recording.audio_track:
+                    await self.call(self.store.set_audio_track, job, audio_track)
                 transcript = await upload.transcribe(on_progress, _Journal(self, job))
             await self.call(self.store.complete, job, transcript)
 

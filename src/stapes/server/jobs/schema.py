@@ -15,7 +15,7 @@ CREATE TABLE jobs (
     bytes INTEGER NOT NULL, priority INTEGER NOT NULL, reply TEXT NOT NULL,
     created_at REAL NOT NULL, finished_at REAL, retention REAL, expires_at REAL,
     duration REAL, progress REAL NOT NULL DEFAULT 0, error TEXT,
-    title TEXT, revision INTEGER NOT NULL DEFAULT 0, estimated_end REAL
+    title TEXT, revision INTEGER NOT NULL DEFAULT 0, estimated_end REAL, audio_track INTEGER
 );
 CREATE TABLE forms (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, fields TEXT NOT NULL);
 CREATE TABLE results (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, transcript BLOB NOT NULL);

@@ -60,6 +60,7 @@ class Job:
     title: str | None
     revision: int  # how many times its text has been edited
     estimated_end: float | None
+    audio_track: int | None  # as in `Recording`
 
 
 _COLUMNS = ", ".join(field.name for field in fields(Job))
@@ -323,6 +324,10 @@ class JobStore:
                 place = job.number, channel, position
                 db.execute("DELETE FROM windows WHERE job = ? AND channel = ? AND position >= ?", place)
                 db.execute("INSERT INTO windows VALUES (?, ?, ?, ?)", (*place, window))
+
+    def set_audio_track(self, job: Job, audio_track: int) -> None:
+        with self._transaction() as db:
+            db.execute("UPDATE jobs SET audio_track = ? WHERE number = ?", (audio_track, job.number))
 
     def set_progress(self, job: Job, duration: float, progress: float, estimated_end: float | None) -> None:
         with self._transaction() as db:

@@ -82,6 +82,7 @@ class JobResponse(TypedDict):
     revision: Annotated[int, doc("how many times its text has been edited")]
     bytes: Annotated[int, doc("what its audio and its result take on disk")]
     duration: Annotated[float | None, doc("of the recording in seconds, once that is known")]
+    audio_track: Annotated[int | None, doc("the track that it transcribes, if a player might play another")]
     created_at: Annotated[int, doc("in Unix time")]
     finished_at: _UnixTime
     expires_at: _UnixTime

@@ -1,4 +1,4 @@
-"""A job's recording for a player: as it was uploaded, or with its default track decoded."""
+"""A job's recording for a player: as it was uploaded, or the transcribed track decoded."""
 
 import asyncio
 import mimetypes
@@ -10,6 +10,7 @@ from fastapi.responses import FileResponse, StreamingResponse
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 
+from stapes.audio.containers.selection import TrackChoice
 from stapes.audio.recording import SAMPLE_RATE, Recording
 from stapes.server import openapi
 from stapes.server.jobs.tickets import job_id_of, make_ticket
@@ -90,13 +91,14 @@ async def retrieve_upload(request: Request) -> Response:
     dependencies=[Depends(refuse_query)],
 )
 async def retrieve_job_audio(request: Request, id: JobId) -> Response:
-    """Gives the sound of a job's recording as WAV, for a player that cannot read the upload."""
-    path = jobs_of(request).store.audio_path(await find_job(request, id))
+    """Gives the sound that a job transcribes as WAV, for a player that cannot find it in the upload."""
+    job = await find_job(request, id)
+    path, track = jobs_of(request).store.audio_path(job), TrackChoice(job.audio_track)
 
     async def send(responder: Responder) -> None:
         try:
             with path.open("rb") as upload:
-                recording = await state_of(request).decoders.decode(upload)
+                recording = await state_of(request).decoders.decode(upload, track=track)
         except FileNotFoundError:
             raise HTTPException(404, "the job's recording has been deleted") from None
         with recording:

@@ -213,6 +213,7 @@ def described(job: Job, jobs: Jobs) -> JobResponse:
         "revision": job.revision,
         "bytes": job.bytes,
         "duration": job.duration,
+        "audio_track": job.audio_track,
         "created_at": int(job.created_at),
         "finished_at": None if job.finished_at is None else int(job.finished_at),
         "expires_at": None if job.expires_at is None else int(job.expires_at),

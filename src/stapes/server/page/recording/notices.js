@@ -25,6 +25,9 @@ function noticesOf({ job, saver, isGone, hasText, told, lacksPicture, onAgain })
     saver?.state === "refused" && { text: `Your last change cannot be saved. ${saver.error.message}`, isError: true },
     told && { text: told },
     lacksPicture && { text: "This file has no picture that this browser can show, so only its sound plays." },
+    job?.audio_track && {
+      text: `The text is that of audio track ${job.audio_track}, so the player has only that sound. The original file, in the ⋯ menu, may play another.`,
+    },
     job?.error && { text: sentence(job.error.message), isError: true, actions: again },
     job?.status === "stopped" &&
       !job.error && { text: "The transcription was stopped, so this is the text up to that point.", actions: again },

@@ -58,20 +58,25 @@ export class Player {
     return Number.isFinite(media.duration) ? media.duration : (this.#source?.duration ?? 0);
   }
 
-  // Without an id, it lets go of the recording.
-  load(id, url, duration) {
+  get #isUnplayable() {
+    return Boolean(media.error) || !media.getAttribute("src");
+  }
+
+  // Without an id, it lets go of the recording. `isOtherTrack` says that the file itself may play the wrong sound.
+  load(id, url, duration, isOtherTrack = false) {
     this.#keepPlace();
     this.#release();
     this.#source?.work.abort();
-    this.#source = id && { id, duration, work: new AbortController() };
+    this.#source = id && { id, duration, isOtherTrack, work: new AbortController() };
     this.showSubtitles(null);
     $("player").hidden = !id;
     $("screen").hidden = true;
-    if (id) media.src = url;
+    if (id && !isOtherTrack) media.src = url;
     else media.removeAttribute("src");
     media.load();
     media.currentTime = 0;
     this.report();
+    if (isOtherTrack) this.setSoundOnly(true).catch(() => {}); // Pressing Play tries again, and says what is wrong.
   }
 
   // Goes back to where the user left this recording.
@@ -94,10 +99,10 @@ export class Player {
   async #onLoaded() {
     const source = this.#source;
     $("screen").hidden = !media.videoWidth;
-    source.lacksPicture ??= !media.videoWidth;
+    if (!source.isSoundOnly || !source.isOtherTrack) source.lacksPicture ??= !media.videoWidth;
     this.onLoaded();
     if (media.videoWidth) return;
-    if (source.isSoundOnly || source.isChecked || !jobs.areKept) return;
+    if (source.isSoundOnly || source.isOtherTrack || source.isChecked || !jobs.areKept) return;
     source.isChecked = true;
     if ((await seeksBadly(media, source.duration)) && source === this.#source) await this.setSoundOnly(true);
   }
@@ -133,16 +138,16 @@ export class Player {
 
   toggle() {
     if (!this.#source) return;
-    this.#source.wantsToPlay = media.paused || Boolean(media.error);
+    this.#source.wantsToPlay = media.paused || this.#isUnplayable;
     if (!this.#source.wantsToPlay) media.pause();
-    else if (!media.error) this.#play();
+    else if (!this.#isUnplayable) this.#play();
     else if (this.#source.isSwitching) toast("The sound is being prepared, and will play in a moment.");
     else this.#retry();
   }
 
   #retry() {
-    const isFormatFault = this.isSoundOnly || !jobs.areKept;
-    this.setSoundOnly(isFormatFault).catch((error) => toast(error.message));
+    const needsDecoding = this.isSoundOnly || this.#source.isOtherTrack || !jobs.areKept;
+    this.setSoundOnly(needsDecoding).catch((error) => toast(error.message));
   }
 
   #play() {

@@ -86,7 +86,7 @@ export class RecordingView {
 
   async #loadText(open) {
     const { job } = open;
-    const stage = `${job.status} ${job.progress}`;
+    const stage = `${job.status} ${job.progress} ${job.audio_track}`;
     const isResting = isUnderWay(job) && performance.now() < open.restUntil;
     if (job.file || job.status === "failed" || open.saver || open.isLoading || isResting || stage === open.loadedStage)
       return;
@@ -100,10 +100,11 @@ export class RecordingView {
       loadedStage: stage,
       restUntil: performance.now() + REST_FACTOR * (performance.now() - start),
     });
-    // The recording of a dictation that goes on in another tab is still growing.
+    // The recording of a dictation that goes on in another tab is still growing, and a queued job has no track yet.
     const isFirst = !open.text;
-    if (isFirst || job.duration > open.mediaSeconds) this.#player.load(open.id, mediaUrl, job.duration);
-    open.mediaSeconds = job.duration ?? Infinity;
+    if (isFirst || job.duration > open.mediaSeconds || job.audio_track !== open.mediaTrack)
+      this.#player.load(open.id, mediaUrl, job.duration, Boolean(job.audio_track));
+    Object.assign(open, { mediaSeconds: job.duration ?? Infinity, mediaTrack: job.audio_track });
     this.#showText(open, text);
     this.#render();
     if (isFirst) this.#goToPlace(open.search);
@@ -216,7 +217,7 @@ export class RecordingView {
     const { job, text } = this.#open;
     const { hasPicture, isSoundOnly } = this.#player;
     const switchSound = {
-      label: hasPicture ? "Play the sound alone" : "Play the original file",
+      label: isSoundOnly ? "Play the original file" : "Play the sound alone",
       run: () => this.#player.setSoundOnly(!isSoundOnly),
     };
     showMenu($("more"), [
@@ -226,7 +227,7 @@ export class RecordingView {
         label: "Download the recording",
         run: async () => saveFrom(job.filename, await jobs.mediaUrl(job.id)),
       },
-      jobs.areKept && (hasPicture || isSoundOnly) && switchSound,
+      jobs.areKept && (hasPicture || isSoundOnly || Boolean(job.audio_track)) && switchSound,
       null,
       { label: "Delete…", run: () => this.#hooks.onDelete(job) },
     ]);
