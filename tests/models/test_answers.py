@@ -28,10 +28,7 @@ class Speaker:
     def __init__(self, family, script, no_speech=0.0):
         self.info = EngineInfo("cpu", None, "", "", False, 2, 4096, 64)
         self._prompts, self._script, self._no_speech = family.prompts(), script, no_speech
-        self.requests = []
-
-    def check_priority(self, asked):
-        """Any is taken."""
+        self.requests, self.has_priorities = [], True
 
     async def generate(self, request):
         self.requests.append(request)

@@ -80,6 +80,8 @@ class ScriptedEngine:
     A token is a byte, and the model is unsure of every "?".
     """
 
+    has_priorities = True
+
     def __init__(
         self,
         script,
@@ -123,9 +125,6 @@ class ScriptedEngine:
             times += [start + (stop - start) * i // spoken for i in range(spoken)]
         times += [said[-1][2] if said else 0] * 2
         return [*tokens, ID["endoftext"]], [heard.lead_in + time for time in times]
-
-    def check_priority(self, asked):
-        """Any is taken."""
 
     async def generate(self, request):
         self.open += 1

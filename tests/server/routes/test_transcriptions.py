@@ -191,6 +191,6 @@ def test_a_stream_tells_its_progress_to_openais_client_even_without_text(server)
 
 def test_priority_changes_no_text_and_fcfs_refuses_it(server, monkeypatch):
     assert post(server, priority="-3").json() == post(server).json()
-    monkeypatch.setattr(server._state.registry.default.engine, "_has_priorities", False)
+    monkeypatch.setattr(server._state.registry.default.engine, "has_priorities", False)
     assert post(server, priority="-3").json()["error"]["param"] == "priority"
     assert post(server, priority="0").status_code == 200

@@ -59,8 +59,8 @@ def read_track(
 ) -> Iterator[PcmBlock | Gap]:
     """Yield the chosen audio track on the player's timeline, and add to `warnings` whatever is left out.
 
-    A file that is plainly longer than `limits` allow is refused before it is decoded. `on_other_track` is given
-    the track's number if a player might play another one.
+    A file that is plainly longer than `limits` allow is refused before it is decoded. `on_other_track` is
+    given the track's number if a player might play another one.
     """
     timeline = Timeline()
     complete = True

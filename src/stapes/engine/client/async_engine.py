@@ -83,7 +83,7 @@ class AsyncEngine:
         if step_timeout is None:
             launch, step_timeout = launch or partial(ThreadHost, worker.serve), math.inf
         launch = launch or ProcessHost
-        self._has_priorities = settings.scheduling_policy == "priority"
+        self.has_priorities = settings.scheduling_policy == "priority"
         self.on_busy_change: Callable[[], None] = lambda: None
         self._busy_engines = 1
         self._ids = itertools.count(1)
@@ -130,7 +130,7 @@ class AsyncEngine:
             raise copy(error)
 
     def check_priority(self, asked: int) -> None:
-        if asked and not self._has_priorities:
+        if asked and not self.has_priorities:
             raise InvalidRequestError("priority must be 0 with --scheduling-policy fcfs", "priority")
 
     @property
@@ -189,7 +189,7 @@ class AsyncEngine:
         record = self._crash_tracker.lookup(request)
         if record and record.refused:
             raise InvalidRequestError("this request is refused, as it crashed the engine a short while ago")
-        if not self._has_priorities and isinstance(request, ModelRequest | SpeakerRequest):
+        if not self.has_priorities and isinstance(request, ModelRequest | SpeakerRequest):
             request = replace(request, priority=SHORT)
         request_id = next(self._ids)
         pending = self._pending[request_id] = _Pending(replace(request, id=request_id), record, load)

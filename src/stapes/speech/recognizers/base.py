@@ -36,6 +36,7 @@ class Capabilities:
     translation: bool = False
     itn: bool = False  # inverse text normalisation can be turned off
     language_detection: bool = False
+    priorities: bool = True  # its engine serves urgent work first, rather than all in the order of arrival
     # For a request that names no language: the only one that the model knows, or the one it was tuned for.
     default_language: str | None = None
     # It may pass over a sentence without a sign of doubt, which shows only in the finished text's times.

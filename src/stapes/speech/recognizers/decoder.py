@@ -78,6 +78,7 @@ class DecoderRecognizer:
             translation=_translates(prompts),
             itn=prompts.normalises_on_request,
             language_detection=prompts.detects_language,
+            priorities=engine.has_priorities,
             default_language=prompts.default_language,
             skips_sentences=spec.cross_attention,
             writes_after_no_speech=prompts.writes_after_no_speech,

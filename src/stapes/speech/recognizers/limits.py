@@ -76,16 +76,8 @@ class BoundedRecognizer:
         # Made at first use, since the size is not known until the model has loaded.
         return PrioritySemaphore(self.max_requests)
 
-    @cached_property
-    def _has_priorities(self) -> bool:
-        try:
-            self._inner.validate(TranscriptionOptions(priority=1))
-        except InvalidRequestError:  # With --scheduling-policy fcfs.
-            return False
-        return True
-
     def _turn(self, group: Group) -> AbstractAsyncContextManager[None]:
-        return self._semaphore.held(group.priority if self._has_priorities else 0)
+        return self._semaphore.held(group.priority if self.capabilities.priorities else 0)
 
     @property
     def max_concurrency(self) -> int:

@@ -39,6 +39,7 @@ class TransducerRecognizer:
         self.capabilities = Capabilities(
             max_window_samples=family.window_samples,
             hotwords=True,
+            priorities=engine.has_priorities,
             guesses_ahead=False,
             default_language=self._languages[0] if self._languages and len(self._languages) == 1 else None,
         )
