@@ -33,9 +33,13 @@ def transcript_of(llm, case):
 
 
 @needs_speech
-@pytest.mark.parametrize("size", ["base", pytest.param("small", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "size", ["base", *(pytest.param(size, marks=pytest.mark.slow) for size in ("small", "large-v3-turbo"))]
+)
 @pytest.mark.parametrize("name", CASES)
 def test_a_real_recording_comes_out_right(shared_llm, size, name):
+    if size == "large-v3-turbo" and CASES[name]["route"].endswith("translations"):
+        pytest.skip("this checkpoint was not trained to translate")
     transcript, right = transcript_of(shared_llm(f"openai/whisper-{size}"), CASES[name]), CASES[name]["right"]
     text = letters(transcript.text)
     if (size, name) == ("base", "english_then_german.wav"):
