@@ -101,6 +101,7 @@ def first_column(page, title):
 def source_text(*folders):
     """The code in `folders`, less the tests of the manual, which would vouch for any name that they quote."""
     paths = [path for folder in folders or ["src/stapes"] for path in (ROOT / folder).rglob("*.py")]
+    paths = [path for path in paths if ".peers" not in path.parts]  # the engines of `make bench`
     return "\n".join(
         path.read_text(encoding="utf-8") for path in paths if not path.name.startswith("test_doc")
     )
